@@ -1,0 +1,1 @@
+"""The `fieldmodel` command."""

@@ -1,0 +1,1 @@
+"""Messages that cross between processes. Nothing here does I/O."""

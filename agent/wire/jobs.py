@@ -1,0 +1,63 @@
+"""What a builder is asked to do, and what it reports: one JSON line per event."""
+
+from typing import Literal
+
+import msgspec
+
+CONTENTS_FILE = "contents.json"
+BLOBS_FOLDER = "blobs"
+BUILD_FOLDER = "build"
+SCAFFOLD_FILE = "model.toml"
+
+
+class PackJob(msgspec.Struct, frozen=True, tag="pack"):
+    """Model folder (or .zip) -> `out`/contents.json and `out`/blobs/<sha256>.
+
+    With `check`, the contents are cut down to what the model reads, and are then built, as a device would
+    build them, into `out`/build. Without it, no model code runs.
+    """
+
+    folder: str
+    out: str
+    check: bool
+
+
+class BuildJob(msgspec.Struct, frozen=True, tag="build"):
+    """A contents.json and the folder that holds its blobs -> `out`/build."""
+
+    contents: str
+    blobs: str
+    out: str
+
+
+class ScaffoldJob(msgspec.Struct, frozen=True, tag="scaffold"):
+    """Model folder -> `out`/model.toml."""
+
+    folder: str
+    out: str
+
+
+Job = PackJob | BuildJob | ScaffoldJob
+
+# "start": only our code and TensorFlow's has run. "import" and "define": the model's own code is running.
+# "convert": build.json is already complete and says that this export failed, so dying now costs only that engine.
+StageName = Literal["start", "read", "import", "define", "restore", "probe", "export", "convert"]
+
+
+class Stage(msgspec.Struct, frozen=True, tag="stage"):
+    name: StageName
+
+
+class Failed(msgspec.Struct, frozen=True, tag="failed"):
+    message: str
+    # "device" for lack of memory or disk, an I/O error or a broken installation.
+    fault: Literal["release", "device"]
+
+
+class Done(msgspec.Struct, frozen=True, tag="done"):
+    # Of a PackJob: tensors and files of the model folder that were left out of the contents.
+    ignored_variables: tuple[str, ...] = ()
+    ignored_files: tuple[str, ...] = ()
+
+
+Event = Stage | Failed | Done

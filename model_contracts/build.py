@@ -1,0 +1,72 @@
+"""A build: the folder that a builder writes and a worker loads. `build.json` describes it."""
+
+from pathlib import Path
+
+import msgspec
+
+from model_contracts.config import Acceptance
+from model_contracts.errors import ContractError
+from model_contracts.release import Samples, StoredTensor
+from model_contracts.tensors import Signature, Tensor
+
+FORMAT = 1
+BUILD_FILE = "build.json"
+# Holds the tensors of `Build.cases`, each under its hash.
+CASES_FOLDER = "cases"
+
+
+class Findings(msgspec.Struct, frozen=True):
+    """What probing one signature showed. The defaults are the cautious answers."""
+
+    repeatable: bool = True
+    finite: bool = True
+    # Each output has one row for each input row, and no row depends on another.
+    rows_independent: bool = False
+    # The only batch size that the graph takes, if there is just one.
+    baked_batch: int | None = None
+
+
+class Export(msgspec.Struct, frozen=True):
+    """The model in one engine's form, in the subfolder named after the engine; or why there is none."""
+
+    engine: str
+    problem: str | None = None
+
+
+class Case(msgspec.Struct, frozen=True):
+    """Inputs, and the answers that an engine must give to them."""
+
+    # Completes "differs from ...": "the samples", "TensorFlow on the samples", "TensorFlow at batch size 1".
+    label: str
+    samples: Samples
+
+
+class Build(msgspec.Struct, frozen=True):
+    format: int
+    # As callers see them: a baked batch size shows as free if rows are independent.
+    signatures: tuple[Signature, ...]
+    # By signature name.
+    findings: dict[str, Findings]
+    # The preferred engine first.
+    exports: tuple[Export, ...]
+    # The first is the release's own samples for the default signature.
+    cases: tuple[Case, ...]
+    acceptance: Acceptance
+    # By output name.
+    labels: dict[str, list[str]] = {}
+    variables_used: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def read_build(folder: Path) -> Build:
+    try:
+        build = msgspec.json.decode((folder / BUILD_FILE).read_bytes(), type=Build)
+    except msgspec.DecodeError as error:
+        raise ContractError(f"{BUILD_FILE} is unreadable: {error}.") from None
+    if build.format > FORMAT:
+        raise ContractError(f"{BUILD_FILE} has format {build.format}, from a newer agent.")
+    return build
+
+
+def read_tensor(blobs: Path, stored: StoredTensor) -> Tensor:
+    return Tensor(stored.dtype, stored.shape, (blobs / stored.blob.sha256).read_bytes())

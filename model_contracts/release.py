@@ -1,0 +1,132 @@
+"""The release format: a manifest, known by its hash, lists blobs by theirs. docs/formats.md describes it."""
+
+import hashlib
+from typing import Annotated
+
+import msgspec
+
+from model_contracts.config import ModelConfig
+from model_contracts.errors import ContractError
+from model_contracts.tensors import Signature
+
+FORMAT = 1
+# Readers skip fields that they do not know. A field that changes what a release means must come with a new
+# feature, listed in `Contents.requires`, so that an older agent waits for an upgrade instead of misreading it.
+FEATURES: frozenset[str] = frozenset({"build"})
+
+Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class UnsupportedRelease(ContractError):
+    """The release needs a newer agent."""
+
+
+class Blob(msgspec.Struct, frozen=True):
+    """Bytes, known by their SHA-256."""
+
+    sha256: Digest
+    size: Size
+
+
+class File(msgspec.Struct, frozen=True):
+    # Relative to the model folder, with forward slashes.
+    path: str
+    blob: Blob
+
+
+class StoredTensor(msgspec.Struct, frozen=True):
+    """A tensor whose blob is laid out like `Tensor.data`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    blob: Blob
+
+
+class Samples(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Inputs to one signature, and the right answers if they are known."""
+
+    signature: str
+    inputs: tuple[StoredTensor, ...]
+    outputs: tuple[StoredTensor, ...] = ()
+    truth: StoredTensor | None = None
+
+    def tensors(self) -> list[StoredTensor]:
+        return [*self.inputs, *self.outputs, *([self.truth] if self.truth else [])]
+
+
+class Contents(msgspec.Struct, frozen=True):
+    """All that a builder needs of a model folder."""
+
+    config: ModelConfig
+    files: tuple[File, ...] = ()
+    weights: tuple[StoredTensor, ...] = ()
+    samples: tuple[Samples, ...] = ()
+    # As built; if no model code was run, only as much as model.toml declares.
+    signatures: tuple[Signature, ...] = ()
+    requires: tuple[str, ...] = ("build",)
+
+    def tensors(self) -> list[StoredTensor]:
+        return [*self.weights, *(tensor for samples in self.samples for tensor in samples.tensors())]
+
+    def blobs(self) -> list[Blob]:
+        """Each blob once."""
+        return list(dict.fromkeys([*(f.blob for f in self.files), *(t.blob for t in self.tensors())]))
+
+
+class Encoding(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One object in the store from which a blob can be had."""
+
+    of: Digest
+    stored: Blob
+    codec: str
+    # The size of one element, for splitting into byte planes.
+    width: int = 1
+    # For a delta, the blob that it is applied to.
+    base: Digest | None = None
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format: int
+    name: str
+    version: int
+    # Versions can be compared only within a lineage, since a store that is made anew counts from 1 again.
+    lineage: str
+    published: str
+    contents: Contents
+    encodings: tuple[Encoding, ...] = ()
+    # The latest version, up to this one, that was published with --breaking; 0 if none was.
+    last_breaking: int = 0
+
+
+class _Needs(msgspec.Struct):
+    requires: tuple[str, ...] = ()
+
+
+class _Preamble(msgspec.Struct):
+    """The part of a manifest that no later format changes."""
+
+    format: int
+    contents: _Needs = msgspec.field(default_factory=_Needs)
+
+
+def digest(data: bytes | bytearray | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return msgspec.json.encode(manifest)
+
+
+def decode_manifest(data: bytes) -> Manifest:
+    try:
+        preamble = msgspec.json.decode(data, type=_Preamble)
+        missing = sorted(set(preamble.contents.requires) - FEATURES)
+        if preamble.format > FORMAT:
+            missing.insert(0, f"release format {preamble.format}")
+        if missing:
+            raise UnsupportedRelease(f"It needs {', '.join(missing)}, which this agent lacks. Upgrade fieldmodel.")
+        return msgspec.json.decode(data, type=Manifest)
+    except msgspec.DecodeError as error:
+        raise ContractError(f"The release's manifest is malformed: {error}.") from None

@@ -1,0 +1,129 @@
+"""Tensors as bytes, and what a model says of the ones that it takes and gives."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from model_contracts.errors import ContractError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
+
+Buffer = bytes | bytearray | memoryview
+
+STRING = "string"
+ITEM_SIZES = {
+    "bool": 1, "int8": 1, "uint8": 1,
+    "float16": 2, "int16": 2, "uint16": 2,
+    "float32": 4, "int32": 4, "uint32": 4,
+    "float64": 8, "int64": 8, "uint64": 8,
+}  # fmt: skip
+DTYPES = (*ITEM_SIZES, STRING)
+FREE = -1
+MAX_RANK = 32
+DEFAULT_SIGNATURE = "serving_default"
+
+_LENGTH = struct.Struct("<I")
+
+
+class ImageSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Marks an input that also takes encoded images and uint8 pixels."""
+
+    # What 0..255 maps to. Default: 0..1 for a float input, unchanged for an integer one.
+    range: tuple[float, float] | None = None
+
+
+class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An input or output. None means not known, for a shape not even its rank."""
+
+    name: str
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    image: ImageSpec | None = None
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(w in (FREE, g) for w, g in zip(self.shape, shape, strict=True))
+
+    def __str__(self) -> str:
+        return f"{self.dtype or 'any type'} {'of any shape' if self.shape is None else list(self.shape)}"
+
+
+class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One way to call a model. A model's first signature is its default."""
+
+    name: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    # A SavedModel's own `method_name`.
+    method: str | None = None
+
+
+class Tensor(msgspec.Struct, frozen=True, gc=False):
+    """Little-endian, row-major values; each string is a 4-byte length and its bytes. Holding one needs no numpy."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: Buffer
+
+    @classmethod
+    def from_array(cls, array: Array) -> Tensor:
+        import numpy as np
+
+        if array.dtype.kind in "OSU":
+            return cls(STRING, array.shape, pack_strings(array.flat))
+        if array.dtype.name not in ITEM_SIZES:
+            raise ContractError(f"{array.dtype} is not a supported dtype. Use one of: {', '.join(DTYPES)}.")
+        flat = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1)
+        return cls(array.dtype.name, array.shape, flat.view(np.uint8).data)
+
+    def to_array(self) -> Array:
+        """A view of the data, or for strings an object array of bytes."""
+        import numpy as np
+
+        if self.dtype == STRING:
+            return np.fromiter(unpack_strings(self.data), object).reshape(self.shape)
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+    def check(self) -> None:
+        """Refuse a tensor from outside whose bytes do not match its type and shape."""
+        if self.dtype not in DTYPES:
+            raise ContractError(f"its dtype {self.dtype[:40]!r} is not one of: {', '.join(DTYPES)}")
+        # An empty tensor can claim any other dimensions, and numpy refuses to shape the largest.
+        if len(self.shape) > MAX_RANK or min(self.shape, default=0) < 0 or math.prod(filter(None, self.shape)) >> 48:
+            raise ContractError(f"its shape must be at most {MAX_RANK} sizes, none negative or absurdly large")
+        count = math.prod(self.shape)
+        # Strings are only counted where they are unpacked, since that takes a step for each.
+        if self.dtype == STRING:
+            fits = len(self.data) >= count * _LENGTH.size
+        else:
+            fits = len(self.data) == count * ITEM_SIZES[self.dtype]
+        if not fits:
+            raise ContractError(f"its {len(self.data)} bytes do not make {self.dtype} {list(self.shape)}")
+
+
+def pack_strings(items: Iterable[object]) -> bytes:
+    parts: list[bytes] = []
+    for item in items:
+        if not isinstance(item, str | bytes | bytearray | memoryview):
+            raise ContractError(f"A string tensor holds str or bytes, not {type(item).__name__}.")
+        data = item.encode() if isinstance(item, str) else bytes(item)
+        parts += _LENGTH.pack(len(data)), data
+    return b"".join(parts)
+
+
+def unpack_strings(data: Buffer) -> Iterator[bytes]:
+    view, at = memoryview(data), 0
+    while at < len(view):
+        start = at + _LENGTH.size
+        if start > len(view) or (at := start + _LENGTH.unpack_from(view, at)[0]) > len(view):
+            raise ContractError("A string's length runs past the end of its tensor.")
+        yield bytes(view[start:at])

@@ -1,0 +1,35 @@
+"""Reads the text files that people write, however their editor saved them."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from typing import Any
+
+from model_contracts.errors import ContractError
+
+_QUOTED = r'"[^"\n]*"'
+
+
+def decode_text(data: bytes, name: str) -> str:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ContractError(f"{name}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_toml(data: bytes, name: str, path_keys: Iterable[str]) -> dict[str, Any]:
+    r"""Parse TOML. In the values of `path_keys` a backslash separates folders: "runs\new" holds no line break."""
+    paths = re.compile(rf"\b(?:{'|'.join(path_keys)})\s*=\s*(?:{_QUOTED}|'[^'\n]*'|\[[^\]]*\])")
+    text = paths.sub(lambda found: re.sub(r"\\+", "/", found[0]), decode_text(data, name))
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ContractError(f"{name} is not valid TOML: {error}.") from None
+
+
+def parse_labels(data: bytes, name: str) -> list[str]:
+    """One label a line."""
+    return [line.strip() for line in decode_text(data, name).rstrip().split("\n")]
