@@ -1,0 +1,54 @@
+"""The commands, and how a failure becomes a message and an exit status."""
+
+import os
+import sys
+
+import typer
+
+from agent.cli import device, models, predict, stores
+from agent.cli.terminal import complain, say
+from agent.errors import FieldmodelError, UsageError
+from model_contracts.errors import ContractError
+
+app = typer.Typer(
+    help="Keeps TensorFlow models fresh on devices in the field, and serves them to local programs.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"fieldmodel {version('fieldmodel')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(_: bool = typer.Option(False, "--version", callback=_show_version, help="Print the version.")) -> None:
+    pass
+
+
+for command in (
+    *(models.demo, models.scaffold, models.check, models.publish, device.run, predict.predict),
+    *(device.status, device.update, device.rollback, device.pin, device.unpin, device.retry),
+):
+    app.command()(command)
+app.add_typer(stores.app, name="store")
+
+
+def run() -> None:
+    try:
+        app(prog_name="fieldmodel")
+    except (FieldmodelError, ContractError) as error:
+        complain(f"Error: {error}")
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except OSError as error:
+        complain(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""))
+        sys.exit(1)

@@ -1,0 +1,130 @@
+"""The commands that run the daemon, and that operate it."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from agent.cli.options import Json, ModelName, Socket, with_settings
+from agent.cli.terminal import print_json, say, say_pairs, size, start_logging
+from agent.client import Client
+from agent.errors import FieldmodelError
+from agent.settings import run as settings
+from agent.wire.frames import Request
+
+Version = Annotated[int, typer.Argument(metavar="VERSION", min=1, max=2**53)]
+NoWait = Annotated[bool, typer.Option("--no-wait", help="Return at once, not when the device has switched.")]
+_DAY = 24 * 3600
+
+
+@with_settings(settings.KINDS)
+def run(
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of these settings.")] = None,
+    **flags: Any,
+) -> None:
+    """Follow a store, or a model folder, and serve its models.
+
+    Each setting can also come from a FIELDMODEL_* variable or from the --config file, in that order.
+    """
+    from agent.supervisor import daemon
+
+    chosen = settings.load(flags, config)
+    start_logging(logging.DEBUG if chosen.verbose else logging.INFO)
+    daemon.run(chosen)
+
+
+def status(socket: Socket = None, as_json: Json = False) -> None:
+    """Show what is live, what is on its way, and what was rejected and why."""
+    with Client(socket) as client:
+        report = client.status()
+    if as_json:
+        print_json(report)
+        return
+    for name, model in report["models"].items():
+        _show_model(name, model)
+    if not report["models"]:
+        say("No models yet.")
+    store = report["store"]
+    say(f"Source: {store['location']}" + (f", channel {store['channel']}" if store.get("channel") else ""))
+    lines = [("last good poll", store["last_good_poll"] or "none since the daemon started")]
+    lines += [("downloaded", size(store["bytes_downloaded"]))] if store["bytes_downloaded"] else []
+    say_pairs(lines + ([("problem", store["error"])] if store["error"] else []), "  ")
+    for warning in report["warnings"]:
+        say(f"Warning: {warning}")
+
+
+def _show_model(name: str, model: dict[str, Any], *, skip_rejected: Any = ()) -> None:
+    if model["version"] is None:
+        say(f"{name}: " + ("starting" if model["state"] == "starting" else "no proved version"))
+    else:
+        state = f"on probation for {model['probation_left']:.0f} s more" if model["probation_left"] else model["state"]
+        say(f"{name}: version {model['version']} on {model['engine']}, {state}")
+    lines = [(key, model[key]) for key in ("pinned", "previous") if model[key]]
+    lines += [("engine", model["engine_reason"])] if model["engine_reason"] else []
+    lines += [("restarts", model["worker_restarts"])] if model["worker_restarts"] else []
+    if update := model["update"]:
+        lines.append(("update", f"version {update['version']}: {update['step']}. {update['problem'] or ''}".strip()))
+    lines += [
+        ("rejected", f"version {r['version']}: {r['reason']}") for r in model["rejected"] if r not in skip_rejected
+    ]
+    say_pairs(lines, "  ")
+
+
+def _command(socket: Path | None, request: Request) -> None:
+    """Send it, show the outcome, and fail if the device waited for a release that it then did not take."""
+    with Client(socket) as client:
+        before = client.status()["models"]
+        after = client._call(request, _DAY, repeatable=False).header.result
+    failed = []
+    for name, model in after["models"].items():
+        if request.model in ("", name):
+            known = before.get(name, {}).get("rejected", [])
+            _show_model(name, model, skip_rejected=known)
+            news = [rejection for rejection in model["rejected"] if rejection not in known]
+            if request.wait and (model["update"] or news[request.op == "rollback" :]):
+                failed.append(name)
+    if not after["models"]:
+        say("The channel has no models yet.")
+    for warning in after["warnings"]:
+        say(f"Warning: {warning}")
+    if failed:
+        raise FieldmodelError(f"{', '.join(failed)} did not reach the wanted version; the reason is above.")
+
+
+def update(
+    socket: Socket = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Return when each new release is live or has failed.")] = False,
+    source: Annotated[
+        Path | None, typer.Option("--from", metavar="FOLDER", help="Take an exported store, as from a stick, and wait.")
+    ] = None,
+) -> None:
+    """Poll the store now, and take what is new even outside an update window."""
+    _command(
+        socket, Request("update", wait=wait or source is not None, source=str(source.absolute()) if source else None)
+    )
+
+
+def rollback(name: ModelName, socket: Socket = None, no_wait: NoWait = False) -> None:
+    """Reject the live version on this device, and go back to the one before."""
+    _command(socket, Request("rollback", name, wait=not no_wait))
+
+
+def pin(name: ModelName, version: Version, socket: Socket = None, no_wait: NoWait = False) -> None:
+    """Hold this device on one version, whatever the channel says."""
+    _command(socket, Request("pin", name, version, wait=not no_wait))
+
+
+def unpin(name: ModelName, socket: Socket = None) -> None:
+    """Follow the channel again."""
+    _command(socket, Request("unpin", name))
+
+
+def retry(
+    name: ModelName,
+    version: Annotated[int | None, typer.Argument(metavar="[VERSION]", min=1, max=2**53)] = None,
+    socket: Socket = None,
+    no_wait: NoWait = False,
+) -> None:
+    """Forget that a version was rejected (by default, the last one), so that it can be taken again."""
+    _command(socket, Request("retry", name, version, wait=not no_wait))

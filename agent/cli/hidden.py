@@ -1,0 +1,32 @@
+"""The hidden subcommands by which the supervisor starts its children."""
+
+import os
+import socket
+import sys
+from typing import NoReturn
+
+import msgspec
+
+from agent.host.sandbox import Sandbox, enter
+
+
+def run_child(subcommand: str, descriptor: str, sandbox: str, orders: str) -> NoReturn:
+    channel = socket.socket(fileno=int(descriptor))
+    channel.set_inheritable(False)
+    enter(msgspec.json.decode(sandbox, type=Sandbox))
+    del sys.argv[1:]
+    if subcommand == "_worker":
+        from agent.wire.workers import WorkerOrders
+        from agent.worker.main import main as serve
+
+        serve(msgspec.json.decode(orders, type=WorkerOrders), channel)
+    else:
+        from agent.builder.main import main as build
+        from agent.wire.jobs import Job
+
+        # Bound now: the model's code may do anything to the modules that it shares with us.
+        encode, send = msgspec.json.encode, channel.sendall
+        build(msgspec.json.decode(orders, type=Job), lambda event: send(encode(event) + b"\n"))
+    sys.stdout.flush()
+    # A thread or exit handler that the model left behind must not keep the process alive.
+    os._exit(0)

@@ -1,0 +1,18 @@
+"""The entry point. It imports as little as it can, since builders and workers start here too."""
+
+import sys
+
+
+def main() -> None:
+    if sys.argv[1:2] in (["_builder"], ["_worker"]):
+        from agent.cli.hidden import run_child
+
+        run_child(*sys.argv[1:])
+    if sys.argv[1:2] == ["_train"]:
+        from agent.demo.training import train
+
+        train(*sys.argv[2:])
+        return
+    from agent.cli.app import run
+
+    run()

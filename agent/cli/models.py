@@ -1,0 +1,118 @@
+"""The training team's commands."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from agent.cli.options import Channel, Json, Keys, ModelDir, Verbose, access_from, with_access
+from agent.cli.terminal import complain, print_json, progress, say, size
+from agent.errors import FieldmodelError, UsageError
+from model_contracts.channel import DEFAULT_CHANNEL
+from model_contracts.errors import ContractError
+
+
+@contextmanager
+def _workspace() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="fieldmodel-") as work:
+        yield Path(work)
+
+
+def demo(
+    folder: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="A new folder for its files.")] = None,
+) -> None:
+    """Train, publish, serve, update under traffic, and refuse a broken release. Offline."""
+    from agent.demo.story import tell
+
+    tell(folder, say)
+
+
+def scaffold(
+    folder: ModelDir,
+    force: Annotated[bool, typer.Option("--force", help="Replace model.toml; the old one becomes .bak.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write a model.toml from what is in the folder."""
+    from agent.publisher import checking
+
+    if not folder.exists():
+        raise FieldmodelError(f"There is no folder {folder}.")
+    target = folder / "model.toml"
+    if target.exists() and not force:
+        raise FieldmodelError(f"{target} exists, and was left as it is. To write a new one, add --force.")
+    with _workspace() as work, progress("Reading the folder") as on_stage:
+        text = checking.scaffold(folder, work, on_stage)
+    say(text)
+    if not folder.is_dir():
+        complain(f"{folder} was not changed. Save the above as model.toml, and add it to the archive.")
+        return
+    if target.exists():
+        backups = (folder / f"model.toml.bak{number or ''}" for number in range(10_000))
+        target.rename(next(backup for backup in backups if not backup.exists()))
+    target.write_text(text, "utf-8")
+    confirm = "Look over the lines marked CONFIRM, then run" if "CONFIRM" in text else "Next, run"
+    complain(f"Wrote {target}. {confirm} `fieldmodel check`.")
+
+
+def check(folder: ModelDir, as_json: Json = False, verbose: Verbose = False) -> None:
+    """Build and prove a model folder exactly as a device would."""
+    from agent.cli import report
+    from agent.publisher import checking
+
+    try:
+        with _workspace() as work, progress("Checking") as on_stage:
+            findings = report.gather(checking.pack(folder, work, check=True, on_stage=on_stage), work)
+    except (FieldmodelError, ContractError) as error:
+        if as_json:
+            print_json({"ok": False, "error": str(error)})
+        raise
+    (print_json if as_json else report.show)(findings)
+
+
+@with_access
+def publish(
+    folder: ModelDir,
+    store: Annotated[str, typer.Option(metavar="STORE", help="A folder or a URL.", envvar="FIELDMODEL_STORE")],
+    keys: Keys,
+    no_check: Annotated[bool, typer.Option("--no-check", help="Run no model code, and ship every tensor.")] = False,
+    breaking: Annotated[bool, typer.Option("--breaking", help="Allow a change that may break callers.")] = False,
+    channel: Channel = DEFAULT_CHANNEL,
+    percent: Annotated[float | None, typer.Option(metavar="N", help="Offer it to this share of devices.")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+    **flags: Any,
+) -> None:
+    """Check a model folder, sign it, and make it the release that devices take."""
+    from agent.publisher import checking, publishing
+    from agent.publisher.keys import Keyring
+    from agent.publisher.signing import Repository
+    from agent.store.backend import open_writer
+
+    if percent is not None and not 0 <= percent <= 100:
+        raise UsageError("--percent must be from 0 to 100.")
+    repository = Repository(open_writer(store, access_from(flags)), Keyring(keys))
+    publishing.preflight(repository)
+    with _workspace() as work, progress("Publishing") as on_stage:
+        packed = checking.pack(folder, work, check=not no_check, on_stage=on_stage)
+        on_stage("uploading")
+        terms = publishing.Terms(channel, percent, breaking)
+        done = publishing.publish(repository, packed.contents, packed.blobs, work, terms)
+    name, version, proved = done.manifest.name, done.manifest.version, packed.proved
+    for warning in proved.build.warnings if proved else ():
+        complain(f"Warning: {warning}")
+    if as_json:
+        sizes = {"download_bytes": done.full_size, "update_bytes": done.update_size}
+        print_json({"name": name, "version": version, "release": done.id, "channel": channel} | sizes)
+        return
+    share = "" if percent is None else f", for {percent:g}% of devices"
+    say(f"Published {name} version {version} on channel {channel}{share}.")
+    say(
+        f"Proved on {proved.engine}. {proved.note or ''}".strip()
+        if proved
+        else "Not checked: each device will judge it."
+    )
+    update = "" if done.update_size is None else f"; one on version {done.previous}, {size(done.update_size)}"
+    say(f"A new device downloads {size(done.full_size)}{update}.")

@@ -1,0 +1,86 @@
+"""What `check` tells a team before they ship."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from agent.cli.terminal import say, say_pairs, size
+from agent.publisher.checking import Packed
+from agent.publisher.encoding import Encoder
+from model_contracts.tensors import TensorSpec
+
+_NAMES_SHOWN = 6
+
+
+def gather(packed: Packed, work: Path) -> dict[str, Any]:
+    assert packed.proved is not None
+    contents, build, proof = packed.contents, packed.proved.build, packed.proved.worker.proof
+    encodings = Encoder(contents, packed.blobs, work).whole()
+    return {
+        "ok": True,
+        "name": contents.config.name,
+        "signatures": [
+            {
+                "name": signature.name,
+                "inputs": list(map(_spec, signature.inputs)),
+                "outputs": list(map(_spec, signature.outputs)),
+                "findings": msgspec.to_builtins(build.findings[signature.name]),
+            }
+            for signature in build.signatures
+        ],
+        "variables": {"used": list(build.variables_used), "ignored": list(packed.left_out.ignored_variables)},
+        "files": {"shipped": [file.path for file in contents.files], "ignored": list(packed.left_out.ignored_files)},
+        "engine": packed.proved.engine,
+        "engine_reason": packed.proved.note,
+        "max_error": proof.error,
+        "accuracy": proof.accuracy,
+        "latency_ms": round((proof.latency or 0) * 1000, 3),
+        "memory_bytes": proof.memory,
+        "download_bytes": sum(e.stored.size for e in encodings) + len(msgspec.json.encode([contents, encodings])),
+        "warnings": list(build.warnings),
+    }
+
+
+def _spec(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "dtype": spec.dtype, "shape": spec.shape and list(spec.shape), "image": bool(spec.image)}
+
+
+def show(report: dict[str, Any]) -> None:
+    say(f"{report['name']} builds and passes.")
+    lines: list[tuple[str, object]] = []
+    for signature in report["signatures"]:
+        lines.append(("signature", signature["name"]))
+        for kind in ("input", "output"):
+            lines += ((f"  {kind}", _describe(spec)) for spec in signature[f"{kind}s"])
+        lines.append(("  probes", _findings(signature["findings"])))
+    variables, files = report["variables"], report["files"]
+    lines += [("variables used", _some(variables["used"])), ("variables ignored", _some(variables["ignored"]))]
+    lines += [("files shipped", _some(files["shipped"])), ("files ignored", _some(files["ignored"]))]
+    lines.append(("engine", f"{report['engine']}, at most {report['max_error']:.2g} from TensorFlow's answers"))
+    lines += [("", report["engine_reason"])] if report["engine_reason"] else []
+    lines += [] if report["accuracy"] is None else [("accuracy", f"{report['accuracy']:.1%} on the samples")]
+    lines.append(("latency", f"{report['latency_ms']:.3g} ms a call, on this machine"))
+    lines.append(("memory", f"{size(report['memory_bytes'])} in the worker"))
+    lines.append(("download", f"{size(report['download_bytes'])} for a new device"))
+    say_pairs(lines, "  ")
+    for warning in report["warnings"]:
+        say(f"Warning: {warning}")
+
+
+def _describe(spec: dict[str, Any]) -> str:
+    shape = "of any shape" if spec["shape"] is None else list(spec["shape"])
+    return f"{spec['name']}: {spec['dtype']} {shape}" + (", or images" if spec["image"] else "")
+
+
+def _findings(found: dict[str, Any]) -> str:
+    words = ["repeatable" if found["repeatable"] else "random", "finite" if found["finite"] else "not always finite"]
+    words.append("rows are independent" if found["rows_independent"] else "requests are never merged or split")
+    if batch := found["baked_batch"]:
+        words.append(f"batch of {batch} baked in" + (" (padded and split for callers)" * found["rows_independent"]))
+    return ", ".join(words)
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return f"{len(names)}: {', '.join(names[:_NAMES_SHOWN])}{more}" if names else "none"

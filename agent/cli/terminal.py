@@ -1,0 +1,69 @@
+"""Output for people. Names, labels and reasons come from elsewhere, so they are printed as text, never as control."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+def say(text: object = "") -> None:
+    print(plain(text), flush=True)
+
+
+def complain(text: object) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None), flush=True)
+
+
+def say_pairs(pairs: Sequence[tuple[str, object]], indent: str = "") -> None:
+    width = max((len(key) for key, _ in pairs), default=0) + 2
+    for key, value in pairs:
+        say(indent + key.ljust(width) + str(value).replace("\n", "\n" + indent + " " * width))
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.3g} {unit}" if count < 999.5 * scale else f"{count / scale:.0f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[[str], None]]:
+    """A spinner, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status(Text(plain(title))) as spinner:
+        yield lambda doing: spinner.update(Text(plain(f"{title}: {doing}")))
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        # Indented, so that a reason from a model's code cannot pass for a line of our own.
+        return plain(super().format(record)).replace("\n", "\n    ")
+
+
+def start_logging(level: int) -> None:
+    """Only our own loggers: the libraries' lines can hold whole URLs, secrets and all."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.getLogger().addHandler(logging.NullHandler())
+    for name, threshold in (("agent", level), ("asyncio", logging.ERROR)):
+        logging.getLogger(name).addHandler(handler)
+        logging.getLogger(name).setLevel(threshold)

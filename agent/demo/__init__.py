@@ -1,0 +1,1 @@
+"""`fieldmodel demo`: the whole job on one machine, with the real commands."""

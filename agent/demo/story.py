@@ -1,0 +1,154 @@
+"""Runs the demo's commands one after another, and shows what each did."""
+
+import itertools
+import os
+import shlex
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from agent.client import Client
+from agent.demo import shapes
+from agent.errors import FieldmodelError
+from agent.host.children import own_command
+
+_PUBLISH = "--store store --keys keys"
+_SOCKET = "--socket device.sock"
+_RUN = f"run --store store --root keys/root.json --state device {_SOCKET} --poll 2 --probation 5"
+_PREDICT = f"predict shapes {' '.join(f'{label}.png' for label in shapes.LABELS)} {_SOCKET}"
+_PATIENCE = 600
+
+
+def tell(folder: Path | None, say: Callable[[str], None]) -> None:
+    started = time.monotonic()
+    stage = _Stage(_new_folder(folder), say)
+    stage.heading("1. Train a small network, and save it after 25 steps and after 400")
+    stage.quietly("_train", ".")
+    say(f"The model folders are in {stage.folder / 'models'}.")
+    stage.heading("2. Make a signed store, and publish the early one")
+    stage.run("store init store --keys keys")
+    stage.run(f"publish models/first {_PUBLISH}")
+    stage.heading("3. Start a device. It downloads the release, rebuilds the graph and proves it")
+    with stage.daemon():
+        stage.run(f"update --wait {_SOCKET}")
+        stage.run(_PREDICT)
+        with _Traffic(stage.folder / "device.sock") as traffic:
+            stage.heading("4. Publish the better one, while a program keeps calling")
+            stage.run(f"publish models/better {_PUBLISH}")
+            stage.run(f"update --wait {_SOCKET}")
+            stage.run(_PREDICT)
+            stage.heading("5. Publish a broken one, skipping the check that would have stopped it")
+            stage.run(f"publish models/broken {_PUBLISH} --no-check")
+            stage.quietly("update", "--wait", *_SOCKET.split(), may_fail=True)
+            stage.run(f"status {_SOCKET}")
+        model = traffic.client.status()["models"]["shapes"]
+    stage.heading("What the calling program saw")
+    for version, count in sorted(traffic.answers.items()):
+        say(f"version {version}: {count} answers, {traffic.right[version] / count:.0%} of them the right shape")
+    say(f"failed requests: {len(traffic.failures)}")
+    if traffic.failures or model["version"] != 2 or [r["version"] for r in model["rejected"]] != [3]:
+        raise FieldmodelError(f"The demo did not go as it should. See {stage.folder / 'device.log'}.")
+    stage.heading(f"That took {time.monotonic() - started:.0f} s. To do the same by hand:")
+    say(stage.leave_commands())
+
+
+def _new_folder(wanted: Path | None) -> Path:
+    if wanted is None:
+        names = (Path("fieldmodel-demo" + (f"-{n}" if n > 1 else "")) for n in itertools.count(1))
+        wanted = next(name for name in names if not name.exists())
+    if any(wanted.glob("*")):
+        raise FieldmodelError(f"{wanted} is not empty. Name a new folder.")
+    wanted.mkdir(parents=True, exist_ok=True)
+    return wanted.absolute()
+
+
+class _Stage:
+    def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
+        self.folder, self._say = folder, say
+        # The demo must not be led to a real store or daemon by this shell's settings.
+        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("FIELDMODEL_")}
+
+    def heading(self, text: str) -> None:
+        self._say(f"\n== {text}")
+
+    def run(self, command: str) -> None:
+        self._say(f"$ fieldmodel {command}")
+        self._say("\n".join(f"  {line}" for line in self.quietly(*command.split()).splitlines()))
+
+    def quietly(self, *arguments: str, may_fail: bool = False) -> str:
+        done = subprocess.run(
+            [*own_command(), *arguments], cwd=self.folder, env=self._environment, capture_output=True, text=True
+        )
+        if done.returncode and not may_fail:
+            raise FieldmodelError(f"`fieldmodel {' '.join(arguments)}` failed:\n{done.stdout}{done.stderr[-2000:]}")
+        return done.stdout
+
+    @contextmanager
+    def daemon(self) -> Iterator[None]:
+        self._say(f"$ fieldmodel {_RUN} &")
+        with (self.folder / "device.log").open("w") as log:
+            command = [*own_command(), *_RUN.split()]
+            process = subprocess.Popen(command, cwd=self.folder, env=self._environment, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + _PATIENCE
+            while not (self.folder / "device.sock").exists():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise FieldmodelError(f"The daemon did not start. See {self.folder / 'device.log'}.")
+                time.sleep(0.05)
+            yield
+        finally:
+            process.terminate()
+            process.wait()
+
+    def leave_commands(self) -> str:
+        program = Path(sys.argv[0]).absolute()
+        lines = [f"export PATH={shlex.quote(str(program.parent))}:$PATH"] if program.name == "fieldmodel" else []
+        lines += [
+            f"cd {shlex.quote(str(self.folder))}",
+            f"fieldmodel {_RUN} &",
+            "fieldmodel check models/first",
+            f"fieldmodel publish models/first {_PUBLISH}",
+            f"fieldmodel update --wait {_SOCKET}",
+            f"fieldmodel {_PREDICT}",
+            f"fieldmodel rollback shapes {_SOCKET}",
+            f"fieldmodel status {_SOCKET}",
+            "kill $!",
+        ]
+        (self.folder / "commands.sh").write_text("\n".join(lines) + "\n")
+        return "\n".join([*lines, f"# These are also in {self.folder / 'commands.sh'}"])
+
+
+class _Traffic:
+    """A program on the device that calls a hundred times a second."""
+
+    def __init__(self, socket: Path) -> None:
+        self.client = Client(socket)
+        self.answers: Counter[int] = Counter()
+        self.right: Counter[int] = Counter()
+        self.failures: list[FieldmodelError] = []
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._call)
+
+    def __enter__(self) -> "_Traffic":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _call(self) -> None:
+        for picture, truth in itertools.cycle(zip(*shapes.draw(200, seed=3), strict=True)):
+            try:
+                answer = self.client.predict("shapes", picture[None])
+                self.answers[answer.version] += 1
+                self.right[answer.version] += int(answer.outputs["scores"].argmax() == truth)
+            except FieldmodelError as error:
+                self.failures.append(error)
+            if self._stop.wait(0.01):
+                return

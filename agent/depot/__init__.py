@@ -1,0 +1,1 @@
+"""The device's disk: what it remembers, and the files that it keeps."""

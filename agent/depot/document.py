@@ -1,0 +1,63 @@
+"""A small document that outlives a power cut, and the loss of either of its two copies."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+
+from agent.errors import FieldmodelError
+from agent.host import files
+from model_contracts.release import digest
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_T = TypeVar("_T")
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    serial: int = 0
+    sha256: str = ""
+    body: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class Document(Generic[_T]):
+    def __init__(self, path: Path, kind: type[_T]) -> None:
+        self._paths = (path, path.with_suffix(".copy.json"))
+        self._kind = kind
+        self._serial = 0
+
+    def read(self) -> _T | None:
+        """The newer of the whole copies. It mends the other."""
+        copies = [copy for path in self._paths if (copy := self._read_copy(path))]
+        if not copies:
+            return None
+        self._serial, value = max(copies, key=lambda copy: copy[0])
+        if [serial for serial, _ in copies] != [self._serial] * 2:
+            with suppress(OSError):
+                self.write(value)
+        return value
+
+    def write(self, value: _T) -> None:
+        self._serial += 1
+        body = msgspec.json.encode(value)
+        data = msgspec.json.encode(_Envelope(FORMAT, self._serial, digest(body), msgspec.Raw(body)))
+        for path in self._paths:
+            files.write(path, data)
+
+    def _read_copy(self, path: Path) -> tuple[int, _T] | None:
+        try:
+            envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+            if envelope.format > FORMAT:
+                raise FieldmodelError(f"{path} was written by a newer fieldmodel. Upgrade, or use another --state.")
+            if digest(memoryview(envelope.body)) == envelope.sha256:
+                return envelope.serial, msgspec.json.decode(envelope.body, type=self._kind)
+        except FileNotFoundError:
+            return None
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+            pass
+        log.warning("%s is damaged and was not used", path)
+        return None

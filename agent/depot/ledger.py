@@ -1,0 +1,79 @@
+"""state.json: every model's record."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.depot.document import Document
+from agent.host.threads import in_thread
+from agent.lifecycle import Record
+
+log = logging.getLogger(__name__)
+
+Change = Callable[[Record], Record]
+
+
+class _State(msgspec.Struct, frozen=True):
+    models: dict[str, Record] = {}
+    # For the hash of a root file, the newest (root, timestamp) versions accepted under it. TUF's own files hold
+    # the same, but TUF goes on without them if they are lost.
+    floors: dict[str, tuple[int, int]] = {}
+
+
+class Ledger:
+    def __init__(self, path: Path) -> None:
+        self._document = Document(path, _State)
+        self._state = self._saved = self._document.read() or _State()
+        self._writing = asyncio.Lock()
+        self.problem: str | None = None
+
+    @property
+    def records(self) -> dict[str, Record]:
+        return self._state.models
+
+    def record(self, name: str) -> Record:
+        return self.records.get(name) or Record()
+
+    def floor(self, root: str) -> tuple[int, int]:
+        return self._state.floors.get(root, (0, 0))
+
+    def raise_floor(self, root: str, floor: tuple[int, int]) -> None:
+        self._state = replace(self._state, floors={root: max(floor, self.floor(root))})
+
+    def note(self, name: str, change: Change) -> None:
+        """Takes effect now, and reaches the disk at the next `flush`: a full disk must not stop a rollback."""
+        self._state = self._changed(name, change)
+
+    async def commit(self, name: str, change: Change) -> None:
+        """Takes effect only once it is on the disk. Raises OSError."""
+        await self._write(lambda: self._changed(name, change))
+
+    async def flush(self) -> None:
+        try:
+            await self._write(lambda: self._state)
+        except OSError as error:
+            problem = f"The device's state cannot be saved ({error.strerror}). Serving goes on, and it is tried again."
+            if problem != self.problem:
+                log.error("%s", problem)
+            self.problem = problem
+
+    def _changed(self, name: str, change: Change) -> _State:
+        return replace(self._state, models={**self.records, name: change(self.record(name))})
+
+    async def _write(self, make: Callable[[], _State]) -> None:
+        async def write() -> None:
+            async with self._writing:
+                if (state := make()) != self._saved:
+                    # If this fails half-way, the disk holds neither state for certain.
+                    self._saved = _State(floors={"": (0, 0)})
+                    await in_thread(self._document.write, state)
+                    self._saved = state
+                # Made again, so as not to lose what was noted meanwhile.
+                self._state, self.problem = make(), None
+
+        # A thread cannot be cancelled, and two must never write at once.
+        await asyncio.shield(write())

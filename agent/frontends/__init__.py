@@ -1,0 +1,1 @@
+"""Ways in: each turns one protocol into calls on the data plane."""

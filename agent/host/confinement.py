@@ -1,0 +1,121 @@
+"""Shuts this process in, with Landlock for files and seccomp for the rest. docs/security.md says what that stops."""
+
+import ctypes
+import errno
+import os
+import struct
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+
+_PR_GET_SECCOMP, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 21, 22, 38
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+
+_EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE = 1, 2, 4, 8, 1 << 14
+_READ = _EXECUTE | _READ_FILE | _READ_DIR
+_FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
+_SCOPE_SIGNALS = 2
+
+_AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+# System call numbers on (x86_64, aarch64).
+_REFUSED = {
+    "socket": (41, 198), "connect": (42, 203), "bind": (49, 200), "io_uring_setup": (425, 425),
+    "ptrace": (101, 117), "process_vm_readv": (310, 270), "process_vm_writev": (311, 271), "pidfd_getfd": (438, 438),
+    "add_key": (248, 217), "request_key": (249, 218), "keyctl": (250, 219),
+    # Leaving the process group would be a way to outlive the supervisor.
+    "setsid": (112, 157), "setpgid": (109, 154),
+    # Landlock covers this one only from Linux 6.2.
+    "truncate": (76, 45),
+}  # fmt: skip
+# Landlock does not cover a file's attributes. These pretend to work, because copying a file ends with them.
+_IGNORED = {
+    "chmod": (90, None), "fchmod": (91, 52), "fchmodat": (268, 53), "fchmodat2": (452, 452),
+    "chown": (92, None), "fchown": (93, 55), "lchown": (94, None), "fchownat": (260, 54),
+    "utime": (132, None), "utimes": (235, None), "futimesat": (261, None), "utimensat": (280, 88),
+    "setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7), "setxattrat": (463, 463),
+    "removexattr": (197, 14), "lremovexattr": (198, 15), "fremovexattr": (199, 16), "removexattrat": (466, 466),
+}  # fmt: skip
+
+
+def missing() -> list[str]:
+    """The mechanisms that this kernel lacks."""
+    return [name for name, present in (("Landlock", _landlock_abi() > 0), ("seccomp", _has_seccomp())) if not present]
+
+
+def confine(readable: Iterable[Path], writable: Iterable[Path]) -> None:
+    """Apply what the kernel has. Call this before any thread starts: it binds this thread and its descendants."""
+    _drop_capabilities()
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    if (abi := _landlock_abi()) > 0:
+        _apply_landlock(abi, readable, writable)
+    if _has_seccomp():
+        _apply_seccomp()
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"Could not confine the process: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def _syscall(*arguments: int | bytes | None) -> int:
+    return int(_libc.syscall(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)))
+
+
+def _prctl(option: int, first: int = 0, second: int = 0) -> int:
+    return int(_libc.prctl(option, *map(ctypes.c_ulong, (first, second, 0, 0))))
+
+
+def _landlock_abi() -> int:
+    return _syscall(_CREATE_RULESET, None, 0, 1)
+
+
+def _has_seccomp() -> bool:
+    return os.uname().machine in _AUDIT_ARCH and ctypes.sizeof(ctypes.c_void_p) == 8 and _prctl(_PR_GET_SECCOMP) >= 0
+
+
+def _drop_capabilities() -> None:
+    """Keep only root's way past file modes, which Landlock still bounds: a model folder may be another user's."""
+    keep = 0b110 if os.geteuid() == 0 else 0
+    header = ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0))
+    held = ctypes.create_string_buffer(24)
+    _checked(_libc.capget(header, held))
+    keep &= struct.unpack_from("I", held, 4)[0]
+    _checked(_libc.capset(header, struct.pack("6I", keep, keep, 0, 0, 0, 0)))
+
+
+def _apply_landlock(abi: int, readable: Iterable[Path], writable: Iterable[Path]) -> None:
+    handled = (1 << {1: 13, 2: 14}.get(abi, 15)) - 1
+    attributes = struct.pack("QQQ", handled, 0, _SCOPE_SIGNALS) if abi >= 6 else struct.pack("Q", handled)
+    ruleset = _checked(_syscall(_CREATE_RULESET, attributes, len(attributes), 0))
+    for paths, rights in ((readable, _READ), (writable, handled)):
+        for path in paths:
+            with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
+                descriptor = os.open(path, os.O_PATH)
+                allowed = rights if path.is_dir() else rights & _FOR_FILES
+                _checked(_syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, descriptor), 0))
+                os.close(descriptor)
+    _checked(_syscall(_RESTRICT_SELF, ruleset, 0))
+    os.close(ruleset)
+
+
+def _apply_seccomp() -> None:
+    machine = os.uname().machine
+    column = list(_AUDIT_ARCH).index(machine)
+    load, if_equal, if_at_least, give = 0x20, 0x15, 0x35, 0x06
+    allow, fail_with = 0x7FFF0000, 0x00050000
+    refuse = (give, 0, 0, fail_with | errno.EPERM)
+    # Other ABIs (i386, x32) number their calls differently, so they are refused whole.
+    program = [(load, 0, 0, 4), (if_equal, 1, 0, _AUDIT_ARCH[machine]), refuse]
+    program += [(load, 0, 0, 0), (if_at_least, 0, 1, 0x40000000), refuse]
+    for calls, verdict in ((_REFUSED, refuse), (_IGNORED, (give, 0, 0, fail_with))):
+        for numbers in calls.values():
+            if (number := numbers[column]) is not None:
+                program += [(if_equal, 0, 1, number), verdict]
+    program.append((give, 0, 0, allow))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    described = ctypes.create_string_buffer(struct.pack("HP", len(program), ctypes.addressof(code)))
+    _checked(_prctl(_PR_SET_SECCOMP, 2, ctypes.addressof(described)))

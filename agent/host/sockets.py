@@ -1,0 +1,58 @@
+"""Listening unix sockets, and who is at the other end."""
+
+import os
+import resource
+import socket
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+from agent.errors import FieldmodelError
+from agent.settings.paths import socket_address
+
+
+def listen(path: Path) -> socket.socket:
+    """Listen at `path`, for its owner and group, in place of a socket that a dead daemon left."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with socket_address(str(path)) as address:
+            _clear(path, address)
+            listener.bind(address)
+        path.chmod(0o660)
+        listener.listen(1024)
+    except OSError as error:
+        listener.close()
+        raise FieldmodelError(f"Cannot listen at {path}: {error.strerror or error}. Choose another path.") from None
+    return listener
+
+
+def _clear(path: Path, address: str) -> None:
+    if not path.exists():
+        return
+    if not path.is_socket():
+        raise FieldmodelError(f"{path} exists and is not a socket. Move it, or choose another path.")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(address)
+        except ConnectionRefusedError:
+            path.unlink()
+        else:
+            raise FieldmodelError(f"Another daemon is listening at {path}. Stop it, or choose another path.")
+
+
+def is_operator(connection: socket.socket) -> bool:
+    """Whether the peer is root or our own user."""
+    _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return uid in (0, os.geteuid())
+
+
+def allow_descriptors(wanted: int) -> int:
+    """Raise the limit on open files toward `wanted`, and return what it is."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard >= 0 else wanted, hard))
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return wanted if soft < 0 else soft

@@ -1,0 +1,26 @@
+"""Runs blocking work beside the event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def in_thread(work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> asyncio.Future[_T]:
+    """Like `asyncio.to_thread`, except that a thread stuck on a dead link holds up neither others nor our exit."""
+    outcome: Future[_T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(*args, **kwargs))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    awaitable = asyncio.wrap_future(outcome)
+    threading.Thread(target=run, daemon=True).start()
+    return awaitable

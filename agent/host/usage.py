@@ -1,0 +1,79 @@
+"""Tells a process that is slow from one that is stuck, by what /proc says of it."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+_TICKS = os.sysconf("SC_CLK_TCK")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+# Fields of /proc/PID/stat, counted from the one after the name.
+_STATE, _GROUP, _CPU, _RESIDENT = 0, 2, slice(11, 15), 21
+
+
+class Meter:
+    """Adds up how a process group spends its time. Waiting for a CPU or a disk counts as nothing."""
+
+    def __init__(self, group: int, *, stopped_is_blocked: bool = False) -> None:
+        self._group = group
+        self._excused = "RD" if stopped_is_blocked else "RDT"
+        self._sampled_at = time.monotonic()
+        self.cpu = 0.0
+        self.blocked = 0.0
+        self.memory = 0
+
+    def sample(self) -> None:
+        members = {entry: fields for entry in os.listdir("/proc") if (fields := self._member(entry))}  # noqa: PTH208
+        now = time.monotonic()
+        # If we were held up ourselves, we do not know what it did meanwhile.
+        elapsed, self._sampled_at = min(now - self._sampled_at, 2), now
+        cpu = sum(int(ticks) for fields in members.values() for ticks in fields[_CPU]) / _TICKS
+        worked, self.cpu = max(cpu - self.cpu, 0), max(cpu, self.cpu)
+        self.memory = max((int(fields[_RESIDENT]) * _PAGE for fields in members.values()), default=0)
+        if not any(state in self._excused for pid in members for state in _thread_states(pid)):
+            self.blocked += max(elapsed - worked, 0)
+
+    def _member(self, entry: str) -> list[str]:
+        fields = _stat(Path("/proc", entry)) if entry.isdigit() else []
+        return fields if fields and int(fields[_GROUP]) == self._group else []
+
+
+def _stat(folder: Path) -> list[str]:
+    try:
+        return (folder / "stat").read_bytes().rpartition(b")")[2].decode().split()
+    except OSError:
+        return []
+
+
+def _thread_states(pid: str) -> list[str]:
+    try:
+        return [fields[_STATE] for thread in Path("/proc", pid, "task").iterdir() if (fields := _stat(thread))]
+    except OSError:
+        return []
+
+
+def _counter(file: str, name: str) -> int | None:
+    with suppress(OSError):
+        for line in Path(file).read_text().splitlines():
+            if line.startswith(name):
+                return int(line.split()[1])
+    return None
+
+
+def oom_kills() -> int:
+    return _counter("/proc/vmstat", "oom_kill ") or 0
+
+
+def memory_is_low() -> bool:
+    """True shortly before the kernel would start to thrash, or pick a process to kill."""
+    available_kb = _counter("/proc/meminfo", "MemAvailable:")
+    return available_kb is not None and available_kb < 32 * 1024
+
+
+def own_memory() -> int:
+    return (_counter("/proc/self/status", "VmRSS:") or 0) * 1024
+
+
+def default_threads() -> int:
+    """Half of the cores, which leaves the rest to the programs that call us."""
+    return min(max(len(os.sched_getaffinity(0)) // 2, 1), 4)

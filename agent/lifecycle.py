@@ -1,0 +1,136 @@
+"""What a device remembers of one model, and what it should do next. No I/O, no clocks."""
+
+from collections.abc import Collection, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from model_contracts.release import Manifest
+
+_REJECTIONS_KEPT = 100
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """A release that the device may run. `id` is its manifest's hash."""
+
+    id: str
+    version: int
+
+
+class Installed(msgspec.Struct, frozen=True):
+    """A release that was built and proved here."""
+
+    offer: Offer
+    lineage: str
+    # Its build's folder under builds/, and the hash of everything in it.
+    folder: str
+    seal: str
+    engine: str
+    engine_note: str | None = None
+    # The versions of the software that proved it.
+    proved_with: str = ""
+    # Seconds of running; 0 once it is good.
+    probation_left: float = 0
+
+
+class Rejection(msgspec.Struct, frozen=True):
+    offer: Offer
+    reason: str
+    at: str
+
+
+class Step(msgspec.Struct, frozen=True):
+    """Recorded before it is taken. Found at start-up, it was cut short."""
+
+    offer: Offer
+    name: str
+    interruptions: int = 0
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    live: Installed | None = None
+    # The version that was live before, and the last good one if that is another.
+    earlier: tuple[Installed, ...] = ()
+    rejected: tuple[Rejection, ...] = ()
+    pin: Offer | None = None
+    step: Step | None = None
+    # Starts in a row, on probation, that have neither lasted nor ended cleanly.
+    short_runs: int = 0
+
+    def kept(self) -> list[Installed]:
+        return [*([self.live] if self.live else []), *self.earlier]
+
+    def installed(self, offer: Offer) -> Installed | None:
+        return next((kept for kept in self.kept() if kept.offer.id == offer.id), None)
+
+    def rejection(self, offer: Offer) -> Rejection | None:
+        return next((rejection for rejection in self.rejected if rejection.offer.id == offer.id), None)
+
+    def previous(self) -> Installed | None:
+        """Where a rollback goes."""
+        return next((kept for kept in self.earlier if not self.rejection(kept.offer)), None)
+
+
+def next_release(record: Record, offers: Sequence[Offer], serving: Offer | None, held: Collection[str]) -> Offer | None:
+    """The release to bring up now, if any. `held` are those that must wait before another try."""
+    chosen = [record.pin] if record.pin else list(offers)
+    kept = [installed.offer for installed in record.kept()]
+    # With nothing fit to answer, what is already here comes first: it needs no network and no build.
+    order = kept + chosen if serving is None or record.rejection(serving) else chosen + kept
+    for offer in order:
+        if record.rejection(offer):
+            continue
+        if serving and offer.id == serving.id:
+            return None
+        if offer.id not in held:
+            return offer
+    return None
+
+
+def switched(record: Record, live: Installed) -> Record:
+    others = [kept for kept in record.kept() if kept.offer.id != live.offer.id and not record.rejection(kept.offer)]
+    good = [kept for kept in others if not kept.probation_left]
+    same = record.live is not None and record.live.offer == live.offer
+    earlier = tuple(dict.fromkeys(others[:1] + good[:1]))
+    return replace(record, live=live, earlier=earlier, step=None, short_runs=record.short_runs if same else 0)
+
+
+def served_probation(record: Record, offer: Offer, left: float) -> Record:
+    if record.live is None or record.live.offer != offer:
+        return record
+    earlier = record.earlier if left else record.earlier[:1]
+    return replace(record, live=replace(record.live, probation_left=left), earlier=earlier, short_runs=0)
+
+
+def rejected(record: Record, offer: Offer, reason: str, at: str) -> Record:
+    if record.rejection(offer):
+        return record
+    return replace(
+        record,
+        rejected=(*record.rejected, Rejection(offer, reason, at))[-_REJECTIONS_KEPT:],
+        earlier=tuple(kept for kept in record.earlier if kept.offer.id != offer.id),
+        pin=None if record.pin == offer else record.pin,
+    )
+
+
+def forgiven(record: Record, offers: Collection[Offer]) -> Record:
+    return replace(record, rejected=tuple(r for r in record.rejected if r.offer not in offers))
+
+
+def stepping(record: Record, offer: Offer, name: str) -> Record:
+    interruptions = record.step.interruptions if record.step and record.step.offer == offer else 0
+    return replace(record, step=Step(offer, name, interruptions))
+
+
+def restarted(record: Record) -> Record:
+    step = record.step and replace(record.step, interruptions=record.step.interruptions + 1)
+    on_probation = record.live is not None and record.live.probation_left > 0
+    return replace(record, step=step, short_runs=record.short_runs + 1 if on_probation else 0)
+
+
+def may_break_callers(new: Manifest, live: Installed, withdrawn: Collection[int]) -> bool:
+    """Whether the publisher meant this release to replace `live` whatever that does to callers."""
+    if new.last_breaking == new.version:
+        return True
+    at = live.offer.version
+    return new.lineage == live.lineage and (new.version < at or new.last_breaking > at or at in withdrawn)

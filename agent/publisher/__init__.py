@@ -1,0 +1,1 @@
+"""The training team's side: keys, publishing, and the upkeep of a store."""

@@ -1,0 +1,160 @@
+"""Reads a store as its publisher must: verified, so that nobody's tampering gets signed, but even if expired."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tuf.api.exceptions import RepositoryError
+from tuf.api.metadata import Metadata, Root, Snapshot, TargetFile, Targets, Timestamp
+
+from agent.errors import FieldmodelError, StoreError
+from agent.store import layout
+from agent.store.backend import Denied, Missing
+from agent.store.transfer import Link
+from model_contracts.channel import Channel, Entry, Ref, decode_channel
+from model_contracts.errors import suggest
+from model_contracts.release import Blob, Manifest, decode_manifest
+
+_Role = TypeVar("_Role", Root, Timestamp, Snapshot, Targets)
+
+
+@dataclass
+class Catalog:
+    """What a store holds. Commands change `releases` and `channels`, and `signing.commit` writes the difference."""
+
+    link: Link
+    # Those read from the store, oldest first, after the one that we began with.
+    roots: list[tuple[int, bytes]]
+    root: Root
+    timestamp: Timestamp
+    timestamp_bytes: bytes
+    snapshot: Snapshot
+    targets: Targets
+    channels_role: Targets
+    releases: dict[tuple[str, int], Blob]
+    channels: dict[str, Channel]
+
+    @property
+    def lineage(self) -> str:
+        return str(self.targets.unrecognized_fields[layout.OURS]["lineage"])
+
+    def versions(self, name: str) -> list[int]:
+        return sorted(version for model, version in self.releases if model == name)
+
+    def ref(self, name: str, version: int) -> Ref:
+        if (name, version) not in self.releases:
+            self.require_model(name)
+            raise FieldmodelError(f"The store has no version {version} of {name!r}. It has {self.versions(name)}.")
+        return Ref(version, self.releases[name, version].sha256)
+
+    def require_model(self, name: str) -> None:
+        if not self.versions(name):
+            raise FieldmodelError(f"The store has no model {name!r}. {suggest(name, {n for n, _ in self.releases})}")
+
+    def entry(self, channel: str, name: str) -> Entry:
+        return self.channels.get(channel, Channel()).models.get(name, Entry())
+
+    def set_entry(self, channel: str, name: str, entry: Entry) -> None:
+        self.channels[channel] = Channel(models={**self.channels.get(channel, Channel()).models, name: entry})
+
+    def offered(self, only_channel: str | None = None) -> set[tuple[str, int]]:
+        return {
+            (name, ref.version)
+            for channel_name, channel in self.channels.items()
+            if only_channel in (None, channel_name)
+            for name, entry in channel.models.items()
+            for ref in entry.releases()
+        }
+
+    def manifest_path(self, name: str, version: int) -> str:
+        return layout.target_path(layout.release_target(name, version), self.releases[name, version].sha256)
+
+    def manifest(self, name: str, version: int) -> Manifest:
+        return decode_manifest(self.link.fetch_signed(self.manifest_path(name, version), self.releases[name, version]))
+
+    def index_paths(self) -> list[str]:
+        """The files that lead from the timestamp to the manifests."""
+        roles = (("snapshot", self.snapshot), ("targets", self.targets), (layout.CHANNELS_ROLE, self.channels_role))
+        channels = (layout.target_path(t.path, t.hashes["sha256"]) for t in self.channels_role.targets.values())
+        return [*(layout.metadata_path(name, role.version) for name, role in roles), *channels]
+
+
+def read_catalog(link: Link, trusted_root: bytes | None, *, rotating_to: frozenset[str] = frozenset()) -> Catalog:
+    """With no `trusted_root`, the store is only checked against itself.
+
+    `rotating_to` are the key ids of an unfinished rotation of ours. If its root is in the store, the rest may still
+    be signed under the root before.
+    """
+    where = link.reader.location
+    try:
+        timestamp = link.fetch(layout.TIMESTAMP, layout.METADATA_LIMIT)
+    except Missing:
+        raise Missing(f"There is no store at {where}. Check the location, or run `fieldmodel store init`.") from None
+    try:
+        roots = _walk_roots(link, trusted_root or link.fetch(layout.metadata_path("root", 1), layout.METADATA_LIMIT))
+        newest = _parse(roots[-1][1], Root).signed
+        if (found := newest.unrecognized_fields.get(layout.OURS, {}).get("format", 0)) > layout.FORMAT:
+            raise StoreError(f"{where} has format {found}, which this fieldmodel lacks. Upgrade it.")
+        try:
+            return _read_under(newest, link, roots, timestamp)
+        except RepositoryError:
+            if len(roots) < 2 or not rotating_to or not rotating_to <= newest.keys.keys():
+                raise
+            catalog = _read_under(_parse(roots[-2][1], Root).signed, link, roots, timestamp)
+            catalog.root = newest
+            return catalog
+    except (RepositoryError, KeyError, ValueError) as error:
+        raise StoreError(
+            f"The metadata in {where} does not verify ({error}). These keys may belong to another store; "
+            "or a `store rotate` was cut short, and must be run again; or the store was tampered with."
+        ) from None
+
+
+def _walk_roots(link: Link, first: bytes) -> list[tuple[int, bytes]]:
+    root = _parse(first, Root).signed
+    roots = [(root.version, first)]
+    while True:
+        try:
+            data = link.fetch(layout.metadata_path("root", root.version + 1), layout.METADATA_LIMIT)
+        except (Missing, Denied):
+            return roots
+        following = _parse(data, Root)
+        for signer in (root, following.signed):
+            signer.verify_delegate("root", following.signed_bytes, following.signatures)
+        if following.signed.version != root.version + 1:
+            raise RepositoryError("a root is out of order")
+        root = following.signed
+        roots.append((root.version, data))
+
+
+def _read_under(root: Root, link: Link, roots: list[tuple[int, bytes]], timestamp_bytes: bytes) -> Catalog:
+    def role(name: str, kind: type[_Role], delegator: Root | Targets, version: int | None) -> _Role:
+        data = link.fetch(layout.metadata_path(name, version), layout.METADATA_LIMIT) if version else timestamp_bytes
+        metadata = _parse(data, kind)
+        delegator.verify_delegate(name, metadata.signed_bytes, metadata.signatures)
+        if version not in (None, metadata.signed.version):
+            raise RepositoryError(f"{name} has the wrong version")
+        return metadata.signed
+
+    timestamp = role("timestamp", Timestamp, root, None)
+    snapshot = role("snapshot", Snapshot, root, timestamp.snapshot_meta.version)
+    targets = role("targets", Targets, root, snapshot.meta["targets.json"].version)
+    channels_role = role(layout.CHANNELS_ROLE, Targets, targets, snapshot.meta[f"{layout.CHANNELS_ROLE}.json"].version)
+    releases = {layout.parse_release_target(path): blob_of(target) for path, target in targets.targets.items()}
+    channels = {
+        path.removeprefix("channels/").removesuffix(".json"): decode_channel(
+            link.fetch_signed(layout.target_path(path, target.hashes["sha256"]), blob_of(target))
+        )
+        for path, target in channels_role.targets.items()
+    }
+    return Catalog(link, roots, root, timestamp, timestamp_bytes, snapshot, targets, channels_role, releases, channels)
+
+
+def blob_of(target: TargetFile) -> Blob:
+    return Blob(target.hashes["sha256"], target.length)
+
+
+def _parse(data: bytes, kind: type[_Role]) -> Metadata[_Role]:
+    metadata: Metadata[Any] = Metadata.from_bytes(data)
+    if not isinstance(metadata.signed, kind):
+        raise RepositoryError(f"expected {kind.type} metadata")
+    return metadata

@@ -1,0 +1,85 @@
+"""Compresses a release's blobs, whole and as deltas from the releases that devices are likely to hold."""
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from agent.errors import StoreError
+from agent.host.files import file_digest
+from agent.store import blobs, codec
+from agent.store.transfer import Link
+from model_contracts.release import Blob, Contents, Encoding, Manifest, StoredTensor
+from model_contracts.tensors import STRING
+
+# A delta must save this much to be worth its line in the manifest, which every device downloads.
+_MIN_SAVING, _MAX_SHARE = 256, 0.95
+_TRY_PLAIN_BELOW = 32 << 20
+
+
+class Encoder:
+    """Leaves each new object in `objects`, under its hash."""
+
+    def __init__(self, contents: Contents, source: Path, work: Path) -> None:
+        self._contents, self._source = contents, source
+        self.objects, self._bases = work / "objects", work / "bases"
+        for folder in (self.objects, self._bases):
+            folder.mkdir(exist_ok=True)
+
+    def whole(self) -> list[Encoding]:
+        widths = {tensor.blob: _width(tensor) for tensor in self._contents.tensors()}
+        encodings = []
+        for blob in self._contents.blobs():
+            # Planes suit weights; repetitive values, such as pictures, do better as they are.
+            choices = {widths.get(blob, 1), *([1] if blob.size < _TRY_PLAIN_BELOW else [])}
+            encodings.append(min((self._encode(blob, width) for width in choices), key=lambda e: e.stored.size))
+        return encodings
+
+    def deltas(self, link: Link, earlier: Sequence[Manifest], whole: Iterable[Encoding]) -> list[Encoding]:
+        sizes = {encoding.of: encoding.stored.size for encoding in whole}
+        made: dict[tuple[str, str], Encoding | None] = {}
+        for manifest in earlier:
+            before = {(t.name, t.dtype, t.blob.size): t.blob for t in manifest.contents.tensors()}
+            for tensor in self._contents.tensors():
+                blob, base = tensor.blob, before.get((tensor.name, tensor.dtype, tensor.blob.size))
+                if (
+                    base
+                    and base != blob
+                    and sizes[blob.sha256] > _MIN_SAVING
+                    and (blob.sha256, base.sha256) not in made
+                ):
+                    made[blob.sha256, base.sha256] = self._delta(link, manifest, tensor, base)
+        return [
+            delta
+            for delta in made.values()
+            if delta and delta.stored.size < min(sizes[delta.of] * _MAX_SHARE, sizes[delta.of] - _MIN_SAVING)
+        ]
+
+    def _delta(self, link: Link, manifest: Manifest, tensor: StoredTensor, base: Blob) -> Encoding | None:
+        try:
+            blobs.obtain(link, manifest, [base], self._bases, self._bases)
+        except StoreError:
+            # Publishing again is how a damaged store is mended, so damage must not stop it.
+            return None
+        return self._encode(tensor.blob, _width(tensor), base.sha256)
+
+    def _encode(self, blob: Blob, width: int, base: str | None = None) -> Encoding:
+        out = self.objects / "next"
+        codec.encode(self._source / blob.sha256, out, width, self._bases / base if base else None)
+        stored = Blob(file_digest(out), out.stat().st_size)
+        out.replace(self.objects / stored.sha256)
+        return Encoding(blob.sha256, stored, codec.CODEC, width, base)
+
+
+def _width(tensor: StoredTensor) -> int:
+    width, remainder = divmod(tensor.blob.size, math.prod(tensor.shape) or 1)
+    return width if tensor.dtype != STRING and width in codec.WIDTHS and not remainder else 1
+
+
+def download_size(manifest: Manifest, held: Iterable[Blob] = ()) -> int:
+    """The bytes of blobs that a device fetches, given those that it holds."""
+    have = {blob.sha256 for blob in held}
+    cheapest: dict[str, int] = {}
+    for encoding in manifest.encodings:
+        if encoding.of not in have and (encoding.base is None or encoding.base in have):
+            cheapest[encoding.of] = min(encoding.stored.size, cheapest.get(encoding.of, encoding.stored.size))
+    return sum(cheapest.values())

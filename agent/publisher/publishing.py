@@ -1,0 +1,99 @@
+"""Adds a release to a store: blobs, then its manifest, then the metadata that makes it visible."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from agent.errors import FieldmodelError
+from agent.publisher.catalog import Catalog
+from agent.publisher.encoding import Encoder, download_size
+from agent.publisher.signing import Repository
+from agent.store import layout
+from agent.store.backend import Missing
+from agent.store.transfer import Damaged
+from model_contracts import release
+from model_contracts.channel import DEFAULT_CHANNEL
+from model_contracts.interface import breaking_changes
+from model_contracts.release import Blob, Contents, Manifest
+
+_DELTA_BASES = 3
+
+
+@dataclass(frozen=True)
+class Terms:
+    channel: str = DEFAULT_CHANNEL
+    percent: float | None = None
+    breaking: bool = False
+
+
+@dataclass(frozen=True)
+class Published:
+    manifest: Manifest
+    id: str
+    # Bytes for a new device, and for one that runs `previous`.
+    full_size: int
+    previous: int | None
+    update_size: int | None
+
+
+def preflight(repository: Repository) -> None:
+    """Fail now, not after a long build, if the store or the key is wrong."""
+    repository.keys.signer(repository.read().root.roles["targets"].keyids, "publish")
+
+
+def publish(repository: Repository, contents: Contents, blobs: Path, work: Path, terms: Terms) -> Published:
+    name, catalog = contents.config.name, repository.read()
+    _protect_callers(_stable(catalog, name, terms), contents, terms)
+    offered = catalog.entry(terms.channel, name).releases()[:_DELTA_BASES]
+    earlier = [manifest for ref in offered if (manifest := _readable(catalog, name, ref.version))]
+    encoder = Encoder(contents, blobs, work)
+    whole = encoder.whole()
+    encodings = (*whole, *encoder.deltas(catalog.link, earlier, whole))
+
+    def upload(stored: Blob) -> None:
+        # Even if it is there already: that mends a damaged copy, and shows `store prune` that it is in use.
+        repository.store.put(layout.blob_path(stored), encoder.objects / stored.sha256)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(upload, {encoding.stored for encoding in encodings}))
+
+    def add(catalog: Catalog) -> Published:
+        stable = _stable(catalog, name, terms)
+        _protect_callers(stable, contents, terms)
+        version = max(catalog.versions(name), default=0) + 1
+        last_breaking = version if terms.breaking else stable.last_breaking if stable else 0
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        manifest = Manifest(release.FORMAT, name, version, catalog.lineage, now, contents, encodings, last_breaking)
+        data = release.encode_manifest(manifest)
+        catalog.releases[name, version] = Blob(release.digest(data), len(data))
+        repository.store.put(catalog.manifest_path(name, version), data)
+        entry, ref = catalog.entry(terms.channel, name), catalog.ref(name, version)
+        entry = entry.with_stable(ref) if terms.percent is None else entry.with_candidate(ref, terms.percent)
+        catalog.set_entry(terms.channel, name, entry)
+        update = len(data) + download_size(manifest, stable.contents.blobs()) if stable else None
+        previous = stable.version if stable else None
+        return Published(manifest, ref.manifest, len(data) + download_size(manifest), previous, update)
+
+    return repository.change(add)
+
+
+def _stable(catalog: Catalog, name: str, terms: Terms) -> Manifest | None:
+    stable = catalog.entry(terms.channel, name).stable
+    return _readable(catalog, name, stable.version) if stable else None
+
+
+def _readable(catalog: Catalog, name: str, version: int) -> Manifest | None:
+    """A manifest that is lost must not block all later releases. Devices make the same checks."""
+    try:
+        return catalog.manifest(name, version)
+    except (Missing, Damaged):
+        return None
+
+
+def _protect_callers(stable: Manifest | None, contents: Contents, terms: Terms) -> None:
+    if stable and not terms.breaking and (changes := breaking_changes(stable.contents.signatures, contents.signatures)):
+        raise FieldmodelError(
+            f"This would break programs that call version {stable.version} of {stable.name!r}: {'; '.join(changes)}. "
+            "Nothing was published. If they are ready for that, publish with --breaking."
+        )

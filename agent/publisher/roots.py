@@ -1,0 +1,107 @@
+"""Makes a store, and changes the keys that it trusts."""
+
+import secrets
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from securesystemslib.signer import Key
+from tuf.api.metadata import DelegatedRole, Delegations, Metadata, Role, Root, Snapshot, Targets, Timestamp
+
+from agent.errors import FieldmodelError
+from agent.publisher.catalog import Catalog
+from agent.publisher.keys import FILES, Keyring
+from agent.publisher.signing import LONG_DAYS, Repository, expiry, sign
+from agent.store import layout
+from agent.store.backend import Conflict, Denied, Missing, Writer
+from agent.store.transfer import Link
+from agent.store.trust import read_root
+
+
+def init(store: Writer, keys: Keyring, expires_days: float | None) -> bool:
+    """Returns whether new keys were made. Keys that exist are never replaced: the store is made for them."""
+    link = Link(store)
+    with suppress(Missing, Denied):
+        link.fetch(layout.TIMESTAMP, layout.METADATA_LIMIT)
+        raise FieldmodelError(
+            f"{store.location} is already a store, and was left as it is. Publish to it, or name another."
+        )
+    if fresh := not keys.root_file.exists():
+        if existing := [keys.path(name) for name in FILES if keys.path(name).exists()]:
+            raise FieldmodelError(
+                f"{existing[0]} exists, but no root.json beside it. Restore that, or name a new folder."
+            )
+        made = _root(1, {name: keys.propose(name).public_key for name in FILES})
+        keys.adopt([(1, sign(made, *keys.among(made.roles["root"].keyids)))], made.keys)
+    current = read_root(keys.root_file)
+    root: Root = Metadata[Root].from_bytes(current).signed
+    roots = sorted({**dict(keys.history()), root.version: current}.items())
+    keys.signer(root.roles["targets"].keyids, "publish")
+    for version, data in roots:
+        try:
+            store.create(path := layout.metadata_path("root", version), data)
+        except Conflict:
+            if link.fetch(path, layout.METADATA_LIMIT) != data:
+                raise FieldmodelError(f"{store.location} holds part of another store. Name an empty place.") from None
+    targets = Targets(
+        delegations=_delegations(root), unrecognized_fields={layout.OURS: {"lineage": secrets.token_hex(8)}}
+    )
+    timestamp = Timestamp(unrecognized_fields={layout.OURS: {"lifetime": lifetime(expires_days or LONG_DAYS)}})
+    catalog = Catalog(link, roots, root, timestamp, b"", Snapshot(), targets, Targets(), {}, {})
+    store.create(layout.TIMESTAMP, Repository(store, keys).stage(catalog, everything=True))
+    return fresh
+
+
+def lifetime(days: float) -> int:
+    return max(round(min(days, LONG_DAYS) * 86400), 1)
+
+
+def rotate(repository: Repository, names: Collection[str]) -> int:
+    """Replace the named keys, and return the new root's version. Run again, it finishes what was cut short."""
+    keys, store = repository.keys, repository.store
+    pending = frozenset(keys.proposed().values())
+    catalog = repository.read(rotating_to=pending)
+    old, new_root = catalog.root, None
+    if not pending or not pending <= old.keys.keys():
+        if not (authority := keys.among(old.roles["root"].keyids)):
+            raise FieldmodelError(
+                f"Rotating needs a root key that the store trusts. Put one at {keys.path('root')}, "
+                "or name it or the spare with --root-key."
+            )
+        if "publish" not in names:
+            keys.signer(old.roles["targets"].keyids, "publish")
+        chosen = _named_keys(old) | {name: keys.propose(name).public_key for name in names}
+        catalog.root = _root(old.version + 1, chosen)
+        signers = {
+            signer.public_key.keyid: signer for signer in authority + keys.among(catalog.root.roles["root"].keyids)
+        }
+        new_root = sign(catalog.root, *signers.values())
+        catalog.roots.append((catalog.root.version, new_root))
+    catalog.targets.delegations = _delegations(catalog.root)
+    timestamp = repository.stage(catalog, everything=True)
+    try:
+        if new_root:
+            store.create(layout.metadata_path("root", catalog.root.version), new_root)
+        store.swap(layout.TIMESTAMP, catalog.timestamp_bytes, timestamp)
+    except Conflict:
+        raise Conflict("The store changed during the rotation. Run the same command again to finish it.") from None
+    keys.adopt(catalog.roots, catalog.root.keys)
+    return catalog.root.version
+
+
+def _root(version: int, keys: Mapping[str, Key]) -> Root:
+    ids = {name: key.keyid for name, key in keys.items()}
+    roles = {"root": Role([ids["root"], ids["spare"]], 1), "targets": Role([ids["publish"]], 1)}
+    roles |= {name: Role([ids["rollout"], ids["publish"]], 1) for name in ("snapshot", "timestamp")}
+    by_id = {key.keyid: key for key in keys.values()}
+    return Root(version, None, expiry(), by_id, roles, True, {layout.OURS: {"format": layout.FORMAT}})
+
+
+def _named_keys(root: Root) -> dict[str, Key]:
+    ids = [*root.roles["root"].keyids, *root.roles["timestamp"].keyids]
+    return {name: root.keys[keyid] for name, keyid in zip(("root", "spare", "rollout", "publish"), ids, strict=True)}
+
+
+def _delegations(root: Root) -> Delegations:
+    ids = list(root.roles["timestamp"].keyids)
+    role = DelegatedRole(layout.CHANNELS_ROLE, ids, 1, True, [layout.channel_target("*")])
+    return Delegations({keyid: root.keys[keyid] for keyid in ids}, {role.name: role})

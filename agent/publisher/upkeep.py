@@ -1,0 +1,174 @@
+"""Looks after a store: verify, prune, export, refresh and roll back."""
+
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from agent.errors import FieldmodelError, StoreError
+from agent.host.files import file_digest
+from agent.publisher.catalog import Catalog
+from agent.publisher.encoding import download_size
+from agent.publisher.roots import lifetime
+from agent.publisher.signing import Repository
+from agent.store import layout
+from agent.store.backend import Denied, Missing
+from agent.store.folder import FolderStore
+from agent.store.transfer import Damaged, Link
+from model_contracts.channel import Entry
+from model_contracts.release import Blob
+
+Key = tuple[str, int]
+
+
+def _files_of(catalog: Catalog, key: Key) -> dict[str, Blob]:
+    stored = {layout.blob_path(encoding.stored): encoding.stored for encoding in catalog.manifest(*key).encodings}
+    return stored | {catalog.manifest_path(*key): catalog.releases[key]}
+
+
+def describe(catalog: Catalog) -> list[dict[str, Any]]:
+    releases = []
+    for name, version in sorted(catalog.releases):
+        roles = {channel: _role(catalog.entry(channel, name), version) for channel in catalog.channels}
+        about: dict[str, Any] = {"published": None, "download_bytes": None}
+        with suppress(Missing, Denied, Damaged):
+            manifest = catalog.manifest(name, version)
+            about = {"published": manifest.published, "download_bytes": download_size(manifest)}
+        places = {channel: role for channel, role in roles.items() if role}
+        release = catalog.releases[name, version].sha256
+        releases.append({"name": name, "version": version, "release": release, "channels": places} | about)
+    return releases
+
+
+def _role(entry: Entry, version: int) -> str | None:
+    if entry.candidate and entry.candidate.release.version == version:
+        return f"candidate for {entry.candidate.percent:g}%"
+    if entry.stable and entry.stable.version == version:
+        return "stable"
+    if any(ref.version == version for ref in entry.fallbacks):
+        return "fallback"
+    return "withdrawn" if version in entry.withdrawn else None
+
+
+def verify(catalog: Catalog) -> tuple[int, list[str]]:
+    """How many files were read, and what is wrong."""
+    problems, faults = [], dict[str, str | None]()
+    if catalog.timestamp.is_expired():
+        problems.append(f"The store expired on {catalog.timestamp.expires:%Y-%m-%d}. Run `fieldmodel store refresh`.")
+    for name, channel in catalog.channels.items():
+        for model, entry in channel.models.items():
+            for ref in entry.releases():
+                if (blob := catalog.releases.get((model, ref.version))) is None or blob.sha256 != ref.manifest:
+                    problems.append(f"Channel {name!r} names {model} version {ref.version}, which is not signed.")
+    with tempfile.TemporaryDirectory() as scratch:
+        for key in sorted(catalog.releases):
+            files = {catalog.manifest_path(*key): catalog.releases[key]}
+            with suppress(Missing, Denied, Damaged):
+                files = _files_of(catalog, key)
+            for path, blob in files.items():
+                if path not in faults:
+                    faults[path] = _fault(catalog.link, path, blob, Path(scratch, "file"))
+                if faults[path]:
+                    problems.append(f"{key[0]} version {key[1]}: {path} is {faults[path]}.")
+    return len(faults), problems
+
+
+def _fault(link: Link, path: str, blob: Blob, scratch: Path) -> str | None:
+    try:
+        link.download(path, blob, scratch)
+    except (Missing, Denied):
+        return "missing"
+    except Damaged:
+        return "damaged"
+    finally:
+        scratch.unlink(missing_ok=True)
+    return None
+
+
+@dataclass(frozen=True)
+class Pruned:
+    releases: list[Key]
+    files: int
+    bytes: int
+
+
+def prune(repository: Repository, keep: int, grace_hours: float, *, dry_run: bool) -> Pruned:
+    """Keeps what a channel names, each model's newest `keep`, and young files, which may be a publish under way."""
+
+    def drop(catalog: Catalog) -> list[Key]:
+        kept = catalog.offered() | {(name, v) for name, _ in catalog.releases for v in catalog.versions(name)[-keep:]}
+        dropped = sorted(catalog.releases.keys() - kept)
+        for key in dropped:
+            del catalog.releases[key]
+        return dropped
+
+    catalog = repository.read()
+    if (dropped := drop(catalog)) and not dry_run:
+        dropped = repository.change(drop)
+    cutoff = time.time() - grace_hours * 3600
+    # Listed before the catalog is read, so that whatever is published meanwhile is either unlisted or known.
+    listed = [item for folder in ("blobs", "targets", "metadata") for item in repository.store.list(folder)]
+    catalog = catalog if dry_run else repository.read()
+    needed = {
+        layout.TIMESTAMP,
+        *catalog.index_paths(),
+        *(p for key in catalog.releases for p in _files_of(catalog, key)),
+    }
+    unused = [i for i in listed if i.path not in needed and not i.path.endswith(".root.json") and i.modified <= cutoff]
+    for item in () if dry_run else unused:
+        repository.store.delete(item.path)
+    return Pruned(dropped, len(unused), sum(item.size for item in unused))
+
+
+def export(catalog: Catalog, destination: Path, channel: str | None) -> list[Key]:
+    """Copy what devices need, under the same signatures. Run again, it copies only what is new."""
+    if channel and channel not in catalog.channels:
+        raise FieldmodelError(f"The store has no channel {channel!r}. It has: {', '.join(catalog.channels) or 'none'}.")
+    stick, link, releases = FolderStore(destination), catalog.link, sorted(catalog.offered(channel))
+    roots = [layout.metadata_path("root", version) for version in range(1, catalog.root.version + 1)]
+    if (first := destination / roots[0]).exists() and first.read_bytes() != link.fetch(roots[0], layout.METADATA_LIMIT):
+        raise FieldmodelError(f"{destination} holds another store. Name a new folder.")
+    with tempfile.TemporaryDirectory() as scratch:
+        for path, blob in {path: blob for key in releases for path, blob in _files_of(catalog, key).items()}.items():
+            if not (destination / path).exists() or file_digest(destination / path) != blob.sha256:
+                link.download(path, blob, copy := Path(scratch, "file"))
+                stick.put(path, copy)
+                copy.unlink()
+    _copy(link, stick, [*catalog.index_paths(), *roots])
+    stick.put(layout.TIMESTAMP, catalog.timestamp_bytes)
+    return releases
+
+
+def _copy(link: Link, stick: FolderStore, paths: Iterable[str]) -> None:
+    for path in paths:
+        stick.put(path, link.fetch(path, layout.METADATA_LIMIT))
+
+
+def refresh(repository: Repository, expires_days: float | None) -> datetime:
+    def renew(catalog: Catalog) -> Catalog:
+        if expires_days:
+            catalog.timestamp.unrecognized_fields[layout.OURS]["lifetime"] = lifetime(expires_days)
+        return catalog
+
+    return repository.change(renew).timestamp.expires.astimezone(UTC)
+
+
+def roll_back(repository: Repository, channel: str, name: str, to: int | None) -> int:
+    """Withdraw the candidate if there is one, and otherwise the stable release. Returns the version now stable."""
+
+    def point(catalog: Catalog) -> int:
+        catalog.require_model(name)
+        entry = catalog.entry(channel, name)
+        if not (offered := entry.releases()):
+            raise StoreError(f"Channel {channel!r} does not have {name!r}. See `fieldmodel store list`.")
+        if to is None and len(offered) < 2:
+            raise StoreError(f"Channel {channel!r} has no earlier release of {name!r}. Name a version with --to.")
+        target = offered[1] if to is None else catalog.ref(name, to)
+        catalog.set_entry(channel, name, entry.rolled_back_to(target))
+        return target.version
+
+    return repository.change(point)

@@ -1,0 +1,148 @@
+"""Runs a builder and judges it: by CPU time and progress, since on a busy device it is slow without being hung."""
+
+import asyncio
+import logging
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from agent.errors import DeviceFault, ReleaseFault
+from agent.host import usage
+from agent.host.children import Child
+from agent.host.sandbox import Priority, Sandbox
+from agent.wire.jobs import BuildJob, Done, Event, Failed, Job, Stage, StageName
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.5
+# Importing the model may take this many times the CPU that starting TensorFlow took, which sizes up the device.
+_IMPORT_FACTOR, _IMPORT_SECONDS = 8, 45
+# An idle-priority builder that gets less than this share of a core for this long would take hours.
+_STARVED_SHARE, _STARVED_SECONDS = 0.15, 10
+_DOING: dict[StageName, str] = {
+    "start": "starting",
+    "read": "reading the model's files",
+    "import": "importing the model's code",
+    "define": "defining the graph",
+    "restore": "restoring variables",
+    "probe": "running the samples",
+    "export": "exporting",
+    "convert": "converting",
+}
+
+
+@dataclass(frozen=True)
+class BuildLimits:
+    cpu_seconds: float = 3600
+    stall_seconds: float = 30
+    memory: int | None = None
+    confined: bool = True
+    priority: Priority = "normal"
+
+
+class _Starved(Exception):
+    pass
+
+
+async def run_builder(job: Job, limits: BuildLimits, on_stage: Callable[[str], None] = lambda _: None) -> Done:
+    """Raises ReleaseFault or DeviceFault. `job.out` must be a folder for this job alone."""
+    try:
+        return await _Attempt(job, limits, on_stage).run()
+    except _Starved:
+        # Without privileges a process cannot leave the idle class, so it has to start again.
+        log.info("The device is too busy for an idle-priority build; building at low priority instead")
+        return await _Attempt(job, replace(limits, priority="low"), on_stage).run()
+
+
+class _Attempt:
+    def __init__(self, job: Job, limits: BuildLimits, on_stage: Callable[[str], None]) -> None:
+        shutil.rmtree(job.out, ignore_errors=True)
+        Path(job.out, "tmp").mkdir(parents=True)
+        readable = (job.contents, job.blobs) if isinstance(job, BuildJob) else (job.folder,)
+        self._child = Child("_builder", job, Sandbox(readable, job.out, limits.confined, limits.priority, 1000))
+        self._limits, self._on_stage = limits, on_stage
+        self._meter = usage.Meter(self._child.pid)
+        self._stage: StageName = "start"
+        self._start_cpu = self._stage_cpu = self._stage_blocked = 0.0
+        self._window = (time.monotonic(), 0.0)
+        self._outcome: Done | Failed | None = None
+        # What a crash while converting falls back on.
+        self._converting = False
+
+    async def run(self) -> Done:
+        reader, writer = await asyncio.open_unix_connection(sock=self._child.channel, limit=1 << 26)
+        listening = asyncio.create_task(self._listen(reader))
+        try:
+            while not (await asyncio.wait([self._child.ended], timeout=_TICK))[0]:
+                self._judge()
+            await asyncio.wait([listening], timeout=5)
+            return self._verdict()
+        except (ReleaseFault, DeviceFault) as fault:
+            if not self._converting or self._outcome or self._was_interrupted():
+                raise
+            log.warning("An export was given up. %s", fault)
+            return Done()
+        finally:
+            listening.cancel()
+            writer.close()
+            await self._child.stop()
+
+    def _was_interrupted(self) -> bool:
+        return self._child.killed_from_outside and not self._child.ran_out_of_memory
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with suppress(ValueError, ConnectionError, msgspec.DecodeError):
+            async for line in reader:
+                event: Event = msgspec.json.decode(line, type=Event)
+                if not isinstance(event, Stage):
+                    self._outcome = event
+                    continue
+                self._meter.sample()
+                if self._stage in ("start", "read"):
+                    self._start_cpu = self._start_cpu or (self._meter.cpu if event.name == "import" else 0)
+                self._stage, self._stage_cpu, self._stage_blocked = event.name, self._meter.cpu, self._meter.blocked
+                self._converting = event.name == "convert"
+                self._on_stage(_DOING[event.name])
+
+    def _judge(self) -> None:
+        meter, limits, doing = self._meter, self._limits, _DOING[self._stage]
+        meter.sample()
+        # Until the model's files are touched, whatever goes wrong is not the release's doing.
+        fault = DeviceFault if self._stage == "start" else ReleaseFault
+        if limits.memory and meter.memory > limits.memory:
+            raise DeviceFault(f"The builder passed its memory limit ({limits.memory} bytes) while {doing}.")
+        if usage.memory_is_low():
+            raise DeviceFault(f"The builder was stopped while {doing}, because the device is almost out of memory.")
+        if meter.blocked - self._stage_blocked > limits.stall_seconds:
+            raise fault(f"The build hung while {doing}: it did nothing for {limits.stall_seconds:g} s (build_stall).")
+        spent = meter.cpu - self._stage_cpu
+        if self._stage == "import" and spent > max(_IMPORT_SECONDS, _IMPORT_FACTOR * self._start_cpu):
+            raise fault(
+                f"The build hung while {doing}: the import had not returned after {spent:.0f} s of CPU time. "
+                "Put training code under `if __name__ == '__main__':`."
+            )
+        if meter.cpu > limits.cpu_seconds:
+            raise fault(f"The build hung while {doing}: it used over {limits.cpu_seconds:g} s of CPU (build_timeout).")
+        self._watch_for_starving()
+
+    def _watch_for_starving(self) -> None:
+        since, before = self._window
+        now, accounted = time.monotonic(), self._meter.cpu + self._meter.blocked
+        if now - since >= _STARVED_SECONDS:
+            self._window = (now, accounted)
+            if self._limits.priority == "idle" and accounted - before < _STARVED_SHARE * (now - since):
+                raise _Starved
+
+    def _verdict(self) -> Done:
+        if isinstance(self._outcome, Done):
+            return self._outcome
+        if self._outcome:
+            raise (DeviceFault if self._outcome.fault == "device" else ReleaseFault)(self._outcome.message)
+        ours = self._stage == "start" or self._child.killed_from_outside or self._child.ran_out_of_memory
+        message = f"While {_DOING[self._stage]}, the builder {self._child.epitaph()}."
+        raise (DeviceFault if ours else ReleaseFault)(message)

@@ -1,0 +1,145 @@
+"""Releases from a signed store."""
+
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from agent.depot.document import Document
+from agent.depot.folder import Depot
+from agent.errors import ReleaseFault, StoreError, UsageError
+from agent.host import files
+from agent.host.threads import in_thread
+from agent.lifecycle import Offer
+from agent.rollout.source import Listing
+from agent.settings.run import Settings
+from agent.store import layout
+from agent.store.backend import open_reader
+from agent.store.folder import FolderStore
+from agent.store.transfer import Link
+from agent.store.trust import Trust, Verifier, absent_channel, read_root
+from model_contracts.errors import ContractError
+from model_contracts.release import Manifest, UnsupportedRelease, decode_manifest, digest
+
+_DAY = 86400
+
+
+class RemoteSource:
+    def __init__(self, settings: Settings, depot: Depot) -> None:
+        self._settings, self._depot = settings, depot
+        self._document = Document(depot.root / "trust.json", Trust)
+        self._saved = self._document.read()
+        self._verifier: Verifier | None = None
+        self._store: Link | None = None
+        # Where the newest verified metadata came from: the store, or a stick.
+        self._link: Link | None = None
+        self._listings: dict[str, Listing] = {}
+        try:
+            self._open()
+        except UsageError:
+            # A device that has something to serve must start, even with its root file or credentials lost.
+            if not any(record.live for record in depot.ledger.records.values()):
+                raise
+
+    def _open(self) -> tuple[Verifier, Link]:
+        settings = self._settings
+        assert settings.store and settings.root
+        if self._verifier is None:
+            self._verifier = Verifier(read_root(settings.root), settings.channel, self._saved)
+            self._list()
+        if self._store is None:
+            self._store = Link(open_reader(settings.store, settings.access), settings.rate_limit)
+        return self._verifier, self._store
+
+    def listings(self) -> dict[str, Listing]:
+        return self._listings
+
+    def _list(self) -> None:
+        view = self._verifier and self._verifier.view
+        self._listings = {
+            name: Listing(
+                tuple(Offer(ref.manifest, ref.version) for ref in entry.releases(self._settings.device_id)),
+                entry.withdrawn,
+            )
+            for name, entry in (view.channel.models if view else {}).items()
+        }
+
+    def find(self, name: str, version: int) -> Offer | None:
+        view = self._verifier and self._verifier.view
+        blob = view and view.releases.get(layout.release_target(name, version))
+        return Offer(blob.sha256, version) if blob else None
+
+    async def poll(self, elsewhere: str | None = None) -> None:
+        verifier, store = self._open()
+        link = Link(FolderStore(Path(elsewhere))) if elsewhere else store
+        anchor, ledger = verifier.trust.anchor, self._depot.ledger
+        try:
+            view = await in_thread(verifier.refresh, link, ledger.floor(anchor))
+        except StoreError:
+            if link is store and self._settings.credentials:
+                # They may have been renewed in their file.
+                store.reader = open_reader(self._settings.store or "", self._settings.access)
+            raise
+        finally:
+            if (trust := verifier.trust) != self._saved:
+                await in_thread(self._document.write, trust)
+                self._saved = trust
+        ledger.raise_floor(anchor, view.versions)
+        self._link = link
+        self._list()
+
+    async def manifest(self, name: str, offer: Offer, stop: Callable[[], bool]) -> Manifest:
+        data = await in_thread(self._manifest_bytes, name, offer, stop)
+        try:
+            manifest = decode_manifest(data)
+        except UnsupportedRelease:
+            raise
+        except ContractError as error:
+            raise ReleaseFault(str(error)) from None
+        if (manifest.name, manifest.version) != (name, offer.version):
+            raise ReleaseFault(f"Its manifest is that of {manifest.name!r} version {manifest.version}.")
+        return manifest
+
+    def _manifest_bytes(self, name: str, offer: Offer, stop: Callable[[], bool]) -> bytes:
+        path = self._depot.manifest_path(offer.id)
+        if path.is_file() and digest(data := path.read_bytes()) == offer.id:
+            return data
+        (verifier, store), target = self._open(), layout.release_target(name, offer.version)
+        blob = verifier.view and verifier.view.releases.get(target)
+        if not blob or blob.sha256 != offer.id:
+            raise StoreError(f"The store no longer lists version {offer.version} of {name!r}.")
+        partial = self._depot.partial / offer.id
+        (self._link or store).download(layout.target_path(target, offer.id), blob, partial, stop)
+        files.write(path, data := partial.read_bytes())
+        partial.unlink()
+        return data
+
+    async def fetch(self, manifest: Manifest, offer: Offer, stop: Callable[[], bool]) -> Path | None:
+        def obtain() -> None:
+            from agent.store import blobs
+
+            depot = self._depot
+            if lacking := [b for b in manifest.contents.blobs() if not blobs.is_whole(depot.blobs, b.sha256)]:
+                blobs.obtain(self._link or self._open()[1], manifest, lacking, depot.blobs, depot.partial, stop)
+
+        await in_thread(obtain)
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        view = self._verifier and self._verifier.view
+        warnings = []
+        if view and (absent := absent_channel(view)):
+            warnings.append(absent)
+        if view and time.time() < view.signed_at - _DAY:
+            warnings.append(
+                f"This device's clock reads {datetime.now(UTC):%Y-%m-%d}, which is before the store was last signed. "
+                "Serving does not depend on it, but TLS, update windows and expiry do. Set the clock."
+            )
+        return {
+            "location": self._store.reader.location if self._store else None,
+            "channel": self._settings.channel,
+            "expires": datetime.fromtimestamp(view.expires, UTC).isoformat() if view else None,
+            "bytes_downloaded": self._store.received if self._store else 0,
+            "warnings": warnings,
+        }

@@ -1,0 +1,54 @@
+"""Checks a request against a signature, and says what was expected."""
+
+from collections.abc import Sequence
+
+from agent.errors import InvalidInput, NotFound
+from agent.wire.frames import Tensors
+from model_contracts.errors import ContractError, suggest
+from model_contracts.tensors import FREE, STRING, Signature, Tensor, TensorSpec
+
+
+def find_signature(signatures: Sequence[Signature], name: str | None) -> Signature:
+    if not name:
+        return signatures[0]
+    for signature in signatures:
+        if signature.name == name:
+            return signature
+    raise NotFound(f"The model has no signature {name[:100]!r}. {suggest(name[:100], (s.name for s in signatures))}")
+
+
+def check_inputs(signature: Signature, tensors: Tensors) -> dict[str, Tensor]:
+    """The tensors by input name. One with no name stands for the only input."""
+    specs = signature.inputs
+    named = {specs[0].name: tensors[""]} if len(specs) == len(tensors) == 1 and "" in tensors else dict(tensors)
+    if len(named) != len(specs) or any(spec.name not in named for spec in specs):
+        expected = ", ".join(f"{spec.name!r} ({spec})" for spec in specs)
+        got = ", ".join(repr(name[:100]) if name else "one with no name" for name in list(named)[:20]) or "none"
+        raise InvalidInput(f"The model takes the inputs {expected}, but the request has {got}.")
+    for spec in specs:
+        _check(spec, named[spec.name])
+    return named
+
+
+def _check(spec: TensorSpec, tensor: Tensor) -> None:
+    try:
+        tensor.check()
+    except ContractError as error:
+        raise InvalidInput(f"Input {spec.name!r} must be {spec}, but {error}.") from None
+    if spec.image and tensor.dtype == STRING != spec.dtype:
+        rows = spec.shape[0] if spec.shape else FREE
+        if len(tensor.shape) > 1 or rows not in (FREE, (*tensor.shape, 1)[0]):
+            count = "" if rows == FREE else f"exactly {rows} "
+            raise InvalidInput(f"Input {spec.name!r} takes a flat list of {count}images, not {list(tensor.shape)}.")
+        return
+    if (tensor.dtype == spec.dtype or (spec.image and tensor.dtype == "uint8")) and spec.fits(tensor.shape):
+        return
+    also = " (or uint8 pixels of that shape, or encoded images)" if spec.image else ""
+    hint = ""
+    if not spec.fits(tensor.shape) and spec.fits((1, *tensor.shape)):
+        hint = " Add a batch axis: array[None]."
+    elif tensor.dtype == STRING != spec.dtype:
+        hint = " To send image files, declare `image` for this input in model.toml."
+    elif tensor.dtype != spec.dtype and STRING not in (tensor.dtype, spec.dtype):
+        hint = f" Convert it: array.astype({spec.dtype!r})."
+    raise InvalidInput(f"Input {spec.name!r} must be {spec}{also}, but is {tensor.dtype} {list(tensor.shape)}.{hint}")

@@ -1,0 +1,1 @@
+"""What `run` can be told, and where things are when it is not."""

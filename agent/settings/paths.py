@@ -1,0 +1,40 @@
+"""Default places. The client imports this, so it needs only the standard library."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_SYSTEM_SOCKET = Path("/run/fieldmodel/fieldmodel.sock")
+_LONGEST_ADDRESS = 107
+
+
+def default_state() -> Path:
+    if os.geteuid() == 0:
+        return Path("/var/lib/fieldmodel")
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fieldmodel"
+
+
+def own_socket() -> Path:
+    """Where a daemon run by this user listens."""
+    if os.geteuid() == 0:
+        return _SYSTEM_SOCKET
+    return Path(os.environ.get("XDG_RUNTIME_DIR") or default_state()) / "fieldmodel.sock"
+
+
+def default_socket() -> Path:
+    """Where a client calls: this user's daemon if there is one, and otherwise the system's."""
+    return own if (own := own_socket()).exists() else _SYSTEM_SOCKET
+
+
+@contextmanager
+def socket_address(path: str) -> Iterator[str]:
+    """An address for the socket at `path`, even if that is longer than the kernel takes."""
+    if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
+        yield path
+        return
+    folder = os.open(Path(path).parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{Path(path).name}"
+    finally:
+        os.close(folder)

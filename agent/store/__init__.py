@@ -1,0 +1,1 @@
+"""The remote side: where releases are kept, how they are signed, and how they travel."""

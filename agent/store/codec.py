@@ -1,0 +1,73 @@
+"""Lossless compression for tensors, in bounded memory.
+
+Like bytes of neighbouring numbers are alike, so each block is split into byte planes before zstd sees it. A delta
+first takes the integer difference of the bits, zigzagged so that a small step either way has leading zeros.
+"""
+
+import hashlib
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+import zstandard
+
+from model_contracts.release import Blob, Encoding
+
+CODEC = "planes-zstd"
+WIDTHS = (1, 2, 4, 8)
+_BLOCK = 1 << 20
+_LEVEL = 9
+_MAX_WINDOW = 1 << 23
+
+
+class Undecodable(Exception):
+    """The object does not give the blob that it should."""
+
+
+def encode(source: Path, out: Path, width: int, base: Path | None = None) -> None:
+    with ExitStack() as stack:
+        raw = stack.enter_context(source.open("rb"))
+        old = stack.enter_context(base.open("rb")) if base else None
+        packer = zstandard.ZstdCompressor(level=_LEVEL)
+        packed = stack.enter_context(packer.stream_writer(out.open("wb"), size=source.stat().st_size))
+        while block := raw.read(_BLOCK):
+            if old:
+                block = _subtract(block, old.read(len(block)), width)
+            for plane in range(width):
+                packed.write(block[plane::width])
+                # A zstd block of its own gives each plane its own entropy tables.
+                packed.flush(zstandard.FLUSH_BLOCK)
+
+
+def decode(source: Path, out: BinaryIO, encoding: Encoding, blob: Blob, base: Path | None) -> None:
+    width, checksum = encoding.width, hashlib.sha256()
+    with ExitStack() as stack:
+        old = stack.enter_context(base.open("rb")) if base else None
+        unpacker = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW)
+        packed = stack.enter_context(unpacker.stream_reader(source.open("rb")))
+        try:
+            for start in range(0, blob.size, _BLOCK):
+                block = bytearray(min(_BLOCK, blob.size - start))
+                for plane in range(width):
+                    block[plane::width] = packed.read(len(block) // width)
+                data = _add(block, old.read(len(block)), width) if old else block
+                checksum.update(data)
+                out.write(data)
+        except (zstandard.ZstdError, ValueError) as error:
+            raise Undecodable(str(error)) from None
+    if checksum.hexdigest() != blob.sha256:
+        raise Undecodable("its hash is wrong")
+
+
+def _subtract(new: bytes, old: bytes, width: int) -> bytes:
+    import numpy as np
+
+    step = np.frombuffer(new, f"<i{width}") - np.frombuffer(old, f"<i{width}")
+    return bytes((step << 1) ^ (step >> (8 * width - 1)))
+
+
+def _add(zigzag: bytearray, old: bytes, width: int) -> bytes:
+    import numpy as np
+
+    coded = np.frombuffer(zigzag, f"<u{width}")
+    return bytes(np.frombuffer(old, f"<u{width}") + ((coded >> 1) ^ -(coded & 1)))

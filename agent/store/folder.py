@@ -1,0 +1,76 @@
+"""A store in a folder: a disk, a network share or a USB stick."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from agent.errors import StoreError
+from agent.host import files
+from agent.store.backend import Conflict, Listed, Missing
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.location = str(root)
+
+    def read(self, path: str, offset: int = 0) -> Iterator[bytes]:
+        with self._explained("read", path), (self._root / path).open("rb") as file:
+            file.seek(offset)
+            while chunk := file.read(1 << 16):
+                yield chunk
+
+    def put(self, path: str, source: bytes | Path) -> None:
+        with self._explained("write", path):
+            files.make_folder((self._root / path).parent)
+            with files.replacing(self._root / path) as file:
+                if isinstance(source, bytes):
+                    file.write(source)
+                else:
+                    with source.open("rb") as original:
+                        shutil.copyfileobj(original, file)
+
+    def create(self, path: str, data: bytes) -> None:
+        with self._locked():
+            if (self._root / path).exists():
+                raise Conflict(f"{path} already exists in {self.location}.")
+            self.put(path, data)
+
+    def swap(self, path: str, old: bytes, new: bytes) -> None:
+        with self._locked():
+            if b"".join(self.read(path)) != old:
+                raise Conflict(f"{path} has changed in {self.location}.")
+            self.put(path, new)
+
+    def list(self, folder: str) -> Iterator[Listed]:
+        with self._explained("list", folder):
+            for path in sorted((self._root / folder).rglob("*")):
+                if path.is_file():
+                    yield Listed(path.relative_to(self._root).as_posix(), path.stat().st_size, path.stat().st_mtime)
+
+    def delete(self, path: str) -> None:
+        with self._explained("delete", path):
+            (self._root / path).unlink(missing_ok=True)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._explained("write", ".lock"):
+            files.make_folder(self._root)
+            descriptor = os.open(self._root / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                yield
+            finally:
+                os.close(descriptor)
+
+    @contextmanager
+    def _explained(self, verb: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if verb == "read" and isinstance(error, FileNotFoundError):
+                raise Missing(f"{self.location} has no {path}.") from None
+            raise StoreError(f"Cannot {verb} {self._root / path}: {error.strerror}.") from None

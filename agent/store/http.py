@@ -1,0 +1,88 @@
+"""A store behind any web server or CDN. Read-only."""
+
+from collections.abc import Iterator
+from socket import SO_RCVBUF, SOL_SOCKET
+from typing import Any
+from urllib.parse import unquote, urlsplit, urlunsplit
+
+import urllib3
+
+from agent.errors import StoreError
+from agent.settings.access import Access
+from agent.store import network
+from agent.store.backend import Denied, Missing, redact
+
+
+class HttpStore:
+    def __init__(self, url: str, access: Access) -> None:
+        self.location = redact(url)
+        parts = urlsplit(url)
+        self._base = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=parts.path.rstrip("/"), fragment="")
+        self._headers = urllib3.make_headers(user_agent="fieldmodel", basic_auth=_login(url))
+        if authorization := access.variables().get("HTTP_AUTHORIZATION"):
+            self._headers["authorization"] = authorization
+        self._secrets = [parts.query, self._headers.get("authorization", "")]
+        options: dict[str, Any] = {
+            "timeout": urllib3.Timeout(connect=network.CONNECT_SECONDS, read=network.READ_SECONDS)
+        }
+        if parts.scheme == "https" or access.ca_file:
+            options["ssl_context"] = network.tls_context(access)
+        if access.rate_limit:
+            # Otherwise the kernel would fetch megabytes ahead of us, at the link's full speed.
+            options["socket_options"] = [(SOL_SOCKET, SO_RCVBUF, min(max(access.rate_limit, 8192), 1 << 22))]
+        if proxy := network.proxy_for(url, access):
+            headers = urllib3.make_headers(proxy_basic_auth=_login(proxy))
+            self._pool: urllib3.PoolManager = urllib3.ProxyManager(proxy, proxy_headers=headers, **options)
+        else:
+            self._pool = urllib3.PoolManager(**options)
+
+    def read(self, path: str, offset: int = 0) -> Iterator[bytes]:
+        headers = dict(self._headers)
+        if offset:
+            headers["Range"] = f"bytes={offset}-"
+        url = urlunsplit(self._base._replace(path=f"{self._base.path}/{path}"))
+        # One more try covers a kept-alive connection that the server has since closed.
+        retries = urllib3.Retry(total=None, connect=0, read=1, redirect=5, other=0, respect_retry_after_header=False)
+        try:
+            response = self._pool.request("GET", url, headers=headers, retries=retries, preload_content=False)
+            try:
+                yield from self._body(response, path, offset)
+            finally:
+                if not response.closed:
+                    response.close()
+                response.release_conn()
+        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
+            cause = redact(_root_cause(error), self._secrets)
+            raise StoreError(f"Cannot read {self.location}: {cause}.{network.advice(cause)}") from None
+
+    def _body(self, response: urllib3.BaseHTTPResponse, path: str, offset: int) -> Iterator[bytes]:
+        if (status := response.status) not in (200, 206):
+            # Reading a short error page keeps the connection for the next request.
+            response.read(1 << 14)
+            if status in (404, 410):
+                raise Missing(f"{self.location} has no {path}.")
+            if status == 416:
+                return
+            if status in (401, 403):
+                raise Denied(f"{self.location} refused {path} (HTTP {status}). Check the URL and the credentials.")
+            raise StoreError(f"{self.location} answered HTTP {status} for {path}.")
+        # A server that ignores Range starts again from the first byte.
+        skip = offset if status == 200 else 0
+        while chunk := response.read1(1 << 16):
+            if skip < len(chunk):
+                yield chunk[skip:]
+            skip = max(skip - len(chunk), 0)
+
+
+def _login(url: str) -> str | None:
+    parts = urlsplit(url)
+    return f"{unquote(parts.username)}:{unquote(parts.password or '')}" if parts.username else None
+
+
+def _root_cause(error: BaseException) -> str:
+    through_proxy = isinstance(getattr(error, "reason", None), urllib3.exceptions.ProxyError)
+    while deeper := error.__cause__ or next((a for a in error.args if isinstance(a, BaseException)), None):
+        error = deeper
+    cause = getattr(error, "verify_message", None)
+    text = f"its certificate was refused ({cause})" if cause else getattr(error, "strerror", None) or str(error)
+    return f"{text} (at the proxy)" if through_proxy else text

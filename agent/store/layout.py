@@ -1,0 +1,36 @@
+"""Where things are in a store. docs/formats.md describes it."""
+
+from model_contracts.release import Blob
+
+FORMAT = 1
+# The key of our own fields in TUF's metadata.
+OURS = "x-fieldmodel"
+CHANNELS_ROLE = "channels"
+TIMESTAMP = "metadata/timestamp.json"
+METADATA_LIMIT = 16 << 20
+
+
+def metadata_path(role: str, version: int) -> str:
+    return f"metadata/{version}.{role}.json"
+
+
+def release_target(name: str, version: int) -> str:
+    return f"releases/{name}/{version}.json"
+
+
+def parse_release_target(target: str) -> tuple[str, int]:
+    _, name, file = target.split("/")
+    return name, int(file.removesuffix(".json"))
+
+
+def channel_target(channel: str) -> str:
+    return f"channels/{channel}.json"
+
+
+def target_path(target: str, sha256: str) -> str:
+    folder, _, file = target.rpartition("/")
+    return f"targets/{folder}/{sha256}.{file}"
+
+
+def blob_path(stored: Blob) -> str:
+    return f"blobs/{stored.sha256}"

@@ -1,0 +1,111 @@
+"""Moves bytes over a poor link: resuming, backing off, within a rate cap, and never more than was signed for."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from agent.errors import StoreError
+from agent.host import files
+from agent.store.backend import Denied, Missing, Reader
+from model_contracts.release import Blob, digest
+
+_FRUITLESS_TRIES = 3
+_SYNC_EVERY = 1 << 20
+
+
+class Damaged(StoreError):
+    """The store's bytes are not the ones that were signed."""
+
+
+class Stopped(Exception):
+    """The download was called off. What has arrived is kept."""
+
+
+class Link:
+    """The way to one store. It is shared, so that the cap holds for all downloads together."""
+
+    def __init__(self, reader: Reader, rate_limit: int | None = None) -> None:
+        self.reader = reader
+        self.received = 0
+        self._rate = rate_limit
+        self._free_at = 0.0
+        self._lock = threading.Lock()
+
+    def fetch(self, path: str, limit: int) -> bytes:
+        """A small file, whole."""
+        data = bytearray()
+        for chunk in self._stream(path, 0, None, lambda: False):
+            data += chunk
+            if len(data) > limit:
+                raise self._damaged(path)
+        return bytes(data)
+
+    def fetch_signed(self, path: str, blob: Blob) -> bytes:
+        if digest(data := self.fetch(path, blob.size)) != blob.sha256:
+            raise self._damaged(path)
+        return data
+
+    def download(self, path: str, blob: Blob, partial: Path, stop: Callable[[], bool] = lambda: False) -> None:
+        """Complete `partial`, from wherever an earlier try left it, and verify it."""
+        with partial.open("ab", buffering=0) as file:
+            have = synced = file.tell()
+            for chunk in self._stream(path, have, blob.size, stop) if have < blob.size else ():
+                if (have := have + len(chunk)) > blob.size:
+                    break
+                view = memoryview(chunk)
+                while view:
+                    view = view[file.write(view) :]
+                if have - synced >= _SYNC_EVERY:
+                    os.fsync(file.fileno())
+                    synced = have
+        if have != blob.size or files.file_digest(partial) != blob.sha256:
+            partial.unlink()
+            raise self._damaged(path)
+
+    def _stream(self, path: str, offset: int, size: int | None, stop: Callable[[], bool]) -> Iterator[bytes]:
+        """Goes on through any number of drops, as long as tries keep bringing bytes."""
+        start, fruitless = offset, 0
+        while True:
+            before = offset
+            try:
+                with closing(self.reader.read(path, offset)) as chunks:  # type: ignore[type-var]
+                    for chunk in chunks:
+                        offset += len(chunk)
+                        yield chunk
+                        self._pace(len(chunk), stop)
+                # A server that gives no length ends a dropped body like a whole one.
+                if size is None or offset >= size or offset == before:
+                    return
+            except (Missing, Denied):
+                raise
+            except StoreError:
+                fruitless = 0 if offset > before else fruitless + 1
+                if fruitless >= _FRUITLESS_TRIES or (size is None and offset == start):
+                    raise
+            _sleep(0.05 * 4**fruitless, stop)
+
+    def _pace(self, count: int, stop: Callable[[], bool]) -> None:
+        with self._lock:
+            self.received += count
+            now = time.monotonic()
+            self._free_at = max(self._free_at, now) + (count / self._rate if self._rate else 0)
+        _sleep(self._free_at - now, stop)
+
+    def _damaged(self, path: str) -> Damaged:
+        return Damaged(
+            f"{path} in {self.reader.location} is not what was signed, and was not used. "
+            "Run `fieldmodel store verify` on the store."
+        )
+
+
+def _sleep(seconds: float, stop: Callable[[], bool]) -> None:
+    until = time.monotonic() + seconds
+    while not stop():
+        if (left := until - time.monotonic()) <= 0:
+            return
+        # Not time.sleep, which fails under libfaketime.
+        threading.Event().wait(min(left, 0.2))
+    raise Stopped

@@ -1,0 +1,223 @@
+"""A device's view of a store: only what TUF has verified, from the root file onward."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.errors import StoreError, UsageError
+from agent.store import layout
+from agent.store.backend import Denied, Missing
+from agent.store.transfer import Link
+from model_contracts.channel import Channel, decode_channel
+from model_contracts.errors import ContractError, suggest
+from model_contracts.release import Blob, digest
+from model_contracts.text import decode_text
+
+_TIMESTAMP_LIMIT = 1 << 14
+
+
+class View(msgspec.Struct, frozen=True):
+    """The outcome of one whole refresh."""
+
+    channel_name: str
+    channel: Channel
+    # Every signed release, by its target's name.
+    releases: dict[str, Blob]
+    # The versions of the root and the timestamp, and the timestamp's hash.
+    versions: tuple[int, int]
+    timestamp: str
+    expires: float
+    # By the publisher's clock.
+    signed_at: float = 0
+    other_channels: tuple[str, ...] = ()
+
+
+class Trust(msgspec.Struct, frozen=True):
+    # The hash of the root file from which all this was verified.
+    anchor: str
+    # TUF's own files. It verifies them again each time that it loads them.
+    files: dict[str, str] = {}
+    view: View | None = None
+
+
+def read_root(path: Path) -> bytes:
+    try:
+        root = json.loads(text := decode_text(path.read_bytes(), str(path)))
+        if root["signed"]["_type"] == "root":
+            return text.encode()
+    except OSError as error:
+        raise UsageError(f"Cannot read the root file {path}: {error.strerror}. It is KEY_DIR/root.json.") from None
+    except (ContractError, ValueError, LookupError, TypeError):
+        pass
+    raise UsageError(f"{path} is not a root file. Use the root.json that `fieldmodel store init` wrote.")
+
+
+class Verifier:
+    def __init__(self, root: bytes, channel: str, saved: Trust | None) -> None:
+        self._root, self._channel = root, channel
+        self.trust = saved if saved and saved.anchor == digest(root) else Trust(digest(root))
+
+    @property
+    def view(self) -> View | None:
+        return view if (view := self.trust.view) and view.channel_name == self._channel else None
+
+    def refresh(self, link: Link, floor: tuple[int, int]) -> View:
+        """Raises StoreError. Even then `trust` may have moved on, as it must when a key has been revoked."""
+        fetched = _Fetched(link)
+        if (view := self.view) and self._is_current(view, fetched, floor):
+            return view
+        # In memory where there is such a place: TUF writes on every refresh, and flash wears out.
+        with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as scratch:
+            folder = Path(scratch)
+            (folder / "root_history").mkdir()
+            for name, text in self.trust.files.items():
+                (folder / name).write_text(text, "utf-8")
+            try:
+                view = self._verify(folder, fetched)
+            finally:
+                kept = (path for path in folder.rglob("*.json") if not path.is_symlink())
+                self.trust = replace(self.trust, files={str(p.relative_to(folder)): p.read_text("utf-8") for p in kept})
+        if view.versions < floor:
+            raise StoreError(_replayed(link))
+        self.trust = replace(self.trust, view=view)
+        return view
+
+    def _is_current(self, view: View, fetched: "_Fetched", floor: tuple[int, int]) -> bool:
+        """An idle poll: two small requests, and nothing to verify that has not been."""
+        if fetched.exists(layout.metadata_path("root", view.versions[0] + 1)):
+            return False
+        same = digest(fetched.get(layout.TIMESTAMP, _TIMESTAMP_LIMIT)) == view.timestamp
+        # A root that we took in a refresh which then failed may have revoked the keys behind this view.
+        revoked = f"root_history/{view.versions[0] + 1}.root.json" in self.trust.files
+        return same and not revoked and time.time() < view.expires and view.versions >= floor
+
+    def _verify(self, folder: Path, fetched: "_Fetched") -> View:
+        from tuf.api import exceptions
+        from tuf.ngclient import Updater, UpdaterConfig
+
+        where = fetched.link.reader.location
+        try:
+            config = UpdaterConfig(targets_max_length=layout.METADATA_LIMIT)
+            updater = Updater(str(folder), "metadata", fetcher=_fetcher(fetched), config=config, bootstrap=self._root)
+            info = updater.get_targetinfo(target := layout.channel_target(self._channel))
+        except exceptions.DownloadHTTPError as error:
+            raise StoreError(str(error)) from None
+        except exceptions.ExpiredMetadataError as error:
+            raise StoreError(
+                f"The signatures in {where} have expired ({error}) by this device's clock, which reads "
+                f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC. Correct the clock, or run `fieldmodel store refresh`."
+            ) from None
+        except exceptions.BadVersionNumberError:
+            raise StoreError(_replayed(fetched.link)) from None
+        except exceptions.UnsignedMetadataError as error:
+            raise StoreError(
+                f"The metadata in {where} has a wrong signature ({error}), and was not used. "
+                "Check that the root file belongs to this store."
+            ) from None
+        except exceptions.RepositoryError as error:
+            raise StoreError(
+                f"The metadata in {where} is damaged ({error}), and was not used. Run `fieldmodel store verify`."
+            ) from None
+        signed = {role: json.loads((folder / f"{role}.json").read_bytes())["signed"] for role in _ROLES}
+        try:
+            if (found := signed["root"].get(layout.OURS, {}).get("format", 0)) > layout.FORMAT:
+                raise ContractError(f"The store has format {found}, which this agent lacks. Upgrade fieldmodel.")
+            channel = Channel()
+            if info:
+                blob = Blob(info.hashes["sha256"], info.length)
+                channel = decode_channel(fetched.link.fetch_signed(layout.target_path(target, blob.sha256), blob))
+        except ContractError as error:
+            raise StoreError(str(error)) from None
+        return _view(self._channel, channel, signed, digest((folder / "timestamp.json").read_bytes()))
+
+
+_ROLES = ("root", "timestamp", "snapshot", "targets", layout.CHANNELS_ROLE)
+
+
+def _view(name: str, channel: Channel, signed: dict[str, Any], timestamp: str) -> View:
+    # Only the publishing key signs this list, so a channel cannot bring in code of its own.
+    releases = {path: Blob(t["hashes"]["sha256"], t["length"]) for path, t in signed["targets"]["targets"].items()}
+    for model, entry in channel.models.items():
+        for ref in entry.releases():
+            blob = releases.get(layout.release_target(model, ref.version))
+            if blob is None or blob.sha256 != ref.manifest:
+                raise StoreError(
+                    f"The channel names version {ref.version} of {model!r}, which the publishing key has not signed. "
+                    "It was not used. If nobody meant this, the rollout key is stolen: run `fieldmodel store rotate`."
+                )
+    return View(
+        name,
+        channel,
+        releases,
+        (signed["root"]["version"], signed["timestamp"]["version"]),
+        timestamp,
+        min(datetime.fromisoformat(role["expires"]).timestamp() for role in signed.values()),
+        signed["timestamp"].get(layout.OURS, {}).get("signed_at", 0),
+        tuple(other for path in signed[layout.CHANNELS_ROLE]["targets"] if (other := Path(path).stem) != name),
+    )
+
+
+def absent_channel(view: View) -> str | None:
+    if view.channel.models or not view.other_channels:
+        return None
+    return f"The store has no channel {view.channel_name!r}. {suggest(view.channel_name, view.other_channels)}"
+
+
+def _replayed(link: Link) -> str:
+    return (
+        f"The metadata in {link.reader.location} is older than what this device has already seen, and was not used. "
+        "A cache, a mirror or a stick may be out of date."
+    )
+
+
+class _Fetched:
+    """Asks for each file once in a refresh."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self._seen: dict[str, bytes | StoreError] = {}
+
+    def get(self, path: str, limit: int) -> bytes:
+        if path not in self._seen:
+            try:
+                self._seen[path] = self.link.fetch(path, limit)
+            except Missing as error:
+                hint = " Check that this is the store's location." if path == layout.TIMESTAMP else ""
+                self._seen[path] = Missing(f"{error}{hint}")
+            except Denied as error:
+                self._seen[path] = error
+        if isinstance(found := self._seen[path], StoreError):
+            raise found
+        return found
+
+    def exists(self, path: str) -> bool:
+        try:
+            return bool(self.get(path, layout.METADATA_LIMIT))
+        except (Missing, Denied):
+            return False
+
+
+def _fetcher(fetched: _Fetched) -> Any:
+    from tuf.api.exceptions import DownloadHTTPError
+    from tuf.ngclient import FetcherInterface
+
+    class Fetcher(FetcherInterface):
+        def _fetch(self, url: str) -> Iterator[bytes]:
+            yield self.download_bytes(url, layout.METADATA_LIMIT)
+
+        # The default goes through a temporary file.
+        def download_bytes(self, url: str, max_length: int) -> bytes:
+            try:
+                return fetched.get(url, max_length)
+            except (Missing, Denied) as error:
+                raise DownloadHTTPError(str(error), 404) from None
+
+    return Fetcher()

@@ -1,0 +1,150 @@
+"""Puts the daemon together, and runs it until it is told to stop."""
+
+import asyncio
+import logging
+import signal
+from typing import Any
+
+from agent.depot.folder import Depot
+from agent.errors import FieldmodelError, NotFound
+from agent.frontends.native import NativeServer
+from agent.host import confinement, sockets
+from agent.rollout.installer import Installer, build_limits
+from agent.rollout.source import Listing, Source
+from agent.serving.plane import DataPlane, Slot
+from agent.settings.run import Settings
+from agent.settings.window import Windows
+from agent.supervisor import control, status
+from agent.supervisor.keeper import Keeper
+from agent.supervisor.live import Live
+from agent.supervisor.polling import Poller
+from agent.wire.frames import Request
+from model_contracts.errors import suggest
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 20
+
+
+def run(settings: Settings) -> None:
+    import uvloop
+
+    if settings.confinement == "require" and (lacking := confinement.missing()):
+        raise FieldmodelError(
+            f"This kernel lacks {' and '.join(lacking)}, and confinement is set to 'require'. "
+            "Use a kernel that has them, or set it to 'auto'."
+        )
+    uvloop.run(Daemon(settings).run())
+
+
+def _open_source(settings: Settings, depot: Depot) -> Source:
+    if settings.model:
+        from agent.rollout.local import LocalSource
+
+        return LocalSource(settings.model, depot, build_limits(settings))
+    from agent.rollout.remote import RemoteSource
+
+    return RemoteSource(settings, depot)
+
+
+class Daemon:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._windows = Windows(settings.window)
+        self._depot = Depot(settings.state)
+        self._ledger = self._depot.ledger
+        self._source = _open_source(settings, self._depot)
+        self._installer = Installer(settings, self._depot, self._source)
+        self._installer.wanted = self._wanted
+        self._plane = DataPlane()
+        self._keepers: dict[str, Keeper] = {}
+        self._poller = Poller(self._poll, settings.poll_seconds, self._lacks_a_model)
+
+    async def run(self) -> None:
+        settings, stopping = self._settings, asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        listener = sockets.listen(settings.socket)
+        # From the disk first: this needs no network, clock or builder.
+        for name in list(self._ledger.records):
+            self._follow(name)
+        self._hand_out_offers()
+        server = NativeServer(self._plane, self.status, self._control, settings.max_request)
+        await server.start(listener)
+        log.info("Listening at %s", settings.socket)
+        for warning in status.of_confinement(settings.confinement)[1]:
+            log.warning("%s", warning)
+        await self._ledger.flush()
+        unfinished = any(record.step for record in self._ledger.records.values())
+        self._poller.start(at_once=self._lacks_a_model() or unfinished or settings.model is not None)
+        await stopping.wait()
+        log.info("Stopping")
+        self._poller.stop()
+        settings.socket.unlink(missing_ok=True)
+        await server.stop(_DRAIN_SECONDS)
+        await asyncio.gather(*(keeper.stop(1) for keeper in self._keepers.values()))
+        await self._ledger.flush()
+
+    def status(self) -> dict[str, Any]:
+        store = self._source.describe() | status.of_polling(self._poller)
+        extent, unconfined = status.of_confinement(self._settings.confinement)
+        warnings = [*store.pop("warnings"), *unconfined, *filter(None, [self._ledger.problem])]
+        if self._poller.last_good_poll:
+            absent = [name for name in self._settings.follow if name not in self._keepers]
+            warnings += (f"The channel has no model {n!r}. {suggest(n, self._source.listings())}" for n in absent)
+        return {
+            "models": {name: status.of_model(keeper) for name, keeper in sorted(self._keepers.items())},
+            "store": store,
+            "device_id": self._settings.device_id,
+            "confinement": extent,
+            "warnings": warnings,
+        }
+
+    def _follow(self, name: str) -> Keeper | None:
+        if name not in self._keepers and (not self._settings.follow or name in self._settings.follow):
+            slot = self._plane.slots[name] = Slot()
+            live = Live(name, slot, self._ledger, self._installer, self._settings)
+            keeper = self._keepers[name] = Keeper(live, self._ledger, self._installer, self._settings, self._windows)
+            keeper.start(self._source.listings().get(name, Listing()))
+        return self._keepers.get(name)
+
+    def _hand_out_offers(self) -> None:
+        listings = self._source.listings()
+        for name in listings.keys() | self._keepers.keys():
+            if keeper := self._follow(name):
+                keeper.offer(listings.get(name, Listing()))
+
+    async def _poll(self, elsewhere: str | None) -> None:
+        try:
+            await self._source.poll(elsewhere)
+            self._hand_out_offers()
+        finally:
+            await self._ledger.flush()
+
+    def _lacks_a_model(self) -> bool:
+        return not self._keepers or any(keeper.live.record.live is None for keeper in self._keepers.values())
+
+    def _wanted(self) -> list[str]:
+        """The releases that are still to be taken, whose downloads must be kept."""
+        offers = (keeper.next(ignoring_holds=True) for keeper in self._keepers.values())
+        return [*(offer.id for offer in offers if offer), *(held for k in self._keepers.values() for held in k.holds)]
+
+    async def _control(self, request: Request) -> dict[str, Any]:
+        if request.op == "update":
+            if error := await self._poller.poll_now(request.source):
+                raise FieldmodelError(error)
+            keepers = list(self._keepers.values())
+            for each in keepers:
+                each.hurry()
+        elif keeper := self._keepers.get(request.model):
+            if request.op == "pin" and request.version and not self._source.find(request.model, request.version):
+                # It may have been published since the last poll. A stalled link must not hold up the operator.
+                await asyncio.wait([asyncio.create_task(self._poller.poll_now())], timeout=3)
+            await control.perform(request.op, keeper, request.version, self._ledger, self._source)
+            keepers = [keeper]
+        else:
+            name = request.model[:100]
+            raise NotFound(f"The device has no model {name!r}. {suggest(name, self._keepers)}")
+        if request.wait:
+            await asyncio.gather(*(keeper.idle() for keeper in keepers))
+        return self.status()

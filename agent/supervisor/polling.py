@@ -1,0 +1,108 @@
+"""Polls the source on APScheduler, with jitter, whatever the wall clock does."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime, timedelta
+
+from apscheduler.schedulers.asyncio import AsyncIOScheduler
+from apscheduler.triggers.base import BaseTrigger
+
+from agent.errors import FieldmodelError
+
+log = logging.getLogger(__name__)
+
+_JITTER = 0.2
+# A device with nothing to serve does not wait a whole interval.
+_EAGER_SECONDS = 10
+
+
+class _FromNow(BaseTrigger):  # type: ignore[misc]
+    """Never computes from the last run, so a clock that leaps ahead leaves no missed runs to list."""
+
+    def __init__(self, delay: Callable[[], float]) -> None:
+        self._delay = delay
+
+    def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
+        return now + timedelta(seconds=self._delay())
+
+
+class Poller:
+    def __init__(
+        self, poll: Callable[[str | None], Awaitable[None]], seconds: float, eager: Callable[[], bool]
+    ) -> None:
+        self._poll, self._seconds, self._eager = poll, seconds, eager
+        self._one_at_a_time = asyncio.Lock()
+        self._tasks: set[asyncio.Task[object]] = set()
+        self._fired_at = time.monotonic()
+        self._failures = 0
+        self.error: str | None = None
+        self.last_poll: float | None = None
+        self.last_good_poll: float | None = None
+
+    def start(self, *, at_once: bool) -> None:
+        # Spread out, since a fleet that lost power together starts together.
+        first = datetime.now(UTC) + timedelta(seconds=0 if at_once else random.uniform(0, self._seconds))
+        self._scheduler = AsyncIOScheduler(timezone=UTC)
+        self._job = self._scheduler.add_job(
+            self._fire, _FromNow(self._delay), next_run_time=first, misfire_grace_time=None, coalesce=True
+        )
+        self._scheduler.start()
+        self._spawn(self._guard())
+
+    def stop(self) -> None:
+        self._scheduler.shutdown(wait=False)
+        for task in self._tasks:
+            task.cancel()
+
+    async def poll_now(self, elsewhere: str | None = None) -> str | None:
+        """Returns what went wrong, if anything."""
+        async with self._one_at_a_time:
+            error = await self._attempt(elsewhere)
+            if not elsewhere:
+                self._note(error)
+            return error
+
+    async def _attempt(self, elsewhere: str | None) -> str | None:
+        try:
+            await self._poll(elsewhere)
+        except FieldmodelError as error:
+            return str(error)
+        except OSError as error:
+            return f"The state folder cannot be used: {error.strerror or error}."
+        except Exception as error:
+            log.exception("A poll failed")
+            return f"The daemon failed: {error!r}."
+        return None
+
+    def _note(self, error: str | None) -> None:
+        if error != self.error:
+            log.log(logging.WARNING if error else logging.INFO, "%s", error or "Polling works again")
+        self.error, self.last_poll = error, time.time()
+        self._failures = self._failures + 1 if error else 0
+        if not error:
+            self.last_good_poll = self.last_poll
+
+    def _delay(self) -> float:
+        soon = _EAGER_SECONDS * 2 ** min(self._failures // 3, 16)
+        return (min(self._seconds, soon) if self._eager() else self._seconds) * random.uniform(1 - _JITTER, 1 + _JITTER)
+
+    async def _fire(self) -> None:
+        self._fired_at = time.monotonic()
+        if not self._one_at_a_time.locked():
+            self._spawn(self.poll_now())
+
+    async def _guard(self) -> None:
+        """The scheduler follows the wall clock, and a step back would stall it."""
+        overdue = self._seconds * (1 + 2 * _JITTER)
+        while True:
+            await asyncio.sleep(max(self._fired_at + overdue - time.monotonic(), self._seconds * _JITTER))
+            if time.monotonic() - self._fired_at >= overdue:
+                self._job.modify(next_run_time=datetime.now(UTC))
+
+    def _spawn(self, work: Awaitable[object]) -> None:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

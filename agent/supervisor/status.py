@@ -1,0 +1,70 @@
+"""What `status` reports. docs/commands.md lists the fields; none may be dropped or change its meaning."""
+
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from agent.host import confinement
+from agent.supervisor.keeper import Keeper
+from agent.supervisor.polling import Poller
+
+
+def of_model(keeper: Keeper) -> dict[str, Any]:
+    live, record = keeper.live, keeper.live.record
+    installed, served, previous = live.installed, live.slot.live, record.previous()
+    return {
+        "version": installed.offer.version if installed else None,
+        "state": _state(keeper),
+        "engine": installed.engine if installed else None,
+        "engine_reason": installed.engine_note if installed else None,
+        "release": installed.offer.id if installed else None,
+        "probation_left": round(live.probation_left, 1),
+        "previous": previous.offer.version if previous else None,
+        "pinned": record.pin.version if record.pin else None,
+        "worker_pid": served.pid if served else None,
+        "worker_restarts": served.restarts if served else 0,
+        "queued": served.queued if served else 0,
+        "update": _update(keeper),
+        "rejected": [{"version": r.offer.version, "reason": r.reason, "at": r.at} for r in record.rejected],
+    }
+
+
+def _state(keeper: Keeper) -> str:
+    live = keeper.live
+    if live.offer is None:
+        return "empty" if live.slot.absence else "starting"
+    if live.record.rejection(live.offer):
+        return "rejected"
+    return "probation" if live.probation_left else "good"
+
+
+def _update(keeper: Keeper) -> dict[str, Any] | None:
+    offer = keeper.attempt.offer if keeper.attempt else keeper.next() or keeper.next(ignoring_holds=True)
+    if offer is None:
+        return None
+    hold, opening = keeper.holds.get(offer.id), keeper.waits_for_window(offer)
+    waiting = f"waiting for the window at {opening}" if opening else "waiting to try again" if hold else "starting"
+    return {
+        "version": offer.version,
+        "step": keeper.attempt.step if keeper.attempt else waiting,
+        "problem": hold.problem if hold else None,
+        "retry_in": round(max(hold.until - time.monotonic(), 0), 1) if hold and not keeper.attempt else None,
+    }
+
+
+def of_polling(poller: Poller) -> dict[str, Any]:
+    times = {"last_poll": poller.last_poll, "last_good_poll": poller.last_good_poll}
+    shown = {
+        key: at and datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds") for key, at in times.items()
+    }
+    return shown | {"error": poller.error}
+
+
+def of_confinement(setting: str) -> tuple[str, list[str]]:
+    """Its extent, and a warning unless that is full."""
+    if setting == "off":
+        return "off", ["Confinement is switched off, so a model's code can do all that this daemon's user can."]
+    if lacking := confinement.missing():
+        warning = f"This kernel lacks {' and '.join(lacking)}, so a model's code is not fully confined."
+        return "partial" if len(lacking) == 1 else "none", [warning]
+    return "full", []

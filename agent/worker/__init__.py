@@ -1,0 +1,1 @@
+"""Runs one build on one engine, one request at a time."""

@@ -1,0 +1,80 @@
+"""The worker's life: load, prove, then answer until the supervisor hangs up."""
+
+import socket
+import time
+from pathlib import Path
+
+from agent import engines
+from agent.errors import DeviceFault, FieldmodelError, ModelFailure
+from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors, encode
+from agent.wire.workers import Greeting, Unproved, WorkerOrders
+from agent.worker.model import Model
+from agent.worker.proof import prove
+from model_contracts.build import read_build
+from model_contracts.errors import ContractError
+from model_contracts.tensors import Tensor
+
+_HEARTBEAT = 0.5
+
+
+class _Line:
+    """The socket to the supervisor."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self.quiet_since = time.monotonic()
+
+    def send(self, reply: Reply, tensors: Tensors | None = None) -> None:
+        for part in encode(reply, tensors):
+            self._channel.sendall(part)
+
+    def beat(self) -> None:
+        """Show that a long request is moving, so that it is not taken for a hang."""
+        if (now := time.monotonic()) - self.quiet_since > _HEARTBEAT:
+            self.quiet_since = now
+            self.send(Reply(working=True))
+
+
+def main(orders: WorkerOrders, channel: socket.socket) -> None:
+    line, folder = _Line(channel), Path(orders.folder)
+    try:
+        build = read_build(folder)
+        model = Model(build, engines.load(orders.engine, folder, build, orders.threads), line.beat)
+        proof = prove(model, folder, thorough=orders.thorough)
+    except Exception as error:
+        ours = isinstance(error, MemoryError | ImportError | OSError | DeviceFault)
+        line.send(Reply(result=Greeting(unproved=Unproved(_describe(error), "device" if ours else "release"))))
+        return
+    line.send(Reply(result=Greeting(proof)))
+    decoder = Decoder(Request)
+    while data := channel.recv(1 << 18):
+        for frame in decoder.feed(data):
+            line.quiet_since = time.monotonic()
+            line.send(*_answer(model, frame))
+
+
+def _answer(model: Model, frame: Frame[Request]) -> tuple[Reply, Tensors]:
+    signature = frame.header.signature or ""
+    try:
+        inputs = model.prepare(signature, frame.tensors)
+    except Exception as error:
+        return _refusal(error), {}
+    try:
+        outputs = model.run(signature, inputs)
+        tensors = {name: Tensor.from_array(array) for name, array in outputs.items()}
+    except Exception as error:
+        reply = _refusal(error)
+        reply.suspect = not isinstance(error, MemoryError | DeviceFault) and model.is_reasonable(inputs)
+        return reply, {}
+    return Reply(suspect=not model.is_finite(outputs) and model.is_reasonable(inputs)), tensors
+
+
+def _refusal(error: Exception) -> Reply:
+    return Reply.of_error(error if isinstance(error, FieldmodelError) else ModelFailure(_describe(error)))
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "The worker ran out of memory."
+    explained = isinstance(error, FieldmodelError | ContractError)
+    return (str(error) if explained else f"{type(error).__name__}: {error}")[:2000]
