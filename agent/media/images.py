@@ -60,7 +60,7 @@ def _decode(data: bytes, channels: int, where: str) -> Array:
             file: Any
             with iio.imopen(data, "r", plugin="pillow") as file:
                 if file.properties(index=0).dtype.itemsize == 1:
-                    return file.read(index=0, mode=_MODES[channels], rotate=True)
+                    return np.asarray(file.read(index=0, mode=_MODES[channels], rotate=True))
                 # Pillow's own conversion would clip 16-bit pixels to white.
                 gray = (np.clip(file.read(index=0, rotate=True), 0, 65535) / 257).round().astype(np.uint8)
                 return np.asarray(Image.fromarray(gray).convert(_MODES[channels]))

@@ -1,0 +1,80 @@
+import itertools
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.processes import Device  # noqa: E402
+from tests.support.releases import Shelf, Team  # noqa: E402
+from tests.support.web import WebServer  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+for _name in [name for name in os.environ if name.startswith(("FIELDMODEL_", "AWS_", "AZURE_", "GOOGLE_"))]:
+    del os.environ[_name]
+os.environ["no_proxy"] = "127.0.0.1,localhost"
+
+
+@pytest.fixture(scope="session")
+def shelf(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    return Shelf((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shelf")
+
+
+@pytest.fixture
+def team(tmp_path):
+    return Team(tmp_path / "team").init()
+
+
+@pytest.fixture
+def web(tmp_path):
+    """Serves the store of `team`, or of `field`."""
+    server = WebServer(tmp_path / "team/store")
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def devices(tmp_path):
+    """Makes daemons that are not started yet, and ends them after the test."""
+    made, numbers = [], itertools.count()
+
+    def make(team=None, **settings):
+        source = {"store": team.store, "root": team.root} if team else {}
+        made.append(Device(tmp_path / f"device-{next(numbers)}", **source | settings))
+        return made[-1]
+
+    yield make
+    for device in made:
+        device.kill()
+    for device in made:
+        assert device.process is None or "Traceback" not in device.log, device.log
+
+
+@pytest.fixture
+def field(shelf, tmp_path, devices):
+    """`field(n)` gives a team, and a stopped device that has taken versions 1 to n of "line", all good."""
+
+    def prepared(versions):
+        with shelf.once(f"field-{versions}") as (folder, fresh):
+            if fresh:
+                if versions > 1:
+                    shutil.copytree(prepared(versions - 1), folder, dirs_exist_ok=True)
+                team = Team(folder / "team") if versions > 1 else Team(folder / "team").init()
+                team.publish(shelf.line(versions))
+                device = devices(team, state=folder / "state", probation=0).start()
+                device.wait_live("line", versions)
+                device.stop()
+        return folder
+
+    def make(versions=1, **settings):
+        team = Team(prepared(versions) / "team").copy_to(tmp_path / "team")
+        device = devices(team, **settings)
+        shutil.copytree(prepared(versions) / "state", device.state, dirs_exist_ok=True)
+        return team, device
+
+    return make

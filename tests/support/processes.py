@@ -1,0 +1,165 @@
+"""Real `fieldmodel` processes, and waiting on them."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from agent.client import Client, FieldmodelError
+
+REPO = Path(__file__).parents[2]
+COMMAND = [str(Path(sys.executable).with_name("fieldmodel"))]
+PATIENCE = 240
+
+
+def environment(extra=None):
+    """Without this machine's own settings, proxies and cloud credentials."""
+    unwanted = ("FIELDMODEL_", "AWS_", "AZURE_", "GOOGLE_")
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(unwanted) and not k.lower().endswith("_proxy")}
+    return kept | (extra or {})
+
+
+def fieldmodel(*arguments, expect=0, env=None, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(env), timeout=PATIENCE, **options)
+    assert done.returncode == expect, f"{arguments} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def wait_for(condition, explain=lambda: "", seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Gave up waiting. {explain()}"
+        time.sleep(0.03)
+    return result
+
+
+def flags(**settings):
+    for name, value in settings.items():
+        if value is not None:
+            yield "--" + name.replace("_", "-")
+            yield from () if value is True else [str(value)]
+
+
+class Device:
+    """One daemon, which can be stopped and started again on the same state."""
+
+    def __init__(self, folder, env=None, wrapper=(), **settings):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.settings = {"state": folder / "state", "socket": folder / "sock", "poll": 0.2} | settings
+        self.state, self.socket = Path(self.settings["state"]), self.settings["socket"]
+        self.env, self.wrapper = env, wrapper
+        self._log = folder / "log"
+        self.process = None
+        self.client = Client(self.socket)
+
+    def start(self, **changes):
+        self.settings |= changes
+        command = [*map(str, self.wrapper), *COMMAND, "run", *flags(**self.settings)]
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment(self.env))
+        wait_for(self._answers, lambda: self.log)
+        return self
+
+    def _answers(self):
+        assert self.process.poll() is None, self.log
+        with suppress(FieldmodelError), Client(self.socket) as client:
+            return client.status()
+        return None
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(60) == 0, self.log
+
+    def kill(self):
+        if self.process and self.process.poll() is None:
+            family = self.children() if self.wrapper else []
+            self.process.kill()
+            self.process.wait()
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def children(self, kind=None):
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                found += [child] if kind is None or kind in child.cmdline() else []
+        return found
+
+    def run(self, *arguments, **options):
+        return fieldmodel(*arguments, "--socket", self.socket, **options)
+
+    def status(self):
+        return self.client.status()
+
+    def model(self, name):
+        return self.status()["models"].get(name, {"version": None, "rejected": [], "update": None, "state": None})
+
+    def wait(self, condition):
+        return wait_for(condition, lambda: f"{self.status()}\n{self.log}")
+
+    def wait_live(self, name, version):
+        def is_live():
+            model = self.model(name)
+            assert version not in [r["version"] for r in model["rejected"]], model["rejected"]
+            return model if model["version"] == version and not model["update"] else None
+
+        return self.wait(is_live)
+
+    def wait_rejected(self, name, version):
+        """Returns the reason."""
+        return self.wait(lambda: [r["reason"] for r in self.model(name)["rejected"] if r["version"] == version])[-1]
+
+    def wait_problem(self, name, words):
+        self.wait(lambda: words in ((self.model(name)["update"] or {}).get("problem") or ""))
+
+    def wait_poll_error(self, words):
+        self.wait(lambda: words in (self.status()["store"]["error"] or ""))
+
+    def wait_polls(self, count):
+        seen = set()
+        self.wait(lambda: seen.add(self.status()["store"]["last_poll"]) or len(seen) > count)
+
+
+class Traffic:
+    """Threads that keep calling `ask`, which returns the version that answered, and raises if anything is wrong."""
+
+    def __init__(self, ask, threads=2, pause=0.005):
+        self.versions, self.failures = [], []
+        self._stop = threading.Event()
+        self._threads = [threading.Thread(target=self._call, args=(ask, pause)) for _ in range(threads)]
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, kind, *_):
+        self._stop.set()
+        for thread in self._threads:
+            thread.join()
+        if kind is None:
+            assert not self.failures, self.failures[:3]
+            assert self.versions
+
+    def wait_answer_from(self, version):
+        seen = len(self.versions)
+        wait_for(lambda: version in self.versions[seen:] or self.failures)
+
+    def _call(self, ask, pause):
+        while not self._stop.wait(pause):
+            try:
+                self.versions.append(ask())
+            except Exception as error:
+                self.failures.append(error)
