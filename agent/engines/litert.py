@@ -1,0 +1,66 @@
+"""Runs a model on LiteRT, which starts in a fraction of TensorFlow's time and memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ai_edge_litert.interpreter import Interpreter
+
+from agent.engines.plan import litert_file
+from agent.errors import InvalidInput
+from model_contracts.build import Build
+from model_contracts.tensors import Signature
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+
+class _Runner:
+    """One signature's interpreter."""
+
+    def __init__(self, file: Path, signature: Signature, threads: int) -> None:
+        self._file, self._signature, self._threads = file, signature, threads
+        self._open()
+
+    def _open(self) -> None:
+        self._interpreter: Any = Interpreter(model_path=str(self._file), num_threads=self._threads)
+        inputs, outputs = self._interpreter.get_input_details(), self._interpreter.get_output_details()
+        self._inputs = [(spec.name, each["index"]) for spec, each in zip(self._signature.inputs, inputs, strict=True)]
+        self._outputs = [(spec.name, end["index"]) for spec, end in zip(self._signature.outputs, outputs, strict=True)]
+        self._shapes: list[tuple[int, ...]] | None = None
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        interpreter = self._interpreter
+        shapes = [inputs[name].shape for name, _ in self._inputs]
+        try:
+            if shapes != self._shapes:
+                self._resize(shapes)
+            for name, index in self._inputs:
+                interpreter.set_tensor(index, inputs[name])
+            interpreter.invoke()
+            return {name: interpreter.get_tensor(index) for name, index in self._outputs}
+        except (RuntimeError, ValueError) as error:
+            # A failure can leave the interpreter half prepared, and nothing short of a new one mends that.
+            self._open()
+            given = ", ".join(f"{name} {list(inputs[name].shape)}" for name, _ in self._inputs)
+            raise InvalidInput(f"The model refused this input ({given}): {' '.join(str(error).split())}") from None
+
+    def _resize(self, shapes: list[tuple[int, ...]]) -> None:
+        for (_, index), shape in zip(self._inputs, shapes, strict=True):
+            if shape:
+                self._interpreter.resize_tensor_input(index, shape)
+        self._interpreter.allocate_tensors()
+        self._shapes = shapes
+
+
+class LiteRtEngine:
+    def __init__(self, folder: Path, build: Build, threads: int) -> None:
+        self._runners = {
+            signature.name: _Runner(folder.absolute() / litert_file(index), signature, threads)
+            for index, signature in enumerate(build.signatures)
+        }
+
+    def run(self, signature: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._runners[signature].run(inputs)
