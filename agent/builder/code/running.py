@@ -1,0 +1,71 @@
+"""Sets the scene in which a model's Python runs, and traces what it raises to the team's own file and line."""
+
+import contextlib
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from agent.builder.code import compat
+from agent.builder.code.imports import PACKAGE, Importer, MissingModule
+from agent.builder.code.standins import MissingLibrary, StandIn
+from agent.builder.faults import is_device_fault, listed, summary
+from agent.builder.materials import Materials
+from model_contracts.config import Dialect
+from model_contracts.errors import ContractError
+
+
+@contextlib.contextmanager
+def model_code(materials: Materials, dialect: Dialect, keras3: bool = False) -> Iterator[Importer]:
+    """As if the model's files were run from their own folder, with no arguments."""
+    libraries = compat.libraries(dialect, keras3)
+    compat.default_flags()
+    StandIn.misuses.clear()
+    materials.stage("import")
+    arguments, sys.argv = sys.argv, ["model"]
+    try:
+        with contextlib.chdir(materials.root), Importer(materials.root, libraries) as importer:
+            yield importer
+    except BaseException as error:
+        if isinstance(error, ContractError) or is_device_fault(error):
+            raise
+        raise ContractError(_blame(error, materials.root)) from error
+    finally:
+        sys.argv = arguments
+    if importer.extras:
+        materials.warnings.append(f"The model imports {listed(sorted(importer.extras))}, which a device may not have.")
+
+
+def _blame(error: BaseException, root: Path) -> str:
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    # AutoGraph runs a rewritten copy of the code, and keeps the true places aside.
+    rewritten = getattr(error, "ag_error_metadata", None)
+    places += [(frame.filename, frame.lineno) for frame in reversed(getattr(rewritten, "translated_stack", ()))]
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "", error.lineno))
+    own = [f"{Path(file).relative_to(root)}, line {line}" for file, line in places if Path(file).is_relative_to(root)]
+    what = _describe(error, getattr(rewritten, "cause_message", None))
+    what = re.sub(rf"{re.escape(str(root))}/|\b{PACKAGE}\.", "", what)
+    return f"{own[-1]}: {what}." if own else f"The model could not be built: {what}."
+
+
+def _describe(error: BaseException, original: str | None) -> str:
+    if isinstance(error, MissingModule | MissingLibrary):
+        return error.msg
+    if StandIn.misuses:
+        return StandIn.misuses[-1].msg
+    if isinstance(error, SystemExit):
+        return (
+            f"the code exits ({error.code!r}) instead of building the network. Put what only a script needs, "
+            'such as required arguments, under `if __name__ == "__main__":`'
+        )
+    if isinstance(error, SyntaxError):
+        return f"SyntaxError: {error.msg}. The file must be valid Python {sys.version_info.major}"
+    text = " ".join(original.split())[:700].rstrip(".") if original else summary(error)
+    if isinstance(error, FileNotFoundError):
+        return (
+            f"{text}. Put the file in the model folder, and list it in graph.include. "
+            "Hidden files, private keys and links that lead out of the folder are never published"
+        )
+    return text

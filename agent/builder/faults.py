@@ -1,0 +1,42 @@
+"""Decides whose fault a failure is, and words it."""
+
+import errno
+import os
+from collections.abc import Iterable
+
+from agent.errors import DeviceFault, FieldmodelError
+from agent.wire.jobs import Failed
+from model_contracts.errors import ContractError
+
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EROFS)
+
+
+def is_device_fault(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in _SHORTAGES
+    # By name, since this must work where TensorFlow cannot be imported.
+    name = type(error).__name__
+    if name in ("UnknownError", "InternalError", "UnavailableError"):
+        return any(os.strerror(code) in str(error) for code in _SHORTAGES)
+    return isinstance(error, MemoryError | DeviceFault) or name == "ResourceExhaustedError"
+
+
+def as_failure(error: BaseException) -> Failed:
+    if isinstance(error, DeviceFault):
+        return Failed(str(error), "device")
+    if is_device_fault(error):
+        return Failed(f"This machine ran short while building ({summary(error)}). Free some memory or disk.", "device")
+    if isinstance(error, ContractError | FieldmodelError):
+        return Failed(str(error), "release")
+    return Failed(f"The model could not be built: {summary(error)}. Run with --verbose for the details.", "release")
+
+
+def summary(error: BaseException) -> str:
+    text = " ".join(str(getattr(error, "message", None) or error).split())
+    return f"{type(error).__name__}: {text[:700]}".rstrip(".: ")
+
+
+def listed(names: Iterable[str], limit: int = 8) -> str:
+    items = list(names)
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more

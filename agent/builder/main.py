@@ -1,0 +1,57 @@
+"""The builder's entry: does one job in this process, and reports how it went."""
+
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from agent.builder.faults import as_failure
+from agent.errors import DeviceFault
+from agent.wire.jobs import BUILD_FOLDER, BuildJob, Done, Event, Job, PackJob, Stage
+
+
+def main(job: Job, report: Callable[[Event], None]) -> None:
+    """Report stages, and then exactly one Done or Failed."""
+    report(Stage("start"))
+    try:
+        import_runtime()
+        out = Path(job.out).absolute()
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="work-", dir=out, ignore_cleanup_errors=True) as work:
+            result: Event = _do(job, out, Path(work).resolve(), report)
+    except BaseException as error:
+        traceback.print_exc()
+        result = as_failure(error)
+    report(result)
+
+
+def import_runtime() -> None:
+    """Import TensorFlow, without starting any of its threads, so that the process can still fork."""
+    # TF1's layers and cells live in Keras 2. Models in Keras 3 get that by its own name.
+    os.environ.update(TF_USE_LEGACY_KERAS="1", KERAS_BACKEND="tensorflow", CUDA_VISIBLE_DEVICES="-1")
+    os.environ["ENABLE_RUNTIME_UPTIME_TELEMETRY"] = "0"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    sys.dont_write_bytecode = True
+    try:
+        import agent.builder.packing.pack  # noqa: F401
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise DeviceFault(f"TensorFlow cannot be imported ({error}). Install fieldmodel again.") from error
+
+
+def _do(job: Job, out: Path, work: Path, report: Callable[[Event], None]) -> Done:
+    from agent.builder.build import build_release
+    from agent.builder.packing.pack import pack
+
+    if isinstance(job, PackJob):
+        return pack(Path(job.folder).absolute(), out, work, job.check, report)
+    if isinstance(job, BuildJob):
+        build_release(Path(job.contents).absolute(), Path(job.blobs).absolute(), out / BUILD_FOLDER, work, report)
+    else:
+        from agent.builder.scaffold import scaffold
+
+        scaffold(Path(job.folder).absolute(), out, work, report)
+    return Done()

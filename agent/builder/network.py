@@ -1,0 +1,239 @@
+"""The one form that every kind of source is brought to: a pruned graph, its values and its signatures."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import msgspec
+import tensorflow as tf
+
+from agent.builder import graphs
+from agent.builder.blobs import Array, Arrays
+from agent.builder.branches import fold_branches
+from agent.builder.faults import listed
+from agent.builder.graphs import OURS, VARIABLE_OPS, GraphDef, Node
+from agent.builder.materials import CONSTANT, Materials
+from agent.engines.plan import Plan, Route
+from agent.engines.tensorflow import GraphSession, explain
+from model_contracts.errors import ContractError, suggest
+from model_contracts.tensors import DTYPES, Signature, TensorSpec
+
+# Marks a constant whose value is among the weights.
+LIFTED = "_fieldmodel_lifted"
+
+_TABLE_INITIALISERS = ("InitializeTable", "LookupTableImport")
+_FILE_READERS = ("InitializeTableFromTextFile", "ReadFile")
+_TRAINING_INPUTS = ("QueueDequeue", "IteratorGetNext", "ReaderRead", "Unstage", "MultiDeviceIterator")
+_PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+
+
+@dataclass
+class Draft:
+    """A graph as its source gave it. Outputs need only their names."""
+
+    graph: GraphDef
+    signatures: list[Signature]
+    routes: dict[str, Route]
+    # Given the variables that the outputs need, returns their values by node name.
+    restore: Callable[[list[Node]], Arrays]
+    # Keys and values, by the name of the table's node; read only for tables that are needed.
+    tables: Mapping[str, Callable[[], tuple[Array, Array]]] = field(default_factory=dict)
+    setup: list[str] = field(default_factory=list)
+    assets: dict[str, str] = field(default_factory=dict)
+    # Sizes that the trainer's input had along its first axis.
+    batch_hints: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Network:
+    graph: GraphDef
+    plan: Plan
+    signatures: list[Signature]
+    # By the placeholder that takes each.
+    values: Arrays
+    # For each variable's placeholder, the tensor that reads the variable back.
+    readers: dict[str, str]
+    root: Path
+    batch_hints: list[int]
+
+    def start(self) -> GraphSession:
+        try:
+            return GraphSession(self.graph, self.plan, self.values, self.root, threads=0)
+        except tf.errors.ResourceExhaustedError:
+            raise
+        except tf.errors.OpError as error:
+            raise ContractError(f"The graph's variables and tables cannot be set up: {explain(error)}.") from None
+
+    def nodes(self, signature: str) -> list[Node]:
+        route = self.plan.routes[signature]
+        return graphs.running_nodes(self.graph, route.outputs.values(), set(route.inputs.values()))
+
+
+def assemble(draft: Draft, materials: Materials) -> Network:
+    materials.stage("restore")
+    _set_constants(draft.graph, materials.config.graph.constants)
+    fold_branches(draft.graph, draft.routes.values())
+    nodes = graphs.by_name(draft.graph)
+    needed: set[str] = set()
+    for route in draft.routes.values():
+        outputs, fed = route.outputs.values(), set(route.inputs.values())
+        _refuse_loose_ends(graphs.running_nodes(draft.graph, outputs, fed))
+        needed |= graphs.ancestors(nodes, outputs, fed)
+    setup = draft.setup or _table_initialisers(nodes, needed - set(draft.tables))
+    needed |= graphs.ancestors(nodes, setup)
+    ends = [tensor for route in draft.routes.values() for tensor in (*route.inputs.values(), *route.outputs.values())]
+    graph = graphs.prune(draft.graph, [*ends, *setup])
+    _fill_constants(graph, materials)
+    assets = {**_named_files(graph, materials.root, draft.assets), **draft.assets}
+    values: Arrays = {}
+    readers: dict[str, str] = {}
+    restored = draft.restore([node for node in graph.node if node.op in VARIABLE_OPS and node.name in needed])
+    fills = [_fill_variable(graph, nodes[name], value, values, readers) for name, value in restored.items()]
+    fills += [_fill_table(graph, nodes[name], read(), values) for name, read in draft.tables.items() if name in needed]
+    plan = Plan(draft.routes, tuple(fills), tuple(setup), assets)
+    loaded = load_graph(graph)
+    signatures = [_with_outputs(each, draft.routes[each.name], loaded) for each in draft.signatures]
+    return Network(graph, plan, signatures, values, readers, materials.root, draft.batch_hints)
+
+
+def load_graph(graph: GraphDef) -> Any:
+    try:
+        return graphs.load(graph)
+    except tf.errors.NotFoundError as error:
+        missing = explain(error).partition(" in binary")[0]
+        raise ContractError(f"The graph needs an operation that TensorFlow lacks ({missing}). Replace it.") from None
+    except (ValueError, tf.errors.InvalidArgumentError) as error:
+        raise ContractError(
+            f"The graph does not load: {explain(error)}. Check each input's node, dtype and shape in model.toml."
+        ) from None
+
+
+def _set_constants(graph: GraphDef, constants: Mapping[str, Any]) -> None:
+    nodes = graphs.by_name(graph)
+    for name, value in constants.items():
+        node = nodes.get(graphs.node_name(name))
+        if node is None or not ("dtype" in node.attr or "T" in node.attr):
+            known = [each.name for each in graph.node if each.op.startswith("Placeholder")]
+            raise ContractError(f"graph.constants names {name!r}, which is not a placeholder. {suggest(name, known)}")
+        dtype = tf.as_dtype(node.attr["dtype" if "dtype" in node.attr else "T"].type)
+        try:
+            graphs.make_constant(node, value, dtype)
+        except (TypeError, ValueError):
+            raise ContractError(f"graph.constants: {name!r} takes {dtype.name}, which {value!r} is not.") from None
+
+
+def _refuse_loose_ends(nodes: list[Node]) -> None:
+    for node in nodes:
+        if node.op.startswith(_TRAINING_INPUTS):
+            raise ContractError(
+                f"The outputs still depend on the training input {node.name!r} ({node.op}), which would wait for ever. "
+                "Set each input's `node` to the tensor where data enters the network, and pick outputs before the loss."
+            )
+        if node.op in _PYTHON_OPS:
+            raise ContractError(
+                f"{node.name!r} calls Python (py_func), which cannot be served. "
+                "Write that step with TensorFlow operations, or leave it to the caller."
+            )
+    if loose := [node for node in nodes if node.op in ("Placeholder", "PlaceholderV2")]:
+        example = ", ".join(f'"{n.name}" = {"false" if n.attr["dtype"].type == tf.bool else "1.0"}' for n in loose)
+        raise ContractError(
+            f"The placeholder {listed(repr(node.name) for node in loose)} needs a value. Give it one under [graph] in "
+            f"model.toml, such as constants = {{ {example} }}, or make it an input."
+        )
+
+
+def _table_initialisers(nodes: Mapping[str, Node], needed: set[str]) -> list[str]:
+    return [
+        node.name
+        for node in nodes.values()
+        if node.op.startswith(_TABLE_INITIALISERS)
+        and graphs.node_name(node.input[0]) in needed
+        and not any(nodes[name].op.startswith("Restore") for name in graphs.ancestors(nodes, [node.name]))
+    ]
+
+
+def _fill_constants(graph: GraphDef, materials: Materials) -> None:
+    for node in graph.node:
+        if LIFTED in node.attr:
+            graphs.make_constant(
+                node, materials.weights.read(CONSTANT + node.name), tf.as_dtype(node.attr["dtype"].type)
+            )
+
+
+def _named_files(graph: GraphDef, root: Path, known: Iterable[str]) -> dict[str, str]:
+    """The constants that hold the name of a file for the graph to read, and where that file is in the folder."""
+    nodes = graphs.by_name(graph)
+    found = {}
+    for reader in graph.node:
+        if not reader.op.startswith(_FILE_READERS):
+            continue
+        node = nodes[graphs.node_name(reader.input[-1])]
+        while node.op == "Identity":
+            node = nodes[graphs.node_name(node.input[0])]
+        if node.op == "Const" and node.name not in known:
+            found[node.name] = _find_file(os.fsdecode(graphs.constant_value(node).item()), root)
+    return found
+
+
+def _find_file(written: str, root: Path) -> str:
+    # The path may be the trainer's own, so try ever shorter ends of it.
+    parts = PureWindowsPath(written).parts
+    for start in range(len(parts)):
+        path = Path(os.path.normpath(root.joinpath(*parts[start:])))
+        if path.is_relative_to(root) and path.is_file():
+            return path.relative_to(root).as_posix()
+    raise ContractError(f"The graph reads the file {written!r}, which is not in the model folder. Copy it there.")
+
+
+def _placeholder(graph: GraphDef, value: Array, dtype: Any, values: Arrays) -> str:
+    name = f"{OURS}/value_{len(values)}"
+    values[name] = value
+    graphs.add_node(graph, name, "Placeholder", dtype=dtype, shape=tf.TensorShape(value.shape))
+    return name
+
+
+def _fill_variable(graph: GraphDef, variable: Node, value: Array, values: Arrays, readers: dict[str, str]) -> str:
+    dtype = tf.as_dtype(variable.attr["dtype"].type)
+    source = _placeholder(graph, value, dtype, values)
+    if variable.op == "VarHandleOp":
+        graphs.add_node(graph, f"{source}/fill", "AssignVariableOp", [variable.name, source], dtype=dtype)
+        graphs.add_node(graph, f"{source}/read", "ReadVariableOp", [variable.name], dtype=dtype)
+    else:
+        fill = graphs.add_node(graph, f"{source}/fill", "Assign", [variable.name, source], T=dtype)
+        fill.attr["validate_shape"].b = False
+        graphs.add_node(graph, f"{source}/read", "Identity", [variable.name], T=dtype)
+    readers[source] = f"{source}/read:0"
+    return f"{source}/fill"
+
+
+def _fill_table(graph: GraphDef, table: Node, content: tuple[Array, Array], values: Arrays) -> str:
+    types = [tf.as_dtype(table.attr[key].type) for key in ("key_dtype", "value_dtype")]
+    sources = [_placeholder(graph, array, dtype, values) for array, dtype in zip(content, types, strict=True)]
+    op = "LookupTableImportV2" if table.op.endswith("V2") else "LookupTableImport"
+    graphs.add_node(graph, f"{sources[0]}/fill", op, [table.name, *sources], Tin=types[0], Tout=types[1])
+    return f"{sources[0]}/fill"
+
+
+def _with_outputs(signature: Signature, route: Route, loaded: Any) -> Signature:
+    outputs = []
+    for spec in signature.outputs:
+        tensor = graph_tensor(loaded, route.outputs[spec.name])
+        shape = spec.shape if spec.shape is not None else graphs.sizes(tensor.shape.as_proto())
+        outputs.append(TensorSpec(spec.name, dtype_name(tensor.dtype, f"Output {spec.name!r}"), shape))
+    return msgspec.structs.replace(signature, outputs=tuple(outputs))
+
+
+def graph_tensor(loaded: Any, name: str) -> Any:
+    try:
+        return loaded.get_tensor_by_name(name)
+    except (KeyError, ValueError):
+        raise ContractError(f"The graph has no tensor {name!r}. Name a node that gives a value.") from None
+
+
+def dtype_name(dtype: Any, owner: str) -> str:
+    name: str = tf.as_dtype(dtype).base_dtype.name
+    if name not in DTYPES:
+        raise ContractError(f"{owner} is {name}, which cannot be served. Cast it to one of: {', '.join(DTYPES)}.")
+    return name

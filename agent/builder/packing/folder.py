@@ -1,0 +1,119 @@
+"""Lists the files of a model folder that may be published, and refuses those that are not what they claim to be."""
+
+import mmap
+import os
+import re
+import shutil
+import stat
+import zipfile
+from pathlib import Path, PurePosixPath
+
+from model_contracts.errors import ContractError, suggest
+from model_contracts.folder import open_zip
+
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".p", ".pt", ".pth", ".joblib", ".sav")
+_KEY_NAMES = re.compile(r"(^id_(rsa|dsa|ecdsa|ed25519)|\.(key|p12|pfx|p8|ppk|jks|keystore))$", re.IGNORECASE)
+_KEY_TEXT = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY( BLOCK)?-----")
+_COPIED_FILES, _COPIED_BYTES = 2000, 2**20
+
+
+class Folder:
+    def __init__(self, path: Path, work: Path) -> None:
+        self.path = path.resolve() if path.is_dir() else _unzip(path, work / "unzipped")
+        # By their path in the folder, with forward slashes.
+        self.files: dict[str, Path] = {}
+        # What may never be published, and why.
+        self.barred: dict[str, str] = {}
+        self._walk(self.path, "", (self.path, work.parent))
+
+    def _walk(self, folder: Path, prefix: str, above: tuple[Path, ...]) -> None:
+        for path in sorted(folder.iterdir()):
+            name, target = prefix + path.name, Path(os.path.realpath(path))
+            if not target.is_relative_to(self.path):
+                self.barred[name] = "a link that leads out of the folder"
+            elif any(part.startswith(".") for part in (path.name, *target.relative_to(self.path).parts)):
+                self.barred[name] = "hidden"
+            elif not os.access(target, os.R_OK):
+                self.barred[name] = "unreadable"
+            elif target.is_file():
+                self.files[name] = target
+            elif target.is_dir() and target not in above and path.name != "__pycache__":
+                if os.path.exists(target / "pyvenv.cfg"):  # noqa: PTH110 - Path.exists raises without permission
+                    self.barred[name] = "a virtual environment"
+                else:
+                    self._walk(target, f"{name}/", (*above, target))
+
+    def find(self, name: str, key: str) -> Path:
+        """The file that model.toml names under `key`."""
+        if name not in self.files:
+            raise self.absent(name, key)
+        refuse_pointer(self.files[name], name)
+        return self.files[name]
+
+    def absent(self, name: str, key: str) -> ContractError:
+        for barred, reason in self.barred.items():
+            if name == barred or name.startswith(f"{barred}/") or barred.startswith(f"{name}."):
+                return ContractError(f"{key} names {name}, but {barred} is {reason}. Put a plain copy in the folder.")
+        advice = suggest(name, self.files)
+        advice = advice if advice.startswith("Did") else "Copy it there, or correct the path."
+        return ContractError(f"{key} names {name}, which is not in the model folder. {advice}")
+
+    def below(self, folder: str) -> list[str]:
+        return [name for name in self.files if PurePosixPath(name).is_relative_to(folder)]
+
+    def mirror(self, root: Path) -> None:
+        """Lay the files out for the model's code, which may write beside them. Big ones and data sets are linked."""
+        root.mkdir()
+        for count, name in enumerate(sorted(self.files, key=lambda name: name.count("/"))):
+            source, target = self.files[name], root / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if name.endswith(".py") or (count < _COPIED_FILES and source.stat().st_size <= _COPIED_BYTES):
+                shutil.copyfile(source, target)
+            else:
+                target.symlink_to(source)
+
+
+def _unzip(path: Path, folder: Path) -> Path:
+    folder.mkdir()
+    with open_zip(path) as (archive, _, members):
+        for name, member in members.items():
+            if not stat.S_ISLNK(member.external_attr >> 16):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with archive.open(member) as source, (folder / name).open("wb") as target:
+                    shutil.copyfileobj(source, target)
+    return folder
+
+
+def head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(64)
+
+
+def is_private_key(path: Path) -> bool:
+    if _KEY_NAMES.search(path.name):
+        return True
+    if not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return _KEY_TEXT.search(data) is not None
+
+
+def refuse_pointer(path: Path, name: str) -> None:
+    if head(path).startswith(b"version https://git-lfs"):
+        raise ContractError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` to fetch it.")
+
+
+def is_pickle(path: Path) -> bool:
+    start = head(path)
+    if start.startswith(b"PK") and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith("data.pkl") for name in archive.namelist())
+    return path.suffix.lower() in _PICKLE_SUFFIXES or re.match(rb"\x80[\x02-\x05]", start) is not None
+
+
+def refuse_pickle(path: Path, name: str) -> None:
+    if is_pickle(path):
+        raise ContractError(
+            f"{name} is a pickle, which is never loaded, since that can run any code. "
+            "Save the model as a TensorFlow checkpoint, a SavedModel or a Keras file."
+        )

@@ -1,0 +1,96 @@
+"""Probes every signature of a network, and holds TensorFlow's answers to what model.toml promises."""
+
+from collections.abc import Mapping
+
+from agent.builder.blobs import Array
+from agent.builder.materials import Materials
+from agent.builder.network import Network
+from agent.builder.probes import Probed, Prober, Unsuitable
+from agent.builder.samples import Given, fit_samples
+from model_contracts.acceptance import compare, require_accuracy
+from model_contracts.errors import ContractError
+from model_contracts.model_toml import TRUTH
+from model_contracts.tensors import Signature
+from model_contracts.text import parse_labels
+
+SAMPLES = "the samples"
+
+
+def prove(network: Network, samples: Mapping[str, Given], materials: Materials) -> dict[str, Probed]:
+    """By signature name. A signature other than the default is left out if no input could be found for it."""
+    materials.stage("probe")
+    config = materials.config
+    prober = Prober(network, network.start(), config.graph.random)
+    default, *rest = network.signatures
+    # Samples that were packed without building the model do not know its signature's name.
+    given = samples.get(default.name) or next(iter(samples.values()), None)
+    if given:
+        given = fit_samples(given, default, config.acceptance.samples or SAMPLES)
+    proved = {default.name: prober.probe(default, given, SAMPLES) if given else prober.seeded(default)}
+    for signature in rest:
+        try:
+            proved[signature.name] = _probe_other(prober, signature, samples.get(signature.name), given)
+        except Unsuitable:
+            materials.warnings.append(
+                f"Signature {signature.name!r} is served unproved: no input that was tried suits it."
+            )
+    for probed in proved.values():
+        materials.warnings += probed.warnings
+        if probed.findings.repeatable:
+            compare(probed.answers, probed.given.outputs, config.acceptance.tolerance, SAMPLES)
+    _require_accuracy(proved[default.name], materials)
+    prober.session.session.close()
+    return proved
+
+
+def _probe_other(prober: Prober, signature: Signature, recorded: Given | None, borrowed: Given | None) -> Probed:
+    if recorded and recorded.outputs:
+        return prober.probe(signature, fit_samples(recorded, signature, SAMPLES), SAMPLES)
+    try:
+        given = fit_samples(Given(borrowed.inputs if borrowed else {}), signature, SAMPLES)
+    except ContractError:
+        return prober.seeded(signature)
+    try:
+        return prober.probe(signature, Given(given.inputs), SAMPLES)
+    except Unsuitable:
+        return prober.seeded(signature)
+
+
+def _require_accuracy(probed: Probed, materials: Materials) -> None:
+    acceptance = materials.config.acceptance
+    if probed.given.truth is None:
+        if acceptance.min_accuracy is not None:
+            raise ContractError(f"acceptance.min_accuracy needs an array {TRUTH!r} in {acceptance.samples}. Add it.")
+        return
+    try:
+        require_accuracy(probed.answers[probed.signature.outputs[0].name], probed.given.truth, acceptance.min_accuracy)
+    except ContractError as error:
+        if acceptance.min_accuracy is not None:
+            raise
+        probed.given.truth = None
+        materials.warnings.append(f"Accuracy is not measured: {error}")
+
+
+def read_labels(probed: Probed, materials: Materials) -> dict[str, list[str]]:
+    labels = {}
+    for output in materials.config.outputs:
+        if output.labels:
+            if not (materials.root / output.labels).is_file():
+                raise ContractError(f"outputs.{output.name}.labels names {output.labels}, which is not in the folder.")
+            names = parse_labels((materials.root / output.labels).read_bytes(), output.labels)
+            _check_count(
+                names, probed.answers[output.name], probed.findings.rows_independent, output.labels, output.name
+            )
+            labels[output.name] = names
+    return labels
+
+
+def _check_count(labels: list[str], answer: Array, has_rows: bool, file: str, output: str) -> None:
+    start = f"{file} has {len(labels)} labels, but output {output!r}"
+    if answer.dtype.kind in "iub":
+        if answer.max(initial=0) >= len(labels):
+            raise ContractError(f"{start} gives class {int(answer.max())}. Write one label a line, from class 0 on.")
+        return
+    classes = answer.shape[-1] if answer.ndim > has_rows else 1
+    if classes != len(labels):
+        raise ContractError(f"{start} has {classes} classes. Write one label a line, in the output's order.")

@@ -1,0 +1,111 @@
+"""Probes how a graph treats the first axis: is its size baked in, and does each row's answer depend on that row alone?"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from agent.builder.blobs import Array, Arrays
+from agent.errors import InvalidInput, ModelFailure
+
+Run = Callable[[Arrays], Arrays]
+
+_DISTINCT_ROWS = 4
+_MAX_BATCH_BYTES = 256 * 2**20
+
+
+def close(got: Array, want: Array, relative: float = 1e-4) -> bool:
+    if got.shape != want.shape or want.dtype.kind != "f":
+        return np.array_equal(got, want)
+    scale = float(np.abs(want[np.isfinite(want)]).max(initial=0))
+    margin = max(relative, 4 * float(np.finfo(want.dtype).eps)) * scale + 1e-9
+    return bool(np.allclose(got, want, rtol=0, atol=margin, equal_nan=True))
+
+
+def row_count(inputs: Arrays) -> int | None:
+    """The size of the first axis, if the inputs agree on one. Scalars go with every row."""
+    counts = {len(array) for array in inputs.values() if array.ndim}
+    return counts.pop() if len(counts) == 1 else None
+
+
+def has_rows(outputs: Arrays | None, count: int) -> bool:
+    return outputs is not None and all(array.shape[:1] == (count,) for array in outputs.values())
+
+
+class Rows:
+    """Makes batches of any size out of a few different rows, and runs them."""
+
+    def __init__(self, run: Run, inputs: Arrays) -> None:
+        self._run = run
+        self._pool = _distinct_rows(inputs)
+        self._size = row_count(self._pool) or 1
+        self._answers: dict[tuple[int, ...], Arrays | None] = {}
+
+    def batch(self, picks: Iterable[int]) -> Arrays:
+        index = np.array(list(picks)) % self._size
+        return {name: array[index] if array.ndim else array for name, array in self._pool.items()}
+
+    def answer(self, picks: Iterable[int]) -> Arrays | None:
+        """None if the graph refuses the batch."""
+        key = tuple(picks)
+        if key not in self._answers:
+            self._answers[key] = None
+            with contextlib.suppress(InvalidInput, ModelFailure):
+                self._answers[key] = self._run(self.batch(key))
+        return self._answers[key]
+
+    def _runs(self, count: int) -> bool:
+        return self.answer(range(count)) is not None
+
+    def _conforms(self, count: int) -> bool:
+        return has_rows(self.answer(range(count)), count)
+
+    def baked_batch(self, candidates: Iterable[int]) -> int | None:
+        if all(map(self._conforms, (2, 3))):
+            return None
+        row_bytes = sum(array.nbytes for array in self._pool.values()) // self._size
+        for size in dict.fromkeys(candidates):
+            if size < 1 or size * row_bytes > _MAX_BATCH_BYTES or not self._runs(size):
+                continue
+            others = (size + 1, 2 * size + 2 * (size == 1))
+            if not any(map(self._runs, others)):
+                return size
+            # `reshape(x, [8, -1])` runs at other sizes too, but mixes their rows.
+            if size > 1 and not any(map(self._conforms, others)) and self.independent(size):
+                return size
+        return None
+
+    def independent(self, baked: int | None) -> bool:
+        """Whether a row gets the same answer wherever it stands and whatever stands beside it."""
+        count = baked or max(self._size, 3)
+        reference = self.answer(range(count))
+        if reference is None or not has_rows(reference, count) or (count > 1 and self._size < 2):
+            return False
+        trials: list[Sequence[int]] = [[*range(1, count), 0], [0] * count, [count - 1] * count]
+        trials += [] if baked else [[0], [1], [1, 0]]
+        for picks in trials:
+            answer = self.answer(picks)
+            if answer is None or not all(close(answer[name], want[list(picks)]) for name, want in reference.items()):
+                return False
+        return True
+
+
+def _distinct_rows(inputs: Arrays) -> Arrays:
+    """A few rows that differ from each other, made up from the first if the samples have too few."""
+    columns = {name: array for name, array in inputs.items() if array.ndim}
+    rows: list[Arrays] = []
+    given = ({name: a[i : i + 1] for name, a in columns.items()} for i in range(min(row_count(inputs) or 1, 64)))
+    varied = ({name: _varied(a[:1], step) for name, a in columns.items()} for step in (1, 2, 3))
+    for source in (given, varied):
+        for row in source:
+            if len(rows) < _DISTINCT_ROWS and not any(all(np.array_equal(row[n], old[n]) for n in row) for old in rows):
+                rows.append(row)
+    return {name: np.concatenate([row[name] for row in rows]) if name in columns else a for name, a in inputs.items()}
+
+
+def _varied(row: Array, step: int) -> Array:
+    # Only values that the row already has, or smaller ones, so that indices and ranges stay valid.
+    moved = np.roll(row, step)
+    return (
+        (moved * (1 - step / 5) + (0 if row.any() else step / 5)).astype(row.dtype) if row.dtype.kind == "f" else moved
+    )

@@ -1,0 +1,121 @@
+"""Takes the tensors out of a Keras file (.h5 or .keras), leaving a small skeleton, and puts them back."""
+
+import functools
+import io
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from agent.builder.materials import Weights
+from model_contracts.errors import ContractError
+
+_WEIGHTS, _CONFIG, _METADATA = "model.weights.h5", "config.json", "metadata.json"
+_OPTIMIZER_GROUPS = ("optimizer_weights", "optimizer", "metrics", "_compile_metrics")
+
+
+def is_keras_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    if h5py.is_hdf5(path):
+        return True
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\3\4"
+
+
+def is_other_hdf5(path: Path) -> bool:
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return not {"model_weights", "layer_names", "layer_names0", "vars", "layers"} & {*file, *file.attrs}
+    except OSError:
+        return False
+
+
+def split(path: Path, weights: Weights) -> tuple[bytes, list[str]]:
+    """Add the file's tensors to `weights`. Return the skeleton, and the names of the optimizer's tensors."""
+    if h5py.is_hdf5(path):
+        return _split_hdf5(h5py.File(path, "r", locking=False), weights)
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    if _WEIGHTS not in members or _CONFIG not in members:
+        raise ContractError(f"{path.name} is not a Keras model: it lacks {_WEIGHTS}. Save it with model.save().")
+    members[_WEIGHTS], dropped = _split_hdf5(h5py.File(io.BytesIO(members[_WEIGHTS]), "r"), weights)
+    members[_METADATA] = json.dumps({"keras_version": json.loads(members[_METADATA])["keras_version"]}).encode()
+    return _zipped(members), dropped
+
+
+def _split_hdf5(source: Any, weights: Weights) -> tuple[bytes, list[str]]:
+    buffer, dropped = io.BytesIO(), []
+
+    def copy(group: Any, target: Any | None) -> None:
+        for key, value in group.attrs.items() if target is not None else ():
+            if key != "training_config":
+                target.attrs[key] = value  # type: ignore[union-attr]
+        for name in sorted(group):
+            linked = not isinstance(group.get(name, getlink=True), h5py.HardLink)
+            if linked or (isinstance(item := group[name], h5py.Dataset) and (item.external or item.is_virtual)):
+                raise ContractError(f"The Keras file keeps {name!r} in another file. Save it again as one file.")
+            keep = target is not None and not (group.name == "/" and name in _OPTIMIZER_GROUPS)
+            if isinstance(item, h5py.Group):
+                copy(item, target.create_group(name) if keep and target is not None else None)
+            elif keep:
+                weights.add(item.name[1:], item.shape, functools.partial(_read, source, item.name))
+            else:
+                dropped.append(item.name[1:])
+
+    with h5py.File(buffer, "w") as skeleton:
+        copy(source, skeleton)
+    return buffer.getvalue(), dropped
+
+
+def _read(file: Any, name: str) -> Any:
+    dataset = file[name]
+    return np.asarray(dataset[()], object if dataset.dtype.kind == "O" else None)
+
+
+def _zipped(members: dict[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in sorted(members):
+            # A ZipInfo has a fixed date, so equal contents give equal bytes.
+            archive.writestr(zipfile.ZipInfo(name), members[name])
+    return buffer.getvalue()
+
+
+def join(skeleton: Path, weights: Weights, folder: Path) -> Path:
+    """Write the whole file, under the ending by which Keras knows its layout."""
+    if h5py.is_hdf5(skeleton):
+        with h5py.File(skeleton, "r", locking=False) as file:
+            old_layout = "model_weights" in file or any(key.startswith("layer_names") for key in file.attrs)
+        path, data = folder / ("model.h5" if old_layout else _WEIGHTS), _join_hdf5(skeleton.read_bytes(), weights)
+    else:
+        with zipfile.ZipFile(skeleton) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+        path, data = folder / "model.keras", _zipped({**members, _WEIGHTS: _join_hdf5(members[_WEIGHTS], weights)})
+    path.write_bytes(data)
+    return path
+
+
+def _join_hdf5(skeleton: bytes, weights: Weights) -> bytes:
+    buffer = io.BytesIO(skeleton)
+    with h5py.File(buffer, "r+") as file:
+        for name in weights.variables():
+            value = weights.read(name)
+            file.create_dataset(name, data=value, dtype=h5py.string_dtype() if value.dtype == object else None)
+    return buffer.getvalue()
+
+
+def describe(path: Path) -> tuple[bool, Any]:
+    """Whether Keras 3 wrote the file, and the model's configuration, which is None if it holds only weights."""
+    if not h5py.is_hdf5(path):
+        with zipfile.ZipFile(path) as archive:
+            version, config = json.loads(archive.read(_METADATA))["keras_version"], archive.read(_CONFIG)
+        return not version.startswith("2"), json.loads(config)
+    with h5py.File(path, "r", locking=False) as file:
+        # Only files in Keras 3's own layout carry no version.
+        version = file.attrs.get("keras_version", "3" if "vars" in file else "2")
+        config = file.attrs.get("model_config")
+    return (version.decode() if isinstance(version, bytes) else version) >= "3", config and json.loads(config)

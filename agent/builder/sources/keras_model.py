@@ -1,0 +1,159 @@
+"""A Keras 2 or 3 model, from a whole file or from its source plus weights."""
+
+import inspect
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+import tf_keras
+
+from agent.builder import graphs
+from agent.builder.code import entry
+from agent.builder.code.imports import Importer
+from agent.builder.code.running import model_code
+from agent.builder.faults import is_device_fault, summary
+from agent.builder.materials import Materials
+from agent.builder.network import Draft, dtype_name
+from agent.builder.sources import keras_config, keras_files
+from agent.builder.sources.ends import describe_inputs, match_names
+from agent.builder.sources.tf1 import declared_inputs
+from agent.builder.sources.tf2 import Traced
+from model_contracts.errors import ContractError
+from model_contracts.model_toml import require_ends
+from model_contracts.tensors import TensorSpec
+
+_UNKNOWN_OBJECT = re.compile(
+    r"(?:Unknown [\w ]+:|Could not locate \w+|Could not interpret [\w ]+ identifier:) '?([\w>.]*\w)"
+)
+
+
+def from_file(materials: Materials) -> Draft:
+    file = materials.config.graph.file or ""
+    keras3, config = keras_files.describe(materials.root / file)
+    if not config:
+        raise ContractError(
+            f"{file} holds weights but no model. Put the source that builds the model in the folder, and under "
+            f'[graph] write entry = "module:function" and weights = "{file}".'
+        )
+    keras_config.refuse_foreign_lambdas(config, file)
+    whole = keras_files.join(materials.root / file, materials.weights, materials.work)
+    library = keras if keras3 else tf_keras
+    with model_code(materials, "keras3" if keras3 else "keras2", keras3) as importer:
+        objects = _custom_objects(config, library, importer)
+        materials.stage("define")
+        model = _load(library, whole, objects, file)
+        return _trace(model, materials).draft()
+
+
+def _custom_objects(config: Any, library: Any, importer: Importer) -> dict[str, Any]:
+    # Lambda layers look their globals up among the custom objects.
+    their_import = importer.builtins["__import__"]
+    tensorflow = their_import("tensorflow")
+    objects = {"tf": tensorflow, "K": tensorflow.keras.backend, "np": their_import("numpy"), "keras": tensorflow.keras}
+    for name in sorted(keras_config.lambda_modules(config)):
+        if importer.root.joinpath(*name.split(".")).with_suffix(".py").is_file():
+            objects |= {key: value for key, value in vars(importer.load(name)).items() if not key.startswith("__")}
+    for saved, (module, name) in keras_config.custom_objects(config, library, importer.root).items():
+        objects[saved] = getattr(importer.load(module), name)
+    if library is keras:
+        # Keras 3 gives a Lambda the globals of one of its own modules, and no way to add to them.
+        shared = vars(sys.modules["keras.src.utils.python_utils"])
+        shared.update({**objects, "ops": keras.ops, **shared})
+    return objects
+
+
+def _load(library: Any, path: Path, objects: dict[str, Any], file: str) -> Any:
+    try:
+        # Unsafe mode allows Lambda layers. They are the model's own code, which the builder runs anyway.
+        return library.models.load_model(str(path), custom_objects=objects, compile=False, safe_mode=False)
+    except (ValueError, TypeError) as error:
+        if unknown := _UNKNOWN_OBJECT.findall(str(error)):
+            raise ContractError(
+                f"{file} needs the custom object {unknown[-1]!r}. "
+                "Put the .py file that defines it, under that name, in the model folder."
+            ) from error
+        raise
+
+
+def from_source(materials: Materials) -> Draft:
+    graph = materials.config.graph
+    name = entry.find_entry(graph, materials.root)
+    with model_code(materials, graph.dialect or "keras2", graph.dialect == "keras3") as importer:
+        module = entry.import_entry(importer, name)
+        materials.stage("define")
+        model, _ = entry.resolve(module, name, graph)
+        if not isinstance(model, keras.Model | tf_keras.Model):
+            keywords = {**graph.init, **graph.arguments} if inspect.isclass(model) else graph.arguments
+            model = entry.call(model, (), keywords, name, "graph.arguments")
+        if not isinstance(model, keras.Model | tf_keras.Model):
+            raise ContractError(
+                f"In a Keras dialect {name} must return the model, but it returns {type(model).__name__}."
+            )
+        if graph.weights and keras_files.is_keras_file(materials.root / graph.weights):
+            if not getattr(model, "inputs", None):
+                # A subclassed model makes its variables when it is first called.
+                _trace(model, materials)
+            _load_weights(model, graph.weights, materials)
+            return _trace(model, materials).draft()
+        traced = _trace(model, materials)
+        traced.restore(model, materials)
+        return traced.draft()
+
+
+def _load_weights(model: Any, file: str, materials: Materials) -> None:
+    materials.stage("restore")
+    whole = keras_files.join(materials.root / file, materials.weights, materials.work)
+    try:
+        model.load_weights(str(whole))
+    except Exception as error:
+        if is_device_fault(error):
+            raise
+        raise ContractError(
+            f"The weights in {file} do not fit the model: {summary(error)}. "
+            "Use the source, graph.arguments and graph.dialect that they were trained with."
+        ) from error
+
+
+def _trace(model: Any, materials: Materials) -> Traced:
+    config = materials.config
+    own = _own_inputs(model)
+    if own:
+        inputs, order = describe_inputs(own, config.inputs)
+    else:
+        require_ends(config, typed=True)
+        inputs = declared_inputs(materials)
+        order = [spec.name for spec in inputs]
+    layout = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
+
+    def forward(*feeds: Any) -> Any:
+        by_name = dict(zip((spec.name for spec in inputs), feeds, strict=True))
+        ordered = [by_name[name] for name in order]
+        if own and layout is not None:
+            return model(tf.nest.pack_sequence_as(layout, ordered), training=False)
+        return model(ordered[0] if len(ordered) == 1 else ordered, training=False)
+
+    return Traced(forward, inputs, lambda result: _pick(model, result, [each.name for each in config.outputs]))
+
+
+def _own_inputs(model: Any) -> list[TensorSpec]:
+    specs = []
+    for tensor in getattr(model, "inputs", None) or ():
+        name = tensor.name.partition(":")[0]
+        shape = graphs.sizes(tf.TensorShape(tensor.shape).as_proto())
+        specs.append(TensorSpec(name, dtype_name(tensor.dtype, f"Input {name!r}"), shape))
+    return specs
+
+
+def _pick(model: Any, result: Any, declared: Sequence[str]) -> dict[str, Any]:
+    if not isinstance(result, Mapping):
+        tensors = tf.nest.flatten(result)
+        names = getattr(model, "output_names", None) or ()
+        if len(set(names)) != len(tensors):
+            names = [f"output_{index}" for index in range(len(tensors))]
+        result = dict(zip(names, tensors, strict=True))
+    chosen = match_names(declared, list(result), "output")
+    return entry.pick_outputs([result[own] for own in chosen.values()], list(chosen))

@@ -1,0 +1,168 @@
+"""A graph that comes without source: a .meta file, a frozen graph or a SavedModel."""
+
+import posixpath
+from typing import Any
+
+import tensorflow as tf
+
+from agent.builder import graphs
+from agent.builder.blobs import Arrays
+from agent.builder.faults import listed
+from agent.builder.graphs import GraphDef, Node
+from agent.builder.materials import Materials
+from agent.builder.network import Draft, dtype_name, graph_tensor, load_graph
+from agent.builder.restore import restore
+from agent.builder.sources import graph_files
+from agent.builder.sources.ends import describe_inputs, match_names
+from agent.builder.sources.graph_files import MetaGraph
+from agent.builder.sources.objects import saved_names
+from agent.builder.sources.savers import saved_slots, saved_tables
+from agent.engines.plan import Route
+from model_contracts.config import Input
+from model_contracts.errors import ContractError, suggest
+from model_contracts.folder import SAVED_MODEL_FILES
+from model_contracts.model_toml import require_ends
+from model_contracts.tensors import DEFAULT_SIGNATURE, DTYPES, Signature, TensorSpec
+
+_INIT_SIGNATURE = "__saved_model_init_op"
+
+
+def draft(materials: Materials) -> Draft:
+    config = materials.config
+    path = graph_files.graph_path(materials.root, config.graph.file or "")
+    meta = graph_files.read_skeleton(path)
+    slots = saved_slots(meta.graph_def, meta.saver_def.restore_op_name)
+    setup = _setup(meta) if path.name in SAVED_MODEL_FILES else []
+    # A SavedModel's own set-up gives values to some variables that its checkpoint does not hold, such as asset paths.
+    set_up = graphs.ancestors(graphs.by_name(meta.graph_def), setup) - set(slots)
+
+    def restore_variables(variables: list[Node]) -> Arrays:
+        wanted = [node for node in variables if node.name not in set_up]
+        return restore(
+            wanted, {node: each[0] for node, each in slots.items()}, materials, saved_names(materials.weights)
+        )
+
+    result = Draft(meta.graph_def, [], {}, restore_variables, saved_tables(slots, materials), setup)
+    if path.name in SAVED_MODEL_FILES:
+        _add_assets(result, meta, path.parent.relative_to(materials.root).as_posix(), materials)
+    if path.name in SAVED_MODEL_FILES and not any(each.node for each in (*config.inputs, *config.outputs)):
+        _add_signatures(result, meta, materials)
+    else:
+        _cut_at_nodes(result, materials)
+    return result
+
+
+def _setup(meta: MetaGraph) -> list[str]:
+    if _INIT_SIGNATURE in meta.signature_def:
+        return [graphs.node_name(meta.signature_def[_INIT_SIGNATURE].outputs[_INIT_SIGNATURE].name)]
+    return [graphs.node_name(name) for each in meta.collection_def.values() for name in each.node_list.value]
+
+
+def _add_assets(result: Draft, meta: MetaGraph, folder: str, materials: Materials) -> None:
+    nodes = graphs.by_name(result.graph)
+    ends = [info.name for each in meta.signature_def.values() for info in each.outputs.values()]
+    used = graphs.ancestors(nodes, [*ends, *result.setup])
+    for node, filename in graph_files.asset_files(meta).items():
+        file = posixpath.normpath(posixpath.join(folder, "assets", posixpath.basename(filename)))
+        if node in used:
+            if not (materials.root / file).is_file():
+                raise ContractError(f"The SavedModel needs its asset {file}, which is absent. Copy the whole folder.")
+            graphs.make_constant(nodes[node], file, tf.string)
+            result.assets[node] = file
+
+
+def _add_signatures(result: Draft, meta: MetaGraph, materials: Materials) -> None:
+    names = sorted(
+        (name for name in meta.signature_def if not name.startswith("__")), key=lambda n: (n != DEFAULT_SIGNATURE, n)
+    )
+    for name in names:
+        saved = meta.signature_def[name]
+        ends = [*saved.inputs.values(), *saved.outputs.values()]
+        if not all(info.name and tf.as_dtype(info.dtype).name in DTYPES for info in ends):
+            materials.warnings.append(f"Signature {name!r} is left out: only dense tensors of plain types are served.")
+            continue
+        signature, route = _signature(name, saved, materials, default=not result.signatures)
+        result.signatures.append(signature)
+        result.routes[name] = route
+    if not result.signatures:
+        raise ContractError(
+            "The SavedModel has no signature that can be served. Save it with `signatures=`, "
+            "or give each input and output a `node` in model.toml."
+        )
+
+
+def _signature(name: str, saved: Any, materials: Materials, default: bool) -> tuple[Signature, Route]:
+    """model.toml speaks of the default signature. The others stay as they were saved."""
+    config = materials.config
+    own = [_spec(key, saved.inputs[key]) for key in sorted(saved.inputs)]
+    inputs, order = describe_inputs(own, config.inputs if default else (), ordered=False)
+    declared = [each.name for each in config.outputs] if default else []
+    outputs = match_names(declared, sorted(saved.outputs), "output", ordered=False)
+    route = Route(
+        {given: graphs.tensor_name(saved.inputs[spec.name].name) for given, spec in zip(order, own, strict=True)},
+        {given: graphs.tensor_name(saved.outputs[key].name) for given, key in outputs.items()},
+    )
+    specs = tuple(_spec(given, saved.outputs[key]) for given, key in outputs.items())
+    return Signature(name, tuple(inputs), specs, saved.method_name or None), route
+
+
+def _spec(name: str, info: Any) -> TensorSpec:
+    shape = graphs.sizes(info.tensor_shape) if info.HasField("tensor_shape") else None
+    return TensorSpec(name, tf.as_dtype(info.dtype).name, shape)
+
+
+def _cut_at_nodes(result: Draft, materials: Materials) -> None:
+    config, graph = materials.config, result.graph
+    require_ends(config, typed=False)
+    inputs = {}
+    for each in config.inputs:
+        tensor = _find(graph, each.node or each.name, f"inputs.{each.name}")
+        own = own_spec(graph, tensor)
+        if tensor in inputs:
+            raise ContractError(f"Two inputs name the node {tensor!r}. Give each its own.")
+        inputs[tensor] = _input(each, own)
+        result.batch_hints += own.shape[:1] if own.shape else ()
+    outputs = {each.name: _find(graph, each.node or each.name, f"outputs.{each.name}") for each in config.outputs}
+    replaced = graphs.cut(graph, inputs)
+    outputs = {name: replaced.get(tensor, tensor) for name, tensor in outputs.items()}
+    reached = graphs.ancestors(graphs.by_name(graph), outputs.values())
+    if all(graphs.node_name(tensor) not in reached for tensor in replaced.values()):
+        raise ContractError(f"The outputs do not depend on {listed(inputs)}. Check each `node` in model.toml.")
+    result.signatures = [Signature(DEFAULT_SIGNATURE, tuple(inputs.values()), tuple(map(TensorSpec, outputs)))]
+    result.routes = {DEFAULT_SIGNATURE: Route({spec.name: replaced[old] for old, spec in inputs.items()}, outputs)}
+
+
+def _find(graph: GraphDef, name: str, key: str) -> str:
+    known = [node.name for node in graph.node]
+    if graphs.node_name(name) not in known:
+        ending = [each for each in known if each.endswith(f"/{graphs.node_name(name)}")]
+        advice = f"Did you mean {ending[0]!r}?" if ending else suggest(name, known)
+        if not advice.startswith("Did"):
+            advice = "`fieldmodel scaffold` lists the likely ones."
+        raise ContractError(f"{key}: the graph has no node {name!r}. {advice}")
+    return graphs.tensor_name(name)
+
+
+def own_spec(graph: GraphDef, tensor: str) -> TensorSpec:
+    """What the trainer's graph had in this place, as far as that can be known."""
+    node, index = graphs.by_name(graph)[graphs.node_name(tensor)], int(tensor.rpartition(":")[2])
+    recorded = node.attr["_output_shapes"].list.shape if "_output_shapes" in node.attr else []
+    shape = graphs.sizes(recorded[index]) if index < len(recorded) else None
+    try:
+        found = graph_tensor(load_graph(graphs.prune(graph, [tensor])), tensor)
+    except ContractError:
+        # The training input may use operations that are gone. It is cut off, so model.toml can speak for it.
+        return TensorSpec(tensor, None, shape)
+    inferred = graphs.sizes(found.shape.as_proto())
+    return TensorSpec(tensor, dtype_name(found.dtype, f"The node {tensor!r}"), inferred if shape is None else shape)
+
+
+def _input(declared: Input, own: TensorSpec) -> TensorSpec:
+    dtype = declared.dtype or own.dtype
+    if dtype is None:
+        raise ContractError(f'inputs.{declared.name} needs a dtype in model.toml, such as dtype = "float32".')
+    if own.dtype not in (None, dtype):
+        raise ContractError(
+            f"inputs.{declared.name} is {dtype} in model.toml, but its node is {own.dtype}. Correct it."
+        )
+    return TensorSpec(declared.name, dtype, own.shape if declared.shape is None else declared.shape, declared.image)

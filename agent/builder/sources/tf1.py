@@ -1,0 +1,78 @@
+"""A TF1 definition: called on fresh placeholders, and restored by variable name."""
+
+import contextlib
+from collections import Counter
+from typing import Any
+
+import tensorflow as tf
+
+from agent.builder import graphs
+from agent.builder.code import compat, entry
+from agent.builder.code.running import model_code
+from agent.builder.materials import Materials
+from agent.builder.network import Draft
+from agent.builder.restore import Slot, restore
+from agent.builder.sources.objects import saved_names
+from agent.builder.sources.savers import tables_by_name
+from agent.engines.plan import Route
+from model_contracts.errors import ContractError
+from model_contracts.model_toml import require_ends
+from model_contracts.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
+
+v1 = tf.compat.v1
+
+
+def declared_inputs(materials: Materials) -> list[TensorSpec]:
+    return [TensorSpec(each.name, each.dtype, each.shape, each.image) for each in materials.config.inputs]
+
+
+def draft(materials: Materials) -> Draft:
+    name = entry.find_entry(materials.config.graph, materials.root)
+    require_ends(materials.config, typed=True)
+    inputs = declared_inputs(materials)
+    with compat.tf1_graph() as graph:
+        try:
+            return _define(graph, name, inputs, materials)
+        except ContractError as error:
+            first_error, batch = error, _reshaped_batch(graph)
+            if batch is None:
+                raise
+    # `reshape(x, [BATCH, -1])` leaves the next layer without a width unless the input has that batch size too.
+    fixed = [graphs.with_batch(spec, batch) for spec in inputs]
+    with contextlib.suppress(ContractError), compat.tf1_graph() as graph:
+        return _define(graph, name, fixed, materials)
+    raise first_error
+
+
+def _reshaped_batch(graph: Any) -> int | None:
+    shapes = [op.outputs[0].shape for op in graph.get_operations() if op.type == "Reshape"]
+    firsts = [dims[0] for dims in (shape.as_list() for shape in shapes if shape.rank) if dims[0] and None in dims]
+    return Counter(firsts).most_common(1)[0][0] if firsts else None
+
+
+def _define(graph: Any, name: str, inputs: list[TensorSpec], materials: Materials) -> Draft:
+    settings = materials.config.graph
+    with model_code(materials, "tf1") as importer:
+        module = entry.import_entry(importer, name)
+        materials.stage("define")
+        feeds = [v1.placeholder(spec.dtype, graphs.shape_of(spec), f"{graphs.OURS}/input") for spec in inputs]
+        with v1.variable_scope(settings.scope) if settings.scope else contextlib.nullcontext():
+            function, _ = entry.resolve(module, name, settings)
+            result = entry.call(function, feeds, settings.arguments, name, "graph.arguments")
+        outputs = entry.pick_outputs(result, [each.name for each in materials.config.outputs])
+    if any(tensor.graph is not graph for tensor in outputs.values()):
+        raise ContractError(f"{name} builds the network in a graph of its own. Have it use the default graph.")
+    route = Route(
+        {spec.name: feed.name for spec, feed in zip(inputs, feeds, strict=True)},
+        {output: tensor.name for output, tensor in outputs.items()},
+    )
+    parts = [(each.op.name, each._save_slice_info) for each in v1.global_variables() if each._save_slice_info]
+    slots = {node: Slot.parse(part.full_name, part.spec) for node, part in parts}
+    graph_def = graph.as_graph_def()
+    return Draft(
+        graph_def,
+        [Signature(DEFAULT_SIGNATURE, tuple(inputs), tuple(map(TensorSpec, outputs)))],
+        {DEFAULT_SIGNATURE: route},
+        lambda variables: restore(variables, slots, materials, saved_names(materials.weights)),
+        tables_by_name(graph_def, materials),
+    )

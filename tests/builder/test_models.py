@@ -1,0 +1,72 @@
+"""Model folders as training teams handed them over, unedited."""
+
+import numpy as np
+import pytest
+
+from tests.builder.rig import MODELS, PUBLIC
+
+needs_public = pytest.mark.skipif(not PUBLIC.is_dir(), reason="other people's models are not here")
+
+
+@pytest.fixture(scope="module")
+def digits(rig):
+    return rig.pack(MODELS / "digits")
+
+
+@pytest.mark.parametrize("engine", ["litert", "tensorflow"])
+def test_digits_is_served_by_both_engines(rig, digits, engine):
+    rig.assert_serves(digits, engine, MODELS / "digits")
+
+
+def test_digits_ships_only_what_it_reads(digits):
+    assert digits.files == ["CONSTANTS.py", "blocks.py", "digits_model.py", "labels.txt"]
+    names = tuple(tensor.name for tensor in digits.contents.weights)
+    assert len(names) == 8
+    assert digits.build.variables_used == names
+    assert "head/kernel/Adam" in digits.done.ignored_variables
+    assert digits.done.ignored_files == ("checkpoint", "digits_1e-3_adam.model.meta")
+    assert {path.name for path in (digits.out / "blobs").iterdir()} == {b.sha256 for b in digits.contents.blobs()}
+
+
+def test_digits_is_described(digits):
+    (signature,) = digits.build.signatures
+    assert (signature.inputs[0].shape, signature.inputs[0].image.range) == ((-1, 32, 32, 3), (0, 1))
+    assert (signature.outputs[0].dtype, signature.outputs[0].shape) == ("float32", (-1, 10))
+    assert digits.contents.signatures == (signature,)
+    assert len(digits.build.labels["scores"]) == 10
+    first, *others = digits.build.cases
+    assert (first.label, first.samples.truth.shape) == ("the samples", (200,))
+    assert {case.samples.inputs[0].shape[0] for case in others} == {200, 1, 2, 3}
+    assert digits.findings.rows_independent
+    assert digits.stages[-2:] == ["export", "convert"]
+
+
+@pytest.mark.parametrize("name", ["digits_meta", "segment_slim", "motion_lstm", "tiles_keras", "sensor_tf2"])
+def test_model_is_served_by_litert(rig, name):
+    packed = rig.pack(MODELS / name)
+    rig.assert_serves(packed, "litert", MODELS / name)
+    assert packed.findings.rows_independent
+    assert not [tensor.name for tensor in packed.contents.weights if "Adam" in tensor.name]
+
+
+def test_batch_statistics_are_never_split_and_go_to_tensorflow(rig):
+    packed = rig.pack(MODELS / "fusion_batchstats")
+    rig.assert_serves(packed, "tensorflow", MODELS / "fusion_batchstats")
+    assert packed.findings.repeatable
+    assert not packed.findings.rows_independent
+    assert "updates variables" in packed.litert_problem
+
+
+@needs_public
+@pytest.mark.parametrize("name", ["emotion", "upscale"])
+def test_public_model(rig, name):
+    rig.assert_serves(rig.pack(PUBLIC / name), "litert", PUBLIC / name)
+
+
+@needs_public
+@pytest.mark.parametrize(("name", "offset", "signatures"), [("half_plus_two", 2, 5), ("half_plus_three", 3, 2)])
+def test_tensorflow_serving_model(rig, name, offset, signatures):
+    packed = rig.pack(PUBLIC / "tfserving" / name)
+    assert (packed.contents.config.name, len(packed.build.signatures)) == (name, signatures)
+    got = rig.answers(packed, "tensorflow", {"x": np.float32([1, 2, 5])})
+    assert got["y"].tolist() == [0.5 + offset, 1 + offset, 2.5 + offset]
