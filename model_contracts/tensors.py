@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     Array = NDArray[Any]
+    _Held = bytes | bytearray | memoryview
+else:
+    # msgspec decodes no union of byte types.
+    _Held = memoryview
 
 Buffer = bytes | bytearray | memoryview
 
@@ -47,6 +51,8 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
     image: ImageSpec | None = None
+    # Its tensor's name in a SavedModel. It is only shown.
+    node: str | None = None
 
     def fits(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
@@ -72,7 +78,7 @@ class Tensor(msgspec.Struct, frozen=True, gc=False):
 
     dtype: str
     shape: tuple[int, ...]
-    data: Buffer
+    data: _Held
 
     @classmethod
     def from_array(cls, array: Array) -> Tensor:

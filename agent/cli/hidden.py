@@ -20,6 +20,10 @@ def run_child(subcommand: str, descriptor: str, sandbox: str, orders: str) -> No
         from agent.worker.main import main as serve
 
         serve(msgspec.json.decode(orders, type=WorkerOrders), channel)
+    elif subcommand == "_converter":
+        from agent.frontends import converter
+
+        converter.main(msgspec.json.decode(orders, type=converter.Orders), channel)
     else:
         from agent.builder.main import main as build
         from agent.wire.jobs import Job

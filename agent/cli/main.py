@@ -4,7 +4,7 @@ import sys
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["_builder"], ["_worker"]):
+    if sys.argv[1:2] in (["_builder"], ["_worker"], ["_converter"]):
         from agent.cli.hidden import run_child
 
         run_child(*sys.argv[1:])

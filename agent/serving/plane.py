@@ -1,10 +1,12 @@
 """The one data plane. Every front end is a thin adapter over it."""
 
 import asyncio
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from agent.errors import DeadlineExceeded, InvalidInput, NotFound, Unavailable
+from agent.errors import DeadlineExceeded, FieldmodelError, InvalidInput, NotFound, Unavailable
 from agent.serving.inputs import check_inputs, find_signature
 from agent.serving.version import Outputs, Retired, ServedVersion
 from agent.wire.frames import Tensors
@@ -44,6 +46,8 @@ class Slot:
 class DataPlane:
     def __init__(self) -> None:
         self.slots: dict[str, Slot] = {}
+        # Told the model, the outcome's code and the seconds of each prediction.
+        self.observe: Callable[[str, str, float], None] = lambda *_: None
 
     async def lease(self, model: str, version: int | None = None) -> ServedVersion:
         """The live version. It answers what it is asked before a swap, so use it without waiting in between."""
@@ -66,6 +70,19 @@ class DataPlane:
         version: int | None = None,
         signature: str | None = None,
         timeout: float | None = None,
+    ) -> Answer:
+        started, code = time.perf_counter(), "abandoned"
+        try:
+            answer, code = await self._predict(model, tensors, version, signature, timeout), "ok"
+            return answer
+        except FieldmodelError as error:
+            code = error.code
+            raise
+        finally:
+            self.observe(model, code, time.perf_counter() - started)
+
+    async def _predict(
+        self, model: str, tensors: Tensors, version: int | None, signature: str | None, timeout: float | None
     ) -> Answer:
         timeout = DEFAULT_TIMEOUT if timeout is None else timeout
         if not timeout > 0:

@@ -13,6 +13,7 @@ from typing import Any
 from agent.errors import UsageError
 from agent.settings import paths
 from agent.settings.access import Access
+from agent.settings.address import Address
 from model_contracts.channel import DEFAULT_CHANNEL
 from model_contracts.config import NAME, NAME_RULE
 from model_contracts.errors import ContractError, suggest
@@ -71,6 +72,7 @@ SIZE = Kind("SIZE", "a number of bytes, such as 500k or 2GiB", _size)
 SWITCH = Kind("", "true or false", _switch)
 LABEL = Kind("NAME", NAME_RULE, _name)
 LABELS = Kind("NAME", NAME_RULE, _name, ",")
+ADDRESS = Kind("HOST:PORT", "HOST:PORT or unix:PATH", Address.parse)
 CRONS = Kind("CRON", "crontab times", str, ";")
 
 
@@ -95,6 +97,13 @@ class Settings:
     model: Path | None = _setting(PATH, None, "Serve this model folder instead, unsigned, and reload it on a change.")
     state: Path = _setting(PATH, paths.default_state, "The daemon's own folder.", "/var/lib/fieldmodel for root")
     socket: Path = _setting(PATH, paths.own_socket, "Where to listen.", "/run/fieldmodel/fieldmodel.sock for root")
+    http: Address | None = _setting(ADDRESS, None, "Also serve REST, health and metrics here, or at unix:PATH.", "off")
+    grpc: Address | None = _setting(ADDRESS, None, "Also serve gRPC here, or at unix:PATH.", "off")
+    allow_remote: bool = _setting(SWITCH, False, "Let http and grpc listen beyond loopback, with no authentication.")
+    allow_host: tuple[str, ...] = _setting(LABELS, (), "A name by which HTTP clients know this device. Repeatable.")
+    version_label: tuple[str, ...] = _setting(
+        LABELS, ("live", "stable"), "A TensorFlow Serving label for the live version. Repeatable.", "live, stable"
+    )
     channel: str = _setting(LABEL, DEFAULT_CHANNEL, "The channel to follow.")
     follow: tuple[str, ...] = _setting(LABELS, (), "Follow only this model. Repeat it for more.", "every model")
     poll: float | None = _setting(INTERVAL, None, "Time between polls, give or take 20%.", "60, or 1 with model")
@@ -150,6 +159,12 @@ def load(flags: Mapping[str, Any], config: Path | None) -> Settings:
         raise UsageError("Give either --store STORE with --root FILE, or --model MODEL_DIR.")
     if settings.store and not settings.root:
         raise UsageError("--store needs --root FILE: the root.json that `fieldmodel store init` wrote beside the keys.")
+    for name, address in (("http", settings.http), ("grpc", settings.grpc)):
+        if address and not address.is_local and not settings.allow_remote:
+            raise UsageError(
+                f"--{name} {address} can be reached from other machines, and callers are not authenticated. "
+                "Use 127.0.0.1 or unix:PATH, or add --allow-remote."
+            )
     return settings
 
 

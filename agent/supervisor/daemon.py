@@ -7,6 +7,7 @@ from typing import Any
 
 from agent.depot.folder import Depot
 from agent.errors import FieldmodelError, NotFound
+from agent.frontends.listeners import Listeners
 from agent.frontends.native import NativeServer
 from agent.host import confinement, sockets
 from agent.rollout.installer import Installer, build_limits
@@ -57,6 +58,7 @@ class Daemon:
         self._installer = Installer(settings, self._depot, self._source)
         self._installer.wanted = self._wanted
         self._plane = DataPlane()
+        self._listeners = Listeners(settings, self._plane, self.status, self._depot.scratch)
         self._keepers: dict[str, Keeper] = {}
         self._poller = Poller(self._poll, settings.poll_seconds, self._lacks_a_model)
 
@@ -70,6 +72,7 @@ class Daemon:
             self._follow(name)
         self._hand_out_offers()
         server = NativeServer(self._plane, self.status, self._control, settings.max_request)
+        await self._listeners.start()
         await server.start(listener)
         log.info("Listening at %s", settings.socket)
         for warning in status.of_confinement(settings.confinement)[1]:
@@ -81,7 +84,7 @@ class Daemon:
         log.info("Stopping")
         self._poller.stop()
         settings.socket.unlink(missing_ok=True)
-        await server.stop(_DRAIN_SECONDS)
+        await asyncio.gather(server.stop(_DRAIN_SECONDS), self._listeners.stop(_DRAIN_SECONDS))
         await asyncio.gather(*(keeper.stop(1) for keeper in self._keepers.values()))
         await self._ledger.flush()
 
@@ -96,6 +99,7 @@ class Daemon:
             "models": {name: status.of_model(keeper) for name, keeper in sorted(self._keepers.items())},
             "store": store,
             "device_id": self._settings.device_id,
+            "listeners": {name: str(address) for name, address in self._listeners.addresses.items()},
             "confinement": extent,
             "warnings": warnings,
         }

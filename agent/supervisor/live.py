@@ -33,6 +33,8 @@ class Live:
         self._ledger, self._installer, self._settings = ledger, installer, settings
         self._probation: asyncio.Task[None] | None = None
         self._probation_ends = 0.0
+        # Since the daemon started.
+        self.rejections = self.rollbacks = self._last_version = 0
         self._chores: set[asyncio.Task[None]] = set()
 
     @property
@@ -58,6 +60,8 @@ class Live:
             self._chore(old.drain(DEFAULT_TIMEOUT))
         self.installed = installed
         self.slot.set(served)
+        self.rollbacks += served.version < self._last_version
+        self._last_version = served.version
         if left := min(installed.probation_left, self._settings.probation):
             self._probation_ends = time.monotonic() + left
             self._probation = asyncio.create_task(self._serve_probation(served, installed.offer))
@@ -80,6 +84,7 @@ class Live:
         """If it is the live one and an earlier one is at hand, it gives no more answers."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
         self._ledger.note(self.name, lambda record: lifecycle.rejected(record, offer, reason, now))
+        self.rejections += 1
         log.error("%s version %d is rejected. %s", self.name, offer.version, reason)
         if offer == self.offer and self.record.previous() and (old := self._detach()):
             old.retire()

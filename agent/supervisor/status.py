@@ -24,6 +24,8 @@ def of_model(keeper: Keeper) -> dict[str, Any]:
         "worker_pid": served.pid if served else None,
         "worker_restarts": served.restarts if served else 0,
         "queued": served.queued if served else 0,
+        "rejections": live.rejections,
+        "rollbacks": live.rollbacks,
         "update": _update(keeper),
         "rejected": [{"version": r.offer.version, "reason": r.reason, "at": r.at} for r in record.rejected],
     }

@@ -1,0 +1,132 @@
+"""What the adapters of the borrowed protocols share: the data plane, in the terms that those protocols use."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from agent.errors import Busy, DeadlineExceeded, FieldmodelError, InvalidInput, NotFound
+from agent.frontends.converter import Converter
+from agent.serving.inputs import find_signature
+from agent.serving.plane import DEFAULT_TIMEOUT, Answer, DataPlane
+from agent.serving.version import ServedVersion
+from agent.wire.frames import Tensors
+from model_contracts.errors import suggest
+from model_contracts.tensors import DEFAULT_SIGNATURE, Signature
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 512
+MAX_TENSORS = 1024
+# A request this small is taken even when large ones have used up the budget.
+_SMALL = 1 << 20
+
+
+class Target(NamedTuple):
+    """What a request asks for."""
+
+    model: str
+    version: int | None = None
+    label: str | None = None
+    timeout: float | None = None
+
+
+def parse_version(text: str | None) -> int | None:
+    if text and not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise InvalidInput(f"A version is a whole number, not {text[:40]!r}.")
+    return int(text) if text else None
+
+
+def signature_named(signatures: Sequence[Signature], name: str | None) -> Signature:
+    try:
+        return find_signature(signatures, name)
+    except NotFound as error:
+        if name == DEFAULT_SIGNATURE:
+            return signatures[0]
+        raise InvalidInput(str(error)) from None
+
+
+def check_outputs(signature: Signature, wanted: Collection[str]) -> None:
+    known = [spec.name for spec in signature.outputs]
+    if len(wanted) > len(known) or len(set(wanted)) < len(wanted):
+        raise InvalidInput(f"Ask for each output at most once. The model gives: {', '.join(known)}.")
+    for name in wanted:
+        if name not in known:
+            raise InvalidInput(f"The model has no output {name[:100]!r}. {suggest(name[:100], known)}")
+
+
+class Gateway:
+    def __init__(self, plane: DataPlane, converter: Converter, labels: Collection[str], max_request: int) -> None:
+        self.plane, self.converter, self.max_request = plane, converter, max_request
+        self.convert = converter.run
+        # By front end and error code.
+        self.errors: Counter[tuple[str, str]] = Counter()
+        self._labels = labels
+        self._held = 0
+
+    async def find(self, target: Target) -> ServedVersion:
+        if target.label is not None and target.label not in self._labels:
+            raise InvalidInput(
+                f"There is no version label {target.label[:100]!r}. The live version goes by "
+                f"{', '.join(self._labels)}; the version_label setting names others."
+            )
+        try:
+            async with asyncio.timeout(min(target.timeout or DEFAULT_TIMEOUT, DEFAULT_TIMEOUT)):
+                return await self.plane.lease(target.model, target.version)
+        except TimeoutError:
+            raise DeadlineExceeded(f"{target.model!r} is still starting.") from None
+
+    async def predict(self, target: Target, signature: Signature, tensors: Tensors) -> Answer:
+        with self.budget() as share:
+            # A small message can stand for large tensors.
+            share.add(sum(len(tensor.data) for tensor in tensors.values()))
+            return await self.plane.predict(
+                target.model, tensors, version=target.version, signature=signature.name, timeout=target.timeout
+            )
+
+    def live_version(self, model: str) -> int | None:
+        slot = self.plane.slots.get(model)
+        return slot.live.version if slot and slot.live else None
+
+    def is_ready(self, model: str, version: int | None = None) -> bool:
+        live = self.live_version(model)
+        return live is not None and version in (None, live)
+
+    def all_are_ready(self) -> bool:
+        return bool(self.plane.slots) and all(map(self.is_ready, self.plane.slots))
+
+    @contextmanager
+    def budget(self) -> Iterator["Share"]:
+        """Bounds the memory that all requests together hold."""
+        share = Share(self)
+        try:
+            yield share
+        finally:
+            self._held -= share.size
+
+    def hold(self, size: int) -> bool:
+        """False if that is more than there is room for."""
+        self._held += size
+        return self._held <= 4 * self.max_request + _SMALL
+
+    def explain(self, frontend: str, error: Exception) -> FieldmodelError:
+        """Count a failed request, and give the error that its caller should see."""
+        if not isinstance(error, FieldmodelError):
+            log.error("A request over %s failed", frontend, exc_info=error)
+            error = FieldmodelError(f"The daemon failed: {error!r}. Its log has the details.")
+        self.errors[frontend, error.code] += 1
+        return error
+
+
+class Share:
+    """One request's part of the budget."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway, self.size = gateway, 0
+
+    def add(self, size: int) -> None:
+        self.size += size
+        if not self._gateway.hold(size) and self.size > _SMALL:
+            raise Busy("The daemon holds as many large requests as it may. Try again shortly.")

@@ -1,0 +1,135 @@
+"""What the protocol's REST and gRPC forms have in common."""
+
+import heapq
+import math
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any, NamedTuple
+
+from agent.errors import InvalidInput
+from agent.frontends import values
+from agent.frontends.gateway import Gateway, Target, check_outputs, parse_version, signature_named
+from agent.serving.plane import Answer
+from model_contracts.tensors import FREE, MAX_RANK, STRING, Tensor, TensorSpec, pack_strings
+
+# In the order of Triton's DataType, which counts from 1.
+DATATYPES = {
+    "bool": "BOOL", "uint8": "UINT8", "uint16": "UINT16", "uint32": "UINT32", "uint64": "UINT64", "int8": "INT8",
+    "int16": "INT16", "int32": "INT32", "int64": "INT64", "float16": "FP16", "float32": "FP32", "float64": "FP64",
+    STRING: "BYTES",
+}  # fmt: skip
+_DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+_PLATFORM = "fieldmodel"
+
+Parameters = dict[str, Any]
+
+
+class Question(NamedTuple):
+    tensors: dict[str, Tensor]
+    # The outputs that are asked for. None of them means all.
+    outputs: list[tuple[str, Parameters]]
+    parameters: Parameters
+    id: str
+
+
+def check_input(name: str, datatype: str, shape: Any, parameters: Mapping[str, Any], seen: Mapping[str, Any]) -> str:
+    """Returns our name for its type."""
+    _refuse_shared_memory(parameters)
+    if name in seen:
+        raise InvalidInput(f"Input {name[:100]!r} is given twice.")
+    if datatype not in _DTYPES:
+        raise InvalidInput(f"Input {name[:100]!r} has datatype {datatype[:40]!r}. Use one of: {', '.join(_DTYPES)}.")
+    if len(shape) > MAX_RANK or not all(0 <= size < 1 << 48 for size in shape):
+        raise InvalidInput(f"The shape of input {name[:100]!r} must be at most {MAX_RANK} sizes, none negative.")
+    return _DTYPES[datatype]
+
+
+def check_count(name: str, shape: tuple[int, ...], count: int) -> None:
+    if count != math.prod(shape):
+        raise InvalidInput(f"Input {name[:100]!r} has {count} values, which do not make the shape {list(shape)}.")
+
+
+def _refuse_shared_memory(parameters: Mapping[str, Any]) -> None:
+    if "shared_memory_region" in parameters:
+        raise InvalidInput("Triton's shared memory is not supported. Send the tensor's bytes in the request.")
+
+
+def parameter(parameters: Mapping[str, Any], name: str, default: Any) -> Any:
+    if type(value := parameters.get(name, default)) is not type(default) or (type(value) is int and value < 0):
+        kind = {bool: "true or false", int: "a whole number, 0 or more", str: "a string"}[type(default)]
+        raise InvalidInput(f"The parameter {name!r} must be {kind}.")
+    return value
+
+
+async def infer(gateway: Gateway, target: Target, question: Question) -> Answer:
+    if microseconds := parameter(question.parameters, "timeout", 0):
+        target = target._replace(timeout=min(min(microseconds, 1 << 62) / 1e6, target.timeout or math.inf))
+    build = (await gateway.find(target)).build
+    signature = signature_named(build.signatures, parameter(question.parameters, "signature", ""))
+    check_outputs(signature, [name for name, _ in question.outputs])
+    for _, parameters in question.outputs:
+        _refuse_shared_memory(parameters)
+    tensors = dict(question.tensors)
+    for spec in signature.inputs:
+        # Triton has no tensors of one axis, so its clients send a batch of files as [n, 1].
+        files = tensors.get(spec.name)
+        if files and files.dtype == STRING and files.shape[1:] == (1,) and (spec.image or spec.shape == (FREE,)):
+            tensors[spec.name] = Tensor(STRING, files.shape[:1], files.data)
+    version, outputs = await gateway.predict(target, signature, tensors)
+    chosen = {}
+    for name, parameters in question.outputs:
+        chosen[name] = tensor = outputs[name]
+        if count := parameter(parameters, "classification", 0):
+            labels = build.labels.get(name, [])
+            chosen[name] = await gateway.convert(values.effort_of([tensor]), classify, tensor, count, labels)
+    return Answer(version, chosen or outputs)
+
+
+def classify(tensor: Tensor, count: int, labels: list[str]) -> Tensor:
+    """Triton's classification extension: the best of each row, as "score:index:label"."""
+    if tensor.dtype == STRING or not tensor.shape:
+        raise InvalidInput("Only an output of scores can be asked for as a classification.")
+    rows, width = tensor.shape[:-1], tensor.shape[-1]
+    best = [
+        f"{score:f}:{index}" + (f":{labels[index]}" if index < len(labels) else "")
+        for row in values.nest(values.unpack(tensor.dtype, tensor.data), (math.prod(rows), width))
+        for index, score in heapq.nlargest(count, enumerate(row), key=lambda pair: pair[1])
+    ]
+    return Tensor(STRING, (*rows, min(count, width)), pack_strings(best))
+
+
+def server_metadata() -> dict[str, Any]:
+    extensions = ["binary_tensor_data", "classification", "model_configuration", "parameters"]
+    return {"name": "fieldmodel", "version": metadata.version("fieldmodel"), "extensions": extensions}
+
+
+async def model_metadata(gateway: Gateway, model: str, version: str | None) -> dict[str, Any]:
+    live = await gateway.find(Target(model, parse_version(version)))
+    signature = live.build.signatures[0]
+    inputs, outputs = ([_describe(spec) for spec in specs] for specs in (signature.inputs, signature.outputs))
+    return {"name": model, "versions": [str(live.version)], "platform": _PLATFORM, "inputs": inputs, "outputs": outputs}
+
+
+def _describe(spec: TensorSpec) -> dict[str, Any]:
+    shape = [FREE] if spec.shape is None else list(spec.shape)
+    return {"name": spec.name, "datatype": DATATYPES[spec.dtype or "float32"], "shape": shape}
+
+
+async def model_config(gateway: Gateway, model: str, version: str | None, *, numbered: bool) -> dict[str, Any]:
+    """With no `max_batch_size`, the dims include the batch axis. gRPC has types `numbered`, and JSON named."""
+
+    def describe(about: dict[str, Any]) -> dict[str, Any]:
+        number, name = list(_DTYPES).index(about["datatype"]) + 1, about["datatype"].replace("BYTES", "STRING")
+        return {"name": about["name"], "data_type": number if numbered else f"TYPE_{name}", "dims": about["shape"]}
+
+    about = await model_metadata(gateway, model, version)
+    tensors = {"input": list(map(describe, about["inputs"])), "output": list(map(describe, about["outputs"]))}
+    return {"name": model, "platform": _PLATFORM, "max_batch_size": 0} | tensors
+
+
+def index(gateway: Gateway) -> list[dict[str, Any]]:
+    versions = {name: gateway.live_version(name) for name in sorted(gateway.plane.slots)}
+    return [
+        {"name": name, "version": str(version or ""), "state": "READY" if version else "UNAVAILABLE"}
+        for name, version in versions.items()
+    ]

@@ -1,0 +1,99 @@
+"""Opens the HTTP and gRPC listeners that the settings ask for. Each imports its library only then."""
+
+import importlib
+import logging
+import socket
+from asyncio import gather
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from agent.errors import FieldmodelError
+from agent.frontends.converter import Converter
+from agent.frontends.gateway import Gateway
+from agent.host import sockets
+from agent.host.sandbox import Sandbox
+from agent.host.threads import in_thread
+from agent.serving.plane import DataPlane
+from agent.settings.address import Address
+from agent.settings.run import Settings
+
+log = logging.getLogger(__name__)
+
+# Enough for the connection limits of all three listeners.
+_DESCRIPTORS = 4096
+
+
+class Listeners:
+    def __init__(self, settings: Settings, plane: DataPlane, status: Callable[[], Any], scratch: Path) -> None:
+        self._settings, self._status = settings, status
+        converter = Converter(Sandbox((), str(scratch), settings.confinement != "off", oom_score=1000))
+        self._gateway = Gateway(plane, converter, settings.version_label, settings.max_request)
+        self._stops: list[Callable[[float], Awaitable[None]]] = []
+        # As bound, so with the real port where 0 was asked for.
+        self.addresses: dict[str, Address] = {}
+
+    async def start(self) -> None:
+        settings = self._settings
+        try:
+            for name, address, start in (("http", settings.http, self._http), ("grpc", settings.grpc, self._grpc)):
+                if address:
+                    sockets.allow_descriptors(_DESCRIPTORS)
+                    # In a thread, so that the workers start meanwhile.
+                    await in_thread(importlib.import_module, f"agent.frontends.{name}_server")
+                    self.addresses[name] = await start(address)
+                    log.info("Listening for %s at %s", name, self.addresses[name])
+        except BaseException:
+            await self.stop(0)
+            raise
+
+    async def stop(self, seconds: float) -> None:
+        await gather(*(stop(seconds) for stop in self._stops))
+        await self._gateway.converter.stop()
+        for address in self.addresses.values():
+            if address.path:
+                address.path.unlink(missing_ok=True)
+
+    async def _http(self, address: Address) -> Address:
+        from agent.frontends.http_server import HostRule, HttpServer
+        from agent.frontends.inference import rest as inference
+        from agent.frontends.monitoring import Monitor
+        from agent.frontends.tfserving import rest as tfserving
+
+        settings = self._settings
+        names = {name.lower() for name in ("localhost", address.host, *settings.allow_host)}
+        routes = [*inference.ROUTES, *tfserving.ROUTES, *Monitor(self._gateway, self._status).routes()]
+        server = HttpServer(self._gateway, routes, None if address.path else HostRule(names, settings.allow_remote))
+        listener = _listen(address)
+        bound = address if address.path else replace(address, port=listener.getsockname()[1])
+        await server.start(listener)
+        self._stops.append(server.stop)
+        return bound
+
+    async def _grpc(self, address: Address) -> Address:
+        from agent.frontends.grpc_server import GrpcServer, Stream
+        from agent.frontends.inference import rpc as inference
+        from agent.frontends.tfserving import rpc as tfserving
+
+        # gRPC does not say why it cannot listen, and it would take a unix socket from a daemon that is using it.
+        _listen(address).close()
+        streams = {"ModelStreamInfer": Stream(inference.infer_in_stream, inference.failure_in_stream)}
+        server = GrpcServer(self._gateway, {**tfserving.SERVICES, inference.SERVICE: inference.PROCEDURES | streams})
+        port = await server.start(str(address))
+        self._stops.append(server.stop)
+        if address.path:
+            address.path.chmod(0o660)
+            return address
+        return replace(address, port=port)
+
+
+def _listen(address: Address) -> socket.socket:
+    if address.path:
+        return sockets.listen(address.path)
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server((address.host, address.port), family=family, backlog=1024)
+    except OSError as error:
+        reason = str(error.strerror or error).partition(" (while")[0]
+        raise FieldmodelError(f"Cannot listen at {address}: {reason}. Choose another address.") from None

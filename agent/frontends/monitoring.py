@@ -1,0 +1,83 @@
+"""Health, readiness and Prometheus metrics."""
+
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from agent.frontends.gateway import Gateway
+from agent.frontends.routes import Call, Response, Route
+
+_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+# Each is read from one field of a model's status.
+_OF_MODELS = (
+    (GaugeMetricFamily, "live_version", "version", "The version that answers, or 0."),
+    (GaugeMetricFamily, "queued_requests", "queued", "Requests that wait for the worker."),
+    (GaugeMetricFamily, "probation_left_seconds", "probation_left", "Time until the live version is good."),
+    (CounterMetricFamily, "rejections", "rejections", "Versions that were rejected."),
+    (CounterMetricFamily, "rollbacks", "rollbacks", "Switches to an earlier version."),
+)
+
+
+class Monitor(Collector):
+    def __init__(self, gateway: Gateway, status: Callable[[], dict[str, Any]]) -> None:
+        self._gateway, self._status = gateway, status
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+        self._requests = Counter(
+            "fieldmodel_requests", "Predictions on any front end, by outcome.", ["model", "code"], registry=registry
+        )
+        self._seconds = Histogram(
+            "fieldmodel_request_seconds",
+            "Time in the queue and worker.",
+            ["model"],
+            registry=registry,
+            buckets=_BUCKETS,
+        )
+        registry.register(self)
+        gateway.plane.observe = self._observe
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/healthz|/v2/health/live", _live),
+            Route("GET", "/readyz|/v2/health/ready", _ready),
+            Route("GET", "/metrics|/monitoring/prometheus/metrics", self._metrics),
+        ]
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        for kind, name, key, text in _OF_MODELS:
+            family = kind(f"fieldmodel_{name}", text, labels=["model"])
+            for model, about in status["models"].items():
+                family.add_metric([model], about[key] or 0)
+            yield family
+        store = status["store"]
+        polled = datetime.fromisoformat(store["last_good_poll"]).timestamp() if store["last_good_poll"] else 0
+        yield GaugeMetricFamily("fieldmodel_last_good_poll_timestamp_seconds", "When a poll last worked, or 0.", polled)
+        yield CounterMetricFamily("fieldmodel_downloaded_bytes", "Bytes from the store.", store["bytes_downloaded"])
+        errors = CounterMetricFamily("fieldmodel_frontend_errors", "Errors sent.", labels=["frontend", "code"])
+        for labels, count in self._gateway.errors.items():
+            errors.add_metric(labels, count)
+        yield errors
+
+    def _observe(self, model: str, code: str, seconds: float) -> None:
+        # A caller must not be able to make up series.
+        model = model if model in self._gateway.plane.slots else ""
+        self._requests.labels(model, code).inc()
+        if code == "ok":
+            self._seconds.labels(model).observe(seconds)
+
+    async def _metrics(self, gateway: Gateway, call: Call) -> Response:
+        return Response([generate_latest(self._registry)], content_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+async def _live(gateway: Gateway, call: Call) -> Response:
+    return Response.of({"live": True})
+
+
+async def _ready(gateway: Gateway, call: Call) -> Response:
+    ready = gateway.all_are_ready()
+    return Response.of({"ready": ready}, status=200 if ready else 503)
