@@ -97,7 +97,9 @@ def _apply_landlock(abi: int, readable: Iterable[Path], writable: Iterable[Path]
                 descriptor = os.open(path, os.O_PATH)
                 allowed = rights if path.is_dir() else rights & _FOR_FILES
                 _checked(_syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", allowed, descriptor), 0))
-                os.close(descriptor)
+                # A rule is tied to an inode, and /proc makes new ones for entries that nobody holds open.
+                if not path.is_relative_to("/proc"):
+                    os.close(descriptor)
     _checked(_syscall(_RESTRICT_SELF, ruleset, 0))
     os.close(ruleset)
 

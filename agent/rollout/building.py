@@ -63,7 +63,9 @@ class _Attempt:
     def __init__(self, job: Job, limits: BuildLimits, on_stage: Callable[[str], None]) -> None:
         shutil.rmtree(job.out, ignore_errors=True)
         Path(job.out, "tmp").mkdir(parents=True)
-        readable = (job.contents, job.blobs) if isinstance(job, BuildJob) else (job.folder,)
+        # Packing forks, and TensorFlow aborts if it cannot read a fork's own /proc entry. A build from a store is
+        # kept out of /proc, where the daemon's arguments can be read.
+        readable = (job.contents, job.blobs) if isinstance(job, BuildJob) else (job.folder, "/proc")
         self._child = Child("_builder", job, Sandbox(readable, job.out, limits.confined, limits.priority, 1000))
         self._limits, self._on_stage = limits, on_stage
         self._meter = usage.Meter(self._child.pid)

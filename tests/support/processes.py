@@ -59,11 +59,14 @@ class Device:
         self.process = None
         self.client = Client(self.socket)
 
-    def start(self, **changes):
+    def launch(self, **changes):
         self.settings |= changes
         command = [*map(str, self.wrapper), *COMMAND, "run", *flags(**self.settings)]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment(self.env))
+
+    def start(self, **changes):
+        self.launch(**changes)
         wait_for(self._answers, lambda: self.log)
         return self
 

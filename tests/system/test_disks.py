@@ -1,0 +1,140 @@
+"""Power cuts, full disks and failing ones."""
+
+import os
+import shutil
+import signal
+import subprocess
+
+import msgspec
+import pytest
+
+from agent.depot.document import Document
+from agent.depot.ledger import _State
+from tests.support.processes import Traffic, wait_for
+from tests.support.releases import ask_line
+from tests.system.servers import program
+
+# Loaded into the daemon: it stops itself after each sync, which are the only moments when what a power
+# cut would leave can change.
+PAUSE_AT_SYNCS = """
+import os, signal
+real = os.fsync
+def fsync(descriptor):
+    real(descriptor)
+    os.kill(os.getpid(), signal.SIGSTOP)
+os.fsync = fsync
+"""
+
+
+def test_a_power_cut_at_every_step_of_an_update(field, shelf, devices, mounted, tmp_path):
+    team, device = field(probation=0)
+    image, cuts = tmp_path / "disk.img", []
+    subprocess.run([program("mkfs.ext4"), "-q", image, "24M"], check=True, capture_output=True)
+    (tmp_path / "hook").mkdir()
+    (tmp_path / "hook/sitecustomize.py").write_text(f"import sys\nif 'run' in sys.orig_argv: exec({PAUSE_AT_SYNCS!r})")
+    team.publish(shelf.line(2))
+
+    def cut():
+        """A copy of the mounted image holds only what has been synced."""
+        cuts.append(tmp_path / f"cut-{len(cuts)}.img")
+        subprocess.run(["cp", "--sparse=always", image, cuts[-1]], check=True)
+
+    with mounted(tmp_path / "disk", "-o", "loop,commit=300,noauto_da_alloc", image) as disk:
+        shutil.copytree(device.state, disk / "state")
+        os.sync()
+        device.env, device.state = {"PYTHONPATH": str(tmp_path / "hook")}, disk / "state"
+        device.launch(state=device.state)
+
+        def step():
+            if os.waitid(os.P_PID, device.process.pid, os.WSTOPPED | os.WNOHANG):
+                cut()
+                device.process.send_signal(signal.SIGCONT)
+                return False
+            return "version 2 is live" in device.log
+
+        wait_for(step, lambda: device.log)
+        cut()
+        device.kill()
+
+    served = []
+    for number, copy in enumerate(cuts):
+        with mounted(tmp_path / "after", "-o", "loop", copy) as disk:
+            survivor = devices(store=tmp_path / "gone", root=team.root, state=disk / "state").start()
+            served.append(ask_line(survivor.client))
+            assert "damaged" not in survivor.log and survivor.model("line")["rejected"] == []
+            # A rebuild for each cut would take minutes, so a spread of them finish the update.
+            if number % 8 == 0:
+                survivor.stop()
+                survivor.start(store=team.store).wait_live("line", 2)
+            survivor.kill()
+    print(f"{len(cuts)} cuts: {served}")
+    assert len(cuts) > 20
+    assert served == sorted(served) and (served[0], served[-1]) == (1, 2)
+
+
+@pytest.mark.parametrize("free", [0, 40_000])
+def test_a_full_disk_fails_the_update_and_nothing_else(field, shelf, mounted, tmp_path, free):
+    """With a little room the download fits, and it is the builder that runs out."""
+    team, device = field(2)
+    with mounted(tmp_path / "disk", "-t", "tmpfs", "-o", "size=4m", "tmpfs") as disk:
+        shutil.copytree(device.state, disk / "state")
+        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - free))
+        team.publish(shelf.line(3))
+        device.start(state=disk / "state")
+        with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
+            (device.wait_problem("line", "space") if free else device.wait_poll_error("No space left"))
+            assert device.model("line")["rejected"] == []
+            if not free:
+                assert "line: version 1" in device.run("rollback", "line").stdout
+            (disk / "filler").unlink()
+            traffic.wait_answer_from(3)
+        assert [r["version"] for r in device.model("line")["rejected"]] == ([] if free else [2])
+        device.kill()
+
+
+def test_io_errors_fail_the_update_and_it_is_tried_again(field, shelf):
+    team, device = field()
+    device.start().wait_polls(1)
+    command = [
+        program("strace"),
+        "-f",
+        "-p",
+        str(device.process.pid),
+        "-e",
+        "trace=fsync",
+        "-e",
+        "inject=fsync:error=EIO",
+    ]
+    with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
+        with subprocess.Popen([*command, "-o", os.devnull], stderr=subprocess.PIPE) as strace:
+            assert b"attached" in strace.stderr.readline()
+            team.publish(shelf.line(2))
+            device.wait_poll_error("Input/output error")
+            strace.terminate()
+            strace.stderr.read()
+        traffic.wait_answer_from(2)
+    assert device.model("line")["rejected"] == []
+
+
+def test_damaged_blobs_are_fetched_again(field):
+    _, device = field()
+    for folder in ("blobs", "builds", "releases"):
+        for path in (device.state / folder).rglob("*"):
+            if path.is_file():
+                path.write_bytes(b"rot")
+    device.start()
+    assert ask_line(device.client) == 1
+    assert device.status()["store"]["bytes_downloaded"] > 0
+
+
+def test_a_build_by_older_software_is_proved_again_and_serves(field):
+    _, device = field()
+    document = Document(device.state / "state.json", _State)
+    state = msgspec.to_builtins(document.read())
+    state["models"]["line"]["live"]["proved_with"] = "fieldmodel 0.0.1"
+    document.write(msgspec.convert(state, _State))
+    device.start()
+    assert ask_line(device.client) == 1
+    assert "Taking" not in device.log
+    device.stop()
+    assert "0.0.1" not in document.read().models["line"].live.proved_with

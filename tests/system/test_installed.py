@@ -1,0 +1,27 @@
+"""The demo runs from an installation outside the checkout."""
+
+import subprocess
+import sys
+
+from tests.support.processes import REPO, environment
+
+
+def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, REPO)
+    run(sys.executable, "-m", "venv", "venv")
+    pip = (tmp_path / "venv/bin/pip", "install", "--quiet", "--no-compile", "--constraint", REPO / "constraints.txt")
+    for source in (next(tmp_path.glob("*.whl")), f"git+file://{REPO}"):
+        run(tmp_path / "venv/bin/pip", "uninstall", "--yes", "fieldmodel")
+        run(*pip, source)
+        assert run(tmp_path / "venv/bin/python", "-c", "import agent; print(agent.__file__)").startswith(str(tmp_path))
+        # Compiled as it is used, and once: our children write no bytecode.
+        run(tmp_path / "venv/bin/python", "-c", "import tensorflow, tf_keras, tf_slim")
+        story = run(tmp_path / "venv/bin/fieldmodel", "demo")
+        assert "shapes: version 2 on litert" in story
+        assert "third_wide" in story
+        assert "failed requests: 0" in story

@@ -1,0 +1,101 @@
+"""What an operator does on a device, and what the device mends by itself."""
+
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from agent.client import NotFound
+from tests.support.processes import Traffic, fieldmodel
+from tests.support.releases import ask_line
+
+
+def test_rollback_is_remembered_and_can_be_undone(field):
+    _, device = field(2)
+    device.start()
+    with Traffic(lambda: ask_line(device.client)) as traffic:
+        traffic.wait_answer_from(2)
+        assert "line: version 1" in device.run("rollback", "line").stdout
+        assert ask_line(device.client) == 1
+        assert "no earlier one" in device.run("rollback", "line", expect=1).stderr
+        device.stop()
+        device.start().wait_polls(2)
+        assert ask_line(device.client) == 1
+        assert "fieldmodel retry line 2" in device.run("pin", "line", "2", expect=1).stderr
+        assert "line: version 2" in device.run("retry", "line").stdout
+        traffic.wait_answer_from(2)
+
+
+def test_a_pin_outranks_the_channel_and_survives_a_restart(field):
+    team, device = field(2)
+    device.start()
+    assert "No version 9" in device.run("pin", "line", "9", expect=1).stderr
+    assert "Did you mean 'line'" in device.run("pin", "lime", "1", expect=1).stderr
+    device.run("pin", "line", "1")
+    device.kill()
+    device.start().wait_polls(2)
+    assert (ask_line(device.client), device.model("line")["pinned"]) == (1, 1)
+    device.run("unpin", "line")
+    device.wait_live("line", 2)
+
+    fieldmodel("store", "rollback", team.store, "line", "--keys", team.keys)
+    assert device.wait_live("line", 1)["rejected"] == []
+
+
+def test_several_models_are_followed_unless_told_which(field, shelf):
+    team, device = field()
+    team.publish(shelf.line(3).named("other"))
+    device.start().wait_live("other", 1)
+    assert device.client.predict("other", [[1.0, 2.0]]).outputs["y"].tolist() == [[3, 6]]
+    assert ask_line(device.client) == 1
+    device.stop()
+    device.start(follow="other,lines").wait_polls(1)
+    with pytest.raises(NotFound):
+        ask_line(device.client)
+    assert "Did you mean 'line'" in device.status()["warnings"][0]
+
+
+def test_a_damaged_build_is_made_again_while_the_previous_version_answers(field):
+    team, device = field(2)
+    shutil.rmtree(team.store)
+    device.start()
+    live = device.wait_live("line", 2)
+    worker = psutil.Process(live["worker_pid"])
+    (export,) = (part.path for part in worker.memory_maps() if part.path.startswith(str(device.state)))
+    device.kill()
+    with open(export, "r+b") as file:  # noqa: PTH123
+        file.seek(100)
+        file.write(b"rot")
+    (device.state / "state.json").write_bytes(b"")
+    device.start(store=team.store)
+    assert ask_line(device.client) == 1
+    with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
+        traffic.wait_answer_from(2)
+    assert device.model("line")["rejected"] == []
+
+
+def test_it_serves_with_its_root_file_lost(field):
+    team, device = field()
+    team.root.unlink()
+    device.start().wait_poll_error("Cannot read the root file")
+    assert ask_line(device.client) == 1
+
+
+def test_probation_resumes_after_a_restart_and_ends_a_version_that_keeps_dying(field, shelf):
+    team, device = field(swap="stop-first")
+    team.publish(shelf.line(2))
+    device.start()
+    with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
+        device.wait(lambda: len(device.children("_worker")) > 1 or device.model("line")["version"] == 2)
+        assert len(device.children("_worker")) == 1
+        device.stop()
+        device.start()
+        assert 0 < device.wait_live("line", 2)["probation_left"] < 600
+        killed = set()
+        for _ in range(3):
+            pid = device.wait(lambda: (pid := device.model("line")["worker_pid"]) not in killed and pid)
+            psutil.Process(pid).send_signal(signal.SIGSEGV)
+            killed.add(pid)
+        assert "lost 3 times" in device.wait_rejected("line", 2)
+        traffic.wait_answer_from(1)

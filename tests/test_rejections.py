@@ -1,0 +1,76 @@
+"""Bad releases are rejected, with their reasons, while answers go on."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from agent.client import Unavailable
+from tests.support.processes import Traffic
+from tests.support.releases import LINE_SOURCE, X, ask_line
+
+
+def test_bad_releases_are_rejected_remembered_and_passed(field, shelf):
+    team, device = field(build_stall=2)
+    line = shelf.line(1)
+    renamed = replace(line.contents.config, outputs=(replace(line.contents.config.outputs[0], name="z"),))
+    bad = [
+        (shelf.line(2, twist="y += tf.get_variable('offset', ())"), ["offset"]),
+        (shelf.line(3, on_import="raise RuntimeError('no GPU here')"), ["no GPU here", "model.py", "3"]),
+        (shelf.line(4, on_import="import time\nwhile True: time.sleep(0.1)"), ["hung while importing"]),
+        (shelf.line(5, on_import="import ctypes; ctypes.string_at(0)"), ["crashed", "Segmentation fault"]),
+        # With no signature in its manifest, only the device can see what this one drops.
+        (line.changed(config=renamed, signatures=()), ["output 'y' is gone", "--breaking"]),
+    ]
+    device.start()
+    with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
+        for version, (package, words) in enumerate(bad, 2):
+            team.publish(package)
+            reason = device.wait_rejected("line", version)
+            assert all(word in reason for word in words), reason
+        device.stop()
+        device.start()
+        device.wait_polls(3)
+        assert [r["version"] for r in device.model("line")["rejected"]] == [2, 3, 4, 5, 6]
+        assert device.model("line")["update"] is None
+        assert device.log.count("Taking line") == len(bad)
+        assert set(traffic.versions) == {1}
+        assert json.loads(device.run("status", "--json").stdout)["models"] == device.status()["models"]
+
+        team.publish(shelf.line(7, on_import="while True: pass"))
+        device.wait(lambda: "importing" in (device.model("line")["update"] or {"step": ""})["step"])
+        # A stuck release does not hold up the next.
+        team.publish(shelf.line(8))
+        traffic.wait_answer_from(8)
+    device.wait(lambda: len(list((device.state / "builds").iterdir())) == 2)
+
+
+def test_an_agent_that_lacks_a_feature_says_so_and_keeps_serving(field, shelf):
+    team, device = field()
+    team.publish(shelf.line(2).changed(requires=("build", "telepathy")))
+    device.start().wait_problem("line", "needs telepathy")
+    assert ask_line(device.client) == 1
+    assert device.model("line")["rejected"] == []
+
+
+def test_a_local_folder_is_served_and_reloaded(devices, shelf, tmp_path):
+    folder = shutil.copytree(shelf.line_folder(), tmp_path / "v[1] of a model")
+    device = devices(model=folder).start()
+    with pytest.raises(Unavailable, match="yet"):
+        ask_line(device.client)
+    device.wait_live("line", 1)
+
+    (folder / "model.toml").rename(folder / ".away")
+    (folder / "model.toml").write_text("[grahp]")
+    device.wait_poll_error("'graph'")
+    assert ask_line(device.client) == 1
+
+    # LiteRT has no such operation, so this also shows TensorFlow taking over.
+    twist = "y = 2 * y + 0 * tf.math.lgamma(tf.math.digamma(tf.abs(x) + 5))"
+    (folder / "model.py").write_text(LINE_SOURCE.format(on_import="", twist=twist))
+    (folder / ".away").replace(folder / "model.toml")
+    model = device.wait_live("line", 2)
+    assert model["engine"] == "tensorflow" and "LiteRT" in model["engine_reason"]
+    np.testing.assert_allclose(device.client.predict("line", X).outputs["y"], 2 * X)
