@@ -14,6 +14,7 @@ from agent.builder.probes import Probed
 from agent.builder.proof import SAMPLES, prove, read_labels
 from agent.builder.samples import Given
 from agent.builder.sources import make_network
+from agent.builder.views import add_views
 from agent.errors import DeviceFault
 from agent.wire.jobs import Stage
 from model_contracts.build import BUILD_FILE, CASES_FOLDER, FORMAT, Build, Case, Export, Findings
@@ -53,6 +54,7 @@ def build_release(
         tuple(sorted(name.removeprefix(CONSTANT) for name in materials.weights.used - {OBJECT_GRAPH})),
         tuple(dict.fromkeys([*warnings, *materials.warnings])),
     )
+    build = add_views(build, contents, materials.root, folder)
     _write(build, obstacle or _UNFINISHED, folder)
     if not obstacle:
         report(Stage("convert"))

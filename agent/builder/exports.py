@@ -3,6 +3,7 @@
 import copy
 import re
 import shutil
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -61,6 +62,7 @@ def export_litert(network: Network, proved: Mapping[str, Probed], folder: Path) 
             (folder / litert_file(index)).write_bytes(_convert(network, proved[signature.name]))
     except Exception as error:
         shutil.rmtree(folder)
+        traceback.print_exc()
         # Short of memory, the model can still be served. Short of disk, it should wait for a better day.
         if isinstance(error, OSError) and is_device_fault(error):
             raise
@@ -78,7 +80,7 @@ def _convert(network: Network, probed: Probed) -> bytes:
     inputs = list(
         graphs.cut(graph, {route.inputs[s.name]: graphs.with_batch(s, baked) for s in signature.inputs}).values()
     )
-    graph = graphs.prune(graph, [*inputs, *outputs, *network.plan.fills])
+    graph = graphs.prune(graph, [*inputs, *outputs, *network.plan.fills, *network.readers.values()])
     plan = Plan({signature.name: Route({}, {})}, network.plan.fills)
     with Network(graph, plan, [], network.values, {}, network.root, []).start().session as session:
         ends = [[session.graph.get_tensor_by_name(graphs.tensor_name(n)) for n in names] for names in (inputs, outputs)]

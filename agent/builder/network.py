@@ -88,9 +88,10 @@ def assemble(draft: Draft, materials: Materials) -> Network:
     _fill_constants(graph, materials)
     assets = {**_named_files(graph, materials.root, draft.assets), **draft.assets}
     values: Arrays = {}
-    readers: dict[str, str] = {}
+    present = {node.name for node in graph.node}
     restored = draft.restore([node for node in graph.node if node.op in VARIABLE_OPS and node.name in needed])
-    fills = [_fill_variable(graph, nodes[name], value, values, readers) for name, value in restored.items()]
+    readers = dict(_fill_variable(graph, nodes[name], value, values, present) for name, value in restored.items())
+    fills = [f"{source}/fill" for source in readers]
     fills += [_fill_table(graph, nodes[name], read(), values) for name, read in draft.tables.items() if name in needed]
     plan = Plan(draft.routes, tuple(fills), tuple(setup), assets)
     loaded = load_graph(graph)
@@ -194,18 +195,21 @@ def _placeholder(graph: GraphDef, value: Array, dtype: Any, values: Arrays) -> s
     return name
 
 
-def _fill_variable(graph: GraphDef, variable: Node, value: Array, values: Arrays, readers: dict[str, str]) -> str:
+def _fill_variable(graph: GraphDef, variable: Node, value: Array, values: Arrays, present: set[str]) -> tuple[str, str]:
+    """Return the placeholder that takes the value, and the tensor that reads it back."""
     dtype = tf.as_dtype(variable.attr["dtype"].type)
     source = _placeholder(graph, value, dtype, values)
     if variable.op == "VarHandleOp":
         graphs.add_node(graph, f"{source}/fill", "AssignVariableOp", [variable.name, source], dtype=dtype)
-        graphs.add_node(graph, f"{source}/read", "ReadVariableOp", [variable.name], dtype=dtype)
+        # LiteRT's converter reads a variable by this name.
+        reader = f"{variable.name}/Read/ReadVariableOp"
+        if reader not in present:
+            graphs.add_node(graph, reader, "ReadVariableOp", [variable.name], dtype=dtype)
     else:
         fill = graphs.add_node(graph, f"{source}/fill", "Assign", [variable.name, source], T=dtype)
         fill.attr["validate_shape"].b = False
-        graphs.add_node(graph, f"{source}/read", "Identity", [variable.name], T=dtype)
-    readers[source] = f"{source}/read:0"
-    return f"{source}/fill"
+        reader = variable.name
+    return source, f"{reader}:0"
 
 
 def _fill_table(graph: GraphDef, table: Node, content: tuple[Array, Array], values: Arrays) -> str:
@@ -221,7 +225,7 @@ def _with_outputs(signature: Signature, route: Route, loaded: Any) -> Signature:
     for spec in signature.outputs:
         tensor = graph_tensor(loaded, route.outputs[spec.name])
         shape = spec.shape if spec.shape is not None else graphs.sizes(tensor.shape.as_proto())
-        outputs.append(TensorSpec(spec.name, dtype_name(tensor.dtype, f"Output {spec.name!r}"), shape))
+        outputs.append(TensorSpec(spec.name, dtype_name(tensor.dtype, f"Output {spec.name!r}"), shape, node=spec.node))
     return msgspec.structs.replace(signature, outputs=tuple(outputs))
 
 

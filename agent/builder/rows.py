@@ -1,4 +1,4 @@
-"""Probes how a graph treats the first axis: is its size baked in, and does each row's answer depend on that row alone?"""
+"""Probes how a graph treats the first axis: is its size baked in, and does a row's answer depend on it alone?"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence

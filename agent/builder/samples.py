@@ -9,6 +9,7 @@ import tensorflow as tf
 from agent.builder import graphs
 from agent.builder.blobs import Array, Arrays
 from agent.builder.faults import listed
+from agent.media.images import from_pixels
 from model_contracts.errors import ContractError
 from model_contracts.tensors import FREE, STRING, Signature, TensorSpec
 
@@ -45,9 +46,8 @@ def _fit(array: Array, spec: TensorSpec, file: str) -> Array:
     loose = TensorSpec(spec.name, spec.dtype, spec.shape and (FREE, *spec.shape[1:]))
     dtype = np.dtype(object if spec.dtype == STRING else spec.dtype)
     if spec.image and array.dtype == np.uint8 and (dtype.kind == "f" or spec.image.range):
-        low, high = spec.image.range or (0, 1)
-        array = (array * ((high - low) / 255) + low).astype(dtype)
-    same_kind = (array.dtype == object) == (dtype == object)
+        array = from_pixels(array, spec) if loose.fits(array.shape) and dtype != np.uint8 else array
+    same_kind = (array.dtype.kind == "O") == (dtype.kind == "O")
     if not (same_kind and loose.fits(array.shape) and (dtype.kind in "fO" or (array.astype(dtype) == array).all())):
         held = STRING if array.dtype == object else array.dtype.name
         raise ContractError(f"{file}: {spec.name!r} is {held} {list(array.shape)}, but the input is {spec}.")

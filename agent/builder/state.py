@@ -32,7 +32,7 @@ def is_repeatable(network: Network, session: GraphSession, signature: str, input
         raise _stateful("something that each call changes")
     if not repeats and not random:
         raise ContractError(
-            f"The outputs are random: the same input gave different answers (see {listed((n.name for n in chance), 3)}). "
+            f"The outputs are random: one input gave different answers (see {listed((n.name for n in chance), 3)}). "
             "If dropout or noise is still in training mode, switch it off with graph.arguments or graph.constants. "
             "If the model is meant to be random, set random = true under [graph]."
         )

@@ -122,8 +122,11 @@ class Rig:
         """Publish unchecked, and build as a device would: half the work of `pack`."""
         return self.build(self.pack(folder, check=False))
 
+    def try_scaffold(self, folder):
+        return self._job(ScaffoldJob(str(folder), str(self._fresh())))
+
     def scaffold(self, folder):
-        outcome = self._job(ScaffoldJob(str(folder), str(self._fresh())))
+        outcome = self.try_scaffold(folder)
         assert outcome.done
         return (outcome.out / "model.toml").read_text()
 

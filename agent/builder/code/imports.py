@@ -117,7 +117,7 @@ class Importer:
     def _import_library(self, name: str, fromlist: Sequence[str] | None, lenient: bool) -> Any:
         top, *rest = name.split(".")
         module = self._libraries[top]
-        for depth, part in enumerate(rest, 1):
+        for depth in range(1, len(rest) + 1):
             module = _member(module, ".".join([top, *rest[:depth]]), lenient)
         if not fromlist:
             return self._libraries[top]

@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 TRAINING_LIBRARIES = frozenset(
     """
     IPython Image PIL Queue SimpleITK StringIO albumentations apex astropy bokeh boto3 bs4 cPickle cStringIO caffe
-    chainer click clearml colorama comet_ml coloredlogs cupy cv2 dask datasets dicom dill dlib docopt easydict editdistance
-    fire ffmpeg ftfy gdal gensim geopandas gflags glog graphviz gym gymnasium horovod hyperopt imageio imgaug imutils
-    ipdb ipywidgets jieba joblib keras_applications keras_contrib keras_preprocessing keras_tuner kerastuner
-    librosa lightgbm lmdb loguru lxml matplotlib medpy memory_profiler mlflow moviepy mpi4py mpl_toolkits mxnet
-    natsort neptune networkx nibabel nltk numba onnx openpyxl openslide optuna osgeo pandas plotly prettytable
+    chainer click clearml colorama comet_ml coloredlogs cupy cv2 dask datasets dicom dill dlib docopt easydict
+    editdistance fire ffmpeg ftfy gdal gensim geopandas gflags glog graphviz gym gymnasium horovod hyperopt imageio imgaug imutils
+    ipdb ipywidgets jieba joblib keras_applications keras_contrib keras_preprocessing keras_tuner
+    kerastuner librosa lightgbm lmdb loguru lxml matplotlib medpy memory_profiler mlflow moviepy mpi4py mpl_toolkits
+    mxnet natsort neptune networkx nibabel nltk numba onnx openpyxl openslide optuna osgeo pandas plotly prettytable
     progress progressbar pudb pyaudio pycocotools pydicom pydot pydub pygame pylab pyspark python_speech_features
     pytz rasterio ray regex sacred scipy seaborn sentencepiece shapely skimage sklearn skvideo sounddevice soundfile
     spacy statsmodels sympy tables tabulate tensorboard tensorboardX tensorflow_addons tensorflow_datasets

@@ -72,8 +72,9 @@ def read_checkpoint(folder: Folder, prefix: str, names: list[str], weights: Weig
         file = next(
             (name for name in names if ".data-" in name and "Unable to open table" not in str(error)), names[-1]
         )
+        reason = explain(error).replace("./saved", prefix)
         raise ContractError(
-            f"The checkpoint {prefix} is truncated or damaged (see {file}): {explain(error).replace('./saved', prefix)}. "
+            f"The checkpoint {prefix} is truncated or damaged (see {file}): {reason}. "
             "Copy all its files again from where it was saved."
         ) from None
 

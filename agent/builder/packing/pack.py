@@ -19,6 +19,7 @@ from agent.builder.packing.watch import watch_reads
 from agent.builder.proof import prove
 from agent.builder.samples import Given
 from agent.builder.sources import make_network
+from agent.builder.views import hook_files, with_views
 from agent.wire.jobs import BLOBS_FOLDER, BUILD_FOLDER, CONTENTS_FILE, Done, Stage
 from model_contracts.config import ModelConfig
 from model_contracts.errors import ContractError
@@ -46,7 +47,7 @@ def pack(path: Path, out: Path, work: Path, check: bool, report: Report) -> Done
 
 def _write_contents(path: Path, out: Path, work: Path, check: bool, report: Report) -> Done:
     config, folder = read_config(path), Folder(path, work)
-    named = _named_files(folder, config)
+    named = _named_files(folder, config) | hook_files(config, folder.files)
     folder.mirror(work / "folder")
     located = locate(folder, config, work / "folder", work, report)
     materials, blobs = located.materials, Blobs(out / BLOBS_FOLDER)
@@ -61,7 +62,7 @@ def _write_contents(path: Path, out: Path, work: Path, check: bool, report: Repo
         tuple(blobs.put_samples(name, each.inputs, each.outputs, each.truth) for name, each in samples.items()),
         tuple(signatures),
     )
-    (out / CONTENTS_FILE).write_bytes(msgspec.json.encode(contents))
+    (out / CONTENTS_FILE).write_bytes(msgspec.json.encode(with_views(contents)))
     (work / _WARNINGS_FILE).write_bytes(msgspec.json.encode(materials.warnings))
     taken = {CONFIG_FILE, config.acceptance.samples, *located.consumed, *(file.path for file in files)}
     return Done(

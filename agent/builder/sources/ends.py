@@ -42,4 +42,4 @@ def overlay(own: TensorSpec, declared: Input) -> TensorSpec:
     if not fits:
         stated = TensorSpec(declared.name, declared.dtype or own.dtype, declared.shape)
         raise ContractError(f"inputs.{declared.name} is {stated} in model.toml, but the model takes {own}. Correct it.")
-    return TensorSpec(declared.name, own.dtype, shape, declared.image)
+    return TensorSpec(declared.name, own.dtype, shape, declared.image, own.node)

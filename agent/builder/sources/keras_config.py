@@ -55,9 +55,7 @@ def _choose(name: str, modules: list[str], saved_module: str | None) -> str:
     if saved_module in modules:
         return str(saved_module)
     if len(set(modules)) > 1:
-        raise ContractError(
-            f"The Keras file needs {name!r}, which several modules define: {listed(modules)}. Keep one."
-        )
+        raise ContractError(f"The Keras file needs {name!r}, which {listed(modules)} all define. Keep one.")
     return modules[0]
 
 

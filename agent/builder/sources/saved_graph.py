@@ -108,7 +108,7 @@ def _signature(name: str, saved: Any, materials: Materials, default: bool) -> tu
 
 def _spec(name: str, info: Any) -> TensorSpec:
     shape = graphs.sizes(info.tensor_shape) if info.HasField("tensor_shape") else None
-    return TensorSpec(name, tf.as_dtype(info.dtype).name, shape)
+    return TensorSpec(name, tf.as_dtype(info.dtype).name, shape, node=info.name)
 
 
 def _cut_at_nodes(result: Draft, materials: Materials) -> None:

@@ -1,4 +1,4 @@
-"""A TF2 definition: its objects are made eagerly, and its entry is traced into a graph. Keras models go the same way."""
+"""A TF2 definition: its objects are made eagerly, and its entry is traced into a graph, as a Keras model is."""
 
 import gc
 import inspect

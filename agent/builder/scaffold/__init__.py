@@ -1,0 +1,29 @@
+"""Writes the best model.toml that a folder's files suggest. It runs none of the model's code."""
+
+from pathlib import Path
+
+from agent.builder.materials import Report
+from agent.builder.packing.folder import Folder
+from agent.builder.scaffold.guess import guess_source
+from agent.builder.scaffold.sketch import add_labels, find_samples, name_ends, render
+from agent.wire.jobs import SCAFFOLD_FILE, Stage
+from model_contracts.folder import default_name, open_zip
+
+
+def scaffold(path: Path, out: Path, work: Path, report: Report) -> None:
+    report(Stage("read"))
+    folder = Folder(path, work)
+    folder.mirror(work / "folder")
+    samples_file, samples = find_samples(folder)
+    sketch = guess_source(folder, work / "folder", work, samples)
+    if samples_file and name_ends(sketch, samples):
+        sketch.acceptance.set("samples", samples_file)
+    add_labels(sketch, folder)
+    (out / SCAFFOLD_FILE).write_text(render(default_name(_folder_name(path)), sketch), encoding="utf-8")
+
+
+def _folder_name(path: Path) -> str:
+    if path.is_dir():
+        return path.resolve().name
+    with open_zip(path) as (_, top, _members):
+        return top or path.stem

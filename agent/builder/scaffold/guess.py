@@ -1,0 +1,204 @@
+"""Decides which kind of source a folder holds, and sketches its model.toml."""
+
+import ast
+import re
+from pathlib import Path
+from typing import Any
+
+from agent.builder import graphs
+from agent.builder.blobs import Arrays
+from agent.builder.code.entry import DEFAULT_NAME, functions
+from agent.builder.faults import listed
+from agent.builder.materials import OBJECT_GRAPH, Weights
+from agent.builder.packing.checkpoints import find_checkpoints, read_checkpoint
+from agent.builder.packing.folder import Folder, refuse_pickle
+from agent.builder.packing.locate import graph_names, keras_names, locate, saved_models
+from agent.builder.scaffold.nodes import sketch_nodes
+from agent.builder.scaffold.sketch import End, Sketch, serving_value
+from agent.builder.sources import graph_files, keras_config, keras_files
+from model_contracts.config import Graph, ModelConfig
+from model_contracts.errors import ContractError
+from model_contracts.tensors import DEFAULT_SIGNATURE, FREE, TensorSpec
+
+_NETWORK_NAME = re.compile(r"infer|net|model|build|forward|predict|classif|create|^(__)?call", re.IGNORECASE)
+_NOT_THE_NETWORK = re.compile(r"^_(?!_call)|train|loss|main|load|save|plot|test|eval", re.IGNORECASE)
+
+
+def guess_source(folder: Folder, root: Path, work: Path, samples: Arrays) -> Sketch:
+    entries, checkpoints, sketch = _rank_entries(root), find_checkpoints(folder), Sketch()
+    own = [prefix for prefix in checkpoints if not prefix.endswith("variables/variables")]
+    by_convention = any(node.name == DEFAULT_NAME for node in entries.values())
+    if entries and own and (by_convention or not (graph_names(folder) or saved_models(folder) or keras_names(folder))):
+        prefix = _choose(sketch, "weights", own, always=False)
+        weights = Weights()
+        read_checkpoint(folder, prefix, checkpoints[prefix], weights, work)
+        _definition(sketch, entries, weights, samples)
+        _borrow_shapes(sketch, folder, f"{prefix}.meta")
+    elif saved_models(folder):
+        _saved_model(sketch, graph_files.graph_path(root, _choose(sketch, "file", saved_models(folder))))
+    elif keras_names(folder):
+        _keras(sketch, folder, entries, root, work)
+    elif graph_names(folder):
+        # A frozen graph was made for use, so it is a surer source than a training graph.
+        files = [name for name in graph_names(folder) if name.endswith(".pb")] or graph_names(folder)
+        file = _choose(sketch, "file", files)
+        sketch_nodes(graph_files.read_graph(folder.find(file, "graph.file")).graph_def, sketch)
+    else:
+        _refuse(folder, own)
+    return sketch
+
+
+def _refuse(folder: Folder, checkpoints: list[str]) -> None:
+    if checkpoints:
+        raise ContractError(
+            f"The checkpoint {checkpoints[0]} holds only weights. Add the Python that defines the network, or its .meta."
+        )
+    for name, path in folder.files.items():
+        refuse_pickle(path, name)
+    raise ContractError(
+        "The folder holds no weights. Put a checkpoint, a SavedModel, a frozen .pb or a Keras file in it."
+    )
+
+
+def _choose(sketch: Sketch, key: str, names: list[str], always: bool = True) -> str:
+    """The one with the highest number, which is usually the latest step."""
+    *others, last = sorted(names, key=lambda name: ([int(n) for n in re.findall(r"\d+", name)], name))
+    if others or always:
+        sketch.graph.set(key, last, f"the folder also has {listed(others)}" if others else None)
+    return last
+
+
+def _rank_entries(root: Path) -> dict[str, ast.FunctionDef]:
+    """Functions that may build the network, the likeliest first."""
+    found = {
+        entry: node
+        for entry, node in functions(root).items()
+        if not _NOT_THE_NETWORK.search(node.name) and any(isinstance(n, ast.Return) and n.value for n in ast.walk(node))
+    }
+    names = [each for node in found.values() for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)]
+    called = {each.id if isinstance(each, ast.Name) else each.attr for each in names}
+
+    def rank(entry: str) -> tuple[bool, bool, bool, int]:
+        node = found[entry]
+        return (
+            node.name == DEFAULT_NAME,
+            node.name not in called,
+            bool(_NETWORK_NAME.search(node.name)),
+            len(ast.dump(node)),
+        )
+
+    return {entry: found[entry] for entry in sorted(found, key=rank, reverse=True)}
+
+
+def _set_entry(sketch: Sketch, entries: dict[str, ast.FunctionDef]) -> ast.FunctionDef:
+    (entry, node), *others = entries.items()
+    sure = node.name == DEFAULT_NAME and all(other.name != DEFAULT_NAME for _, other in others)
+    rivals = f" Other candidates: {listed((name for name, _ in others), 4)}" if others else ""
+    sketch.graph.set("entry", entry, None if sure else f"does this build the network?{rivals}")
+    return node
+
+
+def _parameters(node: ast.FunctionDef) -> tuple[list[str], dict[str, Any]]:
+    """The parameters that have no default, and values for those that switch training off."""
+    names = [each.arg for each in node.args.args]
+    required = [name for name in names[: len(names) - len(node.args.defaults)] if name not in ("self", "cls")]
+    settings = {name: serving_value(name) for name in [*names, *(each.arg for each in node.args.kwonlyargs)]}
+    known = {name: value for name, value in settings.items() if value is not None}
+    return [name for name in required if name not in known], known
+
+
+def _definition(sketch: Sketch, entries: dict[str, ast.FunctionDef], weights: Weights, samples: Arrays) -> None:
+    node = _set_entry(sketch, entries)
+    if OBJECT_GRAPH in weights.shapes:
+        sketch.graph.set("dialect", "tf2", 'if the entry returns a Keras model, write "keras2" or "keras3"')
+    required, arguments = _parameters(node)
+    counts = [name for name in required[1:] if name not in samples or re.search(r"^n(um|b)?_|classes|size", name)]
+    inputs = [name for name in required if name not in counts]
+    advice = f"replace 0 with the value in training for {listed(counts)}" if counts else "the values for use?"
+    sketch.graph.set("arguments", dict.fromkeys(counts, 0) | arguments, advice)
+    if any(name.endswith("/ExponentialMovingAverage") for name in weights.shapes):
+        sketch.graph.set("averages", True, "the checkpoint has moving averages; false serves the raw weights")
+    for name in inputs or ["input"]:
+        sketch.inputs.append(end := End(name=name))
+        end.set("dtype", "float32", "a guess")
+        end.set("shape", [FREE], "write the input's sizes, with -1 for a free one, such as [-1, 32, 32, 3]")
+    sketch.outputs += _returned(node, samples)
+
+
+def _returned(node: ast.FunctionDef, samples: Arrays) -> list[End]:
+    value = max((n for n in ast.walk(node) if isinstance(n, ast.Return) and n.value), key=lambda n: n.lineno).value
+    if isinstance(value, ast.Dict):
+        keys = [str(key.value) for key in value.keys if isinstance(key, ast.Constant)]
+        return [End(name=key, free_name=False) for key in [key for key in keys if key in samples] or keys]
+    # slim's networks return their inner layers too, in a dict.
+    items = [e for e in value.elts if "end_points" not in ast.unparse(e)] if isinstance(value, ast.Tuple) else []
+    return [End(name=f"output_{index}") for index in range(len(items))] if len(items) > 1 else [End(name="output")]
+
+
+def _borrow_shapes(sketch: Sketch, folder: Folder, meta: str) -> None:
+    """The training graph knows the shapes that the definition was called with."""
+    trained = Sketch()
+    if meta in folder.files:
+        sketch_nodes(graph_files.read_graph(folder.find(meta, "The checkpoint")).graph_def, trained)
+    if len(trained.inputs) == len(sketch.inputs):
+        for end, known in zip(sketch.inputs, trained.inputs, strict=True):
+            end.spec = known.spec
+            for key in ("dtype", "shape"):
+                end.set(key, known.values[key], known.doubts[key])
+        if len(sketch.outputs) == 1:
+            sketch.outputs[0].spec = trained.outputs[0].spec
+
+
+def _saved_model(sketch: Sketch, path: Path) -> None:
+    meta = graph_files.read_graph(path)
+    names = sorted(name for name in meta.signature_def if not name.startswith("__"))
+    if not names:
+        sketch_nodes(meta.graph_def, sketch)
+        return
+    saved = meta.signature_def[DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in names else names[0]]
+    for ends, infos in ((sketch.inputs, saved.inputs), (sketch.outputs, saved.outputs)):
+        for key in sorted(infos):
+            spec = TensorSpec(key, shape=graphs.sizes(infos[key].tensor_shape))
+            ends.append(End(name=key, spec=spec, free_name=False))
+
+
+def _keras(sketch: Sketch, folder: Folder, entries: dict[str, ast.FunctionDef], root: Path, work: Path) -> None:
+    file = _choose(sketch, "file", keras_names(folder))
+    # Taking the file apart shows at once if it is damaged or only a pointer.
+    materials = locate(folder, ModelConfig("model", Graph(file=file)), root, work, lambda _: None).materials
+    keras3, config = keras_files.describe(materials.root / file)
+    if not config or keras_config.foreign_lambdas(config):
+        if not entries:
+            keras_config.refuse_foreign_lambdas(config, file)
+            raise ContractError(f"{file} holds only weights. Add the Python that builds the model to the folder.")
+        sketch.graph.set("weights", sketch.graph.values.pop("file"), sketch.graph.doubts["file"])
+        required, _ = _parameters(_set_entry(sketch, entries))
+        sketch.graph.set("dialect", "keras3" if keras3 else "keras2")
+        sketch.graph.set("arguments", dict.fromkeys(required, 0), "replace 0 with the values in training")
+    if config:
+        _keras_ends(sketch, config["config"])
+
+
+def _keras_ends(sketch: Sketch, model: Any) -> None:
+    layers = [layer["config"] for layer in (model if isinstance(model, list) else model.get("layers", []))]
+    shapes = {each.get("name"): each.get("batch_input_shape") or each.get("batch_shape") for each in layers}
+    # Only a functional model lists its ends. A sequential one has one of each.
+    listed_ends = model if isinstance(model, dict) and "input_layers" in model else {}
+    for name in _layer_names(listed_ends.get("input_layers")) or ["input"]:
+        shape = shapes.get(name) if listed_ends else next(iter(shapes.values()), None)
+        sizes = shape["items"] if isinstance(shape, dict) else shape
+        sketch.inputs.append(
+            end := End(name=name, spec=TensorSpec(name, shape=sizes and tuple(n or FREE for n in sizes)))
+        )
+        if not sizes:
+            end.set("dtype", "float32", "a guess")
+            end.set("shape", [FREE], "write the input's sizes, with -1 for a free one")
+    sketch.outputs += [End(name=name) for name in _layer_names(listed_ends.get("output_layers")) or ["output"]]
+
+
+def _layer_names(ends: Any) -> list[str]:
+    if isinstance(ends, dict):
+        return sorted(ends)
+    return (
+        [ends[0]] if ends and isinstance(ends[0], str) else [name for end in ends or () for name in _layer_names(end)]
+    )

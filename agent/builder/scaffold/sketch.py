@@ -1,0 +1,128 @@
+"""A model.toml in the making: values, the doubts about them, and what samples and label files add."""
+
+import contextlib
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from agent.builder.blobs import Array, Arrays
+from agent.builder.packing.folder import Folder
+from agent.builder.packing.npz import read_arrays
+from model_contracts.errors import ContractError
+from model_contracts.model_toml import TRUTH
+from model_contracts.tensors import FREE, Tensor, TensorSpec
+from model_contracts.text import parse_labels
+
+_MAX_SAMPLES_BYTES = 64 * 2**20
+
+
+@dataclass
+class Table:
+    values: dict[str, Any] = field(default_factory=dict)
+    # What the user must confirm, by key.
+    doubts: dict[str, str] = field(default_factory=dict)
+
+    def set(self, key: str, value: Any, doubt: str | None = None) -> None:
+        if value is not None and value != {}:
+            self.values[key] = value
+            self.doubts[key] = doubt or ""
+
+
+@dataclass
+class End(Table):
+    """An input or an output."""
+
+    spec: TensorSpec = field(default_factory=lambda: TensorSpec(""))
+    name: str = ""
+    # Whether the model finds it by order or node, so that any name will do.
+    free_name: bool = True
+
+
+@dataclass
+class Sketch:
+    graph: Table = field(default_factory=Table)
+    inputs: list[End] = field(default_factory=list)
+    outputs: list[End] = field(default_factory=list)
+    acceptance: Table = field(default_factory=Table)
+
+
+def find_samples(folder: Folder) -> tuple[str | None, Arrays]:
+    names = [n for n, path in folder.files.items() if n.endswith(".npz") and path.stat().st_size < _MAX_SAMPLES_BYTES]
+    for name in (name for name in names if re.search(r"sample|example|accept|golden", name, re.IGNORECASE)):
+        with contextlib.suppress(ContractError):
+            arrays = read_arrays(folder.files[name], name)[0]
+            return name, {key: array for key, array in arrays.items() if key != TRUTH}
+    return None, {}
+
+
+def name_ends(sketch: Sketch, samples: Arrays) -> bool:
+    """Name inputs and outputs after the arrays that fit them, and say whether every input has one."""
+    ends = [*sketch.inputs, *sketch.outputs]
+    spare = {name: array for name, array in samples.items() if name not in {end.name for end in ends}}
+    for end in ends:
+        if end.name not in samples and end.free_name:
+            loose = TensorSpec("", shape=end.spec.shape and (FREE, *end.spec.shape[1:]))
+            end.name = next((name for name, array in spare.items() if loose.fits(array.shape)), end.name)
+            spare.pop(end.name, None)
+        if end.name in samples and end.spec.shape is None:
+            end.spec = _spec_of(samples[end.name])
+            if "shape" in end.values:
+                end.set("dtype", end.spec.dtype)
+                end.set("shape", end.spec.shape)
+    return all(end.name in samples for end in sketch.inputs)
+
+
+def _spec_of(array: Array) -> TensorSpec:
+    # np.savez keeps float64 unless told otherwise, but networks rarely take it.
+    dtype = Tensor.from_array(array).dtype.replace("float64", "float32")
+    return TensorSpec("", dtype, array.shape and (FREE, *array.shape[1:]))
+
+
+def add_labels(sketch: Sketch, folder: Folder) -> None:
+    for name in (n for n in folder.files if re.search(r"(label|class|synset|categor)[^/]*\.txt$|\.names$", n.lower())):
+        with contextlib.suppress(ContractError):
+            count = len(parse_labels(folder.files[name].read_bytes(), name))
+            for end in sketch.outputs:
+                if "labels" not in end.values and (not end.spec.shape or end.spec.shape[-1] == count):
+                    end.set("labels", name, None if end.spec.shape else "one label for each class of this output?")
+                    break
+
+
+def render(name: str, sketch: Sketch) -> str:
+    blocks = [f"name = {_toml(name)}", _block("graph", sketch.graph) if sketch.graph.values else ""]
+    for end in sketch.inputs:
+        shape = end.spec.shape or ()
+        picture = len(shape) == 4 and shape[-1] in (1, 3, 4)
+        hint = "\n# CONFIRM: to accept PNG and JPEG too, say what 0..255 maps to, and remove the next line's '#'."
+        blocks.append(_block(f"inputs.{_key(end.name)}", end) + f"{hint}\n# image = {{ range = [0, 1] }}" * picture)
+    blocks += [_block(f"outputs.{_key(end.name)}", end) for end in sketch.outputs]
+    blocks.append(_block("acceptance", sketch.acceptance) if sketch.acceptance.values else "")
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _block(title: str, table: Table) -> str:
+    lines = [f"[{title}]"]
+    for key, value in table.values.items():
+        doubt = " ".join(table.doubts[key].split())
+        lines.append(f"{key} = {_toml(value)}" + (f"  # CONFIRM: {doubt}" if doubt else ""))
+    return "\n".join(lines)
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{_key(key)} = {_toml(each)}' for key, each in value.items())} }}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def serving_value(name: str) -> bool | float | None:
+    """What a setting with this name should be once training is over, if the name tells."""
+    if re.search(r"train|phase", name, re.IGNORECASE) and "trainable" not in name:
+        return False
+    if "keep" in name.lower():
+        return 1.0
+    return 0.0 if "drop" in name.lower() else None

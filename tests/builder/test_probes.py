@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+
+from tests.builder.tiny import ENDS, W, X
+
+COUNT = 'count = tf.get_variable("count", ())\n'
+
+
+@pytest.mark.parametrize(
+    ("body", "toml"),
+    [
+        ("return tf.reshape(x, [8, 3]) @ w", ENDS),
+        ("return x @ w", ENDS.replace("-1", "8")),
+        ("flat = tf.reshape(x, [8, -1])\nreturn flat @ w[: flat.shape[1].value] * (flat.shape[1].value / 3)", ENDS),
+    ],
+    ids=["in the graph", "declared", "needed for a width"],
+)
+def test_a_baked_batch_is_padded_and_split(rig, tiny, body, toml):
+    built = rig.on_device(tiny(body, toml=toml, x=X, y=X @ W))
+    assert (built.findings.baked_batch, built.findings.rows_independent) == (8, True)
+    assert built.build.signatures[0].inputs[0].shape == (-1, 3)
+    many = np.tile(X, (4, 1))[:19]
+    np.testing.assert_allclose(rig.answers(built, "litert", {"x": many})["y"], many @ W, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("body", "batch"),
+    [
+        ("return (x - tf.reduce_mean(x, 0)) @ w", -1),
+        ("return tf.reduce_mean(x @ w, 0, keepdims=True)", -1),
+        ("return tf.squeeze(x @ w, 0)", 1),
+        ("return x @ w + [[0.0], [1.0], [2.0], [3.0]]", -1),
+    ],
+    ids=["neighbours", "reduced", "axis dropped", "position"],
+)
+def test_rows_that_are_not_independent(rig, tiny, body, batch):
+    built = rig.on_device(tiny(body))
+    assert not built.findings.rows_independent
+    assert built.build.signatures[0].inputs[0].shape[0] in {batch, built.findings.baked_batch}
+
+
+def test_a_size_that_multiplies_the_rows_is_not_accepted(rig, tiny):
+    built = rig.on_device(tiny("return tf.reshape(x, [-1, 3]) @ w", toml=ENDS.replace("3]", "-1]"), x=X))
+    assert built.build.signatures[0].inputs[0].shape == (-1, 3)
+    assert "number of output rows" in built.build.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "toml"),
+    [
+        (COUNT + "return x @ w + tf.assign_add(count, 1.0)", ENDS),
+        (COUNT + "return x @ w + tf.assign_add(count, 1e-9)", ENDS),
+        (COUNT + "return x @ w + tf.assign_add(count, 1.0) + tf.random_normal([2])", "graph.random = true\n" + ENDS),
+    ],
+    ids=["counter", "slow drift", "random too"],
+)
+def test_a_stateful_graph_is_refused(rig, tiny, body, toml):
+    message = rig.on_device(tiny(body, toml=toml)).refusal
+    assert "earlier calls, through the variable count" in message
+    assert "as an input" in message
+
+
+def test_a_random_graph_must_be_meant(rig, tiny):
+    folder = tiny("return tf.nn.dropout(x, 0.5) @ w")
+    assert "random = true" in rig.on_device(folder).refusal
+    (folder / "model.toml").write_text("graph.random = true\n" + ENDS)
+    packed = rig.pack(folder)
+    assert not packed.findings.repeatable
+    assert packed.contents.samples[0].outputs == ()
+    assert rig.answers(packed, "tensorflow", {"x": X})["y"].shape == (5, 2)
+
+
+def test_outputs_must_be_finite_and_unsuitable_seeds_ask_for_samples(rig, tiny):
+    message = rig.on_device(tiny("return tf.log(x - 5) @ w")).refusal
+    assert "NaN or infinite" in message
+    assert "samples under [acceptance]" in message
+
+
+@pytest.mark.parametrize(
+    ("body", "problem", "expected"),
+    [
+        ("return tf.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y * 2), (0, x @ w))[1]", "loop", X @ W * 4),
+        ("return tf.strings.to_number(tf.as_string(x @ w, precision=7))", "StringToNumber", X @ W),
+    ],
+    ids=["loop", "flex"],
+)
+def test_what_litert_refuses_goes_to_tensorflow(rig, tiny, body, problem, expected):
+    built = rig.on_device(tiny(body))
+    assert problem in built.litert_problem
+    assert not (built.out / "build" / "litert").exists()
+    np.testing.assert_allclose(rig.answers(built, "tensorflow", {"x": X})["y"], expected, atol=1e-5)
+
+
+def test_tolerance_is_enforced(rig, tiny):
+    folder = tiny(x=X, y=X @ W + 0.01)
+    assert "differs from the samples by 0.01" in rig.pack(folder).refusal
+    with (folder / "model.toml").open("a") as file:
+        file.write("tolerance = 0.02\n")
+    assert rig.on_device(folder).build.acceptance.tolerance == 0.02
+
+
+def test_accuracy_is_enforced_on_the_device(rig, tiny):
+    folder = tiny(toml=ENDS + "[acceptance]\nmin_accuracy = 0.9\n", x=X, truth=np.array([1, 1, 1, 0, 0]))
+    assert "60.0%, below acceptance.min_accuracy" in rig.on_device(folder).refusal
+
+
+@pytest.mark.parametrize("engine", ["litert", "tensorflow"])
+def test_an_engine_survives_a_refused_shape_and_keeps_earlier_answers(rig, tiny, engine):
+    built = rig.on_device(tiny())
+    rig.python(
+        built.out,
+        f"""
+        from pathlib import Path
+        import pytest
+        from agent import engines, errors
+        from model_contracts.build import read_build
+        engine = engines.load({engine!r}, Path("build"), read_build(Path("build")), 1)
+        run = lambda x: engine.run("serving_default", {{"x": np.frombuffer(b" " + np.float32(x).tobytes(), "f", offset=1).reshape(len(x), -1)}})["y"]
+        first = run([[1, 0, 0]])
+        with pytest.raises(errors.InvalidInput):
+            run([[1, 2, 3, 4, 5]])
+        assert run([[0, 1, 0]]).tolist() == [{W[1].tolist()}] and first.tolist() == [{W[0].tolist()}]
+        """,
+    )

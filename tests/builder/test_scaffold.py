@@ -1,0 +1,65 @@
+import shutil
+import tomllib
+
+import pytest
+
+from tests.builder.rig import MODELS, PUBLIC, write
+
+needs_public = pytest.mark.skipif(not PUBLIC.is_dir(), reason="other people's models are not here")
+
+
+def stripped(source, tmp_path, *more):
+    """A scratch copy of all but model.toml."""
+    ignore = shutil.ignore_patterns("model.toml", *more)
+    return shutil.copytree(source, tmp_path / source.name, ignore=ignore, copy_function=shutil.copyfile)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [MODELS / name for name in ("digits", "digits_meta", "sensor_tf2", "fusion_batchstats", "tiles_keras")],
+    ids=lambda source: source.name,
+)
+def test_the_scaffold_needs_no_editing(rig, tmp_path, source):
+    folder = stripped(source, tmp_path)
+    text = rig.scaffold(folder)
+    built = rig.on_device(write(folder, {"model.toml": text}))
+    written, original = tomllib.loads(text), tomllib.loads((source / "model.toml").read_text())
+    assert list(written["inputs"]) == list(original["inputs"])
+    assert {k: v.get("labels") for k, v in written["outputs"].items()} == {
+        k: v.get("labels") for k, v in original["outputs"].items()
+    }
+    # The builder held TensorFlow's answers to the samples, or there would be no build.
+    assert built.build.acceptance.samples == "samples.npz"
+
+
+@needs_public
+@pytest.mark.parametrize("name", ["emotion", "upscale"])
+def test_the_scaffold_of_a_public_model_agrees_with_its_own(rig, name):
+    # Scaffolding never reads a model.toml that is already there.
+    written, original = (
+        tomllib.loads(rig.scaffold(PUBLIC / name)),
+        tomllib.loads((PUBLIC / name / "model.toml").read_text()),
+    )
+    assert (written["graph"], written["acceptance"]) == (original["graph"], original["acceptance"])
+    for group in ("inputs", "outputs"):
+        assert [(k, v.get("node")) for k, v in written[group].items()] == [
+            (k, v.get("node")) for k, v in original[group].items()
+        ]
+
+
+@pytest.mark.parametrize("name", ["digits", "digits_meta"])
+def test_without_samples_the_training_graph_gives_the_shapes(rig, tmp_path, name):
+    written = tomllib.loads(rig.scaffold(stripped(MODELS / name, tmp_path, "samples.npz")))
+    ((_, given),), ((_, answer),) = written["inputs"].items(), written["outputs"].items()
+    assert (given["dtype"], given["shape"], answer["labels"]) == ("float32", [-1, 32, 32, 3], "labels.txt")
+
+
+def test_guesses_are_marked(rig, tmp_path):
+    lines = rig.scaffold(stripped(MODELS / "segment_slim", tmp_path)).splitlines()
+    marked = {line.partition("  # CONFIRM:")[0] for line in lines if "  # CONFIRM:" in line}
+    assert marked >= {'entry = "model:network"', "averages = true", "arguments = { classes = 0, is_training = false }"}
+
+
+def test_a_checkpoint_alone_is_explained(rig, tmp_path):
+    folder = stripped(MODELS / "motion_lstm", tmp_path, "*.py")
+    assert "holds only weights" in rig.try_scaffold(folder).refusal
