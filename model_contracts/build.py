@@ -8,11 +8,14 @@ from model_contracts.config import Acceptance
 from model_contracts.errors import ContractError
 from model_contracts.release import Samples, StoredTensor
 from model_contracts.tensors import Signature, Tensor
+from model_contracts.views import View
 
 FORMAT = 1
 BUILD_FILE = "build.json"
 # Holds the tensors of `Build.cases`, each under its hash.
 CASES_FOLDER = "cases"
+# Holds the release's files, if it has hooks.
+HOOKS_FOLDER = "hooks"
 
 
 class Findings(msgspec.Struct, frozen=True):
@@ -56,6 +59,13 @@ class Build(msgspec.Struct, frozen=True):
     labels: dict[str, list[str]] = {}
     variables_used: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    # Where model.toml declares signatures: those, and the signatures, findings and labels of the graph itself.
+    views: tuple[View, ...] = ()
+    graph: "Build | None" = None
+
+    def of_graph(self) -> "Build":
+        """As engines and cases see it."""
+        return msgspec.structs.replace(self.graph, cases=self.cases) if self.graph else self
 
 
 def read_build(folder: Path) -> Build:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from model_contracts.tensors import ImageSpec
+from model_contracts.views import View
 
 Dialect = Literal["tf1", "tf2", "keras2", "keras3"]
 
@@ -56,3 +57,4 @@ class ModelConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     inputs: tuple[Input, ...] = ()
     outputs: tuple[Output, ...] = ()
     acceptance: Acceptance = msgspec.field(default_factory=Acceptance)
+    signatures: tuple[View, ...] = ()

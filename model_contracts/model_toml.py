@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, get_args
 
+from model_contracts import views_toml
 from model_contracts.config import NAME, NAME_RULE, Acceptance, Dialect, Graph, Input, ModelConfig, Output
 from model_contracts.errors import ContractError, suggest
 from model_contracts.tensors import DTYPES, FREE, MAX_RANK, STRING, ImageSpec
@@ -19,12 +20,13 @@ TRUTH = "truth"
 _PATH_KEYS = ("weights", "file", "labels", "samples", "include")
 _ENTRY = re.compile(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)?")
 _KEYS = {
-    "": ("format", *ModelConfig.__struct_fields__),
+    "": ("format", *ModelConfig.__struct_fields__, *views_toml.SHORTHANDS),
     "graph": Graph.__struct_fields__,
     "inputs.NAME": Input.__struct_fields__[1:],
     "inputs.NAME.image": ImageSpec.__struct_fields__,
     "outputs.NAME": Output.__struct_fields__[1:],
     "acceptance": Acceptance.__struct_fields__,
+    **views_toml.KEYS,
 }
 _WANTED = {str: "text in quotes", bool: "true or false", dict: "a table", list: "a list", int: "a whole number"}
 
@@ -53,6 +55,9 @@ class _Table:
                 homes = [f"under [{home}]" if home else "at the top" for home, keys in _KEYS.items() if key in keys]
                 advice = f"It belongs {homes[0]}." if homes else suggest(key, known)
                 _refuse(f"unknown key {self.prefix + key!r}. {advice}")
+
+    def inner(self, values: object, key: str, kind: str) -> "_Table":
+        return _Table(values, self.prefix + key, kind)
 
     def refuse(self, key: str, wanted: str) -> NoReturn:
         _refuse(f"{self.prefix}{key} must be {wanted}, not {json.dumps(self.values[key], default=str)}.")
@@ -112,6 +117,7 @@ def parse_config(data: bytes, default_name: str) -> ModelConfig:
         tuple(_input(*each) for each in _named_tables(values, "inputs")),
         tuple(Output(name, t.get("node", str), t.path("labels")) for name, t in _named_tables(values, "outputs")),
         _acceptance(_Table(values.get("acceptance", {}), "acceptance")),
+        views_toml.parse_views(top),
     )
     _check_together(config)
     return config
@@ -161,25 +167,10 @@ def _input(name: str, table: _Table) -> Input:
     ):
         table.refuse("shape", "a list of sizes with -1 for a free one, such as [-1, 32, 32, 3]")
     dtype = table.choice("dtype", DTYPES)
-    image = _image(table)
+    image = views_toml.parse_image(table)
     if image and (dtype in (STRING, "bool") or (shape is not None and len(shape) not in (2, 3, 4))):
         _refuse(f"inputs.{name}.image needs numbers shaped like [-1, height, width, channels]. Fix those, or drop it.")
     return Input(name, dtype, None if shape is None else tuple(shape), table.get("node", str), image)
-
-
-def _image(owner: _Table) -> ImageSpec | None:
-    value = owner.values.get("image", False)
-    if isinstance(value, bool):
-        return ImageSpec() if value else None
-    if not isinstance(value, dict):
-        owner.refuse("image", "true, or a table such as { range = [0, 1] }")
-    table = _Table(value, f"{owner.prefix}image", "inputs.NAME.image")
-    ends = table.get("range", list)
-    if ends is None:
-        return ImageSpec()
-    if len(ends) != 2 or not all(map(_is_number, ends)) or ends[0] == ends[1]:
-        table.refuse("range", "the two values that 0 and 255 map to, such as [-1, 1]")
-    return ImageSpec((float(ends[0]), float(ends[1])))
 
 
 def _acceptance(table: _Table) -> Acceptance:

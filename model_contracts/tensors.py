@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -36,12 +36,28 @@ DEFAULT_SIGNATURE = "serving_default"
 
 _LENGTH = struct.Struct("<I")
 
+Fit = Literal["stretch", "crop", "letterbox"]
+Resize = Literal[
+    "pillow-bilinear", "pillow-bicubic", "pillow-lanczos", "pillow-box", "pillow-nearest",
+    "tf2-bilinear", "tf2-nearest", "tf1-bilinear", "tf1-bilinear-aligned", "tf1-nearest",
+]  # fmt: skip
+
 
 class ImageSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """Marks an input that also takes encoded images and uint8 pixels."""
 
     # What 0..255 maps to. Default: 0..1 for a float input, unchanged for an integer one.
     range: tuple[float, float] | None = None
+    # docs/images.md describes the rest.
+    size: tuple[int, int] | None = None
+    resize: Resize = "pillow-bilinear"
+    fit: Fit = "stretch"
+    crop: float = 1.0
+    fill: int = 0
+    order: Literal["rgb", "bgr"] = "rgb"
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    feature: str | None = None
 
 
 class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -32,7 +32,7 @@ def build_release(
     materials = _unpack(contents, blobs, work, report)
     samples = {
         each.signature: Given(
-            blobs.arrays(each.inputs), blobs.arrays(each.outputs), each.truth and blobs.array(each.truth)
+            blobs.arrays(each.inputs), blobs.arrays(each.outputs), blobs.array(each.truth) if each.truth else None
         )
         for each in contents.samples
     }

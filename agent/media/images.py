@@ -2,78 +2,128 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from agent.errors import InvalidInput, TooLarge
+from agent.media.geometry import Picture, fit, place
+from model_contracts.images import layout_of
 from model_contracts.tensors import FREE, TensorSpec
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
 
-MAX_PIXELS = 100_000_000
-MAX_DECODED_BYTES = 2 << 30
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+MAX_IMAGES = 65_536
+MAX_TOTAL_PIXELS = 2_000_000_000
+MAX_DECODED_BYTES = 1 << 30
+# Pillow's filters keep a table as long as each side.
+_MAX_SIDE = 1 << 20
 
 
-def to_input(array: Array, spec: TensorSpec, on_progress: Callable[[], None]) -> Array:
-    """`array` is uint8 pixels in the input's own shape, or one encoded image for each row."""
-    assert spec.image is not None and spec.dtype is not None
-    if array.dtype == object:
-        array = _decode_all(list(array.flat), spec, on_progress)
-    if spec.image.range is None and not spec.dtype.startswith("float"):
-        return array.astype(spec.dtype)
-    low, high = spec.image.range or (0, 1)
-    return (array.astype(np.float32) / np.float32(255 / (high - low)) + np.float32(low)).astype(spec.dtype, copy=False)
+class Pictures:
+    """The pictures that a request gives one input. Each is decoded only when it is asked for."""
+
+    def __init__(self, array: Array, spec: TensorSpec) -> None:
+        """`array` holds a file for each picture, or is uint8 pixels."""
+        assert spec.image is not None
+        self._spec, self._image, self._layout = spec, spec.image, layout_of(spec)
+        self._pixels = None if array.dtype == object else _as_pictures(array, spec)
+        self.count = array.size if self._pixels is None else len(self._pixels)
+        if self._layout.rows not in (FREE, self.count) or not self.count:
+            wanted = "at least one image" if self._layout.rows == FREE else f"exactly {self._layout.rows}"
+            raise InvalidInput(f"Input {spec.name!r} holds {self.count} images, but takes {wanted}.")
+        if self._pixels is None:
+            self._open(array)
+        elif not self._pixels.size:
+            raise InvalidInput(f"The pictures of input {spec.name!r} have no pixels: its shape is {list(array.shape)}.")
+
+    def _open(self, array: Array) -> None:
+        from agent.media.files import ImageFile
+
+        name = self._spec.name
+        self._files = [
+            ImageFile(data, self._image.feature, f"Image {index} of input {name!r}")
+            for index, data in enumerate(array.flat)
+        ]
+        if sum(file.pixel_count for file in self._files) > MAX_TOTAL_PIXELS:
+            raise TooLarge(
+                f"The images of input {name!r} have more than {MAX_TOTAL_PIXELS} pixels. Send fewer at once."
+            )
+
+    def read(self, index: int) -> tuple[Array, Picture]:
+        """One picture at the input's size, with values from 0 to 255."""
+        layout = self._layout
+        pixels = self._files[index].read(layout.channels) if self._pixels is None else self._pixels[index]
+        picture = place(pixels.shape[0], pixels.shape[1], layout.height, layout.width, self._image)
+        size = picture.input_height * picture.input_width * layout.channels * 4
+        if size > MAX_DECODED_BYTES or max(pixels.shape) > _MAX_SIDE:
+            raise TooLarge(f"Image {index} of input {self._spec.name!r} is too large for this model. Scale it down.")
+        return fit(pixels, picture, self._image), picture
+
+    def join(self, fitted: Sequence[Array]) -> Array:
+        return _arranged(normalised(np.stack(fitted), self._spec), self._spec)
 
 
-def _decode_all(files: list[bytes], spec: TensorSpec, on_progress: Callable[[], None]) -> Array:
-    shape = spec.shape or (FREE,) * 4
-    height, width, channels = (*shape[1:], 1)[:3]
-    pictures: list[Array] = []
-    for index, data in enumerate(files):
-        where = f"Image {index} of input {spec.name!r}"
-        pictures.append(_resize(_decode(data, 3 if channels == FREE else channels, where), height, width))
-        if pictures[-1].shape != pictures[0].shape:
-            raise InvalidInput(f"{where} differs in size from image 0, and the model does not resize. Send it alone.")
-        if pictures[0].size * 4 * len(files) > MAX_DECODED_BYTES:
-            raise TooLarge(f"The images decode to more than {MAX_DECODED_BYTES} bytes. Send fewer at once.")
-        on_progress()
-    if not pictures:
-        raise InvalidInput(f"Input {spec.name!r} holds no images.")
-    return np.stack(pictures).reshape(len(pictures), *pictures[0].shape[:2], -1)[(..., 0) if len(shape) == 3 else ...]
+def check_count(name: str, shape: Sequence[int]) -> None:
+    """For a list of files, before it is unpacked."""
+    if shape and shape[0] > MAX_IMAGES:
+        raise TooLarge(f"Input {name!r} holds more than {MAX_IMAGES} images. Send fewer at once.")
 
 
-def _decode(data: bytes, channels: int, where: str) -> Array:
-    import imageio.v3 as iio
-    from PIL import Image
-
-    if channels not in _MODES:
-        raise InvalidInput(f"{where}: an image file cannot fill {channels} channels. Send an array.")
-    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            file: Any
-            with iio.imopen(data, "r", plugin="pillow") as file:
-                if file.properties(index=0).dtype.itemsize == 1:
-                    return np.asarray(file.read(index=0, mode=_MODES[channels], rotate=True))
-                # Pillow's own conversion would clip 16-bit pixels to white.
-                gray = (np.clip(file.read(index=0, rotate=True), 0, 65535) / 257).round().astype(np.uint8)
-                return np.asarray(Image.fromarray(gray).convert(_MODES[channels]))
-    except MemoryError:
-        raise
-    except Exception as error:
-        if isinstance(error.__cause__ or error, Image.DecompressionBombWarning | Image.DecompressionBombError):
-            raise TooLarge(f"{where} has more than {MAX_PIXELS} pixels.") from None
-        raise InvalidInput(f"{where} is damaged, or is not an image. Send PNG or JPEG bytes.") from None
+def from_pixels(array: Array, spec: TensorSpec) -> Array:
+    """For uint8 pixels that have the input's own shape."""
+    return _arranged(normalised(_as_pictures(array, spec), spec), spec)
 
 
-def _resize(pixels: Array, height: int, width: int) -> Array:
-    from PIL import Image
+def unchanged_pictures(array: Array, spec: TensorSpec) -> list[Picture]:
+    """For an array that has the input's own shape."""
+    count, height, width, _ = _as_pictures(array, spec).shape
+    return [Picture.unchanged(height, width)] * count
 
-    size = (pixels.shape[1] if width == FREE else width, pixels.shape[0] if height == FREE else height)
-    return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+
+def normalised(pixels: Array, spec: TensorSpec) -> Array:
+    """From RGB values between 0 and 255, channels last, to the input's order, range and type."""
+    image, dtype = spec.image, np.dtype(spec.dtype)
+    assert image is not None
+    if image.order == "bgr" and pixels.shape[-1] >= 3:
+        pixels = pixels[..., [2, 1, 0, *range(3, pixels.shape[-1])]]
+    low, high = image.range or ((0, 1) if dtype.kind == "f" else (0, 255))
+    values: Array = pixels.astype(np.float32)
+    values /= np.float32(255 / (high - low))
+    values += np.float32(low)
+    if image.mean:
+        values -= np.array(image.mean, np.float32)
+    if image.std:
+        values /= np.array(image.std, np.float32)
+    if dtype.kind != "f":
+        values = values.round().clip(np.iinfo(dtype.name).min, np.iinfo(dtype.name).max)
+    return values.astype(dtype, copy=False)
+
+
+def _as_pictures(array: Array, spec: TensorSpec) -> Array:
+    """[count, height, width, channels], from that or from the input's own arrangement."""
+    layout = layout_of(spec)
+    if layout.axes == "nchw" and spec.shape and spec.fits((spec.shape[0], *array.shape[1:])):
+        return array.transpose(0, 2, 3, 1)
+    if array.ndim == 4:
+        return array
+    if array.ndim == 3:
+        return array[None] if layout.axes == "hwc" else array[..., None]
+    if layout.axes != "flat":
+        raise InvalidInput(f"Input {spec.name!r} takes pixels as [count, height, width, channels].")
+    return array.reshape(len(array), layout.height, layout.width, layout.channels)
+
+
+def _arranged(pictures: Array, spec: TensorSpec) -> Array:
+    match layout_of(spec).axes:
+        case "nchw":
+            return np.ascontiguousarray(pictures.transpose(0, 3, 1, 2))
+        case "nhw":
+            return np.ascontiguousarray(pictures[..., 0])
+        case "hwc":
+            return np.ascontiguousarray(pictures[0])
+        case "flat":
+            return pictures.reshape(len(pictures), -1)
+    return np.ascontiguousarray(pictures)

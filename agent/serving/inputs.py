@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from agent.errors import InvalidInput, NotFound
 from agent.wire.frames import Tensors
 from model_contracts.errors import ContractError, suggest
+from model_contracts.images import layout_of
 from model_contracts.tensors import FREE, STRING, Signature, Tensor, TensorSpec
 
 
@@ -36,14 +37,16 @@ def _check(spec: TensorSpec, tensor: Tensor) -> None:
     except ContractError as error:
         raise InvalidInput(f"Input {spec.name!r} must be {spec}, but {error}.") from None
     if spec.image and tensor.dtype == STRING != spec.dtype:
-        rows = spec.shape[0] if spec.shape else FREE
+        rows = layout_of(spec).rows
         if len(tensor.shape) > 1 or rows not in (FREE, (*tensor.shape, 1)[0]):
             count = "" if rows == FREE else f"exactly {rows} "
             raise InvalidInput(f"Input {spec.name!r} takes a flat list of {count}images, not {list(tensor.shape)}.")
         return
     if (tensor.dtype == spec.dtype or (spec.image and tensor.dtype == "uint8")) and spec.fits(tensor.shape):
         return
-    also = " (or uint8 pixels of that shape, or encoded images)" if spec.image else ""
+    if spec.image and tensor.dtype == "uint8" != spec.dtype and _are_pictures(spec, tensor.shape):
+        return
+    also = " (or uint8 pixels, or encoded images)" if spec.image else ""
     hint = ""
     if not spec.fits(tensor.shape) and spec.fits((1, *tensor.shape)):
         hint = " Add a batch axis: array[None]."
@@ -52,3 +55,9 @@ def _check(spec: TensorSpec, tensor: Tensor) -> None:
     elif tensor.dtype != spec.dtype and STRING not in (tensor.dtype, spec.dtype):
         hint = f" Convert it: array.astype({spec.dtype!r})."
     raise InvalidInput(f"Input {spec.name!r} must be {spec}{also}, but is {tensor.dtype} {list(tensor.shape)}.{hint}")
+
+
+def _are_pictures(spec: TensorSpec, shape: Sequence[int]) -> bool:
+    """Of any size, since the worker fits them to the model's."""
+    layout = layout_of(spec)
+    return len(shape) == 4 and shape[3] == layout.channels and layout.rows in (FREE, shape[0])

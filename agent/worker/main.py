@@ -8,7 +8,7 @@ from agent import engines
 from agent.errors import DeviceFault, FieldmodelError, ModelFailure
 from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors, encode
 from agent.wire.workers import Greeting, Unproved, WorkerOrders
-from agent.worker.model import Model
+from agent.worker.model import Model, Suspect
 from agent.worker.proof import prove
 from model_contracts.build import read_build
 from model_contracts.errors import ContractError
@@ -39,7 +39,7 @@ def main(orders: WorkerOrders, channel: socket.socket) -> None:
     line, folder = _Line(channel), Path(orders.folder)
     try:
         build = read_build(folder)
-        model = Model(build, engines.load(orders.engine, folder, build, orders.threads), line.beat)
+        model = Model(build, folder, engines.load(orders.engine, folder, build.of_graph(), orders.threads), line.beat)
         proof = prove(model, folder, thorough=orders.thorough)
     except Exception as error:
         ours = isinstance(error, MemoryError | ImportError | OSError | DeviceFault)
@@ -54,19 +54,13 @@ def main(orders: WorkerOrders, channel: socket.socket) -> None:
 
 
 def _answer(model: Model, frame: Frame[Request]) -> tuple[Reply, Tensors]:
-    signature = frame.header.signature or ""
     try:
-        inputs = model.prepare(signature, frame.tensors)
+        outputs, suspect = model.answer(frame.header.signature or "", frame.tensors)
+        return Reply(suspect=suspect), {name: Tensor.from_array(array) for name, array in outputs.items()}
     except Exception as error:
-        return _refusal(error), {}
-    try:
-        outputs = model.run(signature, inputs)
-        tensors = {name: Tensor.from_array(array) for name, array in outputs.items()}
-    except Exception as error:
-        reply = _refusal(error)
-        reply.suspect = not isinstance(error, MemoryError | DeviceFault) and model.is_reasonable(inputs)
+        reply = _refusal(error.error if isinstance(error, Suspect) else error)
+        reply.suspect = isinstance(error, Suspect)
         return reply, {}
-    return Reply(suspect=not model.is_finite(outputs) and model.is_reasonable(inputs)), tensors
 
 
 def _refusal(error: Exception) -> Reply:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from agent.engines import Engine
 from agent.engines.batching import run_rows
-from agent.errors import InvalidInput
+from agent.errors import DeviceFault
 from agent.wire.frames import Tensors
+from agent.worker import pieces
+from agent.worker.hooks import Hook
+from agent.worker.shaping import Shaper, as_declared
 from model_contracts import acceptance
-from model_contracts.build import Build
+from model_contracts.build import HOOKS_FOLDER, Build
 from model_contracts.errors import ContractError
-from model_contracts.tensors import Tensor, TensorSpec
+from model_contracts.views import View, complete
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -23,18 +27,53 @@ if TYPE_CHECKING:
 _LARGEST_REASONABLE = np.float64(1e18)
 
 
+class Suspect(Exception):
+    """The model failed on an input that looks reasonable."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(str(error))
+        self.error = error
+
+
+class Answer(NamedTuple):
+    outputs: dict[str, Array]
+    # The graph gave NaN or infinity for an input that looks reasonable.
+    suspect: bool
+
+
 class Model:
-    def __init__(self, build: Build, engine: Engine, on_progress: Callable[[], None]) -> None:
-        self.build = build
+    def __init__(self, build: Build, folder: Path, engine: Engine, on_progress: Callable[[], None]) -> None:
+        # With the graph's own signatures, which are the ones that `run` takes.
+        self.build = build.of_graph()
+        self.declared = build.views
         self._engine = engine
         self._on_progress = on_progress
-        self._inputs = {signature.name: signature.inputs for signature in build.signatures}
+        self._graph = {signature.name: signature for signature in self.build.signatures}
+        plain = [complete(View(name), self.build.signatures, ()) for name in self._graph]
+        self._views = {view.name: view for view in (*plain, *build.views)}
+        hooks = folder.absolute() / HOOKS_FOLDER
+        self._before = {v.name: Hook(hooks, v.preprocess, may_refuse=True) for v in build.views if v.preprocess}
+        self._after = {v.name: Hook(hooks, v.postprocess, may_refuse=False) for v in build.views if v.postprocess}
 
-    def prepare(self, signature: str, tensors: Tensors) -> dict[str, Array]:
-        """The graph's inputs, from tensors that the data plane has checked."""
-        return {spec.name: self._array(spec, tensors[spec.name]) for spec in self._inputs[signature]}
+    def answer(self, signature: str, tensors: Tensors) -> Answer:
+        """For a signature as callers see it, and tensors that the data plane has checked."""
+        view, suspect = self._views[signature], False
+        shaper = Shaper(view, tensors, self.build.labels, self._on_progress)
+        may_split = self.build.findings[str(view.of)].rows_independent
+        for piece in pieces.split(view, tensors, may_split, self._on_progress):
+            shaper.expect(piece)
+            inputs = self._preprocess(view, piece)
+            try:
+                outputs = self.run(str(view.of), inputs)
+                suspect |= not self.is_finite(outputs) and _is_reasonable(piece.inputs)
+                shaper.add(self._postprocess(view, outputs, piece))
+            except Exception as error:
+                raise _judged(error, piece) from None
+        return Answer(shaper.finish(), suspect)
 
     def run(self, signature: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The graph alone."""
+
         def run_piece(piece: Mapping[str, Array]) -> dict[str, Array]:
             outputs = self._engine.run(signature, piece)
             self._on_progress()
@@ -46,17 +85,33 @@ class Model:
     def is_finite(outputs: Mapping[str, Array]) -> bool:
         return all(map(acceptance.is_finite, outputs.values()))
 
-    @staticmethod
-    def is_reasonable(inputs: Mapping[str, Array]) -> bool:
-        return all(a.size and (a.dtype.kind != "f" or np.abs(a).max() < _LARGEST_REASONABLE) for a in inputs.values())
-
-    def _array(self, spec: TensorSpec, tensor: Tensor) -> Array:
+    def _preprocess(self, view: View, piece: pieces.Piece) -> dict[str, Array]:
+        if (hook := self._before.get(view.name)) is None:
+            return piece.inputs
+        specs = self._graph[str(view.of)].inputs
         try:
-            array = tensor.to_array()
-        except (ContractError, ValueError):
-            raise InvalidInput(f"The bytes of input {spec.name!r} do not make {list(tensor.shape)} strings.") from None
-        if spec.image is None or tensor.dtype == spec.dtype:
-            return array
-        from agent.media import images
+            given = hook(_copies(piece.inputs))
+            if missing := [spec.name for spec in specs if spec.name not in given]:
+                raise ContractError(f"preprocess must return {missing[0]!r}, but it gave {list(given)}.")
+            return {spec.name: as_declared(given[spec.name], spec, "preprocess") for spec in specs}
+        except ContractError as error:
+            raise _judged(error, piece) from None
 
-        return images.to_input(array, spec, self._on_progress)
+    def _postprocess(self, view: View, outputs: dict[str, Array], piece: pieces.Piece) -> dict[str, Array]:
+        if (hook := self._after.get(view.name)) is None:
+            return outputs
+        return outputs | hook(_copies(outputs), _copies(piece.inputs), pieces.pictures_of(view, piece))
+
+
+def _copies(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """A hook may write to what it is given, and arrays from the wire are read-only."""
+    return {name: array.copy() for name, array in arrays.items()}
+
+
+def _judged(error: Exception, piece: pieces.Piece) -> Exception:
+    excused = isinstance(error, MemoryError | DeviceFault) or not _is_reasonable(piece.inputs)
+    return error if excused else Suspect(error)
+
+
+def _is_reasonable(inputs: Mapping[str, Array]) -> bool:
+    return all(a.size and (a.dtype.kind != "f" or np.abs(a).max() < _LARGEST_REASONABLE) for a in inputs.values())

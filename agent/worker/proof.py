@@ -13,6 +13,7 @@ import numpy as np
 from agent.host.usage import own_memory
 from agent.wire.workers import Proof
 from agent.worker.model import Model
+from agent.worker.rehearsal import rehearse
 from model_contracts import acceptance
 from model_contracts.build import CASES_FOLDER, Case, read_tensor
 from model_contracts.errors import ContractError
@@ -34,6 +35,7 @@ def prove(model: Model, folder: Path, *, thorough: bool) -> Proof:
     results = [_replay(model, blobs, case, None) for case in cases]
     errors = [error for case, (error, _) in zip(cases, results, strict=True) if case.label.startswith("TensorFlow")]
     accuracy = results[0][1]
+    rehearse(model, folder)
     return Proof(max(errors or [results[0][0]]), accuracy, _latency(model, blobs, cases[0]), own_memory())
 
 

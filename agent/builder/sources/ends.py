@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 
 from agent.builder.faults import listed
-from model_contracts.config import Input
+from model_contracts.config import Input, ModelConfig
 from model_contracts.errors import ContractError, suggest
 from model_contracts.tensors import FREE, TensorSpec
+
+
+def names_nodes(config: ModelConfig) -> bool:
+    return any(each.node for each in config.inputs) or any(each.node for each in config.outputs)
 
 
 def match_names(declared: Sequence[str], own: Sequence[str], kind: str, ordered: bool = True) -> dict[str, str]:

@@ -13,7 +13,7 @@ from agent.builder.materials import Materials
 from agent.builder.network import Draft, dtype_name, graph_tensor, load_graph
 from agent.builder.restore import restore
 from agent.builder.sources import graph_files
-from agent.builder.sources.ends import describe_inputs, match_names
+from agent.builder.sources.ends import describe_inputs, match_names, names_nodes
 from agent.builder.sources.graph_files import MetaGraph
 from agent.builder.sources.objects import saved_names
 from agent.builder.sources.savers import saved_slots, saved_tables
@@ -45,7 +45,7 @@ def draft(materials: Materials) -> Draft:
     result = Draft(meta.graph_def, [], {}, restore_variables, saved_tables(slots, materials), setup)
     if path.name in SAVED_MODEL_FILES:
         _add_assets(result, meta, path.parent.relative_to(materials.root).as_posix(), materials)
-    if path.name in SAVED_MODEL_FILES and not any(each.node for each in (*config.inputs, *config.outputs)):
+    if path.name in SAVED_MODEL_FILES and not names_nodes(config):
         _add_signatures(result, meta, materials)
     else:
         _cut_at_nodes(result, materials)

@@ -1,0 +1,130 @@
+"""Fits a picture to a model's size, and takes a mask back to the picture's."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from model_contracts.tensors import FREE, ImageSpec
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+
+class Picture(NamedTuple):
+    """Where a caller's picture lies in the model's input. Hooks are given these, so the names are kept."""
+
+    height: int
+    width: int
+    input_height: int
+    input_width: int
+    # The whole picture, in the input's pixels. A crop starts before 0.
+    top: int
+    left: int
+    scaled_height: int
+    scaled_width: int
+
+    @classmethod
+    def unchanged(cls, height: int, width: int) -> Picture:
+        return cls(height, width, height, width, 0, 0, height, width)
+
+    def from_input(self, y: Any, x: Any) -> tuple[Any, Any]:
+        """A point in the input's pixels, or arrays of them, in the picture's own."""
+        return (y - self.top) * self.height / self.scaled_height, (x - self.left) * self.width / self.scaled_width
+
+
+def place(height: int, width: int, to_height: int, to_width: int, spec: ImageSpec) -> Picture:
+    if FREE in (to_height, to_width):
+        # A free side keeps the picture's proportions.
+        scale = to_height / height if to_height != FREE else to_width / width if to_width != FREE else 1
+        to_height, to_width = max(round(height * scale), 1), max(round(width * scale), 1)
+    scaled = to_height, to_width
+    if spec.fit != "stretch":
+        scales = to_height / height, to_width / width
+        scale = max(scales) / spec.crop if spec.fit == "crop" else min(scales)
+        scaled = max(round(height * scale), 1), max(round(width * scale), 1)
+    top, left = int((to_height - scaled[0]) / 2), int((to_width - scaled[1]) / 2)
+    return Picture(height, width, to_height, to_width, top, left, *scaled)
+
+
+def fit(pixels: Array, picture: Picture, spec: ImageSpec) -> Array:
+    """uint8 [height, width, channels] at the input's size. TensorFlow's methods give fractions, as they do there."""
+    p = picture
+    if p == Picture.unchanged(p.height, p.width):
+        return pixels
+    # Only what lands inside the input is computed: a crop of a long, thin picture would otherwise be huge.
+    rows = range(max(-p.top, 0), min(p.scaled_height, p.input_height - p.top))
+    columns = range(max(-p.left, 0), min(p.scaled_width, p.input_width - p.left))
+    if spec.resize.startswith("pillow"):
+        inside = _by_pillow(pixels, p, rows, columns, spec.resize.removeprefix("pillow-"))
+    else:
+        ys = _samples(rows, p.height, p.scaled_height, spec.resize)
+        xs = _samples(columns, p.width, p.scaled_width, spec.resize)
+        inside = _nearest(pixels, ys, xs) if spec.resize.endswith("nearest") else _bilinear(pixels, ys, xs)
+    if spec.fit != "letterbox":
+        return inside
+    boxed = np.full((p.input_height, p.input_width, pixels.shape[2]), spec.fill, inside.dtype)
+    boxed[p.top : p.top + len(rows), p.left : p.left + len(columns)] = inside
+    return boxed
+
+
+def _by_pillow(pixels: Array, p: Picture, rows: range, columns: range, method: str) -> Array:
+    from PIL import Image
+
+    top, bottom = (edge * p.height / p.scaled_height for edge in (rows.start, rows.stop))
+    left, right = (edge * p.width / p.scaled_width for edge in (columns.start, columns.stop))
+
+    def resized(planes: Array) -> Array:
+        size, how = (len(columns), len(rows)), Image.Resampling[method.upper()]
+        return np.asarray(Image.fromarray(planes).resize(size, how, (left, top, right, bottom)))
+
+    if pixels.shape[2] == 3:
+        return resized(pixels)
+    # Plane by plane, since Pillow would take a fourth channel for alpha and weigh the others by it.
+    return np.dstack([resized(pixels[..., channel]) for channel in range(pixels.shape[2])])
+
+
+def _samples(wanted: range, size: int, scaled: int, method: str) -> Array:
+    """Where along one axis of the picture each wanted pixel is taken. In float32, as TensorFlow does it."""
+    at = np.arange(wanted.start, wanted.stop).astype(np.float32)
+    if method == "tf1-bilinear-aligned" and scaled > 1:
+        size, scaled = size - 1, scaled - 1
+    step = np.float32(size) / np.float32(scaled)
+    if method.startswith("tf1"):
+        return at * step
+    return (at + 0.5) * step - (0.5 if method == "tf2-bilinear" else 0)
+
+
+def _nearest(pixels: Array, ys: Array, xs: Array) -> Array:
+    rows, columns = (np.clip(at.astype(np.intp), 0, size - 1) for at, size in zip((ys, xs), pixels.shape, strict=False))
+    return pixels[rows[:, None], columns]
+
+
+def _bilinear(pixels: Array, ys: Array, xs: Array) -> Array:
+    ys, xs = np.maximum(ys, 0), np.maximum(xs, 0)
+    down, across = (ys % 1)[:, None, None], (xs % 1)[:, None]
+
+    def along(rows: Array) -> Array:
+        left, right = (_nearest(pixels, rows, columns).astype(np.float32) for columns in (xs, xs + 1))
+        blended: Array = left + (right - left) * across
+        return blended
+
+    above, below = along(ys), along(ys + 1)
+    blended: Array = above + (below - above) * down
+    return blended
+
+
+def restore(mask: Array, p: Picture, height: int, width: int) -> Array:
+    """A mask of the model's input, as one of the whole picture at this size. What a crop cut away is 0."""
+    rows = _sources(height, p.top, p.scaled_height, p.input_height, mask.shape[0])
+    columns = _sources(width, p.left, p.scaled_width, p.input_width, mask.shape[1])
+    # By nearest neighbour: a blend of two classes would be a third.
+    bordered = np.pad(mask, 1)
+    restored: Array = bordered[rows[:, None] + 1, columns + 1]
+    return restored
+
+
+def _sources(count: int, start: int, scaled: int, input_size: int, mask_size: int) -> Array:
+    centres = start + (np.arange(count) + 0.5) * scaled / count
+    return np.floor(centres * mask_size / input_size).astype(np.intp).clip(-1, mask_size)

@@ -1,0 +1,135 @@
+"""Turns a request into arrays. Pictures are decoded a few at a time, which bounds memory and lets sizes differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from agent.errors import InvalidInput, TooLarge
+from agent.media import images
+from agent.media.geometry import Picture
+from agent.wire.frames import Tensors
+from model_contracts.errors import ContractError
+from model_contracts.tensors import STRING, Tensor
+from model_contracts.views import View, ViewInput
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+_PIECE_BYTES = 16 << 20
+
+_Row = dict[str, tuple["Array", Picture]]
+
+
+class Piece(NamedTuple):
+    """Some rows of a request, or all of it."""
+
+    # By the names that the graph, or `preprocess`, knows them by.
+    inputs: dict[str, Array]
+    # Those of the first image input, if that had to be decoded.
+    pictures: list[Picture] | None
+    # Which rows, and of how many, unless it is the whole request.
+    part: tuple[slice, int] | None = None
+
+
+def split(view: View, tensors: Tensors, may_split: bool, on_progress: Callable[[], None]) -> Iterator[Piece]:
+    arrays: dict[str, Array] = {}
+    albums: dict[str, images.Pictures] = {}
+    for each in view.inputs:
+        tensor = tensors[each.name]
+        if each.image is None or tensor.dtype == each.dtype:
+            arrays[each.to] = _array(each.name, tensor)
+        elif _needs_no_fitting(each, tensor):
+            arrays[each.to] = images.from_pixels(tensor.to_array(), each.decoded)
+        else:
+            images.check_count(each.name, tensor.shape)
+            albums[each.to] = images.Pictures(_array(each.name, tensor), each.decoded)
+    if not albums:
+        return iter([Piece(arrays, None)])
+    counts = {album.count for album in albums.values()}
+    if len(counts) > 1:
+        raise InvalidInput(f"The image inputs must hold as many images as each other, not {sorted(counts)}.")
+    may_split = may_split and all(array.shape[:1] in ((), tuple(counts)) for array in arrays.values())
+    return _Splitter(view, arrays, albums, may_split).pieces(counts.pop(), on_progress)
+
+
+def _array(name: str, tensor: Tensor) -> Array:
+    try:
+        return tensor.to_array()
+    except (ContractError, ValueError):
+        raise InvalidInput(f"The bytes of input {name!r} do not make {list(tensor.shape)} strings.") from None
+
+
+def _needs_no_fitting(each: ViewInput, tensor: Tensor) -> bool:
+    assert each.image is not None
+    as_it_comes = each.image.size is None and each.image.crop == 1
+    return tensor.dtype != STRING and as_it_comes and each.decoded.fits(tensor.shape)
+
+
+class _Splitter:
+    def __init__(self, view: View, arrays: dict[str, Array], albums: dict[str, images.Pictures], may_split: bool):
+        self._arrays, self._albums, self._may_split = arrays, albums, may_split
+        self._first = next(each for each in view.inputs if each.image).to
+        # A hook sees the whole request wherever it can, since its rows need not be independent.
+        self._eager = may_split and not view.hooks
+
+    def pieces(self, count: int, on_progress: Callable[[], None]) -> Iterator[Piece]:
+        held: list[_Row] = []
+        for index in range(count):
+            row = {name: album.read(index) for name, album in self._albums.items()}
+            on_progress()
+            if held and self._must_cut(held, row, index):
+                yield self._piece(held, (slice(index - len(held), index), count))
+                held = []
+            held.append(row)
+        yield self._piece(held, None if len(held) == count else (slice(count - len(held), count), count))
+
+    def _must_cut(self, held: list[_Row], row: _Row, index: int) -> bool:
+        if any(pixels.shape != held[0][name][0].shape for name, (pixels, _) in row.items()):
+            if not self._may_split:
+                raise InvalidInput(
+                    f"Image {index} differs in size from image 0. This model takes its rows together and does not "
+                    "resize, so send images of one size."
+                )
+            return True
+        size = (len(held) + 1) * sum(4 * pixels.size for pixels, _ in row.values())
+        if size > images.MAX_DECODED_BYTES and not self._may_split:
+            raise TooLarge(f"The images decode to more than {images.MAX_DECODED_BYTES} bytes. Send fewer at once.")
+        return size > (_PIECE_BYTES if self._eager else images.MAX_DECODED_BYTES)
+
+    def _piece(self, held: list[_Row], part: tuple[slice, int] | None) -> Piece:
+        inputs = {name: array[part[0]] if part and array.ndim else array for name, array in self._arrays.items()}
+        inputs |= {name: album.join([row[name][0] for row in held]) for name, album in self._albums.items()}
+        return Piece(inputs, [row[self._first][1] for row in held] if self._first in self._albums else None, part)
+
+
+def join(name: str, parts: list[Array], what: str = "images") -> Array:
+    """One result, from its pieces."""
+    if len(parts) == 1:
+        return parts[0]
+    if len({part.shape[1:] for part in parts}) > 1 or not parts[0].ndim:
+        raise InvalidInput(
+            f"The {what} differ in size, so output {name!r} would too, and an array cannot hold that. "
+            "Send one size at a time."
+        )
+    return np.concatenate(parts)
+
+
+def pictures_of(view: View, piece: Piece) -> list[Picture]:
+    first = next((each for each in view.inputs if each.image), None)
+    if piece.pictures or first is None:
+        return piece.pictures or []
+    return images.unchanged_pictures(piece.inputs[first.to], first.decoded)
+
+
+def sizes_of(name: str, tensor: Tensor, piece: Piece, rows: int) -> list[tuple[int, int]]:
+    """The [height, width] that a request gives, once or for each row. Channels may follow, as in an image's shape."""
+    total, sizes = piece.part[1] if piece.part else rows, np.atleast_2d(tensor.to_array())
+    if sizes.ndim != 2 or sizes.shape[1] not in (2, 3) or len(sizes) not in (1, total) or not sizes.size:
+        raise InvalidInput(f"Input {name!r} must be [height, width], once or for each image, not {list(tensor.shape)}.")
+    if sizes[:, :2].min() < 1:
+        raise InvalidInput(f"The height and width in input {name!r} must be 1 or more.")
+    chosen = np.broadcast_to(sizes[:, :2], (total, 2))[piece.part[0] if piece.part else slice(None)]
+    return [(height, width) for height, width in chosen.tolist()]

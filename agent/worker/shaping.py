@@ -1,0 +1,98 @@
+"""Makes a signature's results from the outputs of one piece of a request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from agent.errors import TooLarge
+from agent.media import results
+from agent.media.results import Canvas
+from agent.wire.frames import Tensors
+from agent.worker import pieces
+from model_contracts.errors import ContractError
+from model_contracts.images import layout_of
+from model_contracts.tensors import STRING, TensorSpec
+from model_contracts.views import MODEL_SIZE, PICTURE_SIZE, Result, View
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+MAX_MASK_PIXELS = 100_000_000
+MAX_TOTAL_MASK_PIXELS = 400_000_000
+_MAX_MASK_SIDE = 1 << 20
+
+
+class Shaper:
+    """Serves one request."""
+
+    def __init__(
+        self, view: View, tensors: Tensors, labels: Mapping[str, list[str]], on_progress: Callable[[], None]
+    ) -> None:
+        self._view, self._tensors, self._labels, self._on_progress = view, tensors, labels, on_progress
+        self._canvases: dict[str, list[Canvas]] = {}
+        self._pixels = 0
+        self._parts: dict[str, list[Array]] = {result.name: [] for result in view.results}
+
+    def expect(self, piece: pieces.Piece) -> None:
+        """Whatever is wrong with the sizes that are asked for shows here, before the model has run."""
+        for size in {result.size for result in self._view.results} - {MODEL_SIZE}:
+            self._canvases[size] = canvases = self._canvases_for(size, piece)
+            self._pixels += sum(c.height * c.width for c in canvases)
+            if any(c.height * c.width > MAX_MASK_PIXELS or max(c[:2]) > _MAX_MASK_SIDE for c in canvases):
+                raise TooLarge(
+                    f"A mask may have {MAX_MASK_PIXELS} pixels, and {_MAX_MASK_SIDE} on a side. Ask for less."
+                )
+            if self._pixels > MAX_TOTAL_MASK_PIXELS:
+                raise TooLarge(f"The masks would have more than {MAX_TOTAL_MASK_PIXELS} pixels. Send fewer at once.")
+
+    def add(self, outputs: Mapping[str, Array]) -> None:
+        for result in self._view.results:
+            if result.of not in outputs:
+                raise ContractError(f"postprocess must return {result.of!r}, but it gave {list(outputs)}.")
+            self._parts[result.name] += self._shape(result, outputs[str(result.of)])
+
+    def finish(self) -> dict[str, Array]:
+        return {name: pieces.join(name, parts) for name, parts in self._parts.items()}
+
+    def _canvases_for(self, size: str, piece: pieces.Piece) -> list[Canvas]:
+        pictures = pieces.pictures_of(self._view, piece)
+        if size == PICTURE_SIZE:
+            return [Canvas(picture.height, picture.width, picture) for picture in pictures]
+        rows = len(pictures) or max((len(array) for array in piece.inputs.values() if array.ndim), default=1)
+        sizes = pieces.sizes_of(size, self._tensors[size], piece, rows)
+        return [Canvas(*each, pictures[row] if pictures else None) for row, each in enumerate(sizes)]
+
+    def _shape(self, result: Result, output: Array) -> list[Array]:
+        if result.kind == "tensor":
+            spec = TensorSpec(str(result.of), result.dtype, result.shape)
+            return [as_declared(output, spec, "postprocess") if self._view.postprocess else output]
+        if result.kind in ("classes", "indices", "scores"):
+            return [results.best(result, output, self._labels.get(str(result.of)))]
+        output = self._channels_last(output)
+        if result.kind == "picture":
+            return [results.pictures(result, output)]
+        results.check_palette(result, output)
+        masks = results.masks(result, output, self._canvases.get(result.size) or None)
+        if result.kind == "png":
+            return [results.coloured(result, masks, self._on_progress)]
+        return [mask[None] for mask in masks] or [np.zeros((0, 0, 0), result.dtype)]
+
+    def _channels_last(self, output: Array) -> Array:
+        """A graph lays its pictures out as it takes them."""
+        first = next((each for each in self._view.inputs if each.image), None)
+        axes = layout_of(first.decoded).axes if first and not self._view.postprocess else None
+        if axes == "hwc" and output.ndim < 4:
+            return output[None]
+        return output.transpose(0, 2, 3, 1) if axes == "nchw" and output.ndim == 4 else output
+
+
+def as_declared(array: Array, spec: TensorSpec, hook: str) -> Array:
+    """numpy makes 64-bit numbers at every turn, so a hook's are narrowed to the declared type."""
+    wanted = np.dtype(object if spec.dtype == STRING else spec.dtype)
+    kinds = {"O": "O", "f": "fiub", "b": "b"}.get(wanted.kind, "iub")
+    if (array.size and array.dtype.kind not in kinds) or not spec.fits(array.shape):
+        raise ContractError(f"{hook} must give {spec.name!r} as {spec}, but it gave {array.dtype} {list(array.shape)}.")
+    return array.astype(wanted, order="C", copy=False)

@@ -1,0 +1,140 @@
+"""Signatures that model.toml declares. Each is a view of one of the graph's own: other names, hooks and results."""
+
+from collections.abc import Collection, Sequence
+from typing import Literal, NoReturn
+
+import msgspec
+from msgspec.structs import replace
+
+from model_contracts.errors import ContractError, suggest
+from model_contracts.images import layout_of
+from model_contracts.tensors import DEFAULT_SIGNATURE, FREE, STRING, ImageSpec, Signature, TensorSpec
+
+Kind = Literal["tensor", "classes", "indices", "scores", "threshold", "argmax", "png", "picture"]
+# A mask's `size` is one of these, or else the name of an input in which each request gives it.
+MODEL_SIZE, PICTURE_SIZE = "model", "picture"
+
+
+class ViewInput(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    # The name that the graph, or `preprocess`, knows it by.
+    to: str
+    # Callers see it as a list of files.
+    encoded: bool = False
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    image: ImageSpec | None = None
+
+    @property
+    def decoded(self) -> TensorSpec:
+        return TensorSpec(self.name, self.dtype, self.shape, self.image)
+
+
+class Result(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    kind: Kind = "tensor"
+    # The output of the graph, or of `postprocess`, that it is made from.
+    of: str | None = None
+    top: int = 5
+    softmax: bool = False
+    threshold: float | None = None
+    palette: tuple[tuple[int, int, int], ...] = ()
+    size: str = MODEL_SIZE
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+
+
+class View(msgspec.Struct, frozen=True, omit_defaults=True):
+    """With no inputs or no results, it has the graph's."""
+
+    name: str
+    # One of the graph's signatures. Default: the one of the same name, or else the first.
+    of: str | None = None
+    inputs: tuple[ViewInput, ...] = ()
+    results: tuple[Result, ...] = ()
+    preprocess: str | None = None
+    postprocess: str | None = None
+
+    @property
+    def hooks(self) -> list[str]:
+        return [hook for hook in (self.preprocess, self.postprocess) if hook]
+
+    @property
+    def size_inputs(self) -> list[str]:
+        return list(dict.fromkeys(r.size for r in self.results if r.size not in (MODEL_SIZE, PICTURE_SIZE)))
+
+
+def complete(view: View, graph: Sequence[Signature], labelled: Collection[str]) -> View:
+    """Fill in all that `view` leaves to the graph, and each result's type and shape."""
+    own = next((signature for signature in graph if signature.name == (view.of or view.name)), None)
+    if view.of and own is None:
+        _refuse(view, f"the graph has no signature {view.of!r}. {suggest(view.of, (s.name for s in graph))}")
+    own = own or graph[0]
+    inputs = tuple(_input(view, each, own) for each in view.inputs or (ViewInput(s.name, s.name) for s in own.inputs))
+    if not view.preprocess and sorted(each.to for each in inputs) != sorted(spec.name for spec in own.inputs):
+        _refuse(view, f"its inputs must lead to each of {[spec.name for spec in own.inputs]} once.")
+    if taken := set(view.size_inputs) & {each.name for each in inputs}:
+        _refuse(view, f"a result's size names the input {taken.pop()!r}, which the model takes. Choose a new name.")
+    results = tuple(
+        _result(view, each, own, labelled) for each in view.results or (Result(s.name) for s in own.outputs)
+    )
+    return replace(view, of=own.name, inputs=inputs, results=results)
+
+
+def presented(views: Sequence[View], graph: Sequence[Signature]) -> tuple[Signature, ...]:
+    """What callers see, the default first. The views are complete."""
+    by_name = {signature.name: signature for signature in graph} | {view.name: _signature(view) for view in views}
+    return tuple(sorted(by_name.values(), key=lambda signature: signature.name != DEFAULT_SIGNATURE))
+
+
+def _refuse(view: View, problem: str) -> NoReturn:
+    raise ContractError(f"model.toml: in signature {view.name!r}, {problem}")
+
+
+def _input(view: View, given: ViewInput, own: Signature) -> ViewInput:
+    spec = next((spec for spec in own.inputs if spec.name == given.to), None)
+    if spec is None and not view.preprocess:
+        _refuse(view, f"the graph has no input {given.to!r}. {suggest(given.to, (s.name for s in own.inputs))}")
+    if spec is None and not (given.dtype and given.shape is not None):
+        _refuse(view, f"input {given.name!r} is not one of the graph's, so it needs a dtype and a shape.")
+    if spec:
+        shape = spec.shape if given.shape is None else given.shape
+        given = replace(given, dtype=given.dtype or spec.dtype, shape=shape, image=given.image or spec.image)
+    if given.encoded and not given.image:
+        _refuse(view, f"input {given.name!r} is encoded, which needs `image` under [inputs.{given.to}].")
+    if given.image and given.shape is not None:
+        layout_of(given.decoded)
+    return given
+
+
+def _result(view: View, result: Result, own: Signature, labelled: Collection[str]) -> Result:
+    specs = {spec.name: spec for spec in own.outputs}
+    only = next(iter(specs)) if len(specs) == 1 and not (view.postprocess and result.kind == "tensor") else None
+    source = result.of or (result.name if result.name in specs else only or result.name)
+    if source not in specs and not view.postprocess:
+        _refuse(view, f"result {result.name!r} needs `of`, naming an output. {suggest(source, specs)}")
+    if source not in specs and result.kind == "tensor" and not result.dtype:
+        _refuse(view, f"result {result.name!r} is made by postprocess, so it needs a dtype and a shape.")
+    spec = specs.get(source, TensorSpec(source))
+    if result.kind == "tensor":
+        shape = result.shape if result.dtype else spec.shape
+        return replace(result, of=source, dtype=result.dtype or spec.dtype, shape=shape)
+    # The hook may change any output's shape.
+    dtype, shape = _shaped(result, None if view.postprocess else spec.shape, source in labelled)
+    return replace(result, of=source, dtype=dtype, shape=shape)
+
+
+def _shaped(result: Result, source: tuple[int, ...] | None, has_labels: bool) -> tuple[str, tuple[int, ...]]:
+    if result.kind in ("png", "picture"):
+        return STRING, (FREE,)
+    if result.kind in ("threshold", "argmax"):
+        return "uint8" if result.kind == "threshold" else "int32", (FREE, FREE, FREE)
+    count = min(result.top, source[-1]) if source else FREE
+    named = result.kind == "classes" and has_labels
+    return "float32" if result.kind == "scores" else STRING if named else "int64", (FREE, count)
+
+
+def _signature(view: View) -> Signature:
+    inputs = [TensorSpec(each.name, STRING, (FREE,)) if each.encoded else each.decoded for each in view.inputs]
+    inputs += (TensorSpec(name, "int32") for name in view.size_inputs)
+    return Signature(view.name, tuple(inputs), tuple(TensorSpec(r.name, r.dtype, r.shape) for r in view.results))
