@@ -60,7 +60,8 @@ class _Table:
         return _Table(values, self.prefix + key, kind)
 
     def refuse(self, key: str, wanted: str) -> NoReturn:
-        _refuse(f"{self.prefix}{key} must be {wanted}, not {json.dumps(self.values[key], default=str)}.")
+        written = json.dumps(self.values[key], default=str, ensure_ascii=False)
+        _refuse(f"{self.prefix}{key} must be {wanted}, not {written}.")
 
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.values.get(key)

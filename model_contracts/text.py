@@ -32,4 +32,7 @@ def parse_toml(data: bytes, name: str, path_keys: Iterable[str]) -> dict[str, An
 
 def parse_labels(data: bytes, name: str) -> list[str]:
     """One label a line."""
-    return [line.strip() for line in decode_text(data, name).rstrip().split("\n")]
+    text = decode_text(data, name).rstrip()
+    if not text:
+        raise ContractError(f"{name} is empty. Write one label a line.")
+    return [line.strip() for line in text.split("\n")]

@@ -95,6 +95,11 @@ def test_a_zip(tmp_path, top, name):
     assert (config.name, config.graph.scope) == (name, "a")
 
 
+def test_an_empty_label_file():
+    with pytest.raises(ContractError, match="names is empty"):
+        parse_labels(b"\r\n", "names")
+
+
 def test_a_bad_zip(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("../model.toml", "")

@@ -9,13 +9,15 @@ from pathlib import Path
 
 import msgspec
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import disable_lower_using_switch_merge
+from tensorflow.python.grappler.tf_optimizer import OptimizeGraph
 
 from agent.builder import graphs
 from agent.builder.blobs import Blobs
 from agent.builder.faults import is_device_fault, listed
 from agent.builder.network import Network
 from agent.builder.probes import Probed
-from agent.engines.plan import ASSETS_FOLDER, GRAPH_FILE, PLAN_FILE, VALUES_FOLDER, Plan, Route, litert_file
+from agent.engines.plan import ASSETS_FOLDER, GRAPH_FILE, PLAN_FILE, VALUES_FOLDER, Plan, litert_file
 from model_contracts.tensors import STRING
 
 _REFUSED = (
@@ -80,12 +82,31 @@ def _convert(network: Network, probed: Probed) -> bytes:
     inputs = list(
         graphs.cut(graph, {route.inputs[s.name]: graphs.with_batch(s, baked) for s in signature.inputs}).values()
     )
-    graph = graphs.prune(graph, [*inputs, *outputs, *network.plan.fills, *network.readers.values()])
-    plan = Plan({signature.name: Route({}, {})}, network.plan.fills)
+    graph = _inline_calls(graph, [*inputs, *outputs, *network.plan.fills, *network.readers.values()])
+    plan = Plan({}, network.plan.fills)
     with Network(graph, plan, [], network.values, {}, network.root, []).start().session as session:
         ends = [[session.graph.get_tensor_by_name(graphs.tensor_name(n)) for n in names] for names in (inputs, outputs)]
         converter = tf.compat.v1.lite.TFLiteConverter.from_session(session, *ends)
     return bytes(converter.convert())
+
+
+def _inline_calls(graph: graphs.GraphDef, ends: list[str]) -> graphs.GraphDef:
+    """Variables can only be frozen reliably where they are read outside any function, as in a TF1 graph."""
+    graph = graphs.prune(graph, ends)
+    if not graph.library.function:
+        return graph
+    meta = tf.compat.v1.MetaGraphDef(graph_def=disable_lower_using_switch_merge(graph))
+    meta.collection_def["train_op"].node_list.value.extend(map(graphs.node_name, ends))
+    for node in graphs.all_nodes(meta.graph_def):
+        node.attr.pop("_XlaMustCompile", None)
+    for function in meta.graph_def.library.function:
+        for key in ("_XlaMustCompile", "_noinline", "api_implements"):
+            function.attr.pop(key, None)
+    config = tf.compat.v1.ConfigProto()
+    options = config.graph_options.rewrite_options
+    options.min_graph_nodes, options.function_optimization = -1, options.AGGRESSIVE
+    options.optimizers.append("function")
+    return graphs.prune(OptimizeGraph(config, meta), ends)
 
 
 def _explain(error: Exception) -> str:

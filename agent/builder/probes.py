@@ -25,6 +25,10 @@ from model_contracts.build import Findings
 from model_contracts.errors import ContractError
 from model_contracts.tensors import FREE, Signature, TensorSpec
 
+_LARGEST_BATCH = 4096
+# Every device replays these trials, so they must not need much more memory than the samples do.
+_LARGEST_TRIAL = 4 * 2**20
+
 
 class Unsuitable(ContractError):
     """The graph refuses these inputs, or gives no finite answer to them."""
@@ -94,6 +98,10 @@ class Prober:
         declared = {spec.shape[0] for spec in signature.inputs if spec.shape} - {FREE}
         if declared:
             return max(declared)
+        # TensorFlow may optimise a `reshape` to a fixed batch away, but other engines will hold to it.
+        stated = {spec.shape[0] if spec.shape else FREE for spec in signature.outputs}
+        if len(stated) == 1 and 1 < max(stated) <= _LARGEST_BATCH and rows.independent(max(stated)):
+            return max(stated)
         return rows.baked_batch([*self.network.batch_hints, *self._leading_sizes(signature), count, 1])
 
     def _leading_sizes(self, signature: Signature) -> list[int]:
@@ -111,7 +119,7 @@ class Prober:
             elif shape:
                 found.update(shape[:1])
             found.update(node.attr[key].i for key in ("num", "num_split") if key in node.attr)
-        return [size for size, _ in found.most_common() if 1 < size <= 4096][:16]
+        return [size for size, _ in found.most_common() if 1 < size <= _LARGEST_BATCH][:16]
 
     def _uses_batch_statistics(self, signature: Signature) -> bool:
         # Saturated outputs can hide this from a comparison.
@@ -135,11 +143,13 @@ def _try_other_shapes(probed: Probed, run: Run, rows: Rows | None, small: Arrays
     findings, trials = probed.findings, {}
     if rows and (findings.rows_independent or not findings.baked_batch):
         trials = {f"at batch size {size}": rows.batch(range(size)) for size in (1, 2, 3)}
-    trials |= dict(_other_sizes(probed.signature, small))
+    fewest = rows.batch(range(findings.baked_batch or 1)) if rows and findings.rows_independent else small
+    trials |= dict(_other_sizes(probed.signature, fewest))
     for label, inputs in trials.items():
         with contextlib.suppress(Unsuitable):
             # Whole, if the graph takes that, so that surplus rows are seen.
-            answers = _answer(run, inputs, findings if row_count(inputs) != row_count(small) else Findings(), label)
+            whole = findings.baked_batch in (None, row_count(inputs))
+            answers = _answer(run, inputs, Findings() if whole else findings, label)
             if findings.rows_independent and not has_rows(answers, row_count(inputs) or 0):
                 _fix_free_sizes(probed)
                 return
@@ -153,6 +163,7 @@ def _other_sizes(signature: Signature, inputs: Arrays) -> Iterator[tuple[str, Ar
     }
     if not any(free.values()):
         return
+    given_bytes = sum(array.nbytes for array in inputs.values())
     # Every input is scaled alike, since their sizes may be tied to each other.
     for label, factors in (
         ("with larger inputs", (2, 2)),
@@ -164,7 +175,8 @@ def _other_sizes(signature: Signature, inputs: Arrays) -> Iterator[tuple[str, Ar
             for index, axis in enumerate(axes):
                 size = inputs[name].shape[axis]
                 scaled[name] = scaled[name].take(np.arange(max(1, int(size * factors[index % 2]))) % size, axis)
-        yield label, scaled
+        if sum(array.nbytes for array in scaled.values()) <= max(_LARGEST_TRIAL, given_bytes):
+            yield label, scaled
 
 
 def _fix_free_sizes(probed: Probed) -> None:

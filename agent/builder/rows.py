@@ -54,6 +54,10 @@ class Rows:
                 self._answers[key] = self._run(self.batch(key))
         return self._answers[key]
 
+    def _affordable(self, count: int) -> bool:
+        row_bytes = sum(array.nbytes for array in self._pool.values()) // self._size
+        return count > 0 and count * row_bytes <= _MAX_BATCH_BYTES
+
     def _runs(self, count: int) -> bool:
         return self.answer(range(count)) is not None
 
@@ -63,9 +67,8 @@ class Rows:
     def baked_batch(self, candidates: Iterable[int]) -> int | None:
         if all(map(self._conforms, (2, 3))):
             return None
-        row_bytes = sum(array.nbytes for array in self._pool.values()) // self._size
         for size in dict.fromkeys(candidates):
-            if size < 1 or size * row_bytes > _MAX_BATCH_BYTES or not self._runs(size):
+            if not self._affordable(size) or not self._runs(size):
                 continue
             others = (size + 1, 2 * size + 2 * (size == 1))
             if not any(map(self._runs, others)):
@@ -78,7 +81,7 @@ class Rows:
     def independent(self, baked: int | None) -> bool:
         """Whether a row gets the same answer wherever it stands and whatever stands beside it."""
         count = baked or max(self._size, 3)
-        reference = self.answer(range(count))
+        reference = self.answer(range(count)) if self._affordable(count) else None
         if reference is None or not has_rows(reference, count) or (count > 1 and self._size < 2):
             return False
         trials: list[Sequence[int]] = [[*range(1, count), 0], [0] * count, [count - 1] * count]

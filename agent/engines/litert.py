@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from agent.engines.plan import litert_file
@@ -40,7 +41,7 @@ class _Runner:
             for name, index in self._inputs:
                 interpreter.set_tensor(index, inputs[name])
             interpreter.invoke()
-            return {name: interpreter.get_tensor(index) for name, index in self._outputs}
+            return {name: np.asarray(interpreter.get_tensor(index)) for name, index in self._outputs}
         except (RuntimeError, ValueError) as error:
             # A failure can leave the interpreter half prepared, and nothing short of a new one mends that.
             self._open()

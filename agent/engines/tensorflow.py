@@ -57,7 +57,9 @@ class GraphSession:
                 # Unlike `Session.run`, a callable leaves shapes to the graph, as TensorFlow Serving does.
                 options = CallableOptions(feed=route.inputs.values(), fetch=fetches)
                 self._calls[signature] = self.session._make_callable_from_options(options)
-            answers = self._calls[signature](*(np.require(inputs[name], requirements="CA") for name in route.inputs))
+            answers = self._calls[signature](
+                *(np.require(inputs[name], requirements=("C", "A")) for name in route.inputs)
+            )
         except tf.errors.ResourceExhaustedError as error:
             raise MemoryError(explain(error)) from None
         except _BAD_INPUT as error:

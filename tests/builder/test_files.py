@@ -1,11 +1,12 @@
 """What is published of a folder, and how the model's own Python is imported."""
 
+import re
 import shutil
 
 import numpy as np
 import pytest
 
-from tests.builder.rig import write
+from tests.builder.rig import REPO, write
 from tests.builder.tiny import ENDS, W, X, definition
 
 KEY = "-----BEGIN " + "PRIVATE KEY-----\nnot really\n"
@@ -110,3 +111,17 @@ factor = agent.N * random.N * utils.N * near.N * sibling.N * five * vendored.N *
     packed = rig.pack(tiny(files=files, x=X, y=X @ W * 320))
     assert packed.files == sorted(set(files) - {"model.py"})
     assert packed.contents.config.graph.entry == "nets.model:inference"
+
+
+def test_the_adapter_in_the_training_guide_works(rig, tiny):
+    blocks = re.findall(r"```python\n(.*?)```", (REPO / "docs" / "training-guide.md").read_text(), re.DOTALL)
+    classifier = """
+        import tensorflow as tf
+        class Classifier:
+            def __init__(self):
+                x = tf.placeholder(tf.float32, [None, 3], name="input") * tf.placeholder(tf.float32, name="keep_prob")
+                self.probabilities = x @ tf.get_variable("dense/w", (3, 2))
+    """
+    files = {"model.py": next(block for block in blocks if "Classifier" in block), "classifier.py": classifier}
+    folder = tiny(toml="graph.constants = { keep_prob = 1.0 }\n" + ENDS, files=files, x=X, y=X @ W)
+    rig.assert_serves(rig.on_device(folder), "litert", folder)

@@ -13,7 +13,7 @@ DATA = "tiny.ckpt.data-00000-of-00001"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
 
 IN_THE_CODE = {
-    "missing variable": ('return x @ tf.get_variable("dense/weights", (3, 2))', "", ["dense/weights", "checkpoint: dense/w"]),
+    "missing variable": ('return x @ tf.get_variable("dense/v", (3, 2))', "", ["dense/v", "checkpoint: dense/w"]),
     "missing scope": ('return x @ tf.get_variable("w", (3, 2))', "", ['scope = "dense"']),
     "shape": ('return x * tf.get_variable("count", (3,))', "", ["count has shape [3] in the graph, but []"]),
     "helper": ("return x", "import blocks", ["model.py, line 2", "'blocks' is missing", "blocks.py"]),

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.builder.tiny import ENDS, W, X
+from tests.builder.tiny import ENDS, W, X, definition
 
 COUNT = 'count = tf.get_variable("count", ())\n'
 
@@ -29,14 +29,14 @@ def test_a_baked_batch_is_padded_and_split(rig, tiny, body, toml):
         ("return (x - tf.reduce_mean(x, 0)) @ w", -1),
         ("return tf.reduce_mean(x @ w, 0, keepdims=True)", -1),
         ("return tf.squeeze(x @ w, 0)", 1),
-        ("return x @ w + [[0.0], [1.0], [2.0], [3.0]]", -1),
+        ("return x @ w + [[0.0], [1.0], [2.0], [3.0]]", 4),
     ],
     ids=["neighbours", "reduced", "axis dropped", "position"],
 )
 def test_rows_that_are_not_independent(rig, tiny, body, batch):
     built = rig.on_device(tiny(body))
     assert not built.findings.rows_independent
-    assert built.build.signatures[0].inputs[0].shape[0] in {batch, built.findings.baked_batch}
+    assert built.build.signatures[0].inputs[0].shape[0] == batch
 
 
 def test_a_size_that_multiplies_the_rows_is_not_accepted(rig, tiny):
@@ -91,6 +91,15 @@ def test_what_litert_refuses_goes_to_tensorflow(rig, tiny, body, problem, expect
     np.testing.assert_allclose(rig.answers(built, "tensorflow", {"x": X})["y"], expected, atol=1e-5)
 
 
+def test_scalars_go_in_and_come_out(rig, tiny):
+    source = definition("return x @ w * gain, gain * 2").replace("(x)", "(x, gain)")
+    toml = ENDS + '[inputs.gain]\ndtype = "float32"\nshape = []\n[outputs.twice]\n'
+    built = rig.on_device(tiny(toml=toml, files={"model.py": source}))
+    got = rig.answers(built, "litert", {"x": X, "gain": np.float32(3)})
+    np.testing.assert_allclose(got["y"], X @ W * 3, rtol=1e-5)
+    assert got["twice"].tolist() == 6
+
+
 def test_tolerance_is_enforced(rig, tiny):
     folder = tiny(x=X, y=X @ W + 0.01)
     assert "differs from the samples by 0.01" in rig.pack(folder).refusal
@@ -115,7 +124,9 @@ def test_an_engine_survives_a_refused_shape_and_keeps_earlier_answers(rig, tiny,
         from agent import engines, errors
         from model_contracts.build import read_build
         engine = engines.load({engine!r}, Path("build"), read_build(Path("build")), 1)
-        run = lambda x: engine.run("serving_default", {{"x": np.frombuffer(b" " + np.float32(x).tobytes(), "f", offset=1).reshape(len(x), -1)}})["y"]
+        # Read-only and unaligned, as a view into a message is.
+        view = lambda x: np.frombuffer(b" " + np.float32(x).tobytes(), "f", offset=1).reshape(len(x), -1)
+        run = lambda x: engine.run("serving_default", {{"x": view(x)}})["y"]
         first = run([[1, 0, 0]])
         with pytest.raises(errors.InvalidInput):
             run([[1, 2, 3, 4, 5]])

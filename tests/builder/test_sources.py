@@ -151,7 +151,8 @@ def test_a_tf2_saved_model_with_all_its_signatures(rig, tmp_path, words):
         signatures = dict(serving_default=make(lambda x: dict(y=x @ m.w, a=-x), [None, 3], "float32"))
         signatures["row"] = make(lambda key: dict(row=tf.gather(m.w, key)), [None], "int64")
         if {words}:
-            m.table = tf.lookup.StaticHashTable(tf.lookup.TextFileInitializer("words.txt", "string", -2, "int64", -1), 0)
+            lines = tf.lookup.TextFileInitializer("words.txt", "string", -2, "int64", -1)
+            m.table = tf.lookup.StaticHashTable(lines, 0)
             signatures["row"] = make(lambda key: dict(row=tf.gather(m.w, m.table.lookup(key))), [None], "string")
         tf.saved_model.save(m, "model/00007", signatures)
         """,
@@ -231,5 +232,49 @@ from keras.preprocessing.image import ImageDataGenerator
 """
     source = (folder / "unet.py").read_text().replace("layers.Conv2D(1", "Conv2D(2").replace("layers.concat", "concat")
     message = rig.on_device(write(folder, {"unet.py": old + source})).refusal
-    assert "(1, 1, 16, 2)" in message
-    assert "(1, 1, 16, 1)" in message
+    assert "kernel:0 [1, 1, 16, 2]" in message
+    assert "kernel:0 [1, 1, 16, 1]" in message
+
+
+def test_a_keras_model_with_several_inputs_and_outputs_needs_no_names(rig, tmp_path):
+    rig.python(
+        tmp_path,
+        """
+        import keras
+        b, a = keras.Input((3,), name="b"), keras.Input((2,), name="a")
+        both = keras.layers.concatenate([b, a])
+        model = keras.Model([b, a], [keras.layers.Dense(2, name=name)(both) for name in "qp"])
+        b, a = np.random.rand(4, 3).astype("f"), np.random.rand(4, 2).astype("f")
+        np.savez("samples.npz", a=a, b=b, **dict(zip("qp", model([b, a]))))
+        model.save("m.keras")
+        """,
+    )
+    (signature,) = check(rig, tmp_path, "").build.signatures
+    assert [spec.name for spec in (*signature.inputs, *signature.outputs)] == ["b", "a", "q", "p"]
+
+
+def test_keras_3_source_with_an_object_checkpoint(rig, tmp_path):
+    write(tmp_path, {"layers.py": KERAS.format(library="keras")})
+    save = 'model = layers.build(4); np.savez("samples.npz", x=x, y=model(x)); tf.train.Checkpoint(m=model).save("./c")'
+    rig.python(tmp_path, f"{DATA}import layers\n{save}")
+    assert len(check(rig, tmp_path, FROM_SOURCE + 'dialect = "keras3"\n').build.variables_used) == 7
+
+
+def test_old_inner_paths_of_contrib_and_a_class_with_its_own_placeholder(rig, tiny):
+    top = """
+from tensorflow.contrib.framework.python.ops import arg_scope
+from tensorflow.contrib.layers.python.layers import initializers
+from tensorflow.contrib.slim.nets import resnet_v2
+from tensorflow.examples.tutorials.mnist import input_data
+import matplotlib; matplotlib.use("Agg")
+class Net:
+    def __init__(self):
+        self.training = tf.placeholder(tf.bool, (), "training")
+"""
+    body = """
+    initializers.xavier_initializer()
+    with arg_scope(resnet_v2.resnet_arg_scope()):
+        return tf.contrib.slim.dropout(x @ w, is_training=Net().training)
+    """
+    folder = tiny(body, top, "graph.constants.training = false\n" + ENDS, x=X, y=X @ W)
+    rig.assert_serves(rig.on_device(folder), "litert", folder)

@@ -5,17 +5,17 @@ from typing import Any, NoReturn
 # Only these get a stand-in. Any other missing module is taken for one of the model's own, which is an error.
 TRAINING_LIBRARIES = frozenset(
     """
-    IPython Image PIL Queue SimpleITK StringIO albumentations apex astropy bokeh boto3 bs4 cPickle cStringIO caffe
-    chainer click clearml colorama comet_ml coloredlogs cupy cv2 dask datasets dicom dill dlib docopt easydict
-    editdistance fire ffmpeg ftfy gdal gensim geopandas gflags glog graphviz gym gymnasium horovod hyperopt imageio imgaug imutils
-    ipdb ipywidgets jieba joblib keras_applications keras_contrib keras_preprocessing keras_tuner
-    kerastuner librosa lightgbm lmdb loguru lxml matplotlib medpy memory_profiler mlflow moviepy mpi4py mpl_toolkits
-    mxnet natsort neptune networkx nibabel nltk numba onnx openpyxl openslide optuna osgeo pandas plotly prettytable
-    progress progressbar pudb pyaudio pycocotools pydicom pydot pydub pygame pylab pyspark python_speech_features
-    pytz rasterio ray regex sacred scipy seaborn sentencepiece shapely skimage sklearn skvideo sounddevice soundfile
-    spacy statsmodels sympy tables tabulate tensorboard tensorboardX tensorflow_addons tensorflow_datasets
-    tensorflow_estimator tensorflow_hub tensorflow_io tensorflow_model_optimization tensorflow_probability tflearn
-    termcolor theano tifffile tkinter Tkinter torch torchvision tqdm transformers trimesh urllib2 visdom wandb wget
+    albumentations apex astropy bokeh boto3 bs4 caffe chainer clearml click colorama coloredlogs comet_ml cPickle
+    cStringIO cupy cv2 dask datasets dicom dill dlib docopt easydict editdistance ffmpeg fire ftfy gdal gensim
+    geopandas gflags glog graphviz gym gymnasium horovod hyperopt Image imageio imgaug imutils ipdb IPython ipywidgets
+    jieba joblib keras_applications keras_contrib keras_preprocessing keras_tuner kerastuner librosa lightgbm lmdb
+    loguru lxml matplotlib medpy memory_profiler mlflow moviepy mpi4py mpl_toolkits mxnet natsort neptune networkx
+    nibabel nltk numba onnx openpyxl openslide optuna osgeo pandas PIL plotly prettytable progress progressbar pudb
+    pyaudio pycocotools pydicom pydot pydub pygame pylab pyspark python_speech_features pytz Queue rasterio ray regex
+    sacred scipy seaborn sentencepiece shapely SimpleITK skimage sklearn skvideo sounddevice soundfile spacy
+    statsmodels StringIO sympy tables tabulate tensorboard tensorboardX tensorflow_addons tensorflow_datasets
+    tensorflow_estimator tensorflow_hub tensorflow_io tensorflow_model_optimization tensorflow_probability termcolor
+    tflearn theano tifffile tkinter Tkinter torch torchvision tqdm transformers trimesh urllib2 visdom wandb wget
     xgboost xlrd yaml
     """.split()  # noqa: SIM905
 )

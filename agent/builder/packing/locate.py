@@ -13,6 +13,7 @@ from agent.builder.materials import Materials, Report, Weights
 from agent.builder.packing.checkpoints import find_checkpoints, read_checkpoint
 from agent.builder.packing.folder import Folder, is_pickle, refuse_pickle
 from agent.builder.sources import graph_files, keras_files
+from agent.builder.sources.ends import names_nodes
 from model_contracts.config import ModelConfig
 from model_contracts.errors import ContractError
 from model_contracts.folder import KERAS_SUFFIXES, SAVED_MODEL_FILES
@@ -67,7 +68,7 @@ def graph_names(folder: Folder) -> list[str]:
 def _default_file(folder: Folder, config: ModelConfig, root: Path) -> str | None:
     """A saved graph is used where model.toml names no source, and the folder has no definition that it could mean."""
     graph = config.graph
-    has_nodes = any(each.node for each in (*config.inputs, *config.outputs))
+    has_nodes = names_nodes(config)
     if graph.entry or graph.arguments or graph.init or (config.inputs and not has_nodes and default_entries(root)):
         return None
     found = graph_names(folder) if has_nodes else []

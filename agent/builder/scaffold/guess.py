@@ -51,7 +51,7 @@ def guess_source(folder: Folder, root: Path, work: Path, samples: Arrays) -> Ske
 def _refuse(folder: Folder, checkpoints: list[str]) -> None:
     if checkpoints:
         raise ContractError(
-            f"The checkpoint {checkpoints[0]} holds only weights. Add the Python that defines the network, or its .meta."
+            f"The checkpoint {checkpoints[0]} holds only weights. Add its .meta, or the Python that defines it."
         )
     for name, path in folder.files.items():
         refuse_pickle(path, name)

@@ -1,5 +1,6 @@
 """Guesses where data enters and answers leave a training graph."""
 
+import graphlib
 import re
 from collections import defaultdict
 from typing import Any
@@ -17,7 +18,7 @@ from model_contracts.tensors import FREE, TensorSpec
 _SOURCES = ("Placeholder", "QueueDequeue", "IteratorGetNext")
 _TRAINING_NAME = re.compile(r"(^|/)(gradients|save|init|train_op)(_\d+)?(/|$)|loss|cost|entropy|accuracy|summar", re.I)
 _TRAINING_OP = re.compile(r"Apply|Summary|CrossEntropy|Save|Restore|L2Loss|InTopK")
-_NOT_A_VALUE = re.compile(r"NoOp|Assign|Assert|Shape|Size|Rank|Switch|Merge|Enter|Exit|Placeholder")
+_NOT_A_VALUE = re.compile(r"Const|NoOp|Assign|Assert|Shape|Size|Rank|Switch|Merge|Enter|Exit|Placeholder")
 _ANSWER_NAME = re.compile(r"out|pred|prob|score|final|result|detection|embedding|^y(_?(hat|conv))?$", re.I)
 _ANSWER_OPS = ("Softmax", "Sigmoid", "LogSoftmax")
 
@@ -73,11 +74,18 @@ def _sources(nodes: dict[str, Node], output: str) -> list[str]:
     return sorted(found, key=lambda tensor: (order[graphs.node_name(tensor)], tensor))
 
 
+def _inputs_first(graph: GraphDef) -> list[Node]:
+    nodes = graphs.by_name(graph)
+    # Only a loop's way back makes a cycle.
+    edges = {name: map(graphs.node_name, n.input) for name, n in nodes.items() if "NextIteration" not in n.op}
+    return [nodes[name] for name in graphlib.TopologicalSorter(edges).static_order() if name in nodes]
+
+
 def _rank_outputs(graph: GraphDef) -> list[str]:
     """Nodes that use the data and nearly all the weights, and are no part of training. The likeliest is first."""
-    # Sets as bits of an integer. A graph lists a node after its inputs, short of loops, which add nothing new.
+    # `weights` holds sets as the bits of an integer.
     weights, data, training = defaultdict[str, int](int), defaultdict[str, frozenset[str]](frozenset), set[str]()
-    for index, node in enumerate(graph.node):
+    for index, node in enumerate(_inputs_first(graph)):
         if node.op in graphs.VARIABLE_OPS or (
             node.op == "Const"
             and node.attr["dtype"].type == tf.float32

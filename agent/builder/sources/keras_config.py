@@ -29,26 +29,42 @@ def _tables(config: Any) -> Iterator[dict[str, Any]]:
             yield from _tables(each)
 
 
+def foreign_names(config: Any, library: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each class or function that is not Keras's own, and the table that names it."""
+    for table in _tables(config):
+        names = [table.get(key) for key in _NAMING_KEYS]
+        if table.get("class_name") == "function":
+            names = [table.get("config")]
+        if table.get("function_type") == "function":
+            names = [table.get("function")]
+        elsewhere = not str(table.get("module") or "keras").startswith(("keras", "tf_keras", "builtins"))
+        for name in (name for name in names if isinstance(name, str) and not name.startswith("__")):
+            if elsewhere or not any(hasattr(getattr(library, kind), name) for kind in _KINDS):
+                yield name, table
+
+
 def custom_objects(config: Any, library: Any, root: Path) -> dict[str, tuple[str, str]]:
-    """For each name that Keras does not know and the folder defines: its module, and its name there."""
+    """For each foreign name that the folder defines: its module, and its name there."""
     defined: dict[str, list[str]] = {}
     for module, tree in parsed_modules(root):
         for node in tree.body if isinstance(tree, ast.Module) else ():
             if isinstance(node, ast.ClassDef | ast.FunctionDef):
                 defined.setdefault(node.name, []).append(module)
     found = {}
-    for table in _tables(config):
-        names = [table.get(key) for key in _NAMING_KEYS]
-        names += [table.get("config")] if table.get("class_name") == "function" else []
-        names += [table.get("function")] if table.get("function_type") == "function" else []
-        for saved in (name for name in names if isinstance(name, str)):
-            name = saved.rpartition(">")[2]
-            own = ">" in saved or not str(table.get("module") or "keras").startswith(("keras", "tf_keras"))
-            if name in defined and (own or not any(hasattr(getattr(library, kind), name) for kind in _KINDS)):
-                found[saved] = (_choose(name, defined[name], table.get("module")), name)
-                found[table.get("registered_name") or saved] = found[saved]
-    found.pop("function", None)
+    for saved, table in foreign_names(config, library):
+        if (name := saved.rpartition(">")[2]) in defined:
+            found[saved] = (_choose(name, defined[name], table.get("module")), name)
+            if table.get("registered_name") not in (None, "function"):
+                found[table["registered_name"]] = found[saved]
     return found
+
+
+def name_activations(config: Any) -> None:
+    """Late releases of Keras 2 write a custom activation to .h5 in a form that they cannot read back."""
+    for table in _tables(config):
+        for key in _NAMING_KEYS[1:]:
+            if isinstance(table.get(key), dict) and table[key].get("class_name") == "function":
+                table[key] = table[key]["config"]
 
 
 def _choose(name: str, modules: list[str], saved_module: str | None) -> str:
@@ -79,7 +95,7 @@ def refuse_foreign_lambdas(config: Any, file: str) -> None:
     if layers := foreign_lambdas(config):
         raise ContractError(
             f"{file} holds Lambda bytecode from another Python (layer {listed(layers)}), which Python "
-            f"{sys.version_info.major}.{sys.version_info.minor} cannot run. Put the source that builds the model in the "
+            f"{sys.version_info.major}.{sys.version_info.minor} cannot run. Put the source that builds it in the "
             f'folder, and under [graph] write entry = "module:function" and weights = "{file}" in place of file.'
         )
 

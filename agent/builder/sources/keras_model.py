@@ -1,12 +1,14 @@
 """A Keras 2 or 3 model, from a whole file or from its source plus weights."""
 
 import inspect
-import re
+import json
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import h5py
 import keras
 import tensorflow as tf
 import tf_keras
@@ -15,7 +17,7 @@ from agent.builder import graphs
 from agent.builder.code import entry
 from agent.builder.code.imports import Importer
 from agent.builder.code.running import model_code
-from agent.builder.faults import is_device_fault, summary
+from agent.builder.faults import is_device_fault, listed, summary
 from agent.builder.materials import Materials
 from agent.builder.network import Draft, dtype_name
 from agent.builder.sources import keras_config, keras_files
@@ -25,10 +27,6 @@ from agent.builder.sources.tf2 import Traced
 from model_contracts.errors import ContractError
 from model_contracts.model_toml import require_ends
 from model_contracts.tensors import TensorSpec
-
-_UNKNOWN_OBJECT = re.compile(
-    r"(?:Unknown [\w ]+:|Could not locate \w+|Could not interpret [\w ]+ identifier:) '?([\w>.]*\w)"
-)
 
 
 def from_file(materials: Materials) -> Draft:
@@ -45,7 +43,7 @@ def from_file(materials: Materials) -> Draft:
     with model_code(materials, "keras3" if keras3 else "keras2", keras3) as importer:
         objects = _custom_objects(config, library, importer)
         materials.stage("define")
-        model = _load(library, whole, objects, file)
+        model = _load(library, whole, objects, config, file)
         return _trace(model, materials).draft()
 
 
@@ -66,14 +64,19 @@ def _custom_objects(config: Any, library: Any, importer: Importer) -> dict[str, 
     return objects
 
 
-def _load(library: Any, path: Path, objects: dict[str, Any], file: str) -> Any:
+def _load(library: Any, path: Path, objects: dict[str, Any], config: Any, file: str) -> Any:
+    if library is tf_keras and path.suffix == ".h5":
+        keras_config.name_activations(config)
+        with h5py.File(path, "r+", locking=False) as whole:
+            whole.attrs["model_config"] = json.dumps(config)
     try:
         # Unsafe mode allows Lambda layers. They are the model's own code, which the builder runs anyway.
         return library.models.load_model(str(path), custom_objects=objects, compile=False, safe_mode=False)
     except (ValueError, TypeError) as error:
-        if unknown := _UNKNOWN_OBJECT.findall(str(error)):
+        foreign = (name for name, _ in keras_config.foreign_names(config, library))
+        if unknown := [name for name in foreign if name not in objects and name in str(error)]:
             raise ContractError(
-                f"{file} needs the custom object {unknown[-1]!r}. "
+                f"{file} needs the custom object {unknown[0]!r}. "
                 "Put the .py file that defines it, under that name, in the model folder."
             ) from error
         raise
@@ -113,9 +116,21 @@ def _load_weights(model: Any, file: str, materials: Materials) -> None:
         if is_device_fault(error):
             raise
         raise ContractError(
-            f"The weights in {file} do not fit the model: {summary(error)}. "
+            f"The weights in {file} do not fit the model: {_misfit(model, materials) or summary(error)}. "
             "Use the source, graph.arguments and graph.dialect that they were trained with."
         ) from error
+
+
+def _misfit(model: Any, materials: Materials) -> str | None:
+    """The shapes that only one side has. Keras's own message may show a shape that it has already transposed."""
+    ours = [(getattr(each, "path", each.name), tuple(each.shape)) for each in model.weights]
+    theirs = [(name, materials.weights.shapes[name]) for name in materials.weights.variables()]
+    sides = []
+    for side, own, other in (("the model", ours, theirs), ("the file", theirs, ours)):
+        surplus = Counter(shape for _, shape in own) - Counter(shape for _, shape in other)
+        if surplus:
+            sides.append(f"only {side} has {listed((f'{n} {list(shape)}' for n, shape in own if shape in surplus), 4)}")
+    return "; ".join(sides) or None
 
 
 def _trace(model: Any, materials: Materials) -> Traced:
