@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from agent.client import Unavailable
-from tests.support.processes import Traffic
+from tests.support.processes import Traffic, with_hook
 from tests.support.releases import LINE_SOURCE, X, ask_line
 
 
@@ -55,6 +55,21 @@ def test_an_agent_that_lacks_a_feature_says_so_and_keeps_serving(field, shelf):
     assert device.model("line")["rejected"] == []
 
 
+@pytest.mark.parametrize("broken", ["agent.worker.proof", "ai_edge_litert"])
+def test_a_broken_installation_is_not_held_against_a_release(field, tmp_path, broken):
+    (tmp_path / "hook").mkdir()
+    (hook := tmp_path / "hook/sitecustomize.py").write_text(f"import sys; sys.modules[{broken!r}] = None")
+    _, device = field(env=with_hook(hook.parent))
+    device.start()
+    if broken == "ai_edge_litert":
+        assert "LiteRT does not work on this machine" in device.wait_live("line", 1)["engine_reason"]
+    else:
+        device.wait_problem("line", broken)
+        hook.unlink()
+        device.wait_live("line", 1)
+    assert ask_line(device.client) == 1
+
+
 def test_a_local_folder_is_served_and_reloaded(devices, shelf, tmp_path):
     folder = shutil.copytree(shelf.line_folder(), tmp_path / "v[1] of a model")
     device = devices(model=folder).start()
@@ -68,7 +83,7 @@ def test_a_local_folder_is_served_and_reloaded(devices, shelf, tmp_path):
     assert ask_line(device.client) == 1
 
     # LiteRT has no such operation, so this also shows TensorFlow taking over.
-    twist = "y = 2 * y + 0 * tf.math.lgamma(tf.math.digamma(tf.abs(x) + 5))"
+    twist = "y = tf.strings.to_number(tf.as_string(2 * y))"
     (folder / "model.py").write_text(LINE_SOURCE.format(on_import="", twist=twist))
     (folder / ".away").replace(folder / "model.toml")
     model = device.wait_live("line", 2)

@@ -81,8 +81,20 @@ def test_text_from_elsewhere_cannot_steer_the_terminal():
     assert plain("[bold]a\x1b[2J\u202eé") == r"[bold]a\x1b[2J\u202eé"
 
 
+MANUAL = REPO / "docs/settings.md"
+
+
+def manual_with_todays_table():
+    rows = "".join(
+        f"| `{setting.name}` | {shown_default(setting.name) or 'none'} | {setting.metadata['help']} |\n"
+        for setting in fields(settings.Settings)
+    )
+    return re.sub(r"(?<=\|---\|\n)(\|.*\n)*", lambda _: rows, MANUAL.read_text())
+
+
 def test_the_manual_lists_every_setting():
-    manual = (REPO / "docs/settings.md").read_text()
-    for setting in fields(settings.Settings):
-        row = f"| `{setting.name}` | {shown_default(setting.name) or 'none'} | {setting.metadata['help']} |"
-        assert row in manual
+    assert MANUAL.read_text() == manual_with_todays_table(), "Run `python -m tests.test_settings`."
+
+
+if __name__ == "__main__":
+    MANUAL.write_text(manual_with_todays_table())

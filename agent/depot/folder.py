@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.depot.ledger import Ledger
-from agent.errors import FieldmodelError
+from agent.errors import DeviceFault, FieldmodelError
 from agent.host import files
 from model_contracts.errors import ContractError
 from model_contracts.release import Manifest, decode_manifest
@@ -53,6 +53,14 @@ class Depot:
         for name in _FOLDERS:
             with suppress(OSError):
                 files.make_folder(self.root / name)
+
+    def require_room(self, manifest: Manifest) -> None:
+        """Refuse a release that cannot fit, before it fills a disk that other programs need."""
+        lacking = sum(blob.size for blob in manifest.contents.blobs() if not (self.blobs / blob.sha256).exists())
+        # A build holds two exports at once.
+        needed = lacking + 2 * sum(weight.blob.size for weight in manifest.contents.weights)
+        if needed > (free := shutil.disk_usage(self.root).free):
+            raise DeviceFault(f"No space left for it in {self.root}: it needs {needed} bytes, and {free} are free.")
 
     def fresh_work(self) -> Path:
         return self.work / secrets.token_hex(6)

@@ -15,7 +15,18 @@ from agent.errors import DeviceFault, ReleaseFault
 from agent.host import usage
 from agent.host.children import Child
 from agent.host.sandbox import Priority, Sandbox
-from agent.wire.jobs import BuildJob, Done, Event, Failed, Job, Stage, StageName
+from agent.wire.jobs import (
+    BLOBS_FOLDER,
+    BUILD_FOLDER,
+    CONTENTS_FILE,
+    BuildJob,
+    Done,
+    Event,
+    Failed,
+    Job,
+    Stage,
+    StageName,
+)
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +63,20 @@ class _Starved(Exception):
 async def run_builder(job: Job, limits: BuildLimits, on_stage: Callable[[str], None] = lambda _: None) -> Done:
     """Raises ReleaseFault or DeviceFault. `job.out` must be a folder for this job alone."""
     try:
-        return await _Attempt(job, limits, on_stage).run()
+        done = await _Attempt(job, limits, on_stage).run()
     except _Starved:
         # Without privileges a process cannot leave the idle class, so it has to start again.
         log.info("The device is too busy for an idle-priority build; building at low priority instead")
-        return await _Attempt(job, replace(limits, priority="low"), on_stage).run()
+        done = await _Attempt(job, replace(limits, priority="low"), on_stage).run()
+    _refuse_links(Path(job.out))
+    return done
+
+
+def _refuse_links(out: Path) -> None:
+    """We are not confined, so a link that the model's code left would lead us to files that it may not read."""
+    for result in (out / BUILD_FOLDER, out / BLOBS_FOLDER, out / CONTENTS_FILE):
+        if result.is_symlink() or any(path.is_symlink() for path in result.rglob("*")):
+            raise ReleaseFault("The model's code left a symbolic link among the builder's results.")
 
 
 class _Attempt:

@@ -57,7 +57,8 @@ class Installer:
     async def sweep(self) -> None:
         async with self._sweeping:
             if not self._installs:
-                await in_thread(self._depot.collect, self.wanted())
+                with suppress(OSError):
+                    await in_thread(self._depot.collect, self.wanted())
 
     async def build(self, manifest: Manifest, built: Path | None, on_stage: Callable[[str], None]) -> Path:
         """Returns the build's folder in the depot. `built` is one that need only be moved there."""

@@ -4,8 +4,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent.errors import ReleaseFault
-from agent.serving.link import Worker, WorkerLimits
+from agent.errors import DeviceFault, ReleaseFault
+from agent.serving.link import EngineUnusable, Worker, WorkerLimits
 from model_contracts.build import Build, read_build
 from model_contracts.errors import ContractError
 
@@ -31,8 +31,9 @@ def open_build(folder: Path) -> Build:
 async def prove(folder: Path, limits: WorkerLimits) -> Proved:
     """Raises ReleaseFault or DeviceFault. Deletes the exports that are not needed."""
     build, notes = open_build(folder), []
-    for export in build.exports:
-        title = _TITLES.get(export.engine, export.engine)
+    blame: type[ReleaseFault | DeviceFault] = ReleaseFault
+    for export in (export for export in build.exports if export.engine in _TITLES):
+        title = _TITLES[export.engine]
         if export.problem:
             notes.append(f"{title} cannot take this graph: {export.problem}")
             continue
@@ -41,8 +42,11 @@ async def prove(folder: Path, limits: WorkerLimits) -> Proved:
         except ReleaseFault as fault:
             notes.append(f"{title} failed its proof: {fault}")
             continue
-        for other in build.exports:
-            if other is not export:
-                shutil.rmtree(folder / other.engine, ignore_errors=True)
+        except EngineUnusable as fault:
+            notes.append(f"{title} does not work on this machine: {fault}")
+            blame = DeviceFault
+            continue
+        for other in _TITLES.keys() - {export.engine}:
+            shutil.rmtree(folder / other, ignore_errors=True)
         return Proved(build, worker, export.engine, " ".join(notes) or None)
-    raise ReleaseFault(" ".join(notes))
+    raise blame(" ".join(notes))

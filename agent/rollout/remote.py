@@ -120,6 +120,7 @@ class RemoteSource:
             from agent.store import blobs
 
             depot = self._depot
+            depot.require_room(manifest)
             if lacking := [b for b in manifest.contents.blobs() if not blobs.is_whole(depot.blobs, b.sha256)]:
                 blobs.obtain(self._link or self._open()[1], manifest, lacking, depot.blobs, depot.partial, stop)
 

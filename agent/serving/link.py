@@ -37,6 +37,13 @@ class WorkerLost(ModelFailure):
         self.spun, self.killed, self.memory = spun, killed, memory
 
 
+class EngineUnusable(DeviceFault):
+    """This device cannot run the engine at all."""
+
+
+_FAULTS = {"release": ReleaseFault, "device": DeviceFault, "engine": EngineUnusable}
+
+
 class Worker(asyncio.Protocol):
     """A proved worker, which takes one call at a time. Only `Worker.start` makes one."""
 
@@ -55,6 +62,7 @@ class Worker(asyncio.Protocol):
         self._timer: asyncio.TimerHandle | None = self._loop.call_later(_TICK, self._watch)
         self._meter: Meter | None = None
         self._moved, self._cpu_before = True, 0.0
+        self._began = False
         self._hang: WorkerLost | None = None
         child.ended.add_done_callback(self._ended)
 
@@ -82,9 +90,9 @@ class Worker(asyncio.Protocol):
         try:
             greeting = msgspec.convert((await self._reply).header.result, Greeting)
         except WorkerLost as lost:
-            raise (DeviceFault if lost.killed or lost.memory else ReleaseFault)(str(lost)) from None
+            raise (DeviceFault if lost.killed or lost.memory or not self._began else ReleaseFault)(str(lost)) from None
         if greeting.unproved:
-            raise (DeviceFault if greeting.unproved.fault == "device" else ReleaseFault)(greeting.unproved.message)
+            raise _FAULTS[greeting.unproved.fault](greeting.unproved.message)
         assert greeting.proof is not None
         return greeting.proof
 
@@ -106,7 +114,7 @@ class Worker(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self._moved = True
+        self._moved = self._began = True
         try:
             for frame in self._decoder.feed(data):
                 if not frame.header.working and not self._reply.done():

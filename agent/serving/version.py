@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from agent.errors import Busy, DeviceFault, FieldmodelError, ModelFailure, ReleaseFault
-from agent.serving.link import Worker, WorkerLost
+from agent.serving.link import EngineUnusable, Worker, WorkerLost
 from agent.wire.frames import Frame, Reply, Tensors
 from model_contracts.build import Build
 from model_contracts.tensors import Tensor
@@ -210,7 +210,7 @@ class ServedVersion:
         while not self._closed:
             try:
                 self._worker = await self._restart()
-            except ReleaseFault as fault:
+            except (ReleaseFault, EngineUnusable) as fault:
                 self.on_broken(str(fault))
                 self.retire()
             except DeviceFault as fault:

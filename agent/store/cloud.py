@@ -63,7 +63,7 @@ class CloudStore:
     def swap(self, path: str, old: bytes, new: bytes) -> None:
         with self._explained(path):
             current = self._store.get(path)
-            version = {"e_tag": current.meta["e_tag"], "version": current.meta["version"]}
+            version = {key: current.meta[key] for key in ("e_tag", "version") if current.meta[key]}
             unchanged = bytes(current.bytes()) == old
         if not unchanged:
             raise Conflict(f"{path} has changed in {self.location}.")

@@ -1,5 +1,6 @@
 """Moves bytes over a poor link: resuming, backing off, within a rate cap, and never more than was signed for."""
 
+import fcntl
 import os
 import threading
 import time
@@ -51,7 +52,9 @@ class Link:
     def download(self, path: str, blob: Blob, partial: Path, stop: Callable[[], bool] = lambda: False) -> None:
         """Complete `partial`, from wherever an earlier try left it, and verify it."""
         with partial.open("ab", buffering=0) as file:
-            have = synced = file.tell()
+            # A download that was called off may still be waiting on its last read.
+            fcntl.flock(file, fcntl.LOCK_EX)
+            have = synced = file.seek(0, os.SEEK_END)
             for chunk in self._stream(path, have, blob.size, stop) if have < blob.size else ():
                 if (have := have + len(chunk)) > blob.size:
                     break

@@ -16,6 +16,7 @@ from agent.lifecycle import Installed, Offer
 from agent.rollout.installer import Installer, protect_callers
 from agent.rollout.proving import Proved, open_build
 from agent.rollout.source import Listing
+from agent.serving.link import EngineUnusable
 from agent.settings.run import Settings
 from agent.settings.window import Windows
 from agent.store.transfer import Stopped
@@ -183,14 +184,18 @@ class Keeper:
             try:
                 await self._make_room()
                 installed, proved = await self._installer.reopen(known)
-            except ReleaseFault as fault:
+            except (ReleaseFault, EngineUnusable) as fault:
                 log.warning("%s version %d will be built again. %s", self.name, offer.version, fault)
                 self._stand_in_first(offer)
             else:
                 self._switch(installed, proved)
                 return
         async with self._installer.installing():
-            installed, proved = await self._install(offer)
+            try:
+                installed, proved = await self._install(offer)
+            except ReleaseFault as fault:
+                # It passed here before, and a release does not change.
+                raise DeviceFault(f"It could not be built again. {fault}") if known else fault from None
             if known:
                 installed = replace(installed, probation_left=known.probation_left)
             try:

@@ -120,8 +120,10 @@ class Live:
 
         alone = self._settings.swap == "stop-first"
         probation = Probation(served, summon, roll_back, self._settings.max_slowdown, one_at_a_time=alone)
-        # The first version has nothing to be compared with, and nothing to go back to.
-        served.referee = probation if self.record.previous() else None
+        # A first version has nothing to go back to, and one that somebody went back to must not be undone.
+        live, previous = self.record.live, self.record.previous()
+        if live and previous and (previous.offer.version < offer.version or previous.lineage != live.lineage):
+            served.referee = probation
         try:
             while (left := self._probation_ends - time.monotonic()) > 0:
                 await asyncio.sleep(min(left, _CHECKPOINT_SECONDS))

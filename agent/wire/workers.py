@@ -24,7 +24,8 @@ class Proof(msgspec.Struct, frozen=True):
 
 class Unproved(msgspec.Struct, frozen=True):
     message: str
-    fault: Literal["release", "device"]
+    # "engine": this one is not installed, or is broken.
+    fault: Literal["release", "device", "engine"]
 
 
 class Greeting(msgspec.Struct, frozen=True):

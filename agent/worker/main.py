@@ -37,13 +37,14 @@ class _Line:
 
 def main(orders: WorkerOrders, channel: socket.socket) -> None:
     line, folder = _Line(channel), Path(orders.folder)
+    # Our own code has loaded, so from here on a crash may be the build's fault.
+    line.send(Reply(working=True))
     try:
         build = read_build(folder)
         model = Model(build, folder, engines.load(orders.engine, folder, build.of_graph(), orders.threads), line.beat)
         proof = prove(model, folder, thorough=orders.thorough)
     except Exception as error:
-        ours = isinstance(error, MemoryError | ImportError | OSError | DeviceFault)
-        line.send(Reply(result=Greeting(unproved=Unproved(_describe(error), "device" if ours else "release"))))
+        line.send(Reply(result=Greeting(unproved=_unproved(error))))
         return
     line.send(Reply(result=Greeting(proof)))
     decoder = Decoder(Request)
@@ -61,6 +62,12 @@ def _answer(model: Model, frame: Frame[Request]) -> tuple[Reply, Tensors]:
         reply = _refusal(error.error if isinstance(error, Suspect) else error)
         reply.suspect = isinstance(error, Suspect)
         return reply, {}
+
+
+def _unproved(error: Exception) -> Unproved:
+    if isinstance(error, ImportError):
+        return Unproved(f"{_describe(error)}. Install fieldmodel again.", "engine")
+    return Unproved(_describe(error), "device" if isinstance(error, MemoryError | OSError | DeviceFault) else "release")
 
 
 def _refusal(error: Exception) -> Reply:

@@ -14,7 +14,7 @@ from agent.client import Client, FieldmodelError
 
 REPO = Path(__file__).parents[2]
 COMMAND = [str(Path(sys.executable).with_name("fieldmodel"))]
-PATIENCE = 240
+PATIENCE = float(os.environ.get("TEST_PATIENCE", 240))
 
 
 def environment(extra=None):
@@ -22,6 +22,11 @@ def environment(extra=None):
     unwanted = ("FIELDMODEL_", "AWS_", "AZURE_", "GOOGLE_")
     kept = {k: v for k, v in os.environ.items() if not k.startswith(unwanted) and not k.lower().endswith("_proxy")}
     return kept | (extra or {})
+
+
+def with_hook(folder):
+    """The variables with which each Python process runs `folder`/sitecustomize.py first."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
 def fieldmodel(*arguments, expect=0, env=None, **options):

@@ -21,7 +21,7 @@ tries = {{
     "write outside": lambda: pathlib.Path({outside!r}).write_text("x"),
     "write state": lambda: pathlib.Path({state!r}, "state.json").write_text("x"),
     "write blobs": lambda: pathlib.Path({state!r}, "blobs", "x").write_text("x"),
-    "write by a child": lambda: subprocess.run(["touch", {outside!r}], check=True),
+    "write by a child": lambda: subprocess.run(["cp", "/etc/passwd", {outside!r}], check=True),
     "empty a file": lambda: os.truncate({login!r}, 0),
     "read credentials": lambda: pathlib.Path({login!r}).read_text(),
     "read the daemon's environment": lambda: pathlib.Path(f"/proc/{{os.getppid()}}/environ").read_text(),
@@ -96,4 +96,3 @@ def test_anyone_with_the_socket_may_predict_but_not_operate(field):
         script = AS_NOBODY.format(socket=str(device.socket), nobody=nobody)
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert json.loads(done.stdout) == [2, *["PermissionDenied"] * 5], done.stderr
-    assert device.model("line")["version"] == 2

@@ -10,7 +10,7 @@ import pytest
 
 from agent.depot.document import Document
 from agent.depot.ledger import _State
-from tests.support.processes import Traffic, wait_for
+from tests.support.processes import Traffic, wait_for, with_hook
 from tests.support.releases import ask_line
 from tests.system.servers import program
 
@@ -42,7 +42,7 @@ def test_a_power_cut_at_every_step_of_an_update(field, shelf, devices, mounted, 
     with mounted(tmp_path / "disk", "-o", "loop,commit=300,noauto_da_alloc", image) as disk:
         shutil.copytree(device.state, disk / "state")
         os.sync()
-        device.env, device.state = {"PYTHONPATH": str(tmp_path / "hook")}, disk / "state"
+        device.env, device.state = with_hook(tmp_path / "hook"), disk / "state"
         device.launch(state=device.state)
 
         def step():
