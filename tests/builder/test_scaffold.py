@@ -57,6 +57,7 @@ def test_without_samples_the_training_graph_gives_the_shapes(rig, tmp_path, name
 def test_guesses_are_marked(rig, tmp_path):
     lines = rig.scaffold(stripped(MODELS / "segment_slim", tmp_path)).splitlines()
     marked = {line.partition("  # CONFIRM:")[0] for line in lines if "  # CONFIRM:" in line}
+    assert "image = { range = [-1, 1] }" in marked
     assert marked >= {'entry = "model:network"', "averages = true", "arguments = { classes = 0, is_training = false }"}
 
 

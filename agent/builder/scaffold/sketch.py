@@ -70,7 +70,22 @@ def name_ends(sketch: Sketch, samples: Arrays) -> bool:
             if "shape" in end.values:
                 end.set("dtype", end.spec.dtype)
                 end.set("shape", end.spec.shape)
+    for end in sketch.inputs:
+        if _is_picture(end) and end.name in samples and (span := _pixel_range(samples[end.name])):
+            end.set("image", {"range": span}, "what pixels of 0..255 map to, judging by the samples")
     return all(end.name in samples for end in sketch.inputs)
+
+
+def _is_picture(end: End) -> bool:
+    shape = end.spec.shape or ()
+    return len(shape) == 4 and shape[-1] in (1, 3, 4)
+
+
+def _pixel_range(array: Array) -> tuple[int, int] | None:
+    if array.dtype.kind != "f" or not array.size:
+        return None
+    usual = ((0, 1), (-1, 1), (0, 255))
+    return next(((low, high) for low, high in usual if low <= array.min() and array.max() <= high), None)
 
 
 def _spec_of(array: Array) -> TensorSpec:
@@ -92,8 +107,7 @@ def add_labels(sketch: Sketch, folder: Folder) -> None:
 def render(name: str, sketch: Sketch) -> str:
     blocks = [f"name = {_toml(name)}", _block("graph", sketch.graph) if sketch.graph.values else ""]
     for end in sketch.inputs:
-        shape = end.spec.shape or ()
-        picture = len(shape) == 4 and shape[-1] in (1, 3, 4)
+        picture = _is_picture(end) and "image" not in end.values
         hint = "\n# CONFIRM: to accept PNG and JPEG too, say what 0..255 maps to, and remove the next line's '#'."
         blocks.append(_block(f"inputs.{_key(end.name)}", end) + f"{hint}\n# image = {{ range = [0, 1] }}" * picture)
     blocks += [_block(f"outputs.{_key(end.name)}", end) for end in sketch.outputs]
