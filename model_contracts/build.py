@@ -55,7 +55,7 @@ class Build(msgspec.Struct, frozen=True):
     # The first is the release's own samples for the default signature.
     cases: tuple[Case, ...]
     acceptance: Acceptance
-    # By output name.
+    # Of the default signature, by output name.
     labels: dict[str, list[str]] = {}
     variables_used: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -66,6 +66,14 @@ class Build(msgspec.Struct, frozen=True):
     def of_graph(self) -> "Build":
         """As engines and cases see it."""
         return msgspec.structs.replace(self.graph, cases=self.cases) if self.graph else self
+
+    def labels_of(self, signature: str) -> dict[str, list[str]]:
+        """By output name. They do not suit a result that is sorted, even one that keeps its source's name."""
+        graph = self.graph or self
+        view = next((view for view in self.views if view.name == signature), View(signature, signature))
+        labels = graph.labels if view.of == graph.signatures[0].name else {}
+        kept = {result.name: result.of for result in view.results if result.kind == "tensor"}
+        return {name: labels[of] for name, of in kept.items() if of and of in labels} if view.results else labels
 
 
 def read_build(folder: Path) -> Build:

@@ -40,29 +40,18 @@ def add_views(build: Build, contents: Contents, root: Path, folder: Path) -> Bui
         for file in contents.files:
             (target := folder / HOOKS_FOLDER / file.path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(root / file.path, target)
-    return replace(
+    viewed = replace(
         build,
         signatures=presented(views, build.signatures),
         findings=build.findings | {view.name: build.findings[str(view.of)] for view in views},
-        labels=_labels_as_seen(build.labels, views),
         views=views,
         graph=replace(build, cases=(), variables_used=(), warnings=()),
     )
+    return replace(viewed, labels=viewed.labels_of(viewed.signatures[0].name))
 
 
 def _completed(views: Sequence[View], graph: Sequence[Signature], config: ModelConfig) -> tuple[View, ...]:
     return tuple(complete(view, graph, [each.name for each in config.outputs if each.labels]) for view in views)
-
-
-def _labels_as_seen(labels: dict[str, list[str]], views: Sequence[View]) -> dict[str, list[str]]:
-    """Labels go by an output's name, and do not suit a result that has that name but is sorted."""
-    results = [result for view in views for result in view.results]
-    seen = labels | {r.name: labels[r.of] for r in results if r.of and r.of in labels}
-    return {
-        name: names
-        for name, names in seen.items()
-        if all(r.kind == "tensor" and labels.get(r.of or "") == names for r in results if r.name == name)
-    }
 
 
 def hook_files(config: ModelConfig, files: Mapping[str, Path]) -> set[str]:

@@ -49,7 +49,8 @@ def predict(
                 results.append({"file": str(path), "error": str(error)})
                 continue
             about = about if answer.version == about["version"] else client.describe(name)
-            results.append(_result(path, answer, about["labels"], top))
+            labels = about["labels"] if signature in (None, about["signatures"][0]["name"]) else {}
+            results.append(_result(path, answer, labels, top))
             if not as_json and not output:
                 _show(results[-1])
     answered = [result for result in results if "error" not in result]

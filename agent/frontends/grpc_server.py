@@ -41,6 +41,9 @@ class GrpcServer:
         options = {
             "grpc.max_receive_message_length": min(gateway.max_request, _LONGEST_MESSAGE),
             "grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
+            # So that connections which say nothing give their places back. A client reconnects when it needs to.
+            "grpc.server_handshake_timeout_ms": 10_000,
+            "grpc.max_connection_idle_ms": 300_000,
             # Otherwise two daemons could share one port without either noticing.
             "grpc.so_reuseport": 0,
             "grpc.enable_channelz": 0,

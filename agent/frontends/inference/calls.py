@@ -80,7 +80,7 @@ async def infer(gateway: Gateway, target: Target, question: Question) -> Answer:
     for name, parameters in question.outputs:
         chosen[name] = tensor = outputs[name]
         if count := parameter(parameters, "classification", 0):
-            labels = build.labels.get(name, [])
+            labels = build.labels_of(signature.name).get(name, [])
             chosen[name] = await gateway.convert(values.effort_of([tensor]), classify, tensor, count, labels)
     return Answer(version, chosen or outputs)
 

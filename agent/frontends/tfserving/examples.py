@@ -36,16 +36,17 @@ async def infer(
     (spec, *others), outputs = signature.inputs, [output.name for output in signature.outputs]
     if others or not (spec.dtype == STRING or spec.image):
         raise InvalidInput(f"To {method}, a signature must take only Examples, and {signature.name!r} does not.")
+    labels = live.build.labels_of(signature.name)
     if method == "regress":
         scores = "outputs" if "outputs" in outputs or len(outputs) > 1 else outputs[0]
     else:
-        scores = next((name for name in ("scores", *live.build.labels) if name in outputs), "scores")
+        scores = next((name for name in ("scores", *labels) if name in outputs), "scores")
     if scores not in outputs and (method == "regress" or "classes" not in outputs):
         wanted = "'outputs'" if method == "regress" else "'classes' or 'scores'"
         raise InvalidInput(f"To {method}, a signature must give {wanted}; {signature.name!r} gives {outputs}.")
     version, given = await gateway.predict(target, signature, {spec.name: examples})
     classes = given.get("classes") if method == "classify" else None
-    results = Results(method, given.get(scores), classes, live.build.labels.get(scores, []))
+    results = Results(method, given.get(scores), classes, labels.get(scores, []))
     _check(results, examples.shape[0])
     return version, results
 
