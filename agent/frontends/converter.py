@@ -5,6 +5,7 @@ it is first needed and ends when it is idle, which gives its memory back.
 """
 
 import asyncio
+import gc
 import importlib
 import resource
 import socket
@@ -84,7 +85,7 @@ class _Lane:
             if self._idle:
                 self._idle.cancel()
             try:
-                outcome = await self._exchange(job)
+                outcome = await self._on_any_child(job)
             except BaseException as error:
                 self.dismiss()
                 if isinstance(error, OSError):
@@ -100,16 +101,22 @@ class _Lane:
             self._writer.transport.abort()
         return child
 
+    async def _on_any_child(self, job: bytes) -> bytearray:
+        if self._child and not self._writer.is_closing():
+            # It may have been killed while it was idle.
+            with suppress(OSError):
+                return await self._exchange(job)
+        self.dismiss()
+        child = Child("_converter", Orders(), self._sandbox)
+        try:
+            self._reader, self._writer = await asyncio.open_unix_connection(sock=child.channel, limit=_PIECE)
+        except BaseException:
+            child.kill()
+            raise
+        self._child = child
+        return await self._exchange(job)
+
     async def _exchange(self, job: bytes) -> bytearray:
-        if self._child is None or self._reader.at_eof():
-            self.dismiss()
-            child = Child("_converter", Orders(), self._sandbox)
-            try:
-                self._reader, self._writer = await asyncio.open_unix_connection(sock=child.channel, limit=_PIECE)
-            except BaseException:
-                child.kill()
-                raise
-            self._child = child
         self._writer.writelines([_SIZE.pack(len(job)), job])
         received = bytearray()
         while len(received) < _SIZE.size or len(received) < _SIZE.size + _SIZE.unpack_from(received)[0]:
@@ -124,11 +131,14 @@ def main(orders: Orders, channel: socket.socket) -> None:
     """The child's life."""
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (orders.memory, orders.memory))
+    # The collector would spend most of a large parse walking lists that are all in use.
+    gc.disable()
     with channel.makefile("rb") as stream:
         while size := stream.read(_SIZE.size):
             outcome = _perform(msgpack.decode(stream.read(*_SIZE.unpack(size)), type=_Job))
             channel.sendall(_SIZE.pack(len(outcome)))
             channel.sendall(outcome)
+            gc.collect()
 
 
 def _perform(job: _Job) -> bytes:

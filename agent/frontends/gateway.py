@@ -111,13 +111,13 @@ class Gateway:
         self._held += size
         return self._held <= 4 * self.max_request + _SMALL
 
-    def explain(self, frontend: str, error: Exception) -> FieldmodelError:
-        """Count a failed request, and give the error that its caller should see."""
+    def explain(self, frontend: str, error: Exception) -> tuple[str, str]:
+        """Count a failed request, and give its code and message. The error itself would keep the request in memory."""
         if not isinstance(error, FieldmodelError):
             log.error("A request over %s failed", frontend, exc_info=error)
             error = FieldmodelError(f"The daemon failed: {error!r}. Its log has the details.")
         self.errors[frontend, error.code] += 1
-        return error
+        return error.code, str(error).encode(errors="replace").decode()
 
 
 class Share:

@@ -77,9 +77,10 @@ class GrpcServer:
             try:
                 reply, version = await self._perform(how, request, context)
             except Exception as failure:
-                error = self._gateway.explain("grpc", failure)
-                details = str(error)[:_LONGEST_DETAILS].encode(errors="replace").decode()
-                await context.abort(_STATUS.get(error.code, grpc.StatusCode.INTERNAL), details)
+                code, message = self._gateway.explain("grpc", failure)
+                context.set_code(_STATUS.get(code, grpc.StatusCode.INTERNAL))
+                context.set_details(message[:_LONGEST_DETAILS])
+                return b""
             if version is not None:
                 context.set_trailing_metadata([(VERSION_HEADER, str(version))])
             return reply
@@ -92,7 +93,7 @@ class GrpcServer:
                 try:
                     reply, _ = await self._perform(stream.procedure, request, context)
                 except Exception as failure:
-                    reply = stream.wrap_failure(request, str(self._gateway.explain("grpc", failure)))
+                    reply = stream.wrap_failure(request, self._gateway.explain("grpc", failure)[1])
                 yield reply
 
         return grpc.stream_stream_rpc_method_handler(answer)

@@ -75,8 +75,8 @@ class HttpServer:
             try:
                 response = await self._answer(request, share)
             except Exception as failure:
-                error = self._gateway.explain("http", failure)
-                response = Response.of({"error": str(error)}, status=_STATUS.get(error.code, 500))
+                code, message = self._gateway.explain("http", failure)
+                response = Response.of({"error": message}, status=_STATUS.get(code, 500))
             return await self._send(request, response)
 
     async def _answer(self, request: web.BaseRequest, share: Share) -> Response:

@@ -1,5 +1,6 @@
 """Who may call, how much they may send, and that one caller cannot hold up another."""
 
+import asyncio
 import gzip
 import json
 import os
@@ -17,9 +18,14 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from agent.frontends.gateway import MAX_CONNECTIONS
+from agent.errors import PermissionDenied
+from agent.frontends import http_server
+from agent.frontends.converter import Converter
+from agent.frontends.gateway import MAX_CONNECTIONS, Gateway
+from agent.frontends.routes import Response, Route
 from agent.frontends.values import MAX_JSON_DEPTH
 from agent.host.sockets import allow_descriptors
+from agent.serving.plane import DataPlane
 from agent.settings.address import Address
 from tests.protocols.callers import PREDICT, Grpc
 from tests.protocols.conftest import MAX_REQUEST
@@ -52,6 +58,39 @@ def test_a_foreign_host_header_is_refused(http, host):
 @pytest.mark.parametrize("origin", ["https://evil.example", "null", "http://localhost:3000"])
 def test_a_web_page_is_refused(http, origin):
     assert "Web pages" in http.post(PREDICT, {"instances": [1]}, Origin=origin).error(403)
+
+
+def test_a_remote_listener_takes_any_address_but_still_no_foreign_name():
+    rule = http_server.HostRule({"localhost"}, any_address=True)
+    rule.check("192.0.2.1:8501", None)
+    with pytest.raises(PermissionDenied):
+        rule.check("evil.example:8501", None)
+
+
+def test_a_client_that_stops_sending_or_reading_is_given_up(monkeypatch):
+    monkeypatch.setattr(http_server, "STALL_SECONDS", 0.05)
+    large = bytes(64 << 20)
+
+    async def answer(gateway, call):
+        return Response([large])
+
+    async def stall():
+        gateway = Gateway(DataPlane(), Converter(None), (), MAX_REQUEST)
+        server = http_server.HttpServer(gateway, [Route("POST", PREDICT, answer)], None)
+        listener = socket.create_server(("127.0.0.1", 0))
+        await server.start(listener)
+        (reader, writer), (deaf, asker) = [await asyncio.open_connection(*listener.getsockname()) for _ in range(2)]
+        writer.write(head(100) + b"{")
+        assert b" 504 " in await reader.readline()
+        writer.close()
+        asker.write(head(0))
+        assert b" 200 " in await deaf.readline()
+        # It waits for replies under way, so it ends only when this one is abandoned.
+        await asyncio.wait_for(server.stop(600), 60)
+        assert len(await deaf.read()) < len(large)
+        asker.close()
+
+    asyncio.run(stall())
 
 
 def test_a_body_that_claims_too_much_is_refused_before_it_is_sent(http):
@@ -123,7 +162,6 @@ def test_a_big_json_body_is_converted_in_another_process_while_others_are_answer
         assert big.result().status == 200
     for converter in converters:
         converter.kill()
-    wait_for(lambda: not daemon.children("_converter"))
     assert http.post(PREDICT, body).status == 200
 
 
