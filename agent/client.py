@@ -57,7 +57,9 @@ class Client:
         self._timeout = timeout
         self._idle: list[socket.socket] = []
         self._pid = os.getpid()
-        self._has_connected = self._closed = False
+        self._closed = False
+        # How long to wait for a daemon that is not there.
+        self._patience = 0.0
 
     def predict(
         self,
@@ -71,6 +73,8 @@ class Client:
         """`inputs` is an array, a list of encoded images, or a dict of those by input name."""
         named = inputs if isinstance(inputs, Mapping) else {"": inputs}
         tensors = {str(name): _to_tensor(name, value) for name, value in named.items()}
+        if not isinstance(model, str) or not (version is None or str(version).isdecimal()):
+            raise InvalidInput("Give the model's name as text, and its version, if any, as a number.")
         request = Request("predict", model, None if version is None else int(version), signature)
         reply, outputs = self._call(request, timeout, tensors)
         assert reply.version is not None
@@ -114,8 +118,8 @@ class Client:
                 now = time.monotonic()
                 away_since = away_since or now
                 # A full backlog means that the daemon is there.
-                patient = isinstance(error, BlockingIOError) or (repeatable and self._has_connected)
-                if not patient or now + _RETRY_SECONDS >= min(away_since + _RESTART_SECONDS, deadline):
+                patience = _RESTART_SECONDS if isinstance(error, BlockingIOError) else self._patience * repeatable
+                if now + _RETRY_SECONDS >= min(away_since + patience, deadline):
                     raise Unavailable(
                         f"No daemon answers at {self._path} ({error.strerror or error}). "
                         "Start one with `fieldmodel run`, or name its socket."
@@ -158,7 +162,7 @@ class Client:
         except BaseException:
             connection.close()
             raise
-        self._has_connected = True
+        self._patience = _RESTART_SECONDS
         return connection
 
     def _drop_idle(self) -> None:
@@ -186,6 +190,8 @@ def _left(deadline: float) -> float:
 def _to_tensor(name: object, value: Any) -> Tensor:
     import numpy as np
 
+    if isinstance(value, os.PathLike) or (isinstance(value, list) and value and isinstance(value[0], os.PathLike)):
+        raise InvalidInput("Send a file's bytes, not its path: path.read_bytes().")
     if isinstance(value, bytes | bytearray | memoryview):
         value = [bytes(value)]
     try:

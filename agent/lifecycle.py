@@ -1,12 +1,14 @@
 """What a device remembers of one model, and what it should do next. No I/O, no clocks."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
 from model_contracts.release import Manifest
 
+# The lineage of releases from a model folder, which nobody signed.
+LOCAL = "local"
 _REJECTIONS_KEPT = 100
 
 
@@ -66,23 +68,52 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     def rejection(self, offer: Offer) -> Rejection | None:
         return next((rejection for rejection in self.rejected if rejection.offer.id == offer.id), None)
 
+    def older(self) -> list[Installed]:
+        """Those that a rollback may go to, the latest first. After a pin, some that are kept are newer."""
+        live = self.live
+        return [
+            kept
+            for kept in self.earlier
+            if live and not self.rejection(kept.offer)
+            if kept.lineage != live.lineage or kept.offer.version < live.offer.version
+        ]
+
     def previous(self) -> Installed | None:
-        """Where a rollback goes."""
-        return next((kept for kept in self.earlier if not self.rejection(kept.offer)), None)
+        return next(iter(self.older()), None)
+
+    def witness(self) -> Installed | None:
+        """What a version on probation is compared with. One that was cut short may share its defect."""
+        return next((kept for kept in self.older() if not kept.probation_left), self.previous())
 
 
-def next_release(record: Record, offers: Sequence[Offer], serving: Offer | None, held: Collection[str]) -> Offer | None:
-    """The release to bring up now, if any. `held` are those that must wait before another try."""
+def next_release(
+    record: Record,
+    offers: Sequence[Offer],
+    serving: Offer | None,
+    held: Mapping[Offer, bool],
+    spoilt: Collection[str] = (),
+) -> Offer | None:
+    """The release to bring up now, if any.
+
+    `held` are those that must wait before another try, each with whether the trouble is particular to it.
+    `spoilt` are the folders of builds that must be made again.
+    """
     chosen = [record.pin] if record.pin else list(offers)
     kept = [installed.offer for installed in record.kept()]
+    fit = serving is not None and not record.rejection(serving)
     # With nothing fit to answer, what is already here comes first: it needs no network and no build.
-    order = kept + chosen if serving is None or record.rejection(serving) else chosen + kept
-    for offer in order:
+    near = [] if fit or record.live is None else [record.live, *record.older()]
+    at_hand = [installed.offer for installed in sorted(near, key=lambda installed: installed.folder in spoilt)]
+    may_download = True
+    for offer in (*at_hand, *chosen, *kept):
         if record.rejection(offer):
             continue
-        if serving and offer.id == serving.id:
+        if offer == serving:
             return None
-        if offer.id not in held:
+        if offer in held:
+            # A poor link or a lack of memory is no reason to fetch and build a release that has been superseded.
+            may_download = may_download and (held[offer] or not fit)
+        elif may_download or offer in kept:
             return offer
     return None
 
@@ -98,8 +129,7 @@ def switched(record: Record, live: Installed) -> Record:
 def served_probation(record: Record, offer: Offer, left: float) -> Record:
     if record.live is None or record.live.offer != offer:
         return record
-    earlier = record.earlier if left else record.earlier[:1]
-    return replace(record, live=replace(record.live, probation_left=left), earlier=earlier, short_runs=0)
+    return replace(record, live=replace(record.live, probation_left=left), short_runs=0)
 
 
 def rejected(record: Record, offer: Offer, reason: str, at: str) -> Record:

@@ -1,6 +1,7 @@
 """The rules of a release, which need no processes."""
 
 import pytest
+from msgspec.structs import replace
 
 from agent import lifecycle
 from agent.lifecycle import Installed, Offer, Record
@@ -36,13 +37,18 @@ def installed(version, probation=0):
         ([3], 3, [3, 2], [], [], 1, 1),
         ([1], 1, [3, 2], [], [], 1, None),
         ([3], 3, [3], [3], [], None, None),
+        ([1], 1, [4, 3, 2], [], [4], None, None),
+        ([1], 1, [4, 3, 2], [], [-4], None, 3),
+        ([5, 2], 5, [4, 3, 2], [], [4], None, 2),
+        ([2, 3], 2, [2, 1], [2], [], None, 1),
     ],
 )
 def test_which_release_comes_next(kept, serving, offered, rejected, held, pin, wanted):
     record = Record(installed(kept[0]) if kept else None, tuple(map(installed, kept[1:])), pin=offer(pin))
     for version in rejected:
         record = lifecycle.rejected(record, offer(version), "why", "when")
-    ids = [offer(version).id for version in held]
+    # A negative number is a release whose own files are the trouble.
+    ids = {offer(abs(version)): version < 0 for version in held}
     assert lifecycle.next_release(record, list(map(offer, offered)), offer(serving), ids) == offer(wanted)
 
 
@@ -51,13 +57,22 @@ def test_the_last_good_version_is_kept_through_releases_that_cut_probation_short
     for version in (2, 3, 4):
         record = lifecycle.switched(record, installed(version, probation=600))
     assert [kept.offer.version for kept in record.kept()] == [4, 3, 1]
-    assert [kept.offer.version for kept in lifecycle.served_probation(record, offer(4), 0).kept()] == [4, 3]
+    assert (record.previous().offer, record.witness().offer) == (offer(3), offer(1))
+    record = lifecycle.switched(lifecycle.served_probation(record, offer(4), 0), installed(5, probation=600))
+    assert [kept.offer.version for kept in record.kept()] == [5, 4]
+
+
+def test_a_whole_build_stands_in_while_a_spoilt_one_is_made_again():
+    record, offers = Record(replace(installed(2), folder="spoilt"), (installed(1),)), [offer(2), offer(1)]
+    assert lifecycle.next_release(record, offers, None, {}, {"spoilt"}) == offer(1)
+    record = lifecycle.switched(record, installed(1))
+    assert lifecycle.next_release(record, offers, offer(1), {}, {"spoilt"}) == offer(2)
 
 
 def test_a_rejection_goes_by_hash_not_by_number():
     record = lifecycle.rejected(Record(), offer(1), "why", "when")
     anew = Offer("another", 1)
-    assert lifecycle.next_release(record, [anew], None, ()) == anew
+    assert lifecycle.next_release(record, [anew], None, {}) == anew
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ def test_rollback_is_remembered_and_can_be_undone(field):
         device.stop()
         device.start().wait_polls(2)
         assert ask_line(device.client) == 1
+        assert "An operator rolled it back" in device.run("update", "--wait", expect=1).stdout
         assert "fieldmodel retry line 2" in device.run("pin", "line", "2", expect=1).stderr
         assert "line: version 2" in device.run("retry", "line").stdout
         traffic.wait_answer_from(2)
@@ -41,6 +42,7 @@ def test_a_pin_outranks_the_channel_and_survives_a_restart(field):
 
     fieldmodel("store", "rollback", team.store, "line", "--keys", team.keys)
     assert device.wait_live("line", 1)["rejected"] == []
+    assert "no earlier one" in device.run("rollback", "line", expect=1).stderr
 
 
 def test_several_models_are_followed_unless_told_which(field, shelf):
@@ -57,7 +59,7 @@ def test_several_models_are_followed_unless_told_which(field, shelf):
 
 
 def test_a_damaged_build_is_made_again_while_the_previous_version_answers(field):
-    team, device = field(2)
+    team, device = field(2, swap="stop-first")
     shutil.rmtree(team.store)
     device.start()
     live = device.wait_live("line", 2)
@@ -70,9 +72,22 @@ def test_a_damaged_build_is_made_again_while_the_previous_version_answers(field)
     (device.state / "state.json").write_bytes(b"")
     device.start(store=team.store)
     assert ask_line(device.client) == 1
+    device.wait(lambda: device.children("_builder"))
+    assert ask_line(device.client) == 1
     with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
         traffic.wait_answer_from(2)
     assert device.model("line")["rejected"] == []
+
+
+def test_requests_wait_through_workers_that_die_while_starting(field):
+    _, device = field(poll=3600)
+    device.launch()
+    killed = set()
+    while len(killed) < 2:
+        for worker in set(device.children("_worker")) - killed:
+            worker.kill()
+            killed.add(worker)
+    assert ask_line(device.client) == 1
 
 
 def test_it_serves_with_its_root_file_lost(field):
@@ -89,9 +104,10 @@ def test_probation_resumes_after_a_restart_and_ends_a_version_that_keeps_dying(f
     with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
         device.wait(lambda: len(device.children("_worker")) > 1 or device.model("line")["version"] == 2)
         assert len(device.children("_worker")) == 1
+        device.wait(lambda: device.model("line")["probation_left"] < 599)
         device.stop()
         device.start()
-        assert 0 < device.wait_live("line", 2)["probation_left"] < 600
+        assert 0 < device.wait_live("line", 2)["probation_left"] < 599
         killed = set()
         for _ in range(3):
             pid = device.wait(lambda: (pid := device.model("line")["worker_pid"]) not in killed and pid)

@@ -70,7 +70,7 @@ def test_a_broken_installation_is_not_held_against_a_release(field, tmp_path, br
     assert ask_line(device.client) == 1
 
 
-def test_a_local_folder_is_served_and_reloaded(devices, shelf, tmp_path):
+def test_a_local_folder_is_served_and_reloaded(devices, shelf, team, tmp_path):
     folder = shutil.copytree(shelf.line_folder(), tmp_path / "v[1] of a model")
     device = devices(model=folder).start()
     with pytest.raises(Unavailable, match="yet"):
@@ -89,3 +89,7 @@ def test_a_local_folder_is_served_and_reloaded(devices, shelf, tmp_path):
     model = device.wait_live("line", 2)
     assert model["engine"] == "tensorflow" and "LiteRT" in model["engine_reason"]
     np.testing.assert_allclose(device.client.predict("line", X).outputs["y"], 2 * X)
+
+    # Nobody signed it, so a daemon that follows a store does not serve it.
+    device.stop()
+    assert device.start(model=None, store=team.store, root=team.root).status()["models"] == {}

@@ -3,6 +3,7 @@
 import io
 import json
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -90,11 +91,33 @@ def test_a_missing_short_or_endless_file_ends_the_download(served, tmp_path):
     with pytest.raises(Missing):
         link.download("absent", BLOB, tmp_path / "partial")
     assert len(server.requests) == 1
-    for wrong in (NOISE[:-1], NOISE * 3):
+    for wrong in (NOISE[:100], NOISE[::-1], NOISE * 3):
         (tmp_path / "file").write_bytes(wrong)
         with pytest.raises(Damaged):
             link.download("file", BLOB, tmp_path / "partial")
         assert not (tmp_path / "partial").exists()
+
+
+def test_a_login_page_in_place_of_the_file_loses_no_progress(served, tmp_path):
+    server, link = served
+    server.honours_range = False
+    (tmp_path / "file").write_text("<p>Please log in</p>")
+    (tmp_path / "partial").write_bytes(NOISE[:200_000])
+    with pytest.raises(StoreError, match="login"):
+        link.download("file", BLOB, tmp_path / "partial")
+    assert (tmp_path / "partial").read_bytes() == NOISE[:200_000]
+
+
+def test_a_large_blob_arrives_in_bounded_memory(team, shelf, tmp_path):
+    package = shelf.line(1)
+    blob = package.add(np.random.default_rng(0).bytes(40_000_000))
+    manifest = team.publish(package.changed(weights=(StoredTensor("w", "float32", (10_000_000,), blob),))).manifest
+    tracemalloc.start()
+    blobs.obtain(Link(team.repository.store), manifest, [blob], tmp_path, tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert blobs.is_whole(tmp_path, blob.sha256)
+    assert peak < 8_000_000
 
 
 def test_the_rate_cap_holds(served, tmp_path):
@@ -155,6 +178,17 @@ def test_list_verify_prune_and_export(team, shelf, tmp_path):
     stored = team.repository.read().manifest("line", 7).encodings[-1].stored
     (team.store / layout.blob_path(stored)).write_bytes(b"rot")
     assert f"version 7: blobs/{stored.sha256} is damaged" in fieldmodel("store", "verify", team.store, expect=1).stdout
+
+
+def test_a_dropped_releases_number_is_not_given_again(team, shelf):
+    for slope in (1, 2):
+        team.publish(shelf.line(slope))
+    prune = ("store", "prune", team.store, "--keys", team.keys, "--drop", "line:2")
+    assert "store rollback" in fieldmodel(*prune, expect=1).stderr
+    fieldmodel("store", "rollback", team.store, "line", "--keys", team.keys)
+    fieldmodel(*prune)
+    team.publish(shelf.line(3))
+    assert team.repository.read().versions("line") == [1, 3]
 
 
 def test_init_destroys_nothing(team, tmp_path):

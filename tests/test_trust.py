@@ -176,6 +176,20 @@ def test_a_lost_store_is_made_anew_for_the_same_devices(team, shelf, follower):
     assert follower.stable() == 2
 
 
+def test_refresh_brings_devices_back_to_a_store_that_was_restored(team, shelf, follower, tmp_path):
+    backup = team.copy_to(tmp_path / "backup")
+    team.publish(shelf.line(2))
+    assert follower.stable() == 2
+    last = team.repository.read().timestamp.version
+    shutil.rmtree(team.store)
+    shutil.copytree(backup.store, team.store)
+    with pytest.raises(StoreError, match="older"):
+        follower.stable()
+    wait_for(lambda: time.time() > last + 1)
+    upkeep.refresh(team.repository, None)
+    assert follower.stable() == 1
+
+
 def test_expiry_is_explained_and_refresh_ends_it(team, follower):
     upkeep.refresh(team.repository, 1 / 86400)
 

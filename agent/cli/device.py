@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from agent.cli.options import Json, ModelName, Socket, with_settings
+from agent.cli.options import Json, ModelName, Socket, connect, with_settings
 from agent.cli.terminal import print_json, say, say_pairs, size, start_logging
-from agent.client import Client
 from agent.errors import FieldmodelError
 from agent.settings import run as settings
 from agent.wire.frames import Request
@@ -36,7 +35,7 @@ def run(
 
 def status(socket: Socket = None, as_json: Json = False) -> None:
     """Show what is live, what is on its way, and what was rejected and why."""
-    with Client(socket) as client:
+    with connect(socket) as client:
         report = client.status()
     if as_json:
         print_json(report)
@@ -72,17 +71,18 @@ def _show_model(name: str, model: dict[str, Any], *, skip_rejected: Any = ()) ->
 
 
 def _command(socket: Path | None, request: Request) -> None:
-    """Send it, show the outcome, and fail if the device waited for a release that it then did not take."""
-    with Client(socket) as client:
+    """Send it and show the outcome. Having waited, fail if the device is not on the version that it should be."""
+    with connect(socket) as client:
         before = client.status()["models"]
         after = client._call(request, _DAY, repeatable=False).header.result
     failed = []
     for name, model in after["models"].items():
         if request.model in ("", name):
             known = before.get(name, {}).get("rejected", [])
-            _show_model(name, model, skip_rejected=known)
-            news = [rejection for rejection in model["rejected"] if rejection not in known]
-            if request.wait and (model["update"] or news[request.op == "rollback" :]):
+            wanted = {"update": model["pinned"] or model["offered"], "pin": request.version}.get(request.op)
+            _show_model(name, model, skip_rejected=[r for r in known if r["version"] != wanted])
+            rejected_again = request.op == "retry" and any(r not in known for r in model["rejected"])
+            if request.wait and (model["update"] or rejected_again or wanted not in (None, model["version"])):
                 failed.append(name)
     if not after["models"]:
         say("The channel has no models yet.")

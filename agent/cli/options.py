@@ -10,11 +10,13 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from agent.cli.terminal import start_logging
+from agent.client import Client
 from agent.errors import UsageError
 from agent.settings import run as settings
 from agent.settings.access import Access
 from model_contracts.config import NAME, NAME_RULE
 
+_STARTING_SECONDS = 2.0
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
@@ -38,6 +40,13 @@ Store = Annotated[str, typer.Argument(metavar="STORE", help="A folder, or an s3:
 Keys = Annotated[Path, typer.Option(metavar="KEY_DIR", help="The folder of keys.", envvar="FIELDMODEL_KEYS")]
 Channel = Annotated[str, typer.Option(metavar="NAME", help="The channel.", callback=_channel)]
 AnyChannel = Annotated[str | None, typer.Option(metavar="NAME", help="Only this channel.", callback=_channel)]
+
+
+def connect(socket: Path | None, timeout: float = 60) -> Client:
+    """A client that gives a daemon which was started a moment ago the time to listen."""
+    client = Client(socket, timeout=timeout)
+    client._patience = _STARTING_SECONDS
+    return client
 
 
 def with_settings(names: Iterable[str]) -> Callable[[_Command], _Command]:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from agent.cli.options import Json, ModelName, Socket
+from agent.cli.options import Json, ModelName, Socket, connect
 from agent.cli.terminal import complain, print_json, say
-from agent.client import Client, Prediction
+from agent.client import Prediction
 from agent.errors import FieldmodelError, InvalidInput, ModelFailure, UsageError
 from agent.host import files
 
@@ -39,7 +39,7 @@ def predict(
     if output and output.suffix.lower() not in (".npy", ".npz", ".json"):
         raise UsageError("--output must end in .npy, .npz or .json.")
     results: list[dict[str, Any]] = []
-    with Client(socket, timeout=3600) as client:
+    with connect(socket, timeout=3600) as client:
         about = client.describe(name)
         for path in paths:
             try:

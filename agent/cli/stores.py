@@ -8,7 +8,7 @@ import typer
 
 from agent.cli.options import AnyChannel, Channel, Json, Keys, ModelName, Store, access_from, with_access
 from agent.cli.terminal import print_json, say, size
-from agent.errors import FieldmodelError
+from agent.errors import FieldmodelError, UsageError
 from model_contracts.channel import DEFAULT_CHANNEL
 
 if TYPE_CHECKING:
@@ -62,6 +62,8 @@ def init(store: Store, keys: Keys, expires: Expires = None, **flags: Any) -> Non
     location = repository.store.location
     if keys.resolve().is_relative_to(Path(location).resolve()):
         raise FieldmodelError(f"{keys} is inside the store, where every device could read it. Put --keys elsewhere.")
+    if any(Path(location).glob("*.key")):
+        raise FieldmodelError(f"{location} holds private keys, and every device can read a store. Name another place.")
     if not roots.init(repository.store, repository.keys, expires):
         say(f"Made the store {location} for the keys already in {keys}. Devices that trust them will follow it.")
         return
@@ -112,13 +114,20 @@ def prune(
     keys: Keys,
     keep: Annotated[int, typer.Option(metavar="N", min=1, help="Keep each model's newest N releases too.")] = 10,
     grace: Annotated[float, typer.Option(metavar="HOURS", min=0, help="Spare younger files: they may be in use.")] = 24,
+    drop: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:VERSION", help="Drop this release however new. Repeatable.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     **flags: Any,
 ) -> None:
     """Delete old releases that no channel names, and the files that nothing needs."""
     from agent.publisher import upkeep
 
-    pruned = upkeep.prune(_repository(store, keys, flags), keep, grace, dry_run=dry_run)
+    named = [text.rpartition(":") for text in drop or ()]
+    if not all(name and version.isdecimal() for name, _, version in named):
+        raise UsageError("Write --drop as NAME:VERSION, such as digits:7.")
+    unwanted = {(name, int(version)) for name, _, version in named}
+    pruned = upkeep.prune(_repository(store, keys, flags), keep, grace, unwanted, dry_run=dry_run)
     releases = ", ".join(f"{name} {version}" for name, version in pruned.releases) or "none"
     say(f"Releases {'that would be ' * dry_run}dropped: {releases}.")
     say(f"Files {'that would be ' * dry_run}deleted: {pruned.files} ({size(pruned.bytes)}).")

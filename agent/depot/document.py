@@ -1,6 +1,7 @@
 """A small document that outlives a power cut, and the loss of either of its two copies."""
 
 import logging
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -29,11 +30,14 @@ class Document(Generic[_T]):
         self._paths = (path, path.with_suffix(".copy.json"))
         self._kind = kind
         self._serial = 0
+        # Whether `read` found the document there, but no whole copy of it.
+        self.lost = False
 
     def read(self) -> _T | None:
         """The newer of the whole copies. It mends the other."""
         copies = [copy for path in self._paths if (copy := self._read_copy(path))]
         if not copies:
+            self.lost = any(map(os.path.lexists, self._paths))
             return None
         self._serial, value = max(copies, key=lambda copy: copy[0])
         if [serial for serial, _ in copies] != [self._serial] * 2:
@@ -57,6 +61,8 @@ class Document(Generic[_T]):
                 return envelope.serial, msgspec.json.decode(envelope.body, type=self._kind)
         except FileNotFoundError:
             return None
+        except PermissionError:
+            raise FieldmodelError(f"This user may not read {path}. Run as its owner, or change that.") from None
         except (OSError, msgspec.DecodeError, UnicodeDecodeError):
             pass
         log.warning("%s is damaged and was not used", path)

@@ -29,7 +29,14 @@ class Ledger:
         self._document = Document(path, _State)
         self._state = self._saved = self._document.read() or _State()
         self._writing = asyncio.Lock()
-        self.problem: str | None = None
+        self._problem: str | None = None
+
+    def warnings(self) -> list[str]:
+        lost = "Both copies of the device's state were damaged, so pins and rejections from before are lost."
+        return [*([lost] if self._document.lost else []), *filter(None, [self._problem])]
+
+    def forget(self, name: str) -> None:
+        self._state = replace(self._state, models={key: kept for key, kept in self.records.items() if key != name})
 
     @property
     def records(self) -> dict[str, Record]:
@@ -57,9 +64,9 @@ class Ledger:
             await self._write(lambda: self._state)
         except OSError as error:
             problem = f"The device's state cannot be saved ({error.strerror}). Serving goes on, and it is tried again."
-            if problem != self.problem:
+            if problem != self._problem:
                 log.error("%s", problem)
-            self.problem = problem
+            self._problem = problem
 
     def _changed(self, name: str, change: Change) -> _State:
         return replace(self._state, models={**self.records, name: change(self.record(name))})
@@ -73,7 +80,7 @@ class Ledger:
                     await in_thread(self._document.write, state)
                     self._saved = state
                 # Made again, so as not to lose what was noted meanwhile.
-                self._state, self.problem = make(), None
+                self._state, self._problem = make(), None
 
         # A thread cannot be cancelled, and two must never write at once.
         await asyncio.shield(write())

@@ -40,6 +40,16 @@ class Catalog:
     def versions(self, name: str) -> list[int]:
         return sorted(version for model, version in self.releases if model == name)
 
+    def next_version(self, name: str) -> int:
+        dropped: dict[str, int] = self.targets.unrecognized_fields[layout.OURS].get("dropped", {})
+        return max([*self.versions(name), dropped.get(name, 0)]) + 1
+
+    def drop(self, name: str, version: int) -> None:
+        """Its number is never given again."""
+        if version == self.next_version(name) - 1:
+            self.targets.unrecognized_fields[layout.OURS].setdefault("dropped", {})[name] = version
+        del self.releases[name, version]
+
     def ref(self, name: str, version: int) -> Ref:
         if (name, version) not in self.releases:
             self.require_model(name)

@@ -90,4 +90,6 @@ def _load(path: Path) -> CryptoSigner:
     except OSError as error:
         raise FieldmodelError(f"Cannot read the key {path}: {error.strerror}.") from None
     except (ValueError, TypeError, UnsupportedAlgorithm):
-        raise FieldmodelError(f"{path} is not an unencrypted PEM private key. Restore it, or move it away.") from None
+        raise FieldmodelError(
+            f"{path} is not a private key. It should be a file that `store init` wrote, such as {FILES['root']}."
+        ) from None

@@ -61,7 +61,7 @@ def publish(repository: Repository, contents: Contents, blobs: Path, work: Path,
     def add(catalog: Catalog) -> Published:
         stable = _stable(catalog, name, terms)
         _protect_callers(stable, contents, terms)
-        version = max(catalog.versions(name), default=0) + 1
+        version = catalog.next_version(name)
         last_breaking = version if terms.breaking else stable.last_breaking if stable else 0
         now = datetime.now(UTC).isoformat(timespec="seconds")
         manifest = Manifest(release.FORMAT, name, version, catalog.lineage, now, contents, encodings, last_breaking)

@@ -46,13 +46,13 @@ class Repository:
             raise FieldmodelError(f"{self.keys.folder} has no root.json. Name the folder that `store init` wrote.")
         return read_catalog(Link(self.store), read_root(self.keys.root_file), rotating_to=rotating_to)
 
-    def change(self, edit: Callable[[Catalog], _T]) -> _T:
+    def change(self, edit: Callable[[Catalog], _T], *, everything: bool = False) -> _T:
         """Apply `edit` to the store as it is, again if another publisher gets in first."""
         for attempt in range(_TRIES):
             catalog = self.read()
             result = edit(catalog)
             try:
-                self.store.swap(layout.TIMESTAMP, catalog.timestamp_bytes, self.stage(catalog))
+                self.store.swap(layout.TIMESTAMP, catalog.timestamp_bytes, self.stage(catalog, everything=everything))
             except Conflict:
                 time.sleep(random.uniform(0, 0.05 * (attempt + 1)))
             else:

@@ -96,14 +96,20 @@ class Pruned:
     bytes: int
 
 
-def prune(repository: Repository, keep: int, grace_hours: float, *, dry_run: bool) -> Pruned:
+def prune(repository: Repository, keep: int, grace_hours: float, unwanted: set[Key], *, dry_run: bool) -> Pruned:
     """Keeps what a channel names, each model's newest `keep`, and young files, which may be a publish under way."""
 
     def drop(catalog: Catalog) -> list[Key]:
         kept = catalog.offered() | {(name, v) for name, _ in catalog.releases for v in catalog.versions(name)[-keep:]}
-        dropped = sorted(catalog.releases.keys() - kept)
+        for name, version in unwanted:
+            catalog.ref(name, version)
+            if (name, version) in catalog.offered():
+                raise FieldmodelError(
+                    f"A channel names {name} version {version}. First run `fieldmodel store rollback`."
+                )
+        dropped = sorted(catalog.releases.keys() - (kept - unwanted))
         for key in dropped:
-            del catalog.releases[key]
+            catalog.drop(*key)
         return dropped
 
     catalog = repository.read()
@@ -154,7 +160,9 @@ def refresh(repository: Repository, expires_days: float | None) -> datetime:
             catalog.timestamp.unrecognized_fields[layout.OURS]["lifetime"] = lifetime(expires_days)
         return catalog
 
-    return repository.change(renew).timestamp.expires.astimezone(UTC)
+    # Devices take a store that was restored from a backup only once every role is newer than they have seen.
+    everything = bool(repository.keys.among(repository.read().root.roles["targets"].keyids))
+    return repository.change(renew, everything=everything).timestamp.expires.astimezone(UTC)
 
 
 def roll_back(repository: Repository, channel: str, name: str, to: int | None) -> int:

@@ -54,6 +54,8 @@ class BuildLimits:
     memory: int | None = None
     confined: bool = True
     priority: Priority = "normal"
+    # If the converter runs short of memory, fail, to be tried again, and do not settle for a heavier engine.
+    patient: bool = False
 
 
 class _Starved(Exception):
@@ -105,7 +107,8 @@ class _Attempt:
             await asyncio.wait([listening], timeout=5)
             return self._verdict()
         except (ReleaseFault, DeviceFault) as fault:
-            if not self._converting or self._outcome or self._was_interrupted():
+            again = isinstance(fault, DeviceFault) and (self._limits.patient or self._was_interrupted())
+            if again or self._outcome or not self._converting:
                 raise
             log.warning("An export was given up. %s", fault)
             return Done()
@@ -115,7 +118,7 @@ class _Attempt:
             await self._child.stop()
 
     def _was_interrupted(self) -> bool:
-        return self._child.killed_from_outside and not self._child.ran_out_of_memory
+        return self._child.ended.done() and self._child.killed_from_outside and not self._child.ran_out_of_memory
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         with suppress(ValueError, ConnectionError, msgspec.DecodeError):

@@ -27,9 +27,9 @@ from model_contracts.release import Manifest
 from model_contracts.tensors import Signature
 
 
-def build_limits(settings: Settings) -> BuildLimits:
+def build_limits(settings: Settings, *, patient: bool = False) -> BuildLimits:
     confined = settings.confinement != "off"
-    return BuildLimits(settings.build_timeout, settings.build_stall, settings.build_memory, confined, "idle")
+    return BuildLimits(settings.build_timeout, settings.build_stall, settings.build_memory, confined, "idle", patient)
 
 
 class Installer:
@@ -60,7 +60,9 @@ class Installer:
                 with suppress(OSError):
                     await in_thread(self._depot.collect, self.wanted())
 
-    async def build(self, manifest: Manifest, built: Path | None, on_stage: Callable[[str], None]) -> Path:
+    async def build(
+        self, manifest: Manifest, built: Path | None, on_stage: Callable[[str], None], *, patient: bool
+    ) -> Path:
         """Returns the build's folder in the depot. `built` is one that need only be moved there."""
         work, folder = self._depot.fresh_work(), self._depot.builds / f"{manifest.name}-{secrets.token_hex(6)}"
         try:
@@ -69,7 +71,7 @@ class Installer:
                     work.mkdir()
                     (contents := work / "contents.json").write_bytes(msgspec.json.encode(manifest.contents))
                     job = BuildJob(str(contents), str(self._depot.blobs), str(work / "out"))
-                    await run_builder(job, build_limits(self._settings), on_stage)
+                    await run_builder(job, build_limits(self._settings, patient=patient), on_stage)
                 built = work / "out" / BUILD_FOLDER
             open_build(built)
             return built.replace(folder)

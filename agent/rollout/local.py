@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from model_contracts.folder import read_config
 
 from agent.depot.folder import Depot
 from agent.errors import FieldmodelError, StoreError
 from agent.host import files
 from agent.host.threads import in_thread
-from agent.lifecycle import Offer
+from agent.lifecycle import LOCAL, Offer
 from agent.rollout.building import BuildLimits, run_builder
 from agent.rollout.source import Listing
 from agent.store.blobs import is_whole
 from agent.wire.jobs import BLOBS_FOLDER, BUILD_FOLDER, CONTENTS_FILE, PackJob
 from model_contracts import release
 from model_contracts.errors import ContractError
+from model_contracts.folder import read_config
 from model_contracts.release import Contents, Manifest
 
 # A folder that is being copied into must be still for this long before it is taken.
@@ -35,6 +35,8 @@ class LocalSource:
         self._listings: dict[str, Listing] = {}
         self._seen = ""
         self._built: dict[str, Path] = {}
+        if any(record.live and record.live.lineage != LOCAL for record in depot.ledger.records.values()):
+            raise FieldmodelError(f"{depot.root} holds a store's releases. Give this daemon another --state.")
         if not any(record.live for record in depot.ledger.records.values()):
             read_config(folder)
 
@@ -87,7 +89,7 @@ class LocalSource:
         contents = msgspec.json.decode((out / CONTENTS_FILE).read_bytes(), type=Contents)
         now = datetime.now(UTC).isoformat(timespec="seconds")
         # Whoever edits the folder is its only caller, so any change may be a breaking one.
-        manifest = Manifest(release.FORMAT, name, offer.version, "local", now, contents, (), offer.version)
+        manifest = Manifest(release.FORMAT, name, offer.version, LOCAL, now, contents, (), offer.version)
         for blob in contents.blobs():
             (out / BLOBS_FOLDER / blob.sha256).replace(self._depot.blobs / blob.sha256)
         await in_thread(files.write, self._depot.manifest_path(offer.id), release.encode_manifest(manifest))

@@ -11,7 +11,7 @@ from agent.depot.folder import Depot
 from agent.errors import ReleaseFault, StoreError, UsageError
 from agent.host import files
 from agent.host.threads import in_thread
-from agent.lifecycle import Offer
+from agent.lifecycle import LOCAL, Offer
 from agent.rollout.source import Listing
 from agent.settings.run import Settings
 from agent.store import layout
@@ -35,6 +35,10 @@ class RemoteSource:
         # Where the newest verified metadata came from: the store, or a stick.
         self._link: Link | None = None
         self._listings: dict[str, Listing] = {}
+        self._unsaved: str | None = None
+        for name, record in list(depot.ledger.records.items()):
+            if any(kept.lineage == LOCAL for kept in record.kept()):
+                depot.ledger.forget(name)
         try:
             self._open()
         except UsageError:
@@ -82,12 +86,19 @@ class RemoteSource:
                 store.reader = open_reader(self._settings.store or "", self._settings.access)
             raise
         finally:
-            if (trust := verifier.trust) != self._saved:
-                await in_thread(self._document.write, trust)
-                self._saved = trust
+            await self._save(verifier.trust)
         ledger.raise_floor(anchor, view.versions)
         self._link = link
         self._list()
+
+    async def _save(self, trust: Trust) -> None:
+        """A full disk must not keep a rollback from us. The next poll saves it."""
+        try:
+            if trust != self._saved:
+                await in_thread(self._document.write, trust)
+            self._saved, self._unsaved = trust, None
+        except OSError as error:
+            self._unsaved = f"The store's metadata cannot be saved ({error.strerror}). It is tried again at each poll."
 
     async def manifest(self, name: str, offer: Offer, stop: Callable[[], bool]) -> Manifest:
         data = await in_thread(self._manifest_bytes, name, offer, stop)
@@ -129,7 +140,7 @@ class RemoteSource:
 
     def describe(self) -> dict[str, Any]:
         view = self._verifier and self._verifier.view
-        warnings = []
+        warnings = [self._unsaved] if self._unsaved else []
         if view and (absent := absent_channel(view)):
             warnings.append(absent)
         if view and time.time() < view.signed_at - _DAY:

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
-from agent.errors import Busy, DeviceFault, FieldmodelError, ModelFailure, ReleaseFault
-from agent.serving.link import EngineUnusable, Worker, WorkerLost
+from agent.errors import Busy, FieldmodelError, ModelFailure, ReleaseFault
+from agent.serving.link import Worker, WorkerLost
 from agent.wire.frames import Frame, Reply, Tensors
 from model_contracts.build import Build
 from model_contracts.tensors import Tensor
@@ -18,7 +18,7 @@ from model_contracts.tensors import Tensor
 log = logging.getLogger(__name__)
 
 MAX_QUEUE = 1024
-_MAX_RESTART_DELAY = 30
+_RESTART_TRIES, _RESTART_DELAY = 4, 0.25
 
 Outputs = dict[str, Tensor]
 
@@ -51,7 +51,7 @@ class ServedVersion:
     def __init__(
         self, name: str, version: int, build: Build, worker: Worker, restart: Callable[[], Awaitable[Worker]]
     ) -> None:
-        """`restart` raises DeviceFault if it is worth trying again, and ReleaseFault if the build is of no more use."""
+        """`restart` starts another worker. If it keeps failing, or raises ReleaseFault, `on_broken` is called."""
         self.name, self.version, self.build = name, version, build
         self.referee: Referee | None = None
         self.on_broken: Callable[[str], None] = lambda _: None
@@ -206,19 +206,17 @@ class ServedVersion:
             hearing.add_done_callback(self._hearings.discard)
 
     async def _revive(self) -> Worker:
-        delay = 0.25
-        while not self._closed:
+        for tries_left in reversed(range(_RESTART_TRIES)):
+            if self._closed:
+                break
             try:
                 self._worker = await self._restart()
-            except (ReleaseFault, EngineUnusable) as fault:
-                self.on_broken(str(fault))
-                self.retire()
-            except DeviceFault as fault:
-                log.warning(
-                    "%s version %d has no worker: %s Trying again in %g s.", self.name, self.version, fault, delay
-                )
-                await asyncio.sleep(delay)
-                delay = min(delay * 2, _MAX_RESTART_DELAY)
+            except Exception as error:
+                if isinstance(error, ReleaseFault) or not tries_left:
+                    self.on_broken(str(error))
+                    self.retire()
+                    break
+                await asyncio.sleep(_RESTART_DELAY)
             else:
                 if self._closed:
                     await self._worker.stop()

@@ -77,6 +77,8 @@ def open_writer(location: str, access: Access) -> Writer:
 
 
 def _scheme(location: str) -> str:
+    if re.match(r"(https?|s3|az|azure|gs):(?!//)", location, re.IGNORECASE):
+        raise UsageError("A store's URL has two slashes after the colon, as in s3://bucket/path.")
     if "://" not in location:
         return ""
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from agent.host import files
 from agent.store import codec, layout
 from agent.store.backend import Denied, Missing
-from agent.store.transfer import Damaged, Link, Stopped
+from agent.store.transfer import CutShort, Damaged, Link, Stopped
 from model_contracts.release import Blob, Encoding, Manifest, UnsupportedRelease
 
 
@@ -54,8 +54,8 @@ def _obtain_one(
                 partial.unlink()
                 raise Damaged(f"{path} does not decode ({error}). Publish the model again.") from None
         # Only a delta that the store cannot supply gives way to the whole blob. A poor link is no reason.
-        except (Missing, Denied, Damaged):
-            if way is ways[-1]:
+        except (Missing, Denied, Damaged) as error:
+            if way is ways[-1] or isinstance(error, CutShort):
                 raise
         else:
             partial.unlink()

@@ -15,10 +15,15 @@ from model_contracts.release import Blob, digest
 
 _FRUITLESS_TRIES = 3
 _SYNC_EVERY = 1 << 20
+_LONGEST_PAGE = 1 << 16
 
 
 class Damaged(StoreError):
     """The store's bytes are not the ones that were signed."""
+
+
+class CutShort(Damaged):
+    """Too few bytes came, which may be the network's doing."""
 
 
 class Stopped(Exception):
@@ -64,7 +69,15 @@ class Link:
                 if have - synced >= _SYNC_EVERY:
                     os.fsync(file.fileno())
                     synced = have
-        if have != blob.size or files.file_digest(partial) != blob.sha256:
+        if have < blob.size:
+            # A network's login page is shorter than this, so what is kept is the file's own.
+            if have < _LONGEST_PAGE:
+                partial.unlink()
+            raise CutShort(
+                f"{path} in {self.reader.location} ended early, and was not used. If the network wants a login, "
+                "give it one; otherwise run `fieldmodel store verify` on the store."
+            )
+        if have > blob.size or files.file_digest(partial) != blob.sha256:
             partial.unlink()
             raise self._damaged(path)
 

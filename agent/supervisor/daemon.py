@@ -60,7 +60,7 @@ class Daemon:
         self._plane = DataPlane()
         self._listeners = Listeners(settings, self._plane, self.status, self._depot.scratch)
         self._keepers: dict[str, Keeper] = {}
-        self._poller = Poller(self._poll, settings.poll_seconds, self._lacks_a_model)
+        self._poller = Poller(self._poll, settings.poll_seconds, self._has_nothing)
 
     async def run(self) -> None:
         settings, stopping = self._settings, asyncio.Event()
@@ -79,7 +79,7 @@ class Daemon:
             log.warning("%s", warning)
         await self._ledger.flush()
         unfinished = any(record.step for record in self._ledger.records.values())
-        self._poller.start(at_once=self._lacks_a_model() or unfinished or settings.model is not None)
+        self._poller.start(at_once=self._has_nothing() or unfinished or settings.model is not None)
         await stopping.wait()
         log.info("Stopping")
         self._poller.stop()
@@ -91,10 +91,14 @@ class Daemon:
     def status(self) -> dict[str, Any]:
         store = self._source.describe() | status.of_polling(self._poller)
         extent, unconfined = status.of_confinement(self._settings.confinement)
-        warnings = [*store.pop("warnings"), *unconfined, *filter(None, [self._ledger.problem])]
+        warnings = [*store.pop("warnings"), *unconfined, *self._ledger.warnings()]
         if self._poller.last_good_poll:
             absent = [name for name in self._settings.follow if name not in self._keepers]
             warnings += (f"The channel has no model {n!r}. {suggest(n, self._source.listings())}" for n in absent)
+            warnings += (
+                f"{name!r} is no longer offered here, so it gets no updates. It goes on answering."
+                for name in sorted(self._keepers.keys() - self._source.listings().keys())
+            )
         return {
             "models": {name: status.of_model(keeper) for name, keeper in sorted(self._keepers.items())},
             "store": store,
@@ -125,13 +129,16 @@ class Daemon:
         finally:
             await self._ledger.flush()
 
-    def _lacks_a_model(self) -> bool:
-        return not self._keepers or any(keeper.live.record.live is None for keeper in self._keepers.values())
+    def _has_nothing(self) -> bool:
+        return all(keeper.live.record.live is None for keeper in self._keepers.values())
 
     def _wanted(self) -> list[str]:
         """The releases that are still to be taken, whose downloads must be kept."""
         offers = (keeper.next(ignoring_holds=True) for keeper in self._keepers.values())
-        return [*(offer.id for offer in offers if offer), *(held for k in self._keepers.values() for held in k.holds)]
+        return [
+            *(offer.id for offer in offers if offer),
+            *(o.id for k in self._keepers.values() for o in k.holds.by_offer),
+        ]
 
     async def _control(self, request: Request) -> dict[str, Any]:
         if request.op == "update":

@@ -110,7 +110,7 @@ class Live:
 
     async def _serve_probation(self, served: ServedVersion, offer: Offer) -> None:
         async def summon() -> Proved:
-            if (previous := self.record.previous()) is None:
+            if (previous := self.record.witness()) is None:
                 raise ReleaseFault("There is no previous version.")
             return (await self._installer.reopen(previous))[1]
 
@@ -121,9 +121,7 @@ class Live:
         alone = self._settings.swap == "stop-first"
         probation = Probation(served, summon, roll_back, self._settings.max_slowdown, one_at_a_time=alone)
         # A first version has nothing to go back to, and one that somebody went back to must not be undone.
-        live, previous = self.record.live, self.record.previous()
-        if live and previous and (previous.offer.version < offer.version or previous.lineage != live.lineage):
-            served.referee = probation
+        served.referee = probation if self.record.previous() else None
         try:
             while (left := self._probation_ends - time.monotonic()) > 0:
                 await asyncio.sleep(min(left, _CHECKPOINT_SECONDS))

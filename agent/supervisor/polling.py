@@ -15,7 +15,7 @@ from agent.errors import FieldmodelError
 log = logging.getLogger(__name__)
 
 _JITTER = 0.2
-# A device with nothing to serve does not wait a whole interval.
+# A device with nothing to serve does not wait a whole interval, at first.
 _EAGER_SECONDS = 10
 
 
@@ -37,7 +37,7 @@ class Poller:
         self._one_at_a_time = asyncio.Lock()
         self._tasks: set[asyncio.Task[object]] = set()
         self._fired_at = time.monotonic()
-        self._failures = 0
+        self._polls = 0
         self.error: str | None = None
         self.last_poll: float | None = None
         self.last_good_poll: float | None = None
@@ -81,12 +81,12 @@ class Poller:
         if error != self.error:
             log.log(logging.WARNING if error else logging.INFO, "%s", error or "Polling works again")
         self.error, self.last_poll = error, time.time()
-        self._failures = self._failures + 1 if error else 0
+        self._polls += 1
         if not error:
             self.last_good_poll = self.last_poll
 
     def _delay(self) -> float:
-        soon = _EAGER_SECONDS * 2 ** min(self._failures // 3, 16)
+        soon = _EAGER_SECONDS * 2 ** min(self._polls // 6, 16)
         return (min(self._seconds, soon) if self._eager() else self._seconds) * random.uniform(1 - _JITTER, 1 + _JITTER)
 
     async def _fire(self) -> None:

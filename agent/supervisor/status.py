@@ -20,6 +20,7 @@ def of_model(keeper: Keeper) -> dict[str, Any]:
         "release": installed.offer.id if installed else None,
         "probation_left": round(live.probation_left, 1),
         "previous": previous.offer.version if previous else None,
+        "offered": keeper.listing.offers[0].version if keeper.listing.offers else None,
         "pinned": record.pin.version if record.pin else None,
         "worker_pid": served.pid if served else None,
         "worker_restarts": served.restarts if served else 0,
@@ -44,7 +45,7 @@ def _update(keeper: Keeper) -> dict[str, Any] | None:
     offer = keeper.attempt.offer if keeper.attempt else keeper.next() or keeper.next(ignoring_holds=True)
     if offer is None:
         return None
-    hold, opening = keeper.holds.get(offer.id), keeper.waits_for_window(offer)
+    hold, opening = keeper.holds.by_offer.get(offer), keeper.waits_for_window(offer)
     waiting = f"waiting for the window at {opening}" if opening else "waiting to try again" if hold else "starting"
     return {
         "version": offer.version,

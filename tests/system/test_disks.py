@@ -82,7 +82,7 @@ def test_a_full_disk_fails_the_update_and_nothing_else(field, shelf, mounted, tm
         team.publish(shelf.line(3))
         device.start(state=disk / "state")
         with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
-            (device.wait_problem("line", "space") if free else device.wait_poll_error("No space left"))
+            device.wait_problem("line", "space")
             assert device.model("line")["rejected"] == []
             if not free:
                 assert "line: version 1" in device.run("rollback", "line").stdout
@@ -109,7 +109,7 @@ def test_io_errors_fail_the_update_and_it_is_tried_again(field, shelf):
         with subprocess.Popen([*command, "-o", os.devnull], stderr=subprocess.PIPE) as strace:
             assert b"attached" in strace.stderr.readline()
             team.publish(shelf.line(2))
-            device.wait_poll_error("Input/output error")
+            device.wait_problem("line", "Input/output error")
             strace.terminate()
             strace.stderr.read()
         traffic.wait_answer_from(2)
