@@ -14,6 +14,7 @@ test: $(READY)
 # Needs root, for mounts and for Debian's packages.
 test-system: $(READY)
 	tests/system/install-components
+	tests/system/install-clients
 	$(PYTEST) -n 2 --dist loadfile tests/system
 
 soak: $(READY)

@@ -81,8 +81,12 @@ def _command(socket: Path | None, request: Request) -> None:
             known = before.get(name, {}).get("rejected", [])
             wanted = {"update": model["pinned"] or model["offered"], "pin": request.version}.get(request.op)
             _show_model(name, model, skip_rejected=[r for r in known if r["version"] != wanted])
-            rejected_again = request.op == "retry" and any(r not in known for r in model["rejected"])
-            if request.wait and (model["update"] or rejected_again or wanted not in (None, model["version"])):
+            if request.op == "rollback":
+                reached = model["state"] in ("good", "probation")
+            else:
+                rejected_again = request.op == "retry" and any(r not in known for r in model["rejected"])
+                reached = not model["update"] and not rejected_again and wanted in (None, model["version"])
+            if request.wait and not reached:
                 failed.append(name)
     if not after["models"]:
         say("The channel has no models yet.")

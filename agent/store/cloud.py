@@ -11,13 +11,14 @@ from agent.settings.access import Access
 from agent.store import network
 from agent.store.backend import Conflict, Denied, Listed, Missing, redact
 from agent.store.cloud_login import login
+from agent.store.http import HttpStore
 
 
 class CloudStore:
     def __init__(self, location: str, access: Access) -> None:
         self.location = redact(location)
         found = login(location, access)
-        self._secrets = found.secrets()
+        self._secrets, self._sas_url, self._access = found.secrets(), found.sas_url(), access
         # obstore reads ahead as fast as it can, so under a cap it is asked for a little at a time.
         self._piece = max(access.rate_limit * 2, 1 << 15) if access.rate_limit else None
         client: dict[str, Any] = {
@@ -75,6 +76,10 @@ class CloudStore:
                 yield from (Listed(item["path"], item["size"], item["last_modified"].timestamp()) for item in page)
 
     def delete(self, path: str) -> None:
+        if self._sas_url:
+            # obstore deletes through Azure's batch API, which Azurite does not offer to a SAS.
+            HttpStore(self._sas_url, self._access).delete(path)
+            return
         with self._explained(path):
             self._store.delete(path)
 

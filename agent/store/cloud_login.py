@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from agent.errors import UsageError
 from agent.settings.access import Access
@@ -36,6 +36,12 @@ class Login(NamedTuple):
     config: dict[str, Any]
     # Where requests go, for choosing a proxy.
     endpoint: str
+
+    def sas_url(self) -> str | None:
+        if not (sas := self.config.get("sas_key")):
+            return None
+        folder = quote(f"{self.config['container_name']}/{self.prefix or ''}")
+        return f"{self.endpoint.rstrip('/')}/{folder}?{sas.lstrip('?')}"
 
     def secrets(self) -> list[str]:
         return [value for key, value in self.config.items() if key not in _PUBLIC and isinstance(value, str)]

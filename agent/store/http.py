@@ -1,4 +1,4 @@
-"""A store behind any web server or CDN. Read-only."""
+"""A store behind any web server or CDN. It cannot be published to."""
 
 from collections.abc import Iterator
 from socket import SO_RCVBUF, SOL_SOCKET
@@ -40,11 +40,12 @@ class HttpStore:
         headers = dict(self._headers)
         if offset:
             headers["Range"] = f"bytes={offset}-"
-        url = urlunsplit(self._base._replace(path=f"{self._base.path}/{path}"))
         # One more try covers a kept-alive connection that the server has since closed.
         retries = urllib3.Retry(total=None, connect=0, read=1, redirect=5, other=0, respect_retry_after_header=False)
         try:
-            response = self._pool.request("GET", url, headers=headers, retries=retries, preload_content=False)
+            response = self._pool.request(
+                "GET", self._url(path), headers=headers, retries=retries, preload_content=False
+            )
             try:
                 yield from self._body(response, path, offset)
             finally:
@@ -54,6 +55,17 @@ class HttpStore:
         except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
             cause = redact(_root_cause(error), self._secrets)
             raise StoreError(f"Cannot read {self.location}: {cause}.{network.advice(cause)}") from None
+
+    def delete(self, path: str) -> None:
+        try:
+            status = self._pool.request("DELETE", self._url(path), headers=self._headers, retries=2).status
+        except urllib3.exceptions.HTTPError as error:
+            raise StoreError(f"Cannot reach {self.location}: {redact(_root_cause(error), self._secrets)}.") from None
+        if status >= 300 and status != 404:
+            raise StoreError(f"{self.location} would not delete {path} (HTTP {status}). Check what the login allows.")
+
+    def _url(self, path: str) -> str:
+        return urlunsplit(self._base._replace(path=f"{self._base.path}/{path}"))
 
     def _body(self, response: urllib3.BaseHTTPResponse, path: str, offset: int) -> Iterator[bytes]:
         if (status := response.status) not in (200, 206):

@@ -19,7 +19,8 @@ async def perform(op: str, keeper: Keeper, version: int | None, ledger: Ledger, 
         ledger.note(keeper.name, lambda record: replace(record, pin=None))
     else:
         _retry(keeper, version, ledger)
-    keeper.hurry()
+    # A rollback is no leave to fetch something newer outside the window.
+    (keeper.wake if op == "rollback" else keeper.hurry)()
     await ledger.flush()
 
 

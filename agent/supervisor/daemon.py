@@ -157,5 +157,5 @@ class Daemon:
             name = request.model[:100]
             raise NotFound(f"The device has no model {name!r}. {suggest(name, self._keepers)}")
         if request.wait:
-            await asyncio.gather(*(keeper.idle() for keeper in keepers))
+            await asyncio.gather(*(k.recovered() if request.op == "rollback" else k.idle() for k in keepers))
         return self.status()

@@ -96,6 +96,11 @@ class Keeper:
     async def idle(self) -> None:
         await self._idle.wait()
 
+    async def recovered(self) -> None:
+        """Wait until a version that is not rejected answers, or nothing more can be done about that."""
+        while not self._idle.is_set() and (self.live.offer is None or self.live.record.rejection(self.live.offer)):
+            await asyncio.sleep(0.02)
+
     def next(self, *, ignoring_holds: bool = False) -> Offer | None:
         held = {} if ignoring_holds else {offer: hold.particular for offer, hold in self.holds.waiting().items()}
         return lifecycle.next_release(self.live.record, self.listing.offers, self.live.offer, held, self._spoilt)
