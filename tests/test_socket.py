@@ -1,5 +1,6 @@
 """The native socket and `Client`, with callers that are wrong, slow or rude."""
 
+import asyncio
 import json
 import os
 import signal
@@ -15,7 +16,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.client import Client, DeadlineExceeded, FieldmodelError, InvalidInput, NotFound, TooLarge, Unavailable
+from agent.client import (
+    AsyncClient,
+    Client,
+    DeadlineExceeded,
+    FieldmodelError,
+    InvalidInput,
+    NotFound,
+    TooLarge,
+    Unavailable,
+)
 from agent.frontends.native import MAX_CONNECTIONS
 from agent.host.sockets import allow_descriptors
 from agent.wire.frames import Decoder, Reply, Request, encode
@@ -130,6 +140,28 @@ def test_a_deadline_leaves_no_stale_answer(device):
         device.client.predict("line", X, timeout=0.2)
     os.kill(worker, signal.SIGCONT)
     assert ask_line(device.client, X * 5) == 1
+
+
+def test_the_async_client_is_a_twin(device):
+    async def use():
+        async with AsyncClient(device.socket) as client:
+            answers = await asyncio.gather(*(client.predict("line", X * n) for n in range(50)))
+            assert [answer.outputs["y"].tolist() for answer in answers] == [(X * n).tolist() for n in range(50)]
+            with pytest.raises(TooLarge):
+                await client.predict("line", np.zeros((2_000_000, 2), np.float32))
+            worker = (await client.status())["models"]["line"]["worker_pid"]
+            os.kill(worker, signal.SIGSTOP)
+            with pytest.raises(DeadlineExceeded):
+                await client.predict("line", X, timeout=0.1)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(client.predict("line", X), 0.1)
+            os.kill(worker, signal.SIGCONT)
+            assert (await client.predict("line", X * 7)).outputs["y"].tolist() == (X * 7).tolist()
+            device.kill()
+            answer, _ = await asyncio.gather(client.predict("line", X), asyncio.to_thread(device.start))
+            assert answer.version == (await client.describe("line"))["version"] == 1
+
+    asyncio.run(use())
 
 
 def test_a_frozen_worker_is_replaced_and_the_request_answered(field):

@@ -45,7 +45,7 @@ AnyChannel = Annotated[str | None, typer.Option(metavar="NAME", help="Only this 
 def connect(socket: Path | None, timeout: float = 60) -> Client:
     """A client that gives a daemon which was started a moment ago the time to listen."""
     client = Client(socket, timeout=timeout)
-    client._patience = _STARTING_SECONDS
+    client._pool.patience = _STARTING_SECONDS
     return client
 
 

@@ -1,0 +1,22 @@
+"""Calls the daemon on this device. Needs only numpy and msgspec; docs/client.md is its manual."""
+
+from agent.client._async import AsyncClient
+from agent.client._blocking import Client
+from agent.client._values import Prediction
+from agent.errors import (
+    Busy,
+    DeadlineExceeded,
+    FieldmodelError,
+    InvalidInput,
+    ModelFailure,
+    NotFound,
+    PermissionDenied,
+    ProtocolError,
+    TooLarge,
+    Unavailable,
+)
+
+__all__ = [
+    "AsyncClient", "Busy", "Client", "DeadlineExceeded", "FieldmodelError", "InvalidInput", "ModelFailure", "NotFound",
+    "PermissionDenied", "Prediction", "ProtocolError", "TooLarge", "Unavailable",
+]  # fmt: skip

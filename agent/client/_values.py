@@ -1,0 +1,62 @@
+"""A caller's arguments as a request, and the reply as arrays."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from agent.errors import InvalidInput
+from agent.wire.frames import Frame, Reply, Request
+from model_contracts.errors import ContractError
+from model_contracts.tensors import Tensor
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+
+@dataclass(frozen=True)
+class Prediction:
+    outputs: dict[str, Array]
+    version: int
+    model: str
+
+
+def to_request(model: str, inputs: Any, version: int | None, signature: str | None) -> Frame[Request]:
+    if not isinstance(model, str) or not (version is None or str(version).isdecimal()):
+        raise InvalidInput("Give the model's name as text, and its version, if any, as a number.")
+    named = inputs if isinstance(inputs, Mapping) else {"": inputs}
+    tensors = {str(name): _to_tensor(name, value) for name, value in named.items()}
+    return Frame(Request("predict", model, None if version is None else int(version), signature), tensors)
+
+
+def to_prediction(frame: Frame[Reply]) -> Prediction:
+    reply, outputs = frame
+    assert reply.version is not None
+    return Prediction({name: tensor.to_array().copy() for name, tensor in outputs.items()}, reply.version, reply.model)
+
+
+def _to_tensor(name: object, value: Any) -> Tensor:
+    import numpy as np
+
+    if isinstance(value, os.PathLike) or (isinstance(value, list) and value and isinstance(value[0], os.PathLike)):
+        raise InvalidInput("Send a file's bytes, not its path: path.read_bytes().")
+    if isinstance(value, bytes | bytearray | memoryview):
+        value = [bytes(value)]
+    try:
+        if not isinstance(value, list | tuple):
+            return Tensor.from_array(np.asarray(value))
+        first = value
+        while isinstance(first, list | tuple) and first:
+            first = first[0]
+        if isinstance(first, bytes | bytearray | memoryview):
+            # numpy's own bytes type would drop trailing zeros, and it would take a bytearray for a row of numbers.
+            flat = isinstance(value[0], bytes | bytearray | memoryview)
+            return Tensor.from_array(np.fromiter(value, object) if flat else np.array(value, object))
+        array = np.asarray(value)
+        return Tensor.from_array(
+            array.astype(np.float32) if isinstance(first, int | float) and array.dtype == float else array
+        )
+    except (ContractError, ValueError) as error:
+        raise InvalidInput(f"{f'Input {name!r}' if name else 'The input'} cannot be sent. {error}") from None
