@@ -1,5 +1,6 @@
 """The commands, and how a failure becomes a message and an exit status."""
 
+import io
 import os
 import sys
 
@@ -41,6 +42,9 @@ app.add_typer(stores.app, name="store")
 
 
 def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A label may hold letters that a device's locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fieldmodel")
     except (FieldmodelError, ContractError) as error:
