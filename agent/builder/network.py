@@ -1,6 +1,7 @@
 """The one form that every kind of source is brought to: a pruned graph, its values and its signatures."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -14,6 +15,7 @@ from agent.builder.blobs import Array, Arrays
 from agent.builder.branches import fold_branches
 from agent.builder.faults import listed
 from agent.builder.graphs import OURS, VARIABLE_OPS, GraphDef, Node
+from agent.builder.layouts import to_channels_last
 from agent.builder.materials import CONSTANT, Materials
 from agent.engines.plan import Plan, Route
 from agent.engines.tensorflow import GraphSession, explain
@@ -74,6 +76,7 @@ class Network:
 def assemble(draft: Draft, materials: Materials) -> Network:
     materials.stage("restore")
     _set_constants(draft.graph, materials.config.graph.constants)
+    _warn_of_training_defaults(draft, materials)
     fold_branches(draft.graph, draft.routes.values())
     nodes = graphs.by_name(draft.graph)
     needed: set[str] = set()
@@ -85,6 +88,7 @@ def assemble(draft: Draft, materials: Materials) -> Network:
     needed |= graphs.ancestors(nodes, setup)
     ends = [tensor for route in draft.routes.values() for tensor in (*route.inputs.values(), *route.outputs.values())]
     graph = graphs.prune(draft.graph, [*ends, *setup])
+    to_channels_last(graph)
     _fill_constants(graph, materials)
     assets = {**_named_files(graph, materials.root, draft.assets), **draft.assets}
     values: Arrays = {}
@@ -123,6 +127,19 @@ def _set_constants(graph: GraphDef, constants: Mapping[str, Any]) -> None:
             graphs.make_constant(node, value, dtype)
         except (TypeError, ValueError):
             raise ContractError(f"graph.constants: {name!r} takes {dtype.name}, which {value!r} is not.") from None
+
+
+def _warn_of_training_defaults(draft: Draft, materials: Materials) -> None:
+    nodes = graphs.by_name(draft.graph)
+    for route in draft.routes.values():
+        for name in sorted(graphs.ancestors(nodes, route.outputs.values(), set(route.inputs.values()))):
+            if nodes[name].op == "PlaceholderWithDefault" and re.search("train|phase", name, re.IGNORECASE):
+                default = nodes[graphs.node_name(nodes[name].input[0])]
+                if default.op == "Const" and default.attr["value"].tensor.bool_val == [True]:
+                    materials.warnings.append(
+                        f"The placeholder {name!r} is true by default, so the graph runs as in training. "
+                        f'Unless that is meant, set constants = {{ "{name}" = false }} under [graph].'
+                    )
 
 
 def _refuse_loose_ends(nodes: list[Node]) -> None:

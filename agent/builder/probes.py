@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from agent.builder import graphs
 from agent.builder.blobs import Arrays
+from agent.builder.logits import logits_route
 from agent.builder.network import Network
 from agent.builder.rows import Rows, Run, has_rows, row_count
 from agent.builder.samples import Given, seeded_inputs
@@ -79,8 +80,13 @@ class Prober:
             small = rows.batch(range(baked or 3))
         _answer(run, small, Findings(), label)
         repeatable = is_repeatable(self.network, self.session, signature.name, small, self.random)
+        batch_statistics = self._uses_batch_statistics(signature)
         independent = bool(
-            rows and repeatable and (baked or not self._uses_batch_statistics(signature)) and rows.independent(baked)
+            rows
+            and repeatable
+            and (baked or not batch_statistics)
+            and rows.independent(baked)
+            and self._logits_independent(signature, given.inputs, baked)
         )
         findings = Findings(repeatable, True, independent, baked)
         if baked and not independent and row_count(given.inputs) != baked:
@@ -89,10 +95,22 @@ class Prober:
                 f"Save {baked} rows."
             )
         probed = Probed(signature, findings, given, _answer(run, given.inputs, findings, label), {}, [])
+        if batch_statistics and not independent:
+            probed.warnings.append(
+                "Batch norm is in training mode, so an answer depends on the other rows of its request. "
+                "Unless that is meant, switch it off with graph.arguments or graph.constants."
+            )
         if repeatable:
             _try_other_shapes(probed, run, rows, small)
         probed.signature = _as_served(probed)
         return probed
+
+    def _logits_independent(self, signature: Signature, inputs: Arrays, baked: int | None) -> bool:
+        routes, name = self.network.plan.routes, logits_route(signature.name)
+        if routes[name] == routes[signature.name]:
+            return True
+        logits, count = Rows(functools.partial(self.session.run, name), inputs), baked or 3
+        return not has_rows(logits.answer(range(count)), count) or logits.independent(baked)
 
     def _baked_batch(self, signature: Signature, rows: Rows, count: int) -> int | None:
         declared = {spec.shape[0] for spec in signature.inputs if spec.shape} - {FREE}

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 
 from agent.builder.blobs import Array
+from agent.builder.logits import with_logits
 from agent.builder.materials import Materials
 from agent.builder.network import Network
 from agent.builder.probes import Probed, Prober, Unsuitable
+from agent.builder.restore import has_averages
 from agent.builder.samples import Given, fit_samples
 from model_contracts.acceptance import compare, require_accuracy
 from model_contracts.errors import ContractError
@@ -20,6 +22,7 @@ def prove(network: Network, samples: Mapping[str, Given], materials: Materials) 
     """By signature name. A signature other than the default is left out if no input could be found for it."""
     materials.stage("probe")
     config = materials.config
+    network = with_logits(network)
     prober = Prober(network, network.start(), config.graph.random)
     default, *rest = network.signatures
     # Samples that were packed without building the model do not know its signature's name.
@@ -37,7 +40,7 @@ def prove(network: Network, samples: Mapping[str, Given], materials: Materials) 
     for probed in proved.values():
         materials.warnings += probed.warnings
         if probed.findings.repeatable:
-            compare(probed.answers, probed.given.outputs, config.acceptance.tolerance, SAMPLES)
+            _require_agreement(probed, materials)
     _require_accuracy(proved[default.name], materials)
     prober.session.session.close()
     return proved
@@ -54,6 +57,18 @@ def _probe_other(prober: Prober, signature: Signature, recorded: Given | None, b
         return prober.probe(signature, Given(given.inputs), SAMPLES)
     except Unsuitable:
         return prober.seeded(signature)
+
+
+def _require_agreement(probed: Probed, materials: Materials) -> None:
+    try:
+        compare(probed.answers, probed.given.outputs, materials.config.acceptance.tolerance, SAMPLES)
+    except ContractError as error:
+        # A refusal carries no warnings, and one of them may be the cause.
+        causes = list(materials.warnings)
+        if has_averages(materials.weights.shapes):
+            other = "false" if materials.config.graph.averages else "true"
+            causes.append(f"The checkpoint has moving averages: try averages = {other} under [graph].")
+        raise ContractError(" ".join([str(error), *causes])) from None
 
 
 def _require_accuracy(probed: Probed, materials: Materials) -> None:

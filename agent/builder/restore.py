@@ -92,6 +92,11 @@ def _average(name: str, shapes: Mapping[str, object]) -> str | None:
     return next((choice for choice in choices if choice in shapes), None)
 
 
+def has_averages(shapes: Mapping[str, object]) -> bool:
+    """Of variables, that is: a hand-made batch norm keeps averages too, of tensors that are not saved."""
+    return any(_average(name, shapes) for name in shapes)
+
+
 def _explain_missing(missing: list[str], taken: set[str], materials: Materials) -> str:
     graph, held = materials.config.graph, materials.weights.variables()
     if not held:

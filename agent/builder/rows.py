@@ -11,6 +11,7 @@ from agent.errors import InvalidInput, ModelFailure
 Run = Callable[[Arrays], Arrays]
 
 _DISTINCT_ROWS = 4
+_LOUDER = 8
 _MAX_BATCH_BYTES = 256 * 2**20
 
 
@@ -90,6 +91,17 @@ class Rows:
             answer = self.answer(picks)
             if answer is None or not all(close(answer[name], want[list(picks)]) for name, want in reference.items()):
                 return False
+        return count == 1 or self._ignores_loud_neighbours(count, reference)
+
+    def _ignores_loud_neighbours(self, count: int, reference: Arrays) -> bool:
+        """Rows that are much alike hide a step such as dividing by the batch's largest value."""
+        batch = self.batch(range(count))
+        floats = [array for array in batch.values() if array.ndim and array.dtype.kind == "f"]
+        for array in floats:
+            array[1:] *= _LOUDER
+        with contextlib.suppress(InvalidInput, ModelFailure):
+            answer = self._run(batch) if floats else reference
+            return all(close(answer[name][:1], want[:1]) for name, want in reference.items())
         return True
 
 

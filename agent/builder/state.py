@@ -9,6 +9,7 @@ import numpy as np
 from agent.builder import graphs
 from agent.builder.blobs import Array, Arrays
 from agent.builder.faults import listed
+from agent.builder.logits import logits_route
 from agent.builder.network import Network
 from agent.builder.rows import close
 from agent.engines.tensorflow import GraphSession
@@ -24,6 +25,7 @@ def is_repeatable(network: Network, session: GraphSession, signature: str, input
     """Refuses a stateful graph, and a random one unless it is meant to be."""
     nodes = network.nodes(signature)
     chance = [node for node in nodes if _RANDOM.search(node.op)]
+    signature = logits_route(signature)
     first = session.run(signature, inputs)
     repeats = all(_same(session.run(signature, inputs), first) for _ in range(_REPEATS if chance else 1))
     if any(_WRITES.match(node.op.removeprefix("Resource")) for node in nodes):
@@ -70,9 +72,13 @@ def _refuse_state(network: Network, session: GraphSession, signature: str, input
             after = None
         if after is None or not _same(after, before):
             nodes = graphs.by_name(graph)
-            raise _stateful(
-                f"the variable {listed(nodes[f'{name}/fill'].input[0] for name in changed)}, which calls change"
-            )
+            variables = (nodes[nodes[f"{name}/fill"].input[0]] for name in changed)
+            raise _stateful(f"the variable {listed(dict.fromkeys(map(_variable_name, variables)))}, which calls change")
+
+
+def _variable_name(node: graphs.Node) -> str:
+    given = node.attr["debug_name"].s.decode().rstrip("/") if "debug_name" in node.attr else ""
+    return given or str(node.name)
 
 
 def _is_seed(value: Array) -> bool:

@@ -19,12 +19,16 @@ IN_THE_CODE = {
     "helper": ("return x", "import blocks", ["model.py, line 2", "'blocks' is missing", "blocks.py"]),
     "raises": ("return {}['size']", "", ["model.py, line 5: KeyError: 'size'"]),
     "raises in TensorFlow": ("return w @ w", "", ["model.py, line 5: ValueError: Dimensions must be equal"]),
+    "old division": ("return tf.reshape(x, [-1, 6 / 2])", "", ["line 5", "needs `//`"]),
     "syntax": ("print 'old'", "", ["model.py, line 5: SyntaxError"]),
     "exits": ("return x", "import sys; sys.exit(3)", ["model.py, line 2", "exits (3)"]),
     "placeholder": ('return x * tf.placeholder(tf.float32, name="keep")', "", ['constants = { "keep" = 1.0 }']),
     "stand-in called": ("return cv2.resize(x, (2, 2))", "import cv2", ["line 5", "uses cv2.resize"]),
     "stand-in as a value": ("return x * cv2.INTER_AREA", "import cv2", ["line 5", "uses cv2.INTER_AREA"]),
-    "lost contrib": ("return tf.contrib.image.rotate(x, 1)", "", ["uses tf.contrib.image.rotate"]),
+    "lost contrib": ("return tf.contrib.nccl.all_sum(x)", "", ["uses tf.contrib.nccl.all_sum"]),
+    "unknown module used": ("return dense(x)", "from zoo import dense", ["line 5", "'zoo' is missing", "zoo.py"]),
+    "stand-in compared": ("return x if cv2.mode == 'a' else -x", "import cv2", ["line 5", "uses cv2.mode"]),
+    "wrong end point": ("return {'Y': x},", "", ["no output 'y'", "Y"]),
     "py_func": ("return tf.py_func(abs, [x], tf.float32)", "", ["calls Python"]),
     "returns nothing": ("pass", "", ["returns NoneType, not a tensor"]),
     "queue": ("return x + tf.FIFOQueue(1, tf.float32).dequeue()", "", ["training input"]),
@@ -80,6 +84,13 @@ def test_a_broken_folder(rig, tiny, spoil, graph, parts):
 )
 def test_wrong_samples(rig, tiny, samples, part):
     assert part in rig.pack(tiny(**samples)).refusal
+
+
+def test_wrong_answers_come_with_their_likely_cause(rig, tiny):
+    source = "def inference(x, is_training=True, pretrained=True): return x * is_training"
+    message = rig.on_device(tiny(files={"model.py": source}, x=X, y=X * 0)).refusal
+    assert "arguments = { is_training = false }" in message
+    assert "pretrained" not in message
 
 
 def test_a_wrong_label_count(rig, tiny):

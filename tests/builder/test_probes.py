@@ -30,8 +30,10 @@ def test_a_baked_batch_is_padded_and_split(rig, tiny, body, toml):
         ("return tf.reduce_mean(x @ w, 0, keepdims=True)", -1),
         ("return tf.squeeze(x @ w, 0)", 1),
         ("return x @ w + [[0.0], [1.0], [2.0], [3.0]]", 4),
+        ("return x @ w / tf.maximum(tf.reduce_max(x), 1.0)", -1),
+        ("return tf.argmax((x - tf.reduce_mean(x, 0)) @ w + [0.0, 99.0], 1)", -1),
     ],
-    ids=["neighbours", "reduced", "axis dropped", "position"],
+    ids=["neighbours", "reduced", "axis dropped", "position", "only when loud", "behind an argmax"],
 )
 def test_rows_that_are_not_independent(rig, tiny, body, batch):
     built = rig.on_device(tiny(body))
@@ -68,6 +70,24 @@ def test_a_random_graph_must_be_meant(rig, tiny):
     assert not packed.findings.repeatable
     assert packed.contents.samples[0].outputs == ()
     assert rig.answers(packed, "tensorflow", {"x": X})["y"].shape == (5, 2)
+
+
+@pytest.mark.parametrize(
+    "result", ["tf.nn.softmax(tf.nn.dropout(x, 0.5) @ w + [0.0, 99.0])", "x * 0 + 0.5 > tf.random_uniform(tf.shape(x))"]
+)
+def test_chance_is_seen_behind_a_softmax_or_a_threshold(rig, tiny, result):
+    assert "outputs are random" in rig.on_device(tiny(f"return {result}")).refusal
+
+
+def test_training_mode_by_default_is_pointed_out(rig, tiny):
+    body = """
+    on = tf.placeholder_with_default(True, (), "is_training")
+    norm = lambda: tf.nn.fused_batch_norm(x[:, None, None], [1.0] * 3, [0.0] * 3)[0][:, 0, 0]
+    return tf.cond(on, norm, lambda: x) @ w
+    """
+    placeholder, norm = rig.on_device(tiny(body)).build.warnings
+    assert '"is_training" = false' in placeholder
+    assert "Batch norm is in training mode" in norm
 
 
 def test_outputs_must_be_finite_and_unsuitable_seeds_ask_for_samples(rig, tiny):

@@ -64,3 +64,9 @@ def test_guesses_are_marked(rig, tmp_path):
 def test_a_checkpoint_alone_is_explained(rig, tmp_path):
     folder = stripped(MODELS / "motion_lstm", tmp_path, "*.py")
     assert "holds only weights" in rig.try_scaffold(folder).refusal
+
+
+def test_a_class_gets_its_arguments(rig, tiny):
+    source = "class Net:\n def __init__(self, is_training, width, depth=2): ...\n def inference(self, x): return x"
+    written = tomllib.loads(rig.scaffold(tiny(files={"model.py": source})))
+    assert written["graph"]["init"] == {"width": 0, "is_training": False}

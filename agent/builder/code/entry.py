@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -113,6 +114,37 @@ def require_fit(function: Callable[..., Any], inputs: int, keywords: Mapping[str
         return
 
 
+def training_defaults(function: Any, keywords: Mapping[str, Any]) -> list[str]:
+    """A warning for each switch such as `is_training=True` that model.toml leaves as it is."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return []
+    return [
+        f"{name} is true by default, so the network is built as in training. "
+        f"Unless that is meant, set arguments = {{ {name} = false }} under [graph]."
+        for name, parameter in parameters.items()
+        if parameter.default is True and name not in keywords and re.search("train(?!able|ed)|phase", name, re.I)
+    ]
+
+
+def _from_tuple(result: Sequence[Any], names: Sequence[str]) -> list[Any]:
+    """In order, unless the tuple gives the name to another tensor, as `logits, end_points` and a named tuple do."""
+    named = dict(zip(getattr(result, "_fields", ()), result, strict=False))
+    for each in result:
+        named |= each if isinstance(each, Mapping) else {}
+    rest = (each for each in result if not isinstance(each, Mapping))
+    values = []
+    for name in names:
+        in_order = next(rest, None)
+        if name not in named and in_order is None:
+            if named:
+                raise ContractError(f"The network returns no output {name!r}. {suggest(name, map(str, named))}")
+            break
+        values.append(named.get(name, in_order))
+    return values
+
+
 def pick_outputs(result: Any, names: Sequence[str]) -> dict[str, Any]:
     """From a dict by key, or from a tuple in order. The rest is dropped."""
     if isinstance(result, Mapping):
@@ -121,7 +153,7 @@ def pick_outputs(result: Any, names: Sequence[str]) -> dict[str, Any]:
                 raise ContractError(f"The network returns no output {name!r}. {suggest(name, map(str, result))}")
         values = [result[name] for name in names]
     else:
-        values = list(result) if isinstance(result, list | tuple) else [result]
+        values = _from_tuple(result, names) if isinstance(result, list | tuple) else [result]
     if len(values) < len(names):
         raise ContractError(f"model.toml names {len(names)} outputs, but the network returns only {len(values)}.")
     for name, value in zip(names, values, strict=False):

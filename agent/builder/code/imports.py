@@ -12,21 +12,13 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from agent.builder.code.compat import PYTHON2_BUILTINS, View
-from agent.builder.code.standins import TRAINING_LIBRARIES, StandIn
+from agent.builder.code.compat.python import BUILTINS
+from agent.builder.code.compat.view import View
+from agent.builder.code.standins import TRAINING_LIBRARIES, MissingModule, StandIn, Unknown, is_helper_name
 
 PACKAGE = "model_folder"
 # Besides the standard library, what every device has.
 _PROVIDED = {"tensorflow", "keras", "tf_keras", "tf_slim", "numpy", "absl", "six", "h5py", "google"}
-
-
-class MissingModule(ModuleNotFoundError):
-    def __init__(self, name: str) -> None:
-        super().__init__(
-            f"the module {name!r} is missing. If it is a helper of the model's, copy {name.replace('.', '/')}.py into "
-            "the model folder; if the network does not need it, drop the import",
-            name=name,
-        )
 
 
 class Importer:
@@ -36,7 +28,9 @@ class Importer:
         self.root = root
         # Installed here and imported, but not on every device.
         self.extras: set[str] = set()
-        self.builtins = {**vars(builtins), **PYTHON2_BUILTINS, "__import__": self._import}
+        # Missing, and neither a well-known library nor named like a helper.
+        self.unknown: set[str] = set()
+        self.builtins = {**vars(builtins), **BUILTINS, "__import__": self._import}
         self._libraries = {**libraries, "importlib": View("importlib", importlib, import_module=self._import_module)}
         self._package = importlib.util.module_from_spec(ModuleSpec(PACKAGE, None, is_package=True))
 
@@ -136,7 +130,10 @@ class Importer:
             if top in TRAINING_LIBRARIES and lenient:
                 return View(name, StandIn(name)) if fromlist else StandIn(top)
             if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == top:
-                raise MissingModule(name) from None
+                if not lenient or is_helper_name(top) or "*" in (fromlist or ()):
+                    raise MissingModule(name) from None
+                self.unknown.add(top)
+                return View(name, Unknown(name, name)) if fromlist else Unknown(top, name)
             raise
         if not self._is_installed(top) and top != "model_contracts":
             self.extras.add(top)

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agent.builder.code import compat
-from agent.builder.code.imports import PACKAGE, Importer, MissingModule
-from agent.builder.code.standins import MissingLibrary, StandIn
+from agent.builder.code.imports import PACKAGE, Importer
+from agent.builder.code.pretrained import no_downloads
+from agent.builder.code.standins import MissingLibrary, MissingModule, StandIn
 from agent.builder.faults import is_device_fault, listed, summary
 from agent.builder.materials import Materials
 from model_contracts.config import Dialect
@@ -25,7 +26,7 @@ def model_code(materials: Materials, dialect: Dialect, keras3: bool = False) -> 
     materials.stage("import")
     arguments, sys.argv = sys.argv, ["model"]
     try:
-        with contextlib.chdir(materials.root), Importer(materials.root, libraries) as importer:
+        with contextlib.chdir(materials.root), no_downloads(), Importer(materials.root, libraries) as importer:
             yield importer
     except BaseException as error:
         if isinstance(error, ContractError) or is_device_fault(error):
@@ -33,6 +34,11 @@ def model_code(materials: Materials, dialect: Dialect, keras3: bool = False) -> 
         raise ContractError(_blame(error, materials.root)) from error
     finally:
         sys.argv = arguments
+    if importer.unknown:
+        materials.warnings.append(
+            f"The model imports {listed(sorted(importer.unknown))}, which is missing but unused. "
+            "If it is a helper that sets something up, copy it into the model folder."
+        )
     if importer.extras:
         materials.warnings.append(f"The model imports {listed(sorted(importer.extras))}, which a device may not have.")
 
@@ -68,4 +74,6 @@ def _describe(error: BaseException, original: str | None) -> str:
             f"{text}. Put the file in the model folder, and list it in graph.include. "
             "Hidden files, private keys and links that lead out of the folder are never published"
         )
+    if isinstance(error, TypeError) and "float" in text and re.search(r"\bint(32|eger)?\b|__index__", text):
+        return f"{text}. If the code was written for Python 2, a size that is divided with `/` now needs `//`"
     return text

@@ -1,5 +1,6 @@
 """Works out which files of a folder are the graph and the weights, and takes them apart into tensors."""
 
+import contextlib
 import posixpath
 import zipfile
 from dataclasses import dataclass, field
@@ -60,6 +61,13 @@ def keras_names(folder: Folder) -> list[str]:
     return [name for name in names if not keras_files.is_other_hdf5(folder.files[name])]
 
 
+def architectures(folder: Folder) -> list[str]:
+    # A data set may hold thousands of JSON files, but a model's lies beside its weights or at the top.
+    places = {"", *map(posixpath.dirname, keras_names(folder))}
+    names = (name for name in folder.files if posixpath.dirname(name) in places)
+    return [name for name in names if keras_files.read_architecture(folder.files[name])]
+
+
 def graph_names(folder: Folder) -> list[str]:
     own = (*SAVED_MODEL_FILES, "fingerprint.pb", "keras_metadata.pb")
     return [name for name in folder.files if name.endswith((".meta", ".pb")) and posixpath.basename(name) not in own]
@@ -75,11 +83,33 @@ def _default_file(folder: Folder, config: ModelConfig, root: Path) -> str | None
     found = found or saved_models(folder) + keras_names(folder)
     if len(found) > 1:
         raise ContractError(f"The folder holds several models: {listed(found)}. Name one as file under [graph].")
+    if found and _holds_only_weights(folder, found[0]) and len(described := architectures(folder)) == 1:
+        found = described
     if found and not (graph.dialect and default_entries(root)):
         return found[0]
     if has_nodes:
         raise ContractError("A `node` goes with a saved graph, but the folder has none. Name it in graph.file.")
     return None
+
+
+def _holds_only_weights(folder: Folder, name: str) -> bool:
+    # A damaged file is explained when it is taken apart.
+    with contextlib.suppress(OSError, KeyError, ValueError, zipfile.BadZipFile):
+        return name in keras_names(folder) and not keras_files.describe(folder.files[name])[1]
+    return False
+
+
+def _take_architecture(located: Located, folder: Folder, name: str) -> None:
+    named = located.materials.config.graph.weights
+    found = _named_weights(folder, named, {}) if named else keras_names(folder)
+    if len(found) != 1:
+        raise ContractError(
+            f"{name} describes a Keras model, and needs one .h5 file of weights; the folder has "
+            f"{listed(found) or 'none'}. Name it as weights under [graph]."
+        )
+    _take_keras(located, folder, found[0])
+    located.update(weights=found[0])
+    located.skeletons[name] = folder.files[name].read_bytes()
 
 
 def _take_graph(located: Located, folder: Folder, file: str) -> None:
@@ -93,6 +123,9 @@ def _take_graph(located: Located, folder: Folder, file: str) -> None:
         raise ContractError(f"graph.file names the folder {file}, which holds no saved_model.pb{found}.")
     path = folder.find(name, "graph.file")
     refuse_pickle(path, name)
+    if keras_files.read_architecture(path):
+        _take_architecture(located, folder, name)
+        return
     if name.lower().endswith(KERAS_SUFFIXES) or keras_files.is_keras_file(path):
         if graph.weights not in (None, file):
             raise ContractError(f"{file} has its own weights. Drop graph.weights, or use it with graph.entry.")

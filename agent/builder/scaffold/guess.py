@@ -12,10 +12,12 @@ from agent.builder.faults import listed
 from agent.builder.materials import OBJECT_GRAPH, Weights
 from agent.builder.packing.checkpoints import find_checkpoints, read_checkpoint
 from agent.builder.packing.folder import Folder, refuse_pickle
-from agent.builder.packing.locate import graph_names, keras_names, locate, saved_models
+from agent.builder.packing.locate import architectures, graph_names, keras_names, locate, saved_models
+from agent.builder.restore import has_averages
 from agent.builder.scaffold.nodes import sketch_nodes
 from agent.builder.scaffold.sketch import End, Sketch, serving_value
 from agent.builder.sources import graph_files, keras_config, keras_files
+from agent.builder.sources.objects import made_by_keras3
 from model_contracts.config import Graph, ModelConfig
 from model_contracts.errors import ContractError
 from model_contracts.tensors import DEFAULT_SIGNATURE, FREE, TensorSpec
@@ -32,17 +34,21 @@ def guess_source(folder: Folder, root: Path, work: Path, samples: Arrays) -> Ske
         prefix = _choose(sketch, "weights", own, always=False)
         weights = Weights()
         read_checkpoint(folder, prefix, checkpoints[prefix], weights, work)
-        _definition(sketch, entries, weights, samples)
+        _definition(sketch, entries, weights, samples, root)
         _borrow_shapes(sketch, folder, f"{prefix}.meta")
     elif saved_models(folder):
         _saved_model(sketch, graph_files.graph_path(root, _choose(sketch, "file", saved_models(folder))))
     elif keras_names(folder):
         _keras(sketch, folder, entries, root, work)
+        _ends_from_samples(sketch, samples)
     elif graph_names(folder):
         # A frozen graph was made for use, so it is a surer source than a training graph.
         files = [name for name in graph_names(folder) if name.endswith(".pb")] or graph_names(folder)
         file = _choose(sketch, "file", files)
         sketch_nodes(graph_files.read_graph(folder.find(file, "graph.file")).graph_def, sketch)
+        if (prefix := file.removesuffix(".meta")) in checkpoints:
+            read_checkpoint(folder, prefix, checkpoints[prefix], weights := Weights(), work)
+            _set_averages(sketch, weights)
     else:
         _refuse(folder, own)
     return sketch
@@ -75,14 +81,20 @@ def _rank_entries(root: Path) -> dict[str, ast.FunctionDef]:
         for entry, node in functions(root).items()
         if not _NOT_THE_NETWORK.search(node.name) and any(isinstance(n, ast.Return) and n.value for n in ast.walk(node))
     }
-    names = [each for node in found.values() for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)]
-    called = {each.id if isinstance(each, ast.Name) else each.attr for each in names}
+    users = [*found.values(), *(node for node in functions(root).values() if node.name == "__init__")]
+    names = [each for node in users for each in ast.walk(node) if isinstance(each, ast.Name | ast.Attribute)]
+    # `super(Net, self)` is no use of Net.
+    supers = [n for node in users for n in ast.walk(node) if isinstance(n, ast.Call) and ast.unparse(n.func) == "super"]
+    own = {id(argument) for each in supers for argument in each.args}
+    called = {each.id if isinstance(each, ast.Name) else each.attr for each in names if id(each) not in own}
 
     def rank(entry: str) -> tuple[bool, bool, bool, int]:
         node = found[entry]
+        # A layer's `call` is reached through its class.
+        known_as = entry.partition(":")[2].partition(".")[0] if node.name in ("call", "__call__") else node.name
         return (
             node.name == DEFAULT_NAME,
-            node.name not in called,
+            known_as not in called,
             bool(_NETWORK_NAME.search(node.name)),
             len(ast.dump(node)),
         )
@@ -107,22 +119,64 @@ def _parameters(node: ast.FunctionDef) -> tuple[list[str], dict[str, Any]]:
     return [name for name in required if name not in known], known
 
 
-def _definition(sketch: Sketch, entries: dict[str, ast.FunctionDef], weights: Weights, samples: Arrays) -> None:
+def _set_init(sketch: Sketch, root: Path) -> None:
+    """Arguments for the class, if the entry is a method."""
+    owner, _, method = sketch.graph.values["entry"].rpartition(".")
+    if ":" not in method and (node := functions(root).get(f"{owner}.__init__")):
+        required, known = _parameters(node)
+        advice = f"replace 0 with the value in training for {listed(required)}" if required else "the values for use?"
+        sketch.graph.set("init", dict.fromkeys(required, 0) | known, advice)
+
+
+def _keras_source(sketch: Sketch, node: ast.FunctionDef, keras3: bool, root: Path) -> None:
+    sketch.graph.set("dialect", "keras3" if keras3 else "keras2")
+    _set_init(sketch, root)
+    if node.name == "call":
+        sketch.graph.values["entry"] = sketch.graph.values["entry"].removesuffix(".call")
+        _add_unknown_input(sketch, "input")
+        sketch.outputs.append(End(name="output"))
+    else:
+        sketch.graph.set("arguments", dict.fromkeys(_parameters(node)[0], 0), "replace 0 with the values in training")
+
+
+def _ends_from_samples(sketch: Sketch, samples: Arrays) -> None:
+    """Keras finds a lone input and output under any names, so those of the samples will do."""
+    if not sketch.inputs and len(samples) == 2:
+        for ends, name in zip((sketch.inputs, sketch.outputs), samples, strict=True):
+            ends.append(End(name=name))
+
+
+def _add_unknown_input(sketch: Sketch, name: str) -> None:
+    sketch.inputs.append(end := End(name=name))
+    end.set("dtype", "float32", "a guess")
+    end.set("shape", [FREE], "write the input's sizes, with -1 for a free one, such as [-1, 32, 32, 3]")
+
+
+def _definition(
+    sketch: Sketch, entries: dict[str, ast.FunctionDef], weights: Weights, samples: Arrays, root: Path
+) -> None:
     node = _set_entry(sketch, entries)
-    if OBJECT_GRAPH in weights.shapes:
-        sketch.graph.set("dialect", "tf2", 'if the entry returns a Keras model, write "keras2" or "keras3"')
     required, arguments = _parameters(node)
+    if OBJECT_GRAPH in weights.shapes:
+        if node.name != DEFAULT_NAME and re.search(r"\b(Model|Sequential)\(", ast.unparse(node)):
+            _keras_source(sketch, node, made_by_keras3(weights), root)
+            _ends_from_samples(sketch, samples)
+            return
+        sketch.graph.set("dialect", "tf2", 'if the entry returns a Keras model, write "keras2" or "keras3"')
+    _set_init(sketch, root)
     counts = [name for name in required[1:] if name not in samples or re.search(r"^n(um|b)?_|classes|size", name)]
     inputs = [name for name in required if name not in counts]
     advice = f"replace 0 with the value in training for {listed(counts)}" if counts else "the values for use?"
     sketch.graph.set("arguments", dict.fromkeys(counts, 0) | arguments, advice)
-    if any(name.endswith("/ExponentialMovingAverage") for name in weights.shapes):
-        sketch.graph.set("averages", True, "the checkpoint has moving averages; false serves the raw weights")
+    _set_averages(sketch, weights)
     for name in inputs or ["input"]:
-        sketch.inputs.append(end := End(name=name))
-        end.set("dtype", "float32", "a guess")
-        end.set("shape", [FREE], "write the input's sizes, with -1 for a free one, such as [-1, 32, 32, 3]")
+        _add_unknown_input(sketch, name)
     sketch.outputs += _returned(node, samples)
+
+
+def _set_averages(sketch: Sketch, weights: Weights) -> None:
+    if has_averages(weights.shapes):
+        sketch.graph.set("averages", True, "the checkpoint has moving averages; false serves the raw weights")
 
 
 def _returned(node: ast.FunctionDef, samples: Arrays) -> list[End]:
@@ -140,7 +194,7 @@ def _borrow_shapes(sketch: Sketch, folder: Folder, meta: str) -> None:
     trained = Sketch()
     if meta in folder.files:
         sketch_nodes(graph_files.read_graph(folder.find(meta, "The checkpoint")).graph_def, trained)
-    if len(trained.inputs) == len(sketch.inputs):
+    if trained.inputs and len(trained.inputs) == len(sketch.inputs):
         for end, known in zip(sketch.inputs, trained.inputs, strict=True):
             end.spec = known.spec
             for key in ("dtype", "shape"):
@@ -167,15 +221,18 @@ def _keras(sketch: Sketch, folder: Folder, entries: dict[str, ast.FunctionDef], 
     # Taking the file apart shows at once if it is damaged or only a pointer.
     materials = locate(folder, ModelConfig("model", Graph(file=file)), root, work, lambda _: None).materials
     keras3, config = keras_files.describe(materials.root / file)
-    if not config or keras_config.foreign_lambdas(config):
+    described = [] if config else architectures(folder)
+    if described and not keras_config.foreign_lambdas(found := keras_files.read_architecture(root / described[0])):
+        sketch.graph.set("weights", file, sketch.graph.doubts["file"])
+        sketch.graph.set("file", described[0], f"the folder also has {listed(described[1:])}" * (len(described) > 1))
+        config = found
+    elif not config or keras_config.foreign_lambdas(config):
         if not entries:
             keras_config.refuse_foreign_lambdas(config, file)
             raise ContractError(f"{file} holds only weights. Add the Python that builds the model to the folder.")
         sketch.graph.set("weights", sketch.graph.values.pop("file"), sketch.graph.doubts["file"])
-        required, _ = _parameters(_set_entry(sketch, entries))
-        sketch.graph.set("dialect", "keras3" if keras3 else "keras2")
-        sketch.graph.set("arguments", dict.fromkeys(required, 0), "replace 0 with the values in training")
-    if config:
+        _keras_source(sketch, _set_entry(sketch, entries), keras3, root)
+    if config and not sketch.inputs:
         _keras_ends(sketch, config["config"])
 
 

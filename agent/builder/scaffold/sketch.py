@@ -135,7 +135,7 @@ def _toml(value: Any) -> str:
 
 def serving_value(name: str) -> bool | float | None:
     """What a setting with this name should be once training is over, if the name tells."""
-    if re.search(r"train|phase", name, re.IGNORECASE) and "trainable" not in name:
+    if re.search(r"train(?!able|ed)|phase", name, re.IGNORECASE):
         return False
     if "keep" in name.lower():
         return 1.0

@@ -3,7 +3,7 @@
 from agent.builder.materials import Materials
 from agent.builder.network import Draft, Network, assemble
 from agent.builder.sources import keras_model, saved_graph, tf1, tf2
-from agent.builder.sources.keras_files import is_keras_file
+from agent.builder.sources.keras_files import is_keras_file, read_architecture
 
 
 def make_network(materials: Materials) -> Network:
@@ -14,6 +14,8 @@ def _draft(materials: Materials) -> Draft:
     graph = materials.config.graph
     if graph.file and is_keras_file(materials.root / graph.file):
         return keras_model.from_file(materials)
+    if graph.file and read_architecture(materials.root / graph.file):
+        return keras_model.from_architecture(materials)
     if graph.file:
         return saved_graph.draft(materials)
     if graph.dialect in ("keras2", "keras3"):

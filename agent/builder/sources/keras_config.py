@@ -91,12 +91,13 @@ def foreign_lambdas(config: Any) -> list[str]:
     return found
 
 
-def refuse_foreign_lambdas(config: Any, file: str) -> None:
+def refuse_foreign_lambdas(config: Any, file: str, weights: str | None = None) -> None:
     if layers := foreign_lambdas(config):
         raise ContractError(
             f"{file} holds Lambda bytecode from another Python (layer {listed(layers)}), which Python "
             f"{sys.version_info.major}.{sys.version_info.minor} cannot run. Put the source that builds it in the "
-            f'folder, and under [graph] write entry = "module:function" and weights = "{file}" in place of file.'
+            f'folder, and under [graph] write entry = "module:function" and weights = "{weights or file}" '
+            "in place of file."
         )
 
 

@@ -14,6 +14,7 @@ from agent.builder.materials import Weights
 from model_contracts.errors import ContractError
 
 _WEIGHTS, _CONFIG, _METADATA = "model.weights.h5", "config.json", "metadata.json"
+_MAX_ARCHITECTURE_BYTES = 16 * 2**20
 _OPTIMIZER_GROUPS = ("optimizer_weights", "optimizer", "metrics", "_compile_metrics")
 
 
@@ -24,6 +25,17 @@ def is_keras_file(path: Path) -> bool:
         return True
     with path.open("rb") as file:
         return file.read(4) == b"PK\3\4"
+
+
+def read_architecture(path: Path) -> Any:
+    """The configuration in a file that `model.to_json()` wrote, or None for any other file."""
+    if path.suffix.lower() != ".json" or not path.is_file() or path.stat().st_size > _MAX_ARCHITECTURE_BYTES:
+        return None
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError:
+        return None
+    return config if isinstance(config, dict) and {"class_name", "config"} <= set(config) else None
 
 
 def is_other_hdf5(path: Path) -> bool:

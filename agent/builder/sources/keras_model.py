@@ -1,10 +1,11 @@
 """A Keras 2 or 3 model, from a whole file or from its source plus weights."""
 
+import contextlib
 import inspect
 import json
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ def from_file(materials: Materials) -> Draft:
     if not config:
         raise ContractError(
             f"{file} holds weights but no model. Put the source that builds the model in the folder, and under "
-            f'[graph] write entry = "module:function" and weights = "{file}".'
+            f'[graph] write entry = "module:function" and weights = "{file}". Or name its .json as file.'
         )
     keras_config.refuse_foreign_lambdas(config, file)
     whole = keras_files.join(materials.root / file, materials.weights, materials.work)
@@ -45,6 +46,25 @@ def from_file(materials: Materials) -> Draft:
         materials.stage("define")
         model = _load(library, whole, objects, config, file)
         return _trace(model, materials).draft()
+
+
+def from_architecture(materials: Materials) -> Draft:
+    file, weights = materials.config.graph.file or "", materials.config.graph.weights or ""
+    config = keras_files.read_architecture(materials.root / file)
+    keras_config.refuse_foreign_lambdas(config, file, weights)
+    keras3, _ = keras_files.describe(materials.root / weights)
+    library = keras if keras3 else tf_keras
+    whole = keras_files.join(materials.root / weights, materials.weights, materials.work)
+    with model_code(materials, "keras3" if keras3 else "keras2", keras3) as importer:
+        objects = _custom_objects(config, library, importer)
+        materials.stage("define")
+        with _naming_what_is_missing(library, objects, config, file), _allowing_lambdas(library):
+            model = library.models.model_from_json(json.dumps(config), objects)
+        return _with_weights(model, whole, materials)
+
+
+def _allowing_lambdas(library: Any) -> Any:
+    return library.src.saving.serialization_lib.SafeModeScope(False)
 
 
 def _custom_objects(config: Any, library: Any, importer: Importer) -> dict[str, Any]:
@@ -69,9 +89,15 @@ def _load(library: Any, path: Path, objects: dict[str, Any], config: Any, file: 
         keras_config.name_activations(config)
         with h5py.File(path, "r+", locking=False) as whole:
             whole.attrs["model_config"] = json.dumps(config)
-    try:
+    with _naming_what_is_missing(library, objects, config, file):
         # Unsafe mode allows Lambda layers. They are the model's own code, which the builder runs anyway.
         return library.models.load_model(str(path), custom_objects=objects, compile=False, safe_mode=False)
+
+
+@contextlib.contextmanager
+def _naming_what_is_missing(library: Any, objects: dict[str, Any], config: Any, file: str) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, TypeError) as error:
         foreign = (name for name, _ in keras_config.foreign_names(config, library))
         if unknown := [name for name in foreign if name not in objects and name in str(error)]:
@@ -85,6 +111,12 @@ def _load(library: Any, path: Path, objects: dict[str, Any], config: Any, file: 
 def from_source(materials: Materials) -> Draft:
     graph = materials.config.graph
     name = entry.find_entry(graph, materials.root)
+    whole = None
+    if graph.weights and keras_files.is_keras_file(path := materials.root / graph.weights):
+        whole = keras_files.join(path, materials.weights, materials.work)
+        # The source may well load the file itself, and must then find more than a skeleton.
+        path.unlink()
+        path.symlink_to(whole)
     with model_code(materials, graph.dialect or "keras2", graph.dialect == "keras3") as importer:
         module = entry.import_entry(importer, name)
         materials.stage("define")
@@ -96,20 +128,19 @@ def from_source(materials: Materials) -> Draft:
             raise ContractError(
                 f"In a Keras dialect {name} must return the model, but it returns {type(model).__name__}."
             )
-        if graph.weights and keras_files.is_keras_file(materials.root / graph.weights):
-            if not getattr(model, "inputs", None):
-                # A subclassed model makes its variables when it is first called.
-                _trace(model, materials)
-            _load_weights(model, graph.weights, materials)
-            return _trace(model, materials).draft()
+        if whole:
+            return _with_weights(model, whole, materials)
         traced = _trace(model, materials)
         traced.restore(model, materials)
         return traced.draft()
 
 
-def _load_weights(model: Any, file: str, materials: Materials) -> None:
+def _with_weights(model: Any, whole: Path, materials: Materials) -> Draft:
+    file = materials.config.graph.weights
+    if not getattr(model, "inputs", None):
+        # A subclassed model makes its variables when it is first called.
+        _trace(model, materials)
     materials.stage("restore")
-    whole = keras_files.join(materials.root / file, materials.weights, materials.work)
     try:
         model.load_weights(str(whole))
     except Exception as error:
@@ -119,6 +150,7 @@ def _load_weights(model: Any, file: str, materials: Materials) -> None:
             f"The weights in {file} do not fit the model: {_misfit(model, materials) or summary(error)}. "
             "Use the source, graph.arguments and graph.dialect that they were trained with."
         ) from error
+    return _trace(model, materials).draft()
 
 
 def _misfit(model: Any, materials: Materials) -> str | None:

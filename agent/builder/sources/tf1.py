@@ -58,6 +58,7 @@ def _define(graph: Any, name: str, inputs: list[TensorSpec], materials: Material
         feeds = [v1.placeholder(spec.dtype, graphs.shape_of(spec), f"{graphs.OURS}/input") for spec in inputs]
         with v1.variable_scope(settings.scope) if settings.scope else contextlib.nullcontext():
             function, _ = entry.resolve(module, name, settings)
+            materials.warnings += entry.training_defaults(function, settings.arguments)
             result = entry.call(function, feeds, settings.arguments, name, "graph.arguments")
         outputs = entry.pick_outputs(result, [each.name for each in materials.config.outputs])
     if any(tensor.graph is not graph for tensor in outputs.values()):

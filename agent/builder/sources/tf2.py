@@ -39,6 +39,7 @@ def draft(materials: Materials) -> Draft:
         if inspect.isclass(function):
             function = owner = entry.call(function, (), config.graph.init, name, "graph.init")
         entry.require_fit(function, len(inputs), config.graph.arguments, name, "graph.arguments")
+        materials.warnings += entry.training_defaults(function, config.graph.arguments)
         traced = Traced(
             lambda *feeds: function(*feeds, **config.graph.arguments), inputs, lambda r: entry.pick_outputs(r, outputs)
         )
@@ -109,6 +110,7 @@ class Traced:
         for value, node in self._captures:
             if (variable := self._variables.get(id(value))) is not None:
                 graphs.rewrite(node, "VarHandleOp", dtype=variable.dtype, shape=variable.shape, shared_name=node.name)
+                node.attr["debug_name"].s = variable.name.removesuffix(":0").encode()
                 values[node.name] = np.asarray(variable.read_value().numpy(), variable.dtype.as_numpy_dtype)
             elif value.dtype == tf.resource:
                 tables[node.name] = _as_table(value, node)
