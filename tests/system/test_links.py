@@ -22,7 +22,8 @@ reader = tf.train.load_checkpoint(sys.argv[1])
 values = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 for name in ("head/kernel", "head/bias"):
     values[name] += np.random.default_rng(0).normal(0, 0.02, values[name].shape).astype("f")
-tf.raw_ops.SaveV2(prefix=sys.argv[1], tensor_names=[*values], shape_and_slices=[""] * len(values), tensors=[*values.values()])
+whole = [""] * len(values)
+tf.raw_ops.SaveV2(prefix=sys.argv[1], tensor_names=[*values], shape_and_slices=whole, tensors=[*values.values()])
 """
 
 
