@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from agent.errors import InvalidInput, TooLarge
 from agent.media import images
@@ -53,6 +53,23 @@ def test_ordinary_files_fill_the_models_channels(mode, format, colour):
 def test_16_bit_pixels_are_scaled(format):
     file = encoded(np.array([[0, 257 * 100, 65535]], np.uint16), format)
     assert pixels_of(file).tolist() == [[[0] * 3, [100] * 3, [255] * 3]]
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_floating_pixels_may_overshoot(white):
+    file = encoded(np.float32([[0, 0.4, 1.01]]) * white, "TIFF")
+    assert pixels_of(file, 1).ravel().tolist() == [0, 102, 255]
+
+
+def test_a_png_may_carry_an_editors_history():
+    history = PngImagePlugin.PngInfo()
+    history.add_itxt("XML:com.adobe.xmp", "a" * 3_000_000, zip=True)
+    assert np.array_equal(pixels_of(encoded(PHOTO, pnginfo=history)), PHOTO)
+
+
+def test_a_file_sent_as_numbers_is_explained():
+    with pytest.raises(InvalidInput, match="A file goes in a string tensor"):
+        Mirror().ask(np.frombuffer(plain(RED), np.uint8)[None])
 
 
 @pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG", "TIFF"])
@@ -101,7 +118,9 @@ def test_an_examples_feature_can_be_named():
 @pytest.mark.parametrize(
     ("files", "kind", "words"),
     [
-        ([plain(RED), b"text"], InvalidInput, "Image 1 of input 'x' is damaged"),
+        ([plain(RED), b"text"], InvalidInput, "Image 1 of input 'x' is not an image .* starts with b'text'"),
+        ([encoded(np.int32([[0, 255]]), "TIFF")], InvalidInput, "which value is white"),
+        ([encoded(np.float32([[0, 4095]]), "TIFF")], InvalidInput, "which value is white"),
         ([plain(RED), plain(RED), encoded(PHOTO, "JPEG")[:-40]], InvalidInput, "Image 2 of input 'x' is damaged"),
         ([encoded(PHOTO, "EPS")], InvalidInput, "is not an image"),
         ([], InvalidInput, "at least one image"),

@@ -21,9 +21,9 @@ from agent.errors import FieldmodelError, InvalidInput, TooLarge, Unavailable, f
 from agent.host.children import Child
 from agent.host.sandbox import Sandbox
 
-# Effort is counted in values. This many take a few milliseconds.
+# Effort is counted in JSON values. This many take a few milliseconds.
 INLINE_EFFORT = 10_000
-_HEAVY_EFFORT = 4_000_000
+_HEAVY_EFFORT = 1_000_000
 _IDLE_SECONDS = 20
 _PIECE = 1 << 20
 _SIZE = struct.Struct("<Q")
@@ -89,7 +89,9 @@ class _Lane:
             except BaseException as error:
                 self.dismiss()
                 if isinstance(error, OSError):
-                    raise Unavailable("The process that converts large requests was lost. Try again.") from None
+                    raise Unavailable(
+                        "The converter was lost, perhaps for want of memory. Try again, or send less."
+                    ) from None
                 raise
             self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.dismiss)
             return outcome
@@ -152,5 +154,5 @@ def _perform(job: _Job) -> bytes:
     except (OverflowError, UnicodeError):
         problem = InvalidInput.code, "The request holds a number beyond 64 bits, or text that is not Unicode."
     except MemoryError:
-        problem = TooLarge.code, "Converting the request takes too much memory. Send less, or use a binary protocol."
+        problem = TooLarge.code, "Converting the request takes too much memory. Send less, or send tensors as bytes."
     return msgpack.encode({"result": None, "error": problem})

@@ -3,16 +3,17 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from agent.errors import Busy, DeadlineExceeded, FieldmodelError, InvalidInput, NotFound
+from agent.errors import Busy, DeadlineExceeded, FieldmodelError, InvalidInput, NotFound, TooLarge
 from agent.frontends.converter import Converter
 from agent.serving.inputs import find_signature
 from agent.serving.plane import DEFAULT_TIMEOUT, Answer, DataPlane
 from agent.serving.version import ServedVersion
 from agent.wire.frames import Tensors
+from model_contracts.build import Build
 from model_contracts.errors import suggest
 from model_contracts.tensors import DEFAULT_SIGNATURE, Signature
 
@@ -22,6 +23,8 @@ MAX_CONNECTIONS = 512
 MAX_TENSORS = 1024
 # A request this small is taken even when large ones have used up the budget.
 _SMALL = 1 << 20
+
+_R = TypeVar("_R")
 
 
 class Target(NamedTuple):
@@ -78,10 +81,22 @@ class Gateway:
         except TimeoutError:
             raise DeadlineExceeded(f"{target.model!r} is still starting.") from None
 
+    async def on_one_version(self, target: Target, work: Callable[[Target, Build], Awaitable[_R]]) -> _R:
+        """For work that must not mix two versions, such as one's scores and another's labels. A swap restarts it."""
+        while True:
+            live = await self.find(target)
+            try:
+                return await work(target._replace(version=live.version), live.build)
+            except NotFound:
+                if self.live_version(target.model) == live.version:
+                    raise
+
     async def predict(self, target: Target, signature: Signature, tensors: Tensors) -> Answer:
+        # A small message can stand for large tensors.
+        if (size := sum(len(tensor.data) for tensor in tensors.values())) > self.max_request:
+            raise TooLarge(f"The tensors pass {self.max_request} bytes. Send fewer rows at once, or raise max_request.")
         with self.budget() as share:
-            # A small message can stand for large tensors.
-            share.add(sum(len(tensor.data) for tensor in tensors.values()))
+            share.add(size)
             return await self.plane.predict(
                 target.model, tensors, version=target.version, signature=signature.name, timeout=target.timeout
             )

@@ -91,7 +91,7 @@ class HttpServer:
         # TensorFlow Serving calls an unknown path malformed.
         raise (InvalidInput if path.startswith("/v1/") else NotFound)(
             f"{request.method} {path[:200]} is not served. To predict, POST to /v1/models/NAME:predict or "
-            "/v2/models/NAME/infer."
+            "/v2/models/NAME/infer. docs/protocols.md lists what else is supported."
         )
 
     async def _read(self, request: web.BaseRequest, share: Share) -> Buffer:

@@ -4,12 +4,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from agent.errors import TooLarge
 from agent.frontends import values
 from agent.frontends.gateway import Gateway
 from model_contracts.tensors import Buffer
 
-MAX_JSON_BYTES = 128 << 20
 # The version that answered, as an HTTP header and as gRPC trailing metadata.
 VERSION_HEADER = "fieldmodel-version"
 
@@ -42,9 +40,3 @@ class Route(NamedTuple):
 
 # Takes a serialized request and the seconds left. Gives a serialized reply, and the version that answered.
 Procedure = Callable[[Gateway, bytes, float | None], Awaitable[tuple[bytes, int | None]]]
-
-
-def checked_json_effort(body: Buffer) -> int:
-    if len(body) > MAX_JSON_BYTES:
-        raise TooLarge(f"The JSON is {len(body)} bytes; the limit is {MAX_JSON_BYTES}. Use a binary protocol.")
-    return values.json_effort(body)

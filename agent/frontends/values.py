@@ -5,7 +5,7 @@ import math
 import re
 import struct
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import Any
 
@@ -15,6 +15,8 @@ from model_contracts.tensors import MAX_RANK, STRING, Buffer, Tensor, pack_strin
 
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 16_000_000
+# As Python objects, numbers take many times their packed size.
+_PIECE = 1 << 16
 
 _CODES = {
     "bool": "?", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I",
@@ -34,6 +36,8 @@ def load_object(body: Buffer) -> dict[str, Any]:
         too_deep = _is_too_deep(text)
     except RecursionError:
         too_deep = True
+    except UnicodeDecodeError:
+        raise InvalidInput("The body is not valid JSON: it is not UTF-8. Put a file in the JSON as base64.") from None
     except ValueError as error:
         raise InvalidInput(f"The body is not valid JSON: {str(error)[:200]}.") from None
     if too_deep:
@@ -52,18 +56,6 @@ def _is_too_deep(text: bytes) -> bool:
 
 def dump(document: Any) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode()
-
-
-def json_effort(body: Buffer) -> int:
-    """Roughly how many values it holds."""
-    if len(body) > 1 << 20:
-        return len(body)
-    text = bytes(body)
-    return text.count(b",") + text.count(b"[") + len(text) // 50
-
-
-def effort_of(tensors: Collection[Tensor]) -> int:
-    return sum(math.prod(filter(None, tensor.shape)) + len(tensor.data) // 50 for tensor in tensors)
 
 
 def is_b64(value: Any) -> bool:
@@ -89,7 +81,8 @@ def from_json(name: str, dtype: str, values: list[Any]) -> bytes:
         return pack_strings(_json_string(name, index, value) for index, value in enumerate(values))
     suitable = {bool} if dtype == "bool" else {int, float} if dtype.startswith("float") else {int}
     if wrong := set(map(type, values)) - suitable:
-        raise InvalidInput(f"Input {name!r} is {dtype}, but holds {_KINDS.get(wrong.pop(), 'an object')}.")
+        fix = " Write whole numbers without a decimal point." if (wrong, suitable) == ({float}, {int}) else ""
+        raise InvalidInput(f"Input {name!r} is {dtype}, but holds {_KINDS.get(wrong.pop(), 'an object')}.{fix}")
     return pack(name, dtype, values)
 
 
@@ -107,7 +100,8 @@ def pack(name: str, dtype: str, values: Sequence[Any]) -> bytes:
     if dtype == STRING:
         return pack_strings(values)
     try:
-        return struct.pack(f"<{len(values)}{_CODES[dtype]}", *values)
+        pieces = (values[at : at + _PIECE] for at in range(0, len(values), _PIECE))
+        return b"".join(struct.pack(f"<{len(piece)}{_CODES[dtype]}", *piece) for piece in pieces)
     except (struct.error, OverflowError):
         raise InvalidInput(f"Input {name!r} holds a number that does not fit in {dtype}.") from None
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from agent.errors import InvalidInput, TooLarge
 from agent.media import base64
@@ -23,6 +23,9 @@ MAX_PIXELS = 100_000_000
 # Pillow reads many more, some of them by starting other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
 _MAGIC = re.compile(rb"\xff\xd8|\x89PNG|BM|GIF8|P[1-6f]\s|RIFF|II[*+]\0|MM\0[*+]")
+_REMEDY = "Send the bytes of a whole JPEG, PNG, WebP, GIF, BMP, TIFF or PNM file."
+# Editors leave megabytes of history in a PNG, and Pillow refuses the file past one.
+_MAX_METADATA = 32 << 20
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _USUAL_FEATURE = "image/encoded"
 # By EXIF orientation.
@@ -40,6 +43,9 @@ class ImageFile:
         """`title` starts a sentence that says which image it is."""
         self._title = title
         self._data = _unwrap(data, feature, title)
+        if not _MAGIC.match(self._data):
+            found = f"it starts with {data[:24]!r}" if data else "it is empty"
+            raise InvalidInput(f"{title} is not an image that can be read: {found}. {_REMEDY}")
         with self._opened() as image:
             self.pixel_count = image.width * image.height
 
@@ -49,14 +55,14 @@ class ImageFile:
             raise InvalidInput(f"{self._title} cannot fill {channels} channels. Send an array.")
         with self._opened() as image:
             image.load()
-            converted = _in_8_bits(image).convert(_MODES[channels])
+            converted = _in_8_bits(image, self._title).convert(_MODES[channels])
             if (turn := _turn_of(image)) is not None:
                 converted = converted.transpose(turn)
             return np.asarray(converted).reshape(converted.height, converted.width, channels)
 
     @contextmanager
     def _opened(self) -> Iterator[Image.Image]:
-        Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = MAX_PIXELS, _MAX_METADATA
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -67,19 +73,32 @@ class ImageFile:
             raise TooLarge(f"{self._title} has more than {MAX_PIXELS} pixels. Scale it down.") from None
         except MemoryError:
             raise TooLarge(f"{self._title} is too large for this device's memory. Scale it down.") from None
+        except InvalidInput:
+            raise
         except Exception:
-            raise InvalidInput(
-                f"{self._title} is damaged, or is not an image. Send a whole JPEG, PNG, WebP, GIF, BMP or TIFF file."
-            ) from None
+            raise InvalidInput(f"{self._title} is damaged or cut short. {_REMEDY}") from None
 
 
-def _in_8_bits(image: Image.Image) -> Image.Image:
+def _in_8_bits(image: Image.Image, title: str) -> Image.Image:
     """Pillow's own conversion would clip 16-bit pixels to white."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.nan_to_num(np.asarray(image, np.float32))
-    full = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-    return Image.fromarray((values.clip(0, full) * (255 / full)).round().astype(np.uint8))
+    if (white := _white_of(image, values)) is None:
+        raise InvalidInput(
+            f"{title} has signed, 32-bit or floating pixels, and does not say which value is white. "
+            "Save it with 8 or 16 unsigned bits, or send an array."
+        )
+    return Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
+
+
+def _white_of(image: Image.Image, values: Array) -> int | None:
+    if image.mode == "F":
+        # Resampling overshoots a little.
+        return 1 if values.max() < 1.5 else 255 if values.max() < 1.5 * 255 else None
+    if image.format != "TIFF":
+        return 65535
+    return None if image.mode == "I" else (1 << int(np.max(image.getexif()[ExifTags.Base.BitsPerSample]))) - 1
 
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:

@@ -52,6 +52,8 @@ def _check(spec: TensorSpec, tensor: Tensor) -> None:
         hint = " Add a batch axis: array[None]."
     elif tensor.dtype == STRING != spec.dtype:
         hint = " To send image files, declare `image` for this input in model.toml."
+    elif spec.image and tensor.dtype == "uint8" and len(tensor.shape) < 3:
+        hint = " A file goes in a string tensor (BYTES), one element for each."
     elif tensor.dtype != spec.dtype and STRING not in (tensor.dtype, spec.dtype):
         hint = f" Convert it: array.astype({spec.dtype!r})."
     raise InvalidInput(f"Input {spec.name!r} must be {spec}{also}, but is {tensor.dtype} {list(tensor.shape)}.{hint}")

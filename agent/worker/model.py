@@ -66,7 +66,7 @@ class Model:
             try:
                 outputs = self.run(str(view.of), inputs)
                 suspect |= not self.is_finite(outputs) and _is_reasonable(piece.inputs)
-                shaper.add(self._postprocess(view, outputs, piece))
+                shaper.add(self._postprocess(view, outputs, piece), outputs)
             except Exception as error:
                 raise _judged(error, piece) from None
         return Answer(shaper.finish(), suspect)

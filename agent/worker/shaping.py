@@ -48,11 +48,14 @@ class Shaper:
             if self._pixels > MAX_TOTAL_MASK_PIXELS:
                 raise TooLarge(f"The masks would have more than {MAX_TOTAL_MASK_PIXELS} pixels. Send fewer at once.")
 
-    def add(self, outputs: Mapping[str, Array]) -> None:
+    def add(self, outputs: Mapping[str, Array], of_graph: Mapping[str, Array]) -> None:
+        """`outputs` differ from the graph's own where `postprocess` has been at them."""
         for result in self._view.results:
             if result.of not in outputs:
                 raise ContractError(f"postprocess must return {result.of!r}, but it gave {list(outputs)}.")
-            self._parts[result.name] += self._shape(result, outputs[str(result.of)])
+            output, original = outputs[str(result.of)], of_graph.get(str(result.of))
+            as_graph = original is not None and original.shape == output.shape
+            self._parts[result.name] += self._shape(result, output, as_graph)
 
     def finish(self) -> dict[str, Array]:
         return {name: pieces.join(name, parts) for name, parts in self._parts.items()}
@@ -65,13 +68,14 @@ class Shaper:
         sizes = pieces.sizes_of(size, self._tensors[size], piece, rows)
         return [Canvas(*each, pictures[row] if pictures else None) for row, each in enumerate(sizes)]
 
-    def _shape(self, result: Result, output: Array) -> list[Array]:
+    def _shape(self, result: Result, output: Array, as_graph: bool) -> list[Array]:
+        """With `as_graph`, the output is laid out as the graph left it. A hook's own have their channels last."""
         if result.kind == "tensor":
             spec = TensorSpec(str(result.of), result.dtype, result.shape)
             return [as_declared(output, spec, "postprocess") if self._view.postprocess else output]
         if result.kind in ("classes", "indices", "scores"):
             return [results.best(result, output, self._labels.get(str(result.of)))]
-        output = self._channels_last(output)
+        output = self._channels_last(output) if as_graph else output
         if result.kind == "picture":
             return [results.pictures(result, output)]
         results.check_palette(result, output)
@@ -83,8 +87,9 @@ class Shaper:
     def _channels_last(self, output: Array) -> Array:
         """A graph lays its pictures out as it takes them."""
         first = next((each for each in self._view.inputs if each.image), None)
-        axes = layout_of(first.decoded).axes if first and not self._view.postprocess else None
-        if axes == "hwc" and output.ndim < 4:
+        axes = layout_of(first.decoded).axes if first else None
+        # A graph for one picture may or may not put a batch axis before it.
+        if axes == "hwc" and (output.ndim == 2 or (output.ndim == 3 and len(output) > 1)):
             return output[None]
         return output.transpose(0, 2, 3, 1) if axes == "nchw" and output.ndim == 4 else output
 

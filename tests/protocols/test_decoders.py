@@ -85,16 +85,22 @@ def test_a_spoiled_example_list_is_read_or_refused(splice):
         examples.read_message(spliced(sound.SerializeToString(), splice), ROOM).check()
 
 
+def read_tensor(proto):
+    entry = b"".join([*protobuf.bytes_field(1, b"x"), *protobuf.bytes_field(2, proto)])
+    request = messages.M.PredictRequest(model_spec={"name": "m"}).SerializeToString()
+    return messages.read_predict(b"".join([request, *protobuf.bytes_field(2, entry)]), ROOM).tensors
+
+
 @given(ARRAYS)
 def test_tensor_protos_read_back(array):
-    assert_same(messages.read_serialized_tensor("x", messages.write_tensor(Tensor.from_array(array)), ROOM), array)
+    assert_same(read_tensor(messages.write_tensor(Tensor.from_array(array)))["x"], array)
 
 
 @given(ARRAYS, SPLICES)
 def test_a_spoiled_tensor_proto_is_read_or_refused(array, splice):
     with suppress(InvalidInput):
         data = spliced(messages.write_tensor(Tensor.from_array(array)), splice)
-        assert len(messages.read_serialized_tensor("x", data, ROOM).data) <= ROOM
+        assert sum(len(tensor.data) for tensor in read_tensor(data).values()) <= ROOM
 
 
 @given(ARRAYS)
@@ -122,7 +128,7 @@ def test_a_spoiled_inference_message_is_read_or_refused(splice):
     given = {"name": "x", "datatype": "INT8", "shape": [2], "contents": {"ints": [1, 2]}}
     sound = inference_messages.M.ModelInferRequest(inputs=[given], parameters={"timeout": {"signed": 5}})
     with suppress(InvalidInput):
-        for tensor in inference_messages.read_serialized(spliced(sound.SerializeToString(), splice)).tensors.values():
+        for tensor in inference_messages.read(spliced(sound.SerializeToString(), splice))[1].tensors.values():
             tensor.check()
 
 

@@ -1,10 +1,17 @@
 """The corners of both protocols over gRPC. The system tests show that these messages match the real clients'."""
 
+import asyncio
+
+import grpc
 import numpy as np
 import pytest
 
+from agent.frontends import grpc_server
+from agent.frontends.converter import Converter
+from agent.frontends.gateway import Gateway
 from agent.frontends.inference.messages import M as V2
 from agent.frontends.tfserving.messages import TYPES, M
+from agent.serving.plane import DataPlane
 from tests.protocols.callers import example
 from tests.protocols.conftest import MAX_REQUEST
 
@@ -98,6 +105,31 @@ def test_refusals_have_their_codes(rpc, method, message, code, words):
 
 def test_a_message_past_the_limit_is_refused(rpc):
     assert rpc.refusal(INFER, bytes(MAX_REQUEST + 1))[0] == "RESOURCE_EXHAUSTED"
+
+
+def test_calls_and_connections_past_their_limits_are_refused(monkeypatch):
+    monkeypatch.setattr(grpc_server, "MAX_CALLS", 1)
+    monkeypatch.setattr(grpc_server, "MAX_CONNECTIONS", 1)
+
+    async def crowd():
+        begun, released = asyncio.Event(), asyncio.Event()
+
+        async def wait(gateway, data, timeout):
+            begun.set()
+            await released.wait()
+            return b"done", None
+
+        server = grpc_server.GrpcServer(Gateway(DataPlane(), Converter(None), (), 100), {"s": {"wait": wait}})
+        address, own = f"127.0.0.1:{await server.start('127.0.0.1:0')}", [("grpc.use_local_subchannel_pool", 1)]
+        async with grpc.aio.insecure_channel(address, own) as one, grpc.aio.insecure_channel(address, own) as other:
+            first = one.unary_unary("/s/wait")(b"", timeout=60)
+            await begun.wait()
+            codes = [(await each.unary_unary("/s/wait")(b"", timeout=60).code()).name for each in (one, other)]
+            released.set()
+            assert (await first, codes) == (b"done", ["RESOURCE_EXHAUSTED", "UNAVAILABLE"])
+        await server.stop(0)
+
+    asyncio.run(crowd())
 
 
 def test_inference_takes_typed_or_raw_contents_but_not_both(rpc):

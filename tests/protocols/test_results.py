@@ -124,6 +124,21 @@ def test_hooks_get_arrays_and_geometry_and_their_own_modules(hooked):
         mirror.ask(signature="boxes", photo=[plain(RED)], gain=np.array(13, np.float32))
 
 
+@pytest.mark.parametrize("result", ["y", "last"])
+def test_a_hook_leaves_channels_first_outputs_so_and_its_own_are_channels_last(hooked, result):
+    more = f'[hooks]\npostprocess = "hooks:after"\n[results.mask]\nkind = "argmax"\nof = "{result}"'
+    source = "def after(outputs, *_): return outputs | {'last': outputs['y'].transpose(0, 2, 3, 1)}"
+    mask = hooked(more, source, shape=(-1, 3, 6, 10)).ask([encoded(PHOTO)])["mask"]
+    assert np.array_equal(mask, PHOTO.argmax(2)[None])
+
+
+@pytest.mark.parametrize("output", [PHOTO, PHOTO[None], PHOTO.argmax(2), PHOTO.argmax(2)[None]], ids=range(4))
+def test_a_graph_for_one_picture_may_give_a_batch_axis_or_none(output):
+    mirror = Mirror('[results.mask]\nkind = "argmax"\nof = "first"', shape=(6, 10, 3))
+    mirror.run = lambda *_: {"first": output}
+    assert np.array_equal(mirror.ask([encoded(PHOTO)])["mask"], PHOTO.argmax(2)[None])
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [

@@ -3,13 +3,15 @@
 import heapq
 import math
 from collections.abc import Mapping
+from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple
 
 from agent.errors import InvalidInput
-from agent.frontends import values
+from agent.frontends import effort, values
 from agent.frontends.gateway import Gateway, Target, check_outputs, parse_version, signature_named
 from agent.serving.plane import Answer
+from model_contracts.build import Build
 from model_contracts.tensors import FREE, MAX_RANK, STRING, Tensor, TensorSpec, pack_strings
 
 # In the order of Triton's DataType, which counts from 1.
@@ -64,7 +66,10 @@ def parameter(parameters: Mapping[str, Any], name: str, default: Any) -> Any:
 async def infer(gateway: Gateway, target: Target, question: Question) -> Answer:
     if microseconds := parameter(question.parameters, "timeout", 0):
         target = target._replace(timeout=min(min(microseconds, 1 << 62) / 1e6, target.timeout or math.inf))
-    build = (await gateway.find(target)).build
+    return await gateway.on_one_version(target, partial(_infer, gateway, question))
+
+
+async def _infer(gateway: Gateway, question: Question, target: Target, build: Build) -> Answer:
     signature = signature_named(build.signatures, parameter(question.parameters, "signature", ""))
     check_outputs(signature, [name for name, _ in question.outputs])
     for _, parameters in question.outputs:
@@ -81,7 +86,7 @@ async def infer(gateway: Gateway, target: Target, question: Question) -> Answer:
         chosen[name] = tensor = outputs[name]
         if count := parameter(parameters, "classification", 0):
             labels = build.labels_of(signature.name).get(name, [])
-            chosen[name] = await gateway.convert(values.effort_of([tensor]), classify, tensor, count, labels)
+            chosen[name] = await gateway.convert(effort.of_tensors([tensor]), classify, tensor, count, labels)
     return Answer(version, chosen or outputs)
 
 

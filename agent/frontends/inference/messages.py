@@ -4,7 +4,7 @@ from typing import Any
 
 from agent.errors import InvalidInput
 from agent.frontends import values
-from agent.frontends.gateway import MAX_TENSORS
+from agent.frontends.gateway import MAX_TENSORS, Target, parse_version
 from agent.frontends.inference import calls
 from agent.wire import protobuf
 from model_contracts.tensors import Tensor
@@ -33,6 +33,7 @@ M = protobuf.define({
         string model_name 1, string model_version 2, string id 3, {Parameter} parameters 4, [Input] inputs 5,
         [WantedOutput] outputs 6, [bytes] raw_input_contents 7""",
     "ModelInferResponse": "string model_name 1, string model_version 2, string id 3, [TensorMetadata] outputs 5",
+    "RequestId": "string id 3",
     "StreamResponse": "string error_message 1, bytes infer_response 2",
 })  # fmt: skip
 
@@ -45,13 +46,11 @@ _FIELDS = {
 }  # fmt: skip
 
 
-def effort_of(request: Any) -> int:
+def read(data: bytes) -> tuple[Target, calls.Question]:
+    request = protobuf.parse(M.ModelInferRequest, data)
     if max(len(request.inputs), len(request.outputs)) > MAX_TENSORS:
         raise InvalidInput(f"The request has more than {MAX_TENSORS} inputs or outputs.")
-    return sum(len(field) for given in request.inputs for _, field in given.contents.ListFields()) // 4
-
-
-def read(request: Any) -> calls.Question:
+    target = Target(request.model_name, parse_version(request.model_version))
     raw = request.raw_input_contents
     if raw and len(raw) != len(request.inputs):
         raise InvalidInput(f"raw_input_contents has {len(raw)} entries, but there are {len(request.inputs)} inputs.")
@@ -62,17 +61,13 @@ def read(request: Any) -> calls.Question:
             raise InvalidInput(f"Input {given.name[:100]!r} has contents, which cannot go with raw_input_contents.")
         tensors[given.name] = Tensor(dtype, tuple(given.shape), raw[index] if raw else _typed(given, dtype))
     outputs = [(output.name, _parameters(output.parameters)) for output in request.outputs]
-    return calls.Question(tensors, outputs, _parameters(request.parameters), request.id)
-
-
-def read_serialized(data: bytes) -> calls.Question:
-    return read(protobuf.parse(M.ModelInferRequest, data))
+    return target, calls.Question(tensors, outputs, _parameters(request.parameters), request.id)
 
 
 def _typed(given: Any, dtype: str) -> bytes:
     if dtype not in _FIELDS:
         raise InvalidInput(f"Input {given.name[:100]!r} is {given.datatype}, which must go in raw_input_contents.")
-    flat = list(getattr(given.contents, _FIELDS[dtype]))
+    flat = getattr(given.contents, _FIELDS[dtype])
     calls.check_count(given.name, tuple(given.shape), len(flat))
     return values.pack(given.name[:100], dtype, flat)
 

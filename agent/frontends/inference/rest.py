@@ -3,10 +3,10 @@
 from typing import Any
 
 from agent.errors import InvalidInput
-from agent.frontends import values
+from agent.frontends import effort
 from agent.frontends.gateway import Gateway, Target, parse_version
 from agent.frontends.inference import bodies, calls
-from agent.frontends.routes import Call, Response, Route, checked_json_effort
+from agent.frontends.routes import Call, Response, Route
 from agent.serving.plane import Answer
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
@@ -19,7 +19,7 @@ async def _infer(gateway: Gateway, call: Call) -> Response:
     if not (length.isascii() and length.isdigit() and len(length) < 19 and int(length) <= len(body)):
         raise InvalidInput(f"{_JSON_LENGTH} must be the length of the JSON at the start of the body.")
     text, binary = body[: int(length)], body[int(length) :]
-    question, sizes = await gateway.convert(checked_json_effort(text), bodies.read, text)
+    question, sizes = await gateway.convert(effort.of_json(text), bodies.read, text)
     bodies.attach(question, sizes, binary)
     return await _reply(gateway, target.model, question, await calls.infer(gateway, target, question))
 
@@ -38,7 +38,7 @@ async def _reply(gateway: Gateway, model: str, question: calls.Question, answer:
         else:
             in_json[name] = tensor
         about["outputs"].append(output)
-    text = await gateway.convert(values.effort_of(in_json.values()), bodies.write, about, in_json)
+    text = await gateway.convert(effort.of_tensors(in_json.values()), bodies.write, about, in_json)
     if not binary:
         return Response([text], answer.version)
     headers = {_JSON_LENGTH: str(len(text))}

@@ -3,24 +3,18 @@
 from contextlib import suppress
 
 from agent.errors import InvalidInput
-from agent.frontends.converter import INLINE_EFFORT
-from agent.frontends.gateway import Gateway, Target, parse_version
+from agent.frontends.effort import of_message, parse_light
+from agent.frontends.gateway import Gateway, parse_version
 from agent.frontends.inference import calls, messages
 from agent.frontends.inference.messages import M
 from agent.frontends.routes import Procedure
-from agent.wire.protobuf import parse
 
 SERVICE = "inference.GRPCInferenceService"
 
 
 async def _infer(gateway: Gateway, data: bytes, timeout: float | None) -> tuple[bytes, int]:
-    request = parse(M.ModelInferRequest, data)
-    target = Target(request.model_name, parse_version(request.model_version), timeout=timeout)
-    if (effort := messages.effort_of(request)) > INLINE_EFFORT:
-        question = await gateway.convert(effort, messages.read_serialized, data)
-    else:
-        question = messages.read(request)
-    version, outputs = await calls.infer(gateway, target, question)
+    target, question = await gateway.convert(of_message(M.ModelInferRequest, data), messages.read, data)
+    version, outputs = await calls.infer(gateway, target._replace(timeout=timeout), question)
     return messages.write(target.model, version, question.id, outputs), version
 
 
@@ -32,7 +26,7 @@ async def infer_in_stream(gateway: Gateway, data: bytes, timeout: float | None) 
 def failure_in_stream(data: bytes, message: str) -> bytes:
     reply = M.StreamResponse(error_message=message)
     with suppress(InvalidInput):
-        reply.infer_response = M.ModelInferResponse(id=parse(M.ModelInferRequest, data).id).SerializeToString()
+        reply.infer_response = M.ModelInferResponse(id=parse_light(M.RequestId, data).id).SerializeToString()
     return bytes(reply.SerializeToString())
 
 
@@ -45,7 +39,7 @@ async def _server_ready(gateway: Gateway, data: bytes, timeout: float | None) ->
 
 
 async def _model_ready(gateway: Gateway, data: bytes, timeout: float | None) -> tuple[bytes, None]:
-    request = parse(M.ModelRequest, data)
+    request = parse_light(M.ModelRequest, data)
     return M.Flag(value=gateway.is_ready(request.name, parse_version(request.version))).SerializeToString(), None
 
 
@@ -54,13 +48,13 @@ async def _server_metadata(gateway: Gateway, data: bytes, timeout: float | None)
 
 
 async def _model_metadata(gateway: Gateway, data: bytes, timeout: float | None) -> tuple[bytes, None]:
-    request = parse(M.ModelRequest, data)
+    request = parse_light(M.ModelRequest, data)
     about = await calls.model_metadata(gateway, request.name, request.version)
     return M.ModelMetadata(**about).SerializeToString(), None
 
 
 async def _model_config(gateway: Gateway, data: bytes, timeout: float | None) -> tuple[bytes, None]:
-    request = parse(M.ModelRequest, data)
+    request = parse_light(M.ModelRequest, data)
     config = await calls.model_config(gateway, request.name, request.version, numbered=True)
     return M.ConfigResponse(config=config).SerializeToString(), None
 

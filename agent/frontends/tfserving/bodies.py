@@ -37,7 +37,7 @@ def _from_rows(instances: Any, names: list[str]) -> dict[str, Any]:
         return {names[0]: instances}
     for index, row in enumerate(instances):
         if not isinstance(row, dict) or row.keys() != set(names):
-            raise InvalidInput(f"Instance {index} must be an object with exactly the keys {names}.")
+            raise InvalidInput(f"Instance {index} must be an object with exactly the keys {names}{_but(row)}.")
     return {name: [row[name] for row in instances] for name in names}
 
 
@@ -45,8 +45,12 @@ def _from_columns(inputs: Any, names: list[str]) -> dict[str, Any]:
     if len(names) == 1 and not _is_named(inputs):
         return {names[0]: inputs}
     if not isinstance(inputs, dict) or not inputs.keys() >= set(names):
-        raise InvalidInput(f'"inputs" must be an object with the keys {names}.')
+        raise InvalidInput(f'"inputs" must be an object with the keys {names}{_but(inputs)}.')
     return inputs
+
+
+def _but(given: Any) -> str:
+    return f", but has {[key[:100] for key in list(given)[:20]]}" if isinstance(given, dict) else ""
 
 
 def _tensor(spec: TensorSpec, nested: Any) -> Tensor:

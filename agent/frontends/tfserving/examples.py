@@ -1,14 +1,16 @@
 """Classify and regress: tf.train.Examples in, and one result for each out."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from agent.errors import InvalidInput, TooLarge
-from agent.frontends import values
+from agent.frontends import effort, values
 from agent.frontends.gateway import Gateway, Target, signature_named
 from agent.frontends.tfserving.messages import M
 from agent.wire import protobuf
-from model_contracts.tensors import STRING, Tensor, pack_strings
+from model_contracts.build import Build
+from model_contracts.tensors import STRING, Signature, Tensor, pack_strings
 
 Method = Literal["classify", "regress"]
 
@@ -24,19 +26,26 @@ class Results(NamedTuple):
 
     @property
     def effort(self) -> int:
-        return 4 * values.effort_of([tensor for tensor in (self.scores, self.classes) if tensor])
+        return 4 * effort.of_tensors([tensor for tensor in (self.scores, self.classes) if tensor])
 
 
 async def infer(
     gateway: Gateway, target: Target, name: str | None, method: Method, examples: Tensor
 ) -> tuple[int, Results]:
     """Returns the version that answered, too."""
-    live = await gateway.find(target)
-    signature = signature_named(live.build.signatures, name)
-    (spec, *others), outputs = signature.inputs, [output.name for output in signature.outputs]
-    if others or not (spec.dtype == STRING or spec.image):
-        raise InvalidInput(f"To {method}, a signature must take only Examples, and {signature.name!r} does not.")
-    labels = live.build.labels_of(signature.name)
+    return await gateway.on_one_version(target, partial(_infer, gateway, name, method, examples))
+
+
+async def _infer(
+    gateway: Gateway, name: str | None, method: Method, examples: Tensor, target: Target, build: Build
+) -> tuple[int, Results]:
+    signature = signature_named(build.signatures, name)
+    if not _takes_examples(signature):
+        suitable = ", ".join(each.name for each in build.signatures if _takes_examples(each))
+        fix = f"Set signature_name to one that does: {suitable}." if suitable else "Use predict."
+        raise InvalidInput(f"To {method}, a signature must take only Examples, and {signature.name!r} does not. {fix}")
+    spec, outputs = signature.inputs[0], [output.name for output in signature.outputs]
+    labels = build.labels_of(signature.name)
     if method == "regress":
         scores = "outputs" if "outputs" in outputs or len(outputs) > 1 else outputs[0]
     else:
@@ -49,6 +58,10 @@ async def infer(
     results = Results(method, given.get(scores), classes, labels.get(scores, []))
     _check(results, examples.shape[0])
     return version, results
+
+
+def _takes_examples(signature: Signature) -> bool:
+    return [spec.dtype == STRING or spec.image is not None for spec in signature.inputs] == [True]
 
 
 def _check(results: Results, rows: int) -> None:

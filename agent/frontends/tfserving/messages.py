@@ -1,10 +1,11 @@
 """TensorFlow Serving's messages, with the fields that we use. On the wire they are the same as its own."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from agent.errors import InvalidInput, TooLarge
 from agent.frontends import values
+from agent.frontends.gateway import MAX_TENSORS, Target
 from agent.wire import protobuf
 from model_contracts.tensors import ITEM_SIZES, MAX_RANK, STRING, Tensor
 
@@ -61,20 +62,40 @@ _BY_NUMBER = {number: dtype for dtype, (number, _, _) in TYPES.items()}
 PACKED_AS_IS = ("float32", "float64", "bool")
 
 
-def dtype_of(name: str, proto: Any) -> str:
+class Question(NamedTuple):
+    target: Target
+    signature: str
+    output_filter: list[str]
+    tensors: dict[str, Tensor]
+
+
+def read_target(spec: Any) -> Target:
+    if not spec.name:
+        raise InvalidInput("The request names no model. Set model_spec.name.")
+    return Target(spec.name, spec.version.value if spec.HasField("version") else None, spec.version_label or None)
+
+
+def read_predict(data: bytes, room: int) -> Question:
+    """`room` is the most bytes that its tensors may come to."""
+    request, tensors = protobuf.parse(M.PredictRequest, data), {}
+    target = read_target(request.model_spec)
+    if max(len(request.inputs), len(request.output_filter)) > MAX_TENSORS:
+        raise InvalidInput(f"The request has more than {MAX_TENSORS} inputs or outputs.")
+    for name, proto in request.inputs.items():
+        tensors[name] = _read_tensor(name[:100], proto, room)
+        room -= len(tensors[name].data)
+    return Question(target, request.model_spec.signature_name, list(request.output_filter), tensors)
+
+
+def _dtype_of(name: str, proto: Any) -> str:
     if proto.dtype not in _BY_NUMBER:
         known = ", ".join(title for _, title, _ in TYPES.values())
         raise InvalidInput(f"Input {name!r} has TensorFlow's dtype {proto.dtype}. Use one of: {known}.")
     return _BY_NUMBER[proto.dtype]
 
 
-def typed_values(name: str, proto: Any) -> Any:
-    return getattr(proto, TYPES[dtype_of(name, proto)][2])
-
-
-def read_tensor(name: str, proto: Any, room: int) -> Tensor:
-    """`room` is the most bytes that it may come to."""
-    dtype, dims = dtype_of(name, proto), proto.tensor_shape.dim
+def _read_tensor(name: str, proto: Any, room: int) -> Tensor:
+    dtype, dims = _dtype_of(name, proto), proto.tensor_shape.dim
     if len(dims) > MAX_RANK or proto.tensor_shape.unknown_rank or any(dim.size < 0 for dim in dims):
         raise InvalidInput(f"The shape of input {name!r} must be at most {MAX_RANK} sizes, none unknown.")
     shape = tuple(dim.size for dim in dims)
@@ -82,7 +103,7 @@ def read_tensor(name: str, proto: Any, room: int) -> Tensor:
         if dtype == STRING:
             raise InvalidInput(f"Input {name!r} holds strings, which go in string_val and not in tensor_content.")
         return Tensor(dtype, shape, content)
-    given, packing = list(typed_values(name, proto)), _packing(dtype)
+    given, packing = getattr(proto, TYPES[dtype][2]), _packing(dtype)
     if (missing := math.prod(shape) - len(given)) < 0:
         raise InvalidInput(f"Input {name!r} has {len(given)} values, too many for its shape {list(shape)}.")
     # As in TensorFlow, the last value stands for all that are left out.
@@ -91,10 +112,6 @@ def read_tensor(name: str, proto: Any, room: int) -> Tensor:
     if len(data) + len(filler) * missing > room:
         raise TooLarge(f"With input {name!r} the tensors pass the limit. Send fewer rows, or raise max_request.")
     return Tensor(dtype, shape, data + filler * missing)
-
-
-def read_serialized_tensor(name: str, data: bytes, room: int) -> Tensor:
-    return read_tensor(name, protobuf.parse(M.TensorProto, data), room)
 
 
 def write_tensor(tensor: Tensor) -> bytes:

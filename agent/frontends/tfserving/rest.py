@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from agent.frontends import values
+from agent.frontends import effort
 from agent.frontends.gateway import Gateway, Target, parse_version
-from agent.frontends.routes import Call, Response, Route, checked_json_effort
+from agent.frontends.routes import Call, Response, Route
 from agent.frontends.tfserving import bodies, describing, examples, predicting
 
 _MODEL = r"/v1/models/(?P<model>[^/:]+)(?:/versions/(?P<version>[^/:]+)|/labels/(?P<label>[^/:]+))?"
@@ -15,17 +15,17 @@ def _target(call: Call) -> Target:
 
 
 async def _predict(gateway: Gateway, call: Call) -> Response:
-    target, effort = _target(call), checked_json_effort(call.body)
+    target, reading = _target(call), effort.of_json(call.body)
     signatures = (await gateway.find(target)).build.signatures
-    question = await gateway.convert(effort, bodies.read, call.body, signatures)
+    question = await gateway.convert(reading, bodies.read, call.body, signatures)
     version, outputs = await predicting.predict(gateway, target, question.signature, question.tensors)
-    body = await gateway.convert(values.effort_of(outputs.values()), bodies.write, outputs, question.in_rows)
+    body = await gateway.convert(effort.of_tensors(outputs.values()), bodies.write, outputs, question.in_rows)
     return Response([body], version)
 
 
 async def _classify_or_regress(gateway: Gateway, call: Call) -> Response:
-    target, effort = _target(call), 10 * checked_json_effort(call.body)
-    name, tensor = await gateway.convert(effort, examples.read_json, call.body, gateway.max_request)
+    target, reading = _target(call), 10 * effort.of_json(call.body)
+    name, tensor = await gateway.convert(reading, examples.read_json, call.body, gateway.max_request)
     version, results = await examples.infer(gateway, target, name, call.path["method"], tensor)
     return Response([await gateway.convert(results.effort, examples.write_json, results)], version)
 

@@ -3,14 +3,14 @@
 from functools import partial
 from typing import Any
 
-from agent.errors import InvalidInput, NotFound
-from agent.frontends import values
-from agent.frontends.converter import INLINE_EFFORT
+from agent.errors import InvalidInput
+from agent.frontends import effort
+from agent.frontends.effort import parse_light
 from agent.frontends.gateway import MAX_TENSORS, Gateway, Target, check_outputs, signature_named
 from agent.frontends.routes import Procedure
 from agent.frontends.tfserving import describing, examples, messages, predicting
 from agent.frontends.tfserving.messages import M
-from agent.wire.protobuf import parse
+from model_contracts.build import Build
 from model_contracts.tensors import DEFAULT_SIGNATURE, Tensor
 
 _AVAILABLE = 30
@@ -21,71 +21,51 @@ _METHODS: dict[str, examples.Method] = {
 
 
 def _target(spec: Any, timeout: float | None) -> Target:
-    if not spec.name:
-        raise InvalidInput("The request names no model. Set model_spec.name.")
-    version = spec.version.value if spec.HasField("version") else None
-    return Target(spec.name, version, spec.version_label or None, timeout)
+    return messages.read_target(spec)._replace(timeout=timeout)
 
 
-def _answered_by(spec: Any, version: int) -> dict[str, Any]:
-    signature = spec.signature_name or DEFAULT_SIGNATURE
-    return {"name": spec.name, "version": {"value": version}, "signature_name": signature}
+def _answered_by(model: str, signature: str, version: int) -> dict[str, Any]:
+    return {"name": model, "version": {"value": version}, "signature_name": signature or DEFAULT_SIGNATURE}
 
 
 async def _predict(gateway: Gateway, data: bytes, timeout: float | None) -> tuple[bytes, int]:
-    request = parse(M.PredictRequest, data)
-    target = _target(request.model_spec, timeout)
-    signature = signature_named((await gateway.find(target)).build.signatures, request.model_spec.signature_name)
-    check_outputs(signature, request.output_filter)
-    tensors = await _read_inputs(gateway, request.inputs)
-    version, outputs = await predicting.predict(gateway, target, signature, tensors)
-    reply = M.PredictResponse(model_spec=_answered_by(request.model_spec, version))
+    reading = effort.of_message(M.PredictRequest, data)
+    question = await gateway.convert(reading, messages.read_predict, data, gateway.max_request)
+    target = question.target._replace(timeout=timeout)
+    signature = signature_named((await gateway.find(target)).build.signatures, question.signature)
+    check_outputs(signature, question.output_filter)
+    version, outputs = await predicting.predict(gateway, target, signature, question.tensors)
+    reply = M.PredictResponse(model_spec=_answered_by(target.model, question.signature, version))
     for name, tensor in outputs.items():
-        if not request.output_filter or name in request.output_filter:
-            effort = 0 if tensor.dtype in messages.PACKED_AS_IS else values.effort_of([tensor]) // 4
-            reply.outputs[name] = await gateway.convert(effort, messages.write_tensor, tensor)
+        if not question.output_filter or name in question.output_filter:
+            writing = 0 if tensor.dtype in messages.PACKED_AS_IS else effort.of_tensors([tensor]) // 4
+            reply.outputs[name] = await gateway.convert(writing, messages.write_tensor, tensor)
     return reply.SerializeToString(), version
 
 
-async def _read_inputs(gateway: Gateway, inputs: Any) -> dict[str, Tensor]:
-    if len(inputs) > MAX_TENSORS:
-        raise InvalidInput(f"The request has more than {MAX_TENSORS} inputs.")
-    tensors, room = {}, gateway.max_request
-    for name, proto in inputs.items():
-        shown = name[:100]
-        if (effort := len(messages.typed_values(shown, proto)) // 4) > INLINE_EFFORT:
-            serialized = proto.SerializeToString()
-            tensors[name] = await gateway.convert(effort, messages.read_serialized_tensor, shown, serialized, room)
-        else:
-            tensors[name] = messages.read_tensor(shown, proto, room)
-        room -= len(tensors[name].data)
-    return tensors
-
-
 async def _examples(gateway: Gateway, data: bytes) -> Tensor:
-    return await gateway.convert(len(data) // 20, examples.read_message, data, gateway.max_request)
+    return await gateway.convert(effort.of_message(M.Input, data), examples.read_message, data, gateway.max_request)
 
 
 async def _one_task(method: examples.Method, gateway: Gateway, data: bytes, timeout: float | None) -> tuple[bytes, int]:
-    request = parse(M.ExamplesRequest, data)
+    request = parse_light(M.ExamplesRequest, data)
     spec, given = request.model_spec, await _examples(gateway, request.input)
     version, results = await examples.infer(gateway, _target(spec, timeout), spec.signature_name, method, given)
     result = await gateway.convert(results.effort, examples.write_message, results)
-    return M.ExamplesResponse(result=result, model_spec=_answered_by(spec, version)).SerializeToString(), version
+    reply = M.ExamplesResponse(result=result, model_spec=_answered_by(spec.name, spec.signature_name, version))
+    return reply.SerializeToString(), version
 
 
-async def _multi_inference(gateway: Gateway, data: bytes, timeout: float | None) -> tuple[bytes, int]:
-    request = parse(M.MultiInferenceRequest, data)
+async def _multi_inference(gateway: Gateway, data: bytes, timeout: float | None) -> tuple[bytes, int | None]:
+    request = parse_light(M.MultiInferenceRequest, data)
     _check_tasks(request.tasks)
     target, given = _target(request.tasks[0].model_spec, timeout), await _examples(gateway, request.input)
-    while True:
-        version = (await gateway.find(target)).version
-        try:
-            results = [await _task(gateway, target._replace(version=version), task, given) for task in request.tasks]
-        except NotFound:
-            # A swap came between two tasks. One version must answer them all.
-            continue
-        return M.MultiInferenceResponse(results=results).SerializeToString(), version
+
+    async def answer(pinned: Target, build: Build) -> tuple[bytes, int | None]:
+        results = [await _task(gateway, pinned, task, given) for task in request.tasks]
+        return M.MultiInferenceResponse(results=results).SerializeToString(), pinned.version
+
+    return await gateway.on_one_version(target, answer)
 
 
 def _check_tasks(tasks: Any) -> None:
@@ -102,11 +82,11 @@ async def _task(gateway: Gateway, target: Target, task: Any, given: Tensor) -> d
     version, results = await examples.infer(gateway, target, spec.signature_name, method, given)
     field = "classification_result" if method == "classify" else "regression_result"
     result = await gateway.convert(results.effort, examples.write_message, results)
-    return {"model_spec": _answered_by(spec, version), field: result}
+    return {"model_spec": _answered_by(spec.name, spec.signature_name, version), field: result}
 
 
 async def _metadata(gateway: Gateway, data: bytes, timeout: float | None) -> tuple[bytes, int]:
-    request = parse(M.GetModelMetadataRequest, data)
+    request = parse_light(M.GetModelMetadataRequest, data)
     if list(request.metadata_field[:2]) != ["signature_def"]:
         raise InvalidInput("metadata_field must be ['signature_def'], the only one that there is.")
     live = await gateway.find(_target(request.model_spec, timeout))
@@ -120,7 +100,7 @@ async def _metadata(gateway: Gateway, data: bytes, timeout: float | None) -> tup
 
 
 async def _status(gateway: Gateway, data: bytes, timeout: float | None) -> tuple[bytes, int]:
-    version = (await gateway.find(_target(parse(M.GetModelStatusRequest, data).model_spec, timeout))).version
+    version = (await gateway.find(_target(parse_light(M.GetModelStatusRequest, data).model_spec, timeout))).version
     status = {"version": version, "state": _AVAILABLE, "status": {}}
     return M.GetModelStatusResponse(model_version_status=[status]).SerializeToString(), version
 
