@@ -51,6 +51,7 @@ def test_a_wrong_setting_is_named(tmp_path, line, words):
 def test_wrong_usage_exits_with_2(tmp_path):
     assert "--store" in fieldmodel("run", expect=2).stderr
     assert "--root" in fieldmodel("run", "--store", tmp_path, expect=2).stderr
+    assert "once" in fieldmodel("run", "--model", "a", "--model", "b", expect=2).stderr
     assert "--poll" in fieldmodel("run", "--model", tmp_path, "--poll", "often", expect=2).stderr
 
 

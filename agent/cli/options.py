@@ -70,7 +70,9 @@ def _option(name: str) -> inspect.Parameter:
     about, kind = next(item for item in fields(settings.Settings) if item.name == name), settings.KINDS[name]
     text = about.metadata["help"] + (f" Default: {default}." if (default := shown_default(name)) else "")
     option = typer.Option(None, settings.flag_of(name), metavar=kind.metavar or None, help=text, show_default=False)
-    takes: Any = bool if kind is settings.SWITCH else list[str] if kind.separator else str
+    # A second --model or --store would otherwise replace the first without a word.
+    gathered = kind.separator or name in ("model", "store")
+    takes: Any = bool if kind is settings.SWITCH else list[str] if gathered else str
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=takes | None)
 
 

@@ -174,6 +174,10 @@ def gather(flags: Mapping[str, Any], config: Path | None = None) -> dict[str, An
     values = _read_file(Path(named)) if named else {}
     for name, kind in KINDS.items():
         if (given := flags.get(name)) not in (None, [], ()):
+            if isinstance(given, list) and not kind.separator:
+                given, *more = given
+                if more:
+                    raise UsageError(f"Give {flag_of(name)} once. For several models, publish them to one store.")
             values[name] = _parse(kind, given, flag_of(name))
         elif text := os.environ.get(variable := f"FIELDMODEL_{name.upper()}"):
             values[name] = _parse(kind, text, variable)
