@@ -1,7 +1,6 @@
 """What an operator does on a device, and what the device mends by itself."""
 
 import shutil
-import signal
 
 import psutil
 import pytest
@@ -95,23 +94,3 @@ def test_it_serves_with_its_root_file_lost(field):
     team.root.unlink()
     device.start().wait_poll_error("Cannot read the root file")
     assert ask_line(device.client) == 1
-
-
-def test_probation_resumes_after_a_restart_and_ends_a_version_that_keeps_dying(field, shelf):
-    team, device = field(swap="stop-first")
-    team.publish(shelf.line(2))
-    device.start()
-    with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
-        device.wait(lambda: len(device.children("_worker")) > 1 or device.model("line")["version"] == 2)
-        assert len(device.children("_worker")) == 1
-        device.wait(lambda: device.model("line")["probation_left"] < 599)
-        device.stop()
-        device.start()
-        assert 0 < device.wait_live("line", 2)["probation_left"] < 599
-        killed = set()
-        for _ in range(3):
-            pid = device.wait(lambda: (pid := device.model("line")["worker_pid"]) not in killed and pid)
-            psutil.Process(pid).send_signal(signal.SIGSEGV)
-            killed.add(pid)
-        assert "lost 3 times" in device.wait_rejected("line", 2)
-        traffic.wait_answer_from(1)

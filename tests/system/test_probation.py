@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack, suppress
 
 import numpy as np
+import psutil
 import pytest
 
 from agent.client import FieldmodelError
@@ -74,6 +75,34 @@ def test_a_busy_cpu_neither_rejects_nor_rolls_back(field, shelf):
             device.wait(lambda: device.model("line")["state"] != "probation")
     model = device.model("line")
     assert (model["version"], model["state"], model["rejected"], model["worker_restarts"]) == (2, "good", [], 0)
+
+
+def test_probation_resumes_after_a_restart_and_ends_a_version_that_keeps_dying(field, shelf):
+    team, device = field(swap="stop-first")
+    team.publish(shelf.line(2))
+    device.start()
+    with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
+        device.wait(lambda: len(device.children("_worker")) > 1 or device.model("line")["version"] == 2)
+        assert len(device.children("_worker")) == 1
+        device.wait(lambda: device.model("line")["probation_left"] < 599)
+        device.stop()
+        device.start()
+        assert 0 < device.wait_live("line", 2)["probation_left"] < 599
+        killed = set()
+        for _ in range(3):
+            pid = device.wait(lambda: (pid := device.model("line")["worker_pid"]) not in killed and pid)
+            psutil.Process(pid).send_signal(signal.SIGSEGV)
+            killed.add(pid)
+        assert "lost 3 times" in device.wait_rejected("line", 2)
+        traffic.wait_answer_from(1)
+
+
+def test_an_import_that_spins_is_rejected_under_the_default_limits(field, shelf):
+    team, device = field()
+    team.publish(shelf.line(2, on_import="while True: pass"))
+    device.start()
+    with Traffic(lambda: ask_line(device.client), threads=1, pause=0.05):
+        assert "the import had not returned" in device.wait_rejected("line", 2)
 
 
 def test_restarts_count_for_nothing_short_of_a_crash_loop(field, shelf):

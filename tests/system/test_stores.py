@@ -100,9 +100,12 @@ def test_the_whole_cycle_on_nginx_with_a_private_ca_through_a_proxy(team, shelf,
         with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
             team.publish(shelf.line(2))
             traffic.wait_answer_from(2)
+            for command, version in ((("pin", "line", "1"), 1), (("unpin", "line"), 2), (("rollback", "line"), 1)):
+                device.run(*command)
+                device.wait_live("line", version)
+                traffic.wait_answer_from(version)
         assert "CONNECT 127.0.0.1" in log.read_text()
     # With the proxy gone, no request finds another way.
-    nginx.take_bytes_sent()
     device.wait_poll_error("at the proxy")
     assert "hunter2" not in device.log + json.dumps(device.status())
 
