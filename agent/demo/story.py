@@ -27,7 +27,7 @@ _PATIENCE = 600
 def tell(folder: Path | None, say: Callable[[str], None]) -> None:
     started = time.monotonic()
     stage = _Stage(_new_folder(folder), say)
-    stage.heading("1. Train a small network, and save it after 25 steps and after 400")
+    stage.heading("1. Train a small network, and save it after 10 steps and after 400")
     stage.quietly("_train", ".")
     say(f"The model folders are in {stage.folder / 'models'}.")
     stage.heading("2. Make a signed store, and publish the early one")

@@ -10,7 +10,7 @@ import numpy as np
 from agent.demo import shapes
 
 _BATCH = 32
-_STEPS = {"first": 25, "better": 400}
+_STEPS = {"first": 10, "better": 400}
 
 
 def train(place: str) -> None:
