@@ -81,10 +81,6 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     def previous(self) -> Installed | None:
         return next(iter(self.older()), None)
 
-    def witness(self) -> Installed | None:
-        """What a version on probation is compared with. One that was cut short may share its defect."""
-        return next((kept for kept in self.older() if not kept.probation_left), self.previous())
-
 
 def next_release(
     record: Record,

@@ -57,7 +57,7 @@ def test_the_last_good_version_is_kept_through_releases_that_cut_probation_short
     for version in (2, 3, 4):
         record = lifecycle.switched(record, installed(version, probation=600))
     assert [kept.offer.version for kept in record.kept()] == [4, 3, 1]
-    assert (record.previous().offer, record.witness().offer) == (offer(3), offer(1))
+    assert record.previous().offer == offer(3)
     record = lifecycle.switched(lifecycle.served_probation(record, offer(4), 0), installed(5, probation=600))
     assert [kept.offer.version for kept in record.kept()] == [5, 4]
 

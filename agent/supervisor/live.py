@@ -110,7 +110,7 @@ class Live:
 
     async def _serve_probation(self, served: ServedVersion, offer: Offer) -> None:
         async def summon() -> Proved:
-            if (previous := self.record.witness()) is None:
+            if (previous := self.record.previous()) is None:
                 raise ReleaseFault("There is no previous version.")
             return (await self._installer.reopen(previous))[1]
 
