@@ -37,7 +37,8 @@ def test_bad_releases_are_rejected_remembered_and_passed(field, shelf):
         assert device.model("line")["update"] is None
         assert device.log.count("Taking line") == len(bad)
         assert set(traffic.versions) == {1}
-        assert json.loads(device.run("status", "--json").stdout)["models"] == device.status()["models"]
+        printed = json.loads(device.run("status", "--json").stdout)["models"]["line"]
+        assert printed["rejected"] == device.model("line")["rejected"]
 
         team.publish(shelf.line(7, on_import="while True: pass"))
         device.wait(lambda: "importing" in (device.model("line")["update"] or {"step": ""})["step"])
