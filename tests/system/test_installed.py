@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.processes import REPO, environment
 
 
+@pytest.mark.timeout(1200)
 def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
