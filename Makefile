@@ -13,8 +13,7 @@ test: $(READY)
 
 # Needs root, for mounts and for Debian's packages.
 test-system: $(READY)
-	tests/system/install-components
-	tests/system/install-clients
+	for installer in tests/system/install-*; do $$installer || exit; done
 	$(PYTEST) -n 2 --dist loadfile tests/system
 
 soak: $(READY)

@@ -10,7 +10,7 @@ import msgspec
 from agent.host.usage import default_threads
 from agent.rollout.building import BuildLimits, run_builder
 from agent.rollout.proving import Proved, prove
-from agent.serving.link import WorkerLimits
+from agent.serving.launch import WorkerLimits
 from agent.wire.jobs import BLOBS_FOLDER, BUILD_FOLDER, CONTENTS_FILE, SCAFFOLD_FILE, Done, PackJob, ScaffoldJob
 from model_contracts.folder import read_config
 from model_contracts.release import Contents

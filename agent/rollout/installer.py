@@ -19,7 +19,8 @@ from agent.lifecycle import Installed, Offer
 from agent.rollout.building import BuildLimits, run_builder
 from agent.rollout.proving import Proved, open_build, prove
 from agent.rollout.source import Source
-from agent.serving.link import Worker, WorkerLimits
+from agent.serving.launch import WorkerLimits
+from agent.serving.link import Worker
 from agent.settings.run import Settings
 from agent.wire.jobs import BUILD_FOLDER, BuildJob
 from model_contracts.interface import breaking_changes

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.errors import DeviceFault, ReleaseFault
-from agent.serving.link import EngineUnusable, Worker, WorkerLimits
+from agent.serving.launch import WorkerLimits
+from agent.serving.link import EngineUnusable, Worker
 from model_contracts.build import Build, read_build
 from model_contracts.errors import ContractError
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
@@ -10,22 +9,14 @@ import msgspec
 
 from agent.errors import DeviceFault, FieldmodelError, ModelFailure, ReleaseFault
 from agent.host.children import Child
-from agent.host.sandbox import Sandbox
 from agent.host.usage import Meter
+from agent.serving.launch import WorkerLimits, launch
 from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors, encode
-from agent.wire.workers import Greeting, Proof, WorkerOrders
+from agent.wire.workers import Greeting, Proof
 
 _TICK = 0.5
 # Loading may mean importing TensorFlow on a small board.
 _LOAD_CPU_SECONDS = 600
-
-
-@dataclass(frozen=True)
-class WorkerLimits:
-    threads: int
-    scratch: Path
-    hang_seconds: float = 20
-    confined: bool = True
 
 
 class WorkerLost(ModelFailure):
@@ -69,11 +60,8 @@ class Worker(asyncio.Protocol):
     @classmethod
     async def start(cls, folder: Path, engine: str, limits: WorkerLimits, *, thorough: bool) -> "Worker":
         """Raises ReleaseFault if this engine gets the build wrong, or DeviceFault."""
-        orders = WorkerOrders(str(folder), engine, limits.threads, thorough)
         try:
-            child = Child(
-                "_worker", orders, Sandbox((str(folder),), str(limits.scratch), limits.confined, oom_score=100)
-            )
+            child = launch(folder, engine, limits, thorough=thorough)
         except OSError as error:
             raise DeviceFault(f"Could not start a worker: {error}.") from None
         worker = cls(child, limits.hang_seconds)

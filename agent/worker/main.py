@@ -2,16 +2,12 @@
 
 import socket
 import time
-from pathlib import Path
 
-from agent import engines
-from agent.errors import DeviceFault, FieldmodelError, ModelFailure
+from agent.errors import FieldmodelError, ModelFailure
 from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors, encode
-from agent.wire.workers import Greeting, Unproved, WorkerOrders
+from agent.wire.workers import Greeting, WorkerOrders
+from agent.worker import loading
 from agent.worker.model import Model, Suspect
-from agent.worker.proof import prove
-from model_contracts.build import read_build
-from model_contracts.errors import ContractError
 from model_contracts.tensors import Tensor
 
 _HEARTBEAT = 0.5
@@ -36,15 +32,13 @@ class _Line:
 
 
 def main(orders: WorkerOrders, channel: socket.socket) -> None:
-    line, folder = _Line(channel), Path(orders.folder)
+    line = _Line(channel)
     # Our own code has loaded, so from here on a crash may be the build's fault.
     line.send(Reply(working=True))
     try:
-        build = read_build(folder)
-        model = Model(build, folder, engines.load(orders.engine, folder, build.of_graph(), orders.threads), line.beat)
-        proof = prove(model, folder, thorough=orders.thorough)
+        model, proof = loading.load(orders, line.beat)
     except Exception as error:
-        line.send(Reply(result=Greeting(unproved=_unproved(error))))
+        line.send(Reply(result=Greeting(unproved=loading.unproved(error))))
         return
     line.send(Reply(result=Greeting(proof)))
     decoder = Decoder(Request)
@@ -64,18 +58,5 @@ def _answer(model: Model, frame: Frame[Request]) -> tuple[Reply, Tensors]:
         return reply, {}
 
 
-def _unproved(error: Exception) -> Unproved:
-    if isinstance(error, ImportError):
-        return Unproved(f"{_describe(error)}. Install fieldmodel again.", "engine")
-    return Unproved(_describe(error), "device" if isinstance(error, MemoryError | OSError | DeviceFault) else "release")
-
-
 def _refusal(error: Exception) -> Reply:
-    return Reply.of_error(error if isinstance(error, FieldmodelError) else ModelFailure(_describe(error)))
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, MemoryError):
-        return "The worker ran out of memory."
-    explained = isinstance(error, FieldmodelError | ContractError)
-    return (str(error) if explained else f"{type(error).__name__}: {error}")[:2000]
+    return Reply.of_error(error if isinstance(error, FieldmodelError) else ModelFailure(loading.describe(error)))

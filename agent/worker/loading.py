@@ -1,0 +1,33 @@
+"""Loads a build on the engine that the orders name, and proves it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from agent import engines
+from agent.errors import DeviceFault, FieldmodelError
+from agent.wire.workers import Proof, Unproved, WorkerOrders
+from agent.worker.model import Model
+from agent.worker.proof import prove
+from model_contracts.build import read_build
+from model_contracts.errors import ContractError
+
+
+def load(orders: WorkerOrders, on_progress: Callable[[], None]) -> tuple[Model, Proof]:
+    folder = Path(orders.folder)
+    build = read_build(folder)
+    model = Model(build, folder, engines.load(orders.engine, folder, build.of_graph(), orders.threads), on_progress)
+    return model, prove(model, folder, thorough=orders.thorough)
+
+
+def unproved(error: Exception) -> Unproved:
+    """Whose fault it is that `load` raised this."""
+    if isinstance(error, ImportError):
+        return Unproved(f"{describe(error)}. Install fieldmodel again.", "engine")
+    return Unproved(describe(error), "device" if isinstance(error, MemoryError | OSError | DeviceFault) else "release")
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "The worker ran out of memory."
+    explained = isinstance(error, FieldmodelError | ContractError)
+    return (str(error) if explained else f"{type(error).__name__}: {error}")[:2000]
