@@ -27,10 +27,20 @@ def run(
     Each setting can also come from a FIELDMODEL_* variable or from the --config file, in that order.
     """
     from agent.supervisor import daemon
+    from agent.supervisor.configuration import Configuration
 
-    chosen = settings.load(flags, config)
-    start_logging(logging.DEBUG if chosen.verbose else logging.INFO)
-    daemon.run(chosen)
+    configuration = Configuration(flags, config)
+    start_logging(logging.DEBUG if configuration.settings.verbose else logging.INFO)
+    daemon.run(configuration)
+
+
+def reload(socket: Socket = None) -> None:
+    """Have the daemon read its configuration again. If that is wrong, it keeps the one it has."""
+    with connect(socket) as client:
+        outcome = client._call(Request("reload"), None, repeatable=False).header.result
+    say(f"Reloaded. Changed: {', '.join(outcome['changed']) or 'nothing'}.")
+    if outcome["needs_restart"]:
+        say(f"Warning: Restart the daemon to apply: {', '.join(outcome['needs_restart'])}.")
 
 
 def status(socket: Socket = None, as_json: Json = False) -> None:
@@ -45,7 +55,7 @@ def status(socket: Socket = None, as_json: Json = False) -> None:
     if not report["models"]:
         say("No models yet.")
     store = report["store"]
-    say(f"Source: {store['location']}" + (f", channel {store['channel']}" if store.get("channel") else ""))
+    say(f"Source: {store['location'] or 'none'}" + (f", channel {store['channel']}" if store.get("channel") else ""))
     lines = [("last good poll", store["last_good_poll"] or "none since the daemon started")]
     lines += [("downloaded", size(store["bytes_downloaded"]))] if store["bytes_downloaded"] else []
     say_pairs(lines + ([("problem", store["error"])] if store["error"] else []), "  ")

@@ -1,5 +1,6 @@
 """Listening unix sockets, and who is at the other end."""
 
+import functools
 import os
 import resource
 import socket
@@ -8,11 +9,40 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.errors import FieldmodelError
+from agent.host import systemd
+from agent.settings.address import Address
 from agent.settings.paths import socket_address
+
+
+@functools.cache
+def inherited() -> dict[Address, socket.socket]:
+    """What the service manager listens at on our behalf. It queues callers there while we restart."""
+    found = {}
+    for descriptor in systemd.passed_descriptors():
+        with suppress(OSError):
+            passed = socket.socket(fileno=descriptor)
+            passed.set_inheritable(False)
+            if passed.type != socket.SOCK_STREAM or not passed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                raise FieldmodelError("The socket unit must use ListenStream= and Accept=no.")
+            if isinstance(name := passed.getsockname(), str | tuple):
+                found[Address(path=Path(name).resolve()) if isinstance(name, str) else Address(*name[:2])] = passed
+    return found
+
+
+def inherited_at(address: Address) -> socket.socket | None:
+    return inherited().get(Address(path=address.path.resolve()) if address.path else address)
+
+
+def remove(path: Path) -> None:
+    """Unlink a socket, unless it is the service manager's."""
+    if not inherited_at(Address(path=path)):
+        path.unlink(missing_ok=True)
 
 
 def listen(path: Path) -> socket.socket:
     """Listen at `path`, for its owner and group, in place of a socket that a dead daemon left."""
+    if passed := inherited_at(Address(path=path)):
+        return passed
     listener = socket.socket(socket.AF_UNIX)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -92,6 +92,8 @@ def _machine_id() -> str:
 
 @dataclass(frozen=True)
 class Settings:
+    """The daemon's parts share one of these. Only a reload changes it, and only `configuration.RELOADABLE`."""
+
     store: str | None = _setting(PLACE, None, "The store to follow: a folder or a URL.")
     root: Path | None = _setting(PATH, None, "The store's root.json, from `store init`.")
     model: Path | None = _setting(PATH, None, "Serve this model folder instead, unsigned, and reload it on a change.")
@@ -147,15 +149,19 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def load(flags: Mapping[str, Any], config: Path | None) -> Settings:
-    """Flags first, then FIELDMODEL_* variables, then the file."""
-    values = gather(flags, config)
+def load(
+    flags: Mapping[str, Any], config: Path | None, *, content: bytes | None = None, may_idle: bool = False
+) -> Settings:
+    """Flags first, then FIELDMODEL_* variables, then the file, or the `content` that stands for it."""
+    values = gather(flags, config, content)
+    if (folder := os.environ.get("CREDENTIALS_DIRECTORY")) and (passed := Path(folder, "credentials")).is_file():
+        values.setdefault("credentials", passed)
     if flags.get("store") and not flags.get("model"):
         values.pop("model", None)
     elif flags.get("model") and not flags.get("store"):
         values.pop("store", None)
     settings = Settings(**values)
-    if bool(settings.store) == bool(settings.model):
+    if bool(settings.store) == bool(settings.model) and (settings.store or not may_idle):
         raise UsageError("Give either --store STORE with --root FILE, or --model MODEL_DIR.")
     if settings.store and not settings.root:
         raise UsageError("--store needs --root FILE: the root.json that `fieldmodel store init` wrote beside the keys.")
@@ -168,10 +174,22 @@ def load(flags: Mapping[str, Any], config: Path | None) -> Settings:
     return settings
 
 
-def gather(flags: Mapping[str, Any], config: Path | None = None) -> dict[str, Any]:
+def config_file(given: Path | None) -> Path | None:
+    named = given or os.environ.get("FIELDMODEL_CONFIG")
+    return Path(named) if named else None
+
+
+def read_config(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read the configuration file {path}: {error.strerror}.") from None
+
+
+def gather(flags: Mapping[str, Any], config: Path | None = None, content: bytes | None = None) -> dict[str, Any]:
     """The settings that are given anywhere, parsed."""
-    named = config or os.environ.get("FIELDMODEL_CONFIG")
-    values = _read_file(Path(named)) if named else {}
+    path = config_file(config)
+    values = _parse_file(path, read_config(path) if content is None else content) if path else {}
     for name, kind in KINDS.items():
         if (given := flags.get(name)) not in (None, [], ()):
             if isinstance(given, list) and not kind.separator:
@@ -184,12 +202,10 @@ def gather(flags: Mapping[str, Any], config: Path | None = None) -> dict[str, An
     return values
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def _parse_file(path: Path, content: bytes) -> dict[str, Any]:
     places = [name for name, kind in KINDS.items() if kind in (PATH, PLACE)]
     try:
-        table = parse_toml(path.read_bytes(), str(path), [*places, *(name.replace("_", "-") for name in places)])
-    except OSError as error:
-        raise UsageError(f"Cannot read the configuration file {path}: {error.strerror}.") from None
+        table = parse_toml(content, str(path), [*places, *(name.replace("_", "-") for name in places)])
     except ContractError as error:
         raise UsageError(str(error)) from None
     if table.pop("format", FORMAT) != FORMAT:

@@ -14,6 +14,9 @@ class Windows:
     """With no lines, always open."""
 
     def __init__(self, lines: Sequence[str]) -> None:
+        self.set(lines)
+
+    def set(self, lines: Sequence[str]) -> None:
         self._triggers = [trigger for line in lines for trigger in _triggers(line)]
 
     def next_opening(self, local_time: datetime | None = None) -> datetime | None:

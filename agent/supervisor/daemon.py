@@ -16,9 +16,11 @@ from agent.serving.plane import DataPlane, Slot
 from agent.settings.run import Settings
 from agent.settings.window import Windows
 from agent.supervisor import control, status
+from agent.supervisor.configuration import OF_THE_STORE, Configuration, NoSource
 from agent.supervisor.keeper import Keeper
 from agent.supervisor.live import Live
 from agent.supervisor.polling import Poller
+from agent.supervisor.service import Service, native_socket
 from agent.wire.frames import Request
 from model_contracts.errors import suggest
 
@@ -27,15 +29,15 @@ log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 20
 
 
-def run(settings: Settings) -> None:
+def run(configuration: Configuration) -> None:
     import uvloop
 
-    if settings.confinement == "require" and (lacking := confinement.missing()):
+    if configuration.settings.confinement == "require" and (lacking := confinement.missing()):
         raise FieldmodelError(
             f"This kernel lacks {' and '.join(lacking)}, and confinement is set to 'require'. "
             "Use a kernel that has them, or set it to 'auto'."
         )
-    uvloop.run(Daemon(settings).run())
+    uvloop.run(Daemon(configuration).run())
 
 
 def _open_source(settings: Settings, depot: Depot) -> Source:
@@ -43,14 +45,18 @@ def _open_source(settings: Settings, depot: Depot) -> Source:
         from agent.rollout.local import LocalSource
 
         return LocalSource(settings.model, depot, build_limits(settings))
+    if not settings.store:
+        return NoSource()
     from agent.rollout.remote import RemoteSource
 
     return RemoteSource(settings, depot)
 
 
 class Daemon:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, configuration: Configuration) -> None:
+        self._configuration = configuration
+        settings = self._settings = configuration.settings
+        self._reloading = asyncio.Lock()
         self._windows = Windows(settings.window)
         self._depot = Depot(settings.state)
         self._ledger = self._depot.ledger
@@ -66,7 +72,9 @@ class Daemon:
         settings, stopping = self._settings, asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        listener = sockets.listen(settings.socket)
+        service = Service(self.status, self._reload)
+        path = native_socket(settings)
+        listener = sockets.listen(path)
         # From the disk first: this needs no network, clock or builder.
         for name in list(self._ledger.records):
             self._follow(name)
@@ -74,16 +82,19 @@ class Daemon:
         server = NativeServer(self._plane, self.status, self._control, settings.max_request)
         await self._listeners.start()
         await server.start(listener)
-        log.info("Listening at %s", settings.socket)
-        for warning in status.of_confinement(settings.confinement)[1]:
+        log.info("Listening at %s", path)
+        for warning in (*status.of_confinement(settings.confinement)[1], *self._configuration.warnings()):
             log.warning("%s", warning)
         await self._ledger.flush()
         unfinished = any(record.step for record in self._ledger.records.values())
         self._poller.start(at_once=self._has_nothing() or unfinished or settings.model is not None)
+        service.start()
+        await self._configuration.remember()
         await stopping.wait()
+        service.stop()
         log.info("Stopping")
         self._poller.stop()
-        settings.socket.unlink(missing_ok=True)
+        sockets.remove(path)
         await asyncio.gather(server.stop(_DRAIN_SECONDS), self._listeners.stop(_DRAIN_SECONDS))
         await asyncio.gather(*(keeper.stop(1) for keeper in self._keepers.values()))
         await self._ledger.flush()
@@ -91,7 +102,7 @@ class Daemon:
     def status(self) -> dict[str, Any]:
         store = self._source.describe() | status.of_polling(self._poller)
         extent, unconfined = status.of_confinement(self._settings.confinement)
-        warnings = [*store.pop("warnings"), *unconfined, *self._ledger.warnings()]
+        warnings = [*self._configuration.warnings(), *store.pop("warnings"), *unconfined, *self._ledger.warnings()]
         if self._poller.last_good_poll:
             absent = [name for name in self._settings.follow if name not in self._keepers]
             warnings += (f"The channel has no model {n!r}. {suggest(n, self._source.listings())}" for n in absent)
@@ -140,7 +151,35 @@ class Daemon:
             *(o.id for k in self._keepers.values() for o in k.holds.by_offer),
         ]
 
+    async def _reload(self) -> dict[str, Any]:
+        """Apply what can be applied while serving. Raises if the configuration is wrong, having changed nothing."""
+        async with self._reloading:
+            settings, changed = self._settings, self._configuration.reload()
+            self._windows.set(settings.window)
+            self._poller.set_interval(settings.poll_seconds)
+            if not settings.model:
+                # Anew even if no setting changed, since the root file or the credentials may have.
+                async with self._poller.paused():
+                    self._source = self._installer.source = _open_source(settings, self._depot)
+            unwanted = self._keepers.keys() - set(settings.follow or self._keepers)
+            dropped = [self._keepers.pop(name) for name in unwanted]
+            for keeper in dropped:
+                del self._plane.slots[keeper.name]
+            for name in list(self._ledger.records):
+                self._follow(name)
+            for keeper in self._keepers.values():
+                if keeper.attempt and keeper.attempt.step == "downloading" and OF_THE_STORE.intersection(changed):
+                    keeper.attempt.task.cancel()
+                keeper.holds.end_waits()
+                keeper.wake()
+            self._hand_out_offers()
+            self._poller.poll_soon()
+            await asyncio.gather(self._configuration.remember(), *(keeper.stop(_DRAIN_SECONDS) for keeper in dropped))
+            return {"changed": changed, "needs_restart": self._configuration.needs_restart}
+
     async def _control(self, request: Request) -> dict[str, Any]:
+        if request.op == "reload":
+            return await self._reload()
         if request.op == "update":
             if error := await self._poller.poll_now(request.source):
                 raise FieldmodelError(error)

@@ -4,8 +4,10 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
 
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from apscheduler.triggers.base import BaseTrigger
@@ -14,6 +16,7 @@ from agent.errors import FieldmodelError
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 _JITTER = 0.2
 # A device with nothing to serve does not wait a whole interval, at first.
 _EAGER_SECONDS = 10
@@ -35,7 +38,8 @@ class Poller:
     ) -> None:
         self._poll, self._seconds, self._eager = poll, seconds, eager
         self._one_at_a_time = asyncio.Lock()
-        self._tasks: set[asyncio.Task[object]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._under_way: asyncio.Task[str | None] | None = None
         self._fired_at = time.monotonic()
         self._polls = 0
         self.error: str | None = None
@@ -50,7 +54,23 @@ class Poller:
             self._fire, _FromNow(self._delay), next_run_time=first, misfire_grace_time=None, coalesce=True
         )
         self._scheduler.start()
-        self._spawn(self._guard())
+        self._guarding = self._spawn(self._guard())
+
+    def set_interval(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._guarding.cancel()
+        self._guarding = self._spawn(self._guard())
+
+    def poll_soon(self) -> None:
+        self._job.modify(next_run_time=datetime.now(UTC))
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Gives up a poll that is under way: it may be waiting on the very store that is being replaced."""
+        if self._under_way:
+            self._under_way.cancel()
+        async with self._one_at_a_time:
+            yield
 
     def stop(self) -> None:
         self._scheduler.shutdown(wait=False)
@@ -60,7 +80,11 @@ class Poller:
     async def poll_now(self, elsewhere: str | None = None) -> str | None:
         """Returns what went wrong, if anything."""
         async with self._one_at_a_time:
-            error = await self._attempt(elsewhere)
+            attempt = self._under_way = self._spawn(self._attempt(elsewhere))
+            await asyncio.wait([attempt])
+            if attempt.cancelled():
+                return "The poll was cut short by a reload. Try again."
+            error = attempt.result()
             if not elsewhere:
                 self._note(error)
             return error
@@ -100,9 +124,10 @@ class Poller:
         while True:
             await asyncio.sleep(max(self._fired_at + overdue - time.monotonic(), self._seconds * _JITTER))
             if time.monotonic() - self._fired_at >= overdue:
-                self._job.modify(next_run_time=datetime.now(UTC))
+                self.poll_soon()
 
-    def _spawn(self, work: Awaitable[object]) -> None:
+    def _spawn(self, work: Awaitable[_T]) -> asyncio.Task[_T]:
         task = asyncio.ensure_future(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
