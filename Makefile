@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test test-system soak lint pin
+.PHONY: demo test test-system soak bench lint pin
 
 demo: $(READY)
 	$(BIN)/fieldmodel demo
@@ -18,6 +18,10 @@ test-system: $(READY)
 
 soak: $(READY)
 	$(PYTEST) -s tests/soak
+
+# docs/performance.md lists the options: make bench BENCH="--only latency --models digits"
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(BENCH)
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -1,0 +1,112 @@
+"""What a caller's process does. Answers are kept while the clock runs, and checked afterwards."""
+
+import itertools
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.routes import Route
+from benchmarks.server import BenchError
+
+
+class Cases:
+    """Inputs of one row each, and TensorFlow's answers to them from version 1, 2 and so on."""
+
+    def __init__(self, references: list[Path]) -> None:
+        files = [np.load(folder / "cases.npz") for folder in references]
+        self.inputs = [row[None].copy() for row in files[0]["inputs"]]
+        self._answers = [file["answers"] for file in files]
+
+    def check(self, index: int, answer: np.ndarray, version: int) -> None:
+        answers = self._answers[version - 1]
+        right, tolerance = answers[index : index + 1], 1e-4 * max(1.0, float(np.abs(answers[index]).max()))
+        if np.shape(answer) != right.shape:
+            raise BenchError(f"An answer has the shape {np.shape(answer)}, and TensorFlow's has {right.shape}.")
+        if not (error := np.abs(answer - right).max()) <= tolerance:
+            raise BenchError(
+                f"The answer to case {index} is {error:.3g} from TensorFlow's; {tolerance:.3g} is allowed."
+            )
+
+
+class Calling:
+    def __init__(self, route: Route, references: list[Path], seed: int) -> None:
+        self._route, self._cases = route, Cases(references)
+        count = len(self._cases.inputs)
+        self._order = itertools.cycle(random.Random(seed).sample(range(count), count))
+        self._kept: list[tuple[int, np.ndarray, int]] = []
+        self._ask = None
+
+    def _call(self) -> float:
+        index = next(self._order)
+        rows = self._cases.inputs[index]
+        began = time.perf_counter()
+        answer, version = self._ask(rows)
+        seconds = time.perf_counter() - began
+        self._kept.append((index, answer, version))
+        return seconds
+
+    def check(self) -> None:
+        kept, self._kept = self._kept, []
+        for each in kept:
+            self._cases.check(*each)
+
+    def first_answer(self, patience: float = 300) -> float:
+        """Try until there is a right answer, and give its monotonic time."""
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                self._route.knock()
+                self._ask = self._route.open()
+                self._call()
+                break
+            except Exception:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.005)
+        answered = time.monotonic()
+        self.check()
+        return answered
+
+    def timed(self, seconds: float, at_least: int = 3) -> list[float]:
+        """One call after another, after a tenth as long of warming up. Gives the seconds of each."""
+        for length, fewest in ((seconds / 10, 1), (seconds, at_least)):
+            times, end = [], time.monotonic() + length
+            while len(times) < fewest or time.monotonic() < end:
+                times.append(self._call())
+        self.check()
+        return times
+
+    def count(self, start: float, end: float) -> int:
+        """Call from now until `end`, and count the answers that came after `start`. They are left for `check`."""
+        count = 0
+        while (now := time.monotonic()) < end:
+            count += now >= start
+            self._call()
+        return count
+
+    def paced(self, rate: float, seconds: float, until_version: int | None = None) -> dict[str, list]:
+        """Call at a steady rate, for `seconds` or until shortly after a version first answers.
+
+        A call that is held up by the one before it counts that wait too, so a stall weighs as much as it would for
+        independent callers. The caller's own lateness in waking does not count.
+        """
+        times, failures = [], []
+        start = time.monotonic()
+        end, backlog = start + seconds, 0.0
+        while (due := start + (len(times) + len(failures)) / rate) < end:
+            time.sleep(max(0, due - time.monotonic()))
+            try:
+                times.append(backlog + self._call())
+            except Exception as error:
+                failures.append(repr(error))
+                continue
+            backlog = max(0.0, times[-1] - 1 / rate)
+            if self._kept[-1][2] == until_version:
+                # The old worker's exit and the clearing up are part of the update.
+                end, until_version = time.monotonic() + 1, None
+        if until_version:
+            raise BenchError(f"Version {until_version} did not answer within {seconds:g} s. Failures: {failures[:3]}")
+        self.check()
+        return {"times": times, "failures": failures}

@@ -1,0 +1,68 @@
+"""Draws a results.json. It runs in the environment that has matplotlib: `python -m benchmarks.plot JSON PNG`."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.models import MODELS
+from benchmarks.report import SERVER_TITLES, route_title
+from benchmarks.targets import megabytes, milliseconds, per_second, whole_seconds
+
+_COLOURS = {"fieldmodel": "#0b6fb8", "triton": "#d98a1f", "mlserver": "#9a6fb0", "bare": "#9aa0a6"}
+_COLUMNS = 2
+
+
+def _panels(run: dict) -> list[tuple]:
+    """For each: its title, its figures by server or route, and how to print one."""
+    panels = [
+        (f"{MODELS[name].title}: time for one call", each["routes"], milliseconds)
+        for name, each in run.get("latency", {}).items()
+    ]
+    if "throughput" in run:
+        panels.insert(1, ("digits: answers to 8 clients (more is better)", run["throughput"], per_second))
+    if "memory" in run:
+        weights = {name: {"median": weight["pss"]} for name, weight in run["memory"].items()}
+        panels.append(("Memory at rest (PSS)", weights, megabytes))
+    if "restart" in run:
+        panels.append(("Restart to first answer", run["restart"], whole_seconds))
+    return sorted(panels, key=lambda panel: -len(panel[1]) if len(panel[1]) < 6 else -math.inf)
+
+
+def _draw(axes, title: str, figures: dict, show) -> None:
+    longest = max(max(figure.get("rounds", [figure["median"]])) for figure in figures.values())
+    for place, (key, figure) in enumerate(figures.items()):
+        rounds = figure.get("rounds", [figure["median"]])
+        axes.barh(place, figure["median"], 0.7, color=_COLOURS[key.split("/")[0].split("-")[0]])
+        axes.plot([min(rounds), max(rounds)], [place, place], color="#202124", linewidth=0.9)
+        weight = "bold" if key.startswith("fieldmodel") else "normal"
+        axes.text(max(rounds) + longest / 60, place, show(figure["median"]), va="center", size=9, weight=weight)
+    axes.set_yticks(range(len(figures)), [route_title(key) if "/" in key else SERVER_TITLES[key] for key in figures])
+    axes.set(xlim=(0, longest * 1.22), ylim=(len(figures) - 0.4, -0.6), xticks=[])
+    axes.set_title(title, loc="left", size=10.5, weight="bold")
+    axes.tick_params(length=0, labelsize=9)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def plot(run: dict, file: Path) -> None:
+    if not (panels := _panels(run)):
+        return
+    columns = min(_COLUMNS, len(panels))
+    rows = [panels[first : first + columns] for first in range(0, len(panels), columns)]
+    heights = [max(len(figures) for _, figures, _ in row) for row in rows]
+    figure = Figure((6 * columns, 0.25 * sum(heights) + 0.5 * len(rows) + 0.4), layout="constrained")
+    grid = figure.add_gridspec(len(rows), columns, height_ratios=heights, hspace=0.08)
+    for number, panel in enumerate(panels):
+        axes = figure.add_subplot(grid[divmod(number, columns)])
+        _draw(axes, *panel)
+        axes.set_ylim(heights[number // columns] - 0.4, -0.6)
+    machine = run["machine"]
+    note = f"{machine['cores']} cores of {machine['cpu']}. Bars are medians; lines span the rounds."
+    figure.supxlabel(note, size=9, color="#5f6368")
+    figure.savefig(file, dpi=110)
+
+
+if __name__ == "__main__":
+    plot(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))

@@ -1,0 +1,128 @@
+"""A run's figures as Markdown."""
+
+from collections.abc import Iterable, Sequence
+
+from benchmarks.models import MODELS
+from benchmarks.targets import Verdict, judge, megabytes, milliseconds, per_second, percent, whole_seconds
+
+SERVER_TITLES = {
+    "fieldmodel": "fieldmodel",
+    "fieldmodel-ports": "fieldmodel with ports",
+    "triton-tensorflow": "Triton + TensorFlow",
+    "triton-litert": "Triton + LiteRT",
+    "mlserver": "MLServer + TensorFlow",
+    "bare": "No server",
+}
+_PROTOCOL_TITLES = {"client": "Client", "http": "HTTP", "grpc": "gRPC", "litert": "bare LiteRT", "copy": "one copy"}
+BEGIN, END = "<!-- Written by `make bench BENCH=--update-docs`. -->", "<!-- End of what is written. -->"
+
+
+def route_title(key: str) -> str:
+    server, protocol = key.split("/")
+    return f"{SERVER_TITLES[server]}, {_PROTOCOL_TITLES[protocol]}"
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in [head, *rows]]
+    return "\n".join([lines[0], "|" + "---|" * len(head), *lines[1:]])
+
+
+def _verdict_row(verdict: Verdict) -> list[str]:
+    target = verdict.target
+    if not target.against:
+        against, ratio, wanted = "one core", "", f"at most {target.limit:.1%}"
+    else:
+        unit = " times faster" if target.sense == "faster" else " times"
+        against, ratio = f"{target.show(verdict.theirs)}, {target.against}", f"{verdict.ratio:.2f}{unit}"
+        wanted = f"{'at most' if target.sense == 'less' else 'at least'} {target.limit:g}"
+    if verdict.failures is not None:
+        ratio, wanted = f"{ratio}; {verdict.failures} failed", f"{wanted}; none fail"
+    return [target.measure, target.show(verdict.ours), against, ratio, wanted, "met" if verdict.met else "**missed**"]
+
+
+def _spread(figure: dict | None, show) -> str:
+    if not figure:
+        return ""
+    low, high = (show(pick(figure["rounds"])).split()[0].removesuffix("/s") for pick in (min, max))
+    return f"{show(figure['median'])} ({low} to {high})"
+
+
+def _speed(run: dict) -> list[str]:
+    columns = {MODELS[name].title: (each["routes"], milliseconds) for name, each in run.get("latency", {}).items()}
+    if "throughput" in run:
+        columns["digits, 8 clients"] = (run["throughput"], per_second)
+    if not columns:
+        return []
+    keys = dict.fromkeys(key for figures, _ in columns.values() for key in figures)
+    rows = [
+        [route_title(key), *(_spread(figures.get(key), show) for figures, show in columns.values())] for key in keys
+    ]
+    engines = [
+        f"{MODELS[name].title} on `{each['engine']}` with {each['threads']}"
+        for name, each in run.get("latency", {}).items()
+        if each["engine"]
+    ]
+    note = "The median of the rounds, and in brackets their range."
+    note += f" Our engines and their threads: {'; '.join(engines)}." if engines else ""
+    return [note, table(["Server and protocol", *columns], rows)]
+
+
+def _footprint(run: dict) -> list[str]:
+    columns = {
+        "PSS after a start": (run.get("memory"), lambda weight: megabytes(weight["pss"])),
+        "PSS after an update": (run.get("update", {}).get("memory"), lambda weight: megabytes(weight["pss"])),
+        "Restart": (run.get("restart"), lambda figure: _spread(figure, whole_seconds)),
+        "Idle CPU": (run.get("idle"), percent),
+    }
+    columns = {title: column for title, column in columns.items() if column[0]}
+    rows = [
+        [title, *(show(figures[name]) if name in figures else "" for figures, show in columns.values())]
+        for name, title in SERVER_TITLES.items()
+        if any(name in figures for figures, _ in columns.values())
+    ]
+    return [table(["Serving digits", *columns], rows)] if rows else []
+
+
+def _update(run: dict) -> list[str]:
+    if not (update := run.get("update")):
+        return []
+    lengths = " and ".join(f"{seconds:.0f}" for seconds in update["seconds"])
+    phases = {"Quiet": update["quiet"], f"During updates of {lengths} s": update["during"]}
+    rows = [
+        [title, *(milliseconds(p[key]) for key in ("median", "p99", "worst")), str(p["calls"]), str(len(p["failures"]))]
+        for title, p in phases.items()
+    ]
+    return [table([f"digits at {update['rate']} calls a second", "Median", "p99", "Worst", "Calls", "Failed"], rows)]
+
+
+def _machine(run: dict) -> list[str]:
+    machine, settings = run["machine"], run["settings"]
+    commit = f" at commit {machine['commit']}" if machine["commit"] else ""
+    lines = [
+        f"Measured on {machine['date']}{commit}, in {settings['rounds']} rounds of {settings['seconds']:g} s.",
+        f"{machine['cores']} cores of {machine['cpu']}, {machine['memory'] / 2**30:.0f} GiB, {machine['system']}, "
+        f"Python {machine['python']}.",
+    ]
+    if machine["busy_cores"] > 0.2:
+        lines.append(f"**Other programs were using {machine['busy_cores']:.1f} cores, so these figures are rough.**")
+    versions = [
+        [place, ", ".join(f"{name} {version}" for name, version in packages.items())]
+        for place, packages in machine["versions"].items()
+    ]
+    return ["\n".join(lines), table(["Environment", "Versions"], versions)]
+
+
+def markdown(run: dict, plot: str | None) -> str:
+    rows = [_verdict_row(verdict) for verdict in judge(run)]
+    parts = [table(["Measure", "fieldmodel", "Compared with", "Ratio", "Target", "Result"], rows)] if rows else []
+    parts += [f"![Latency, throughput, memory and restart time of each server]({plot})"] if plot else []
+    return "\n\n".join([*parts, *_speed(run), *_footprint(run), *_update(run), *_machine(run)]) + "\n"
+
+
+def splice(page: str, figures: str) -> str:
+    """The page, with `figures` between its markers."""
+    before, begin, rest = page.partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not (begin and end):
+        raise ValueError(f"The page needs the line {BEGIN}, and after it the line {END}")
+    return f"{before}{BEGIN}\n\n{figures}\n{END}{after}"

@@ -1,0 +1,1 @@
+"""The servers that fieldmodel is compared with, and the code that runs inside them."""

@@ -1,0 +1,100 @@
+"""The ways to get an answer. Each goes from an array to an array, and all of that is timed.
+
+Libraries are imported on use, in the caller's process. The process that weighs the servers then shares none of their
+pages, which would lower their PSS.
+"""
+
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.cache import REPO
+from benchmarks.models import MODELS
+
+# Takes rows. Gives the answer, and the version that gave it.
+Ask = Callable[[Any], tuple[Any, int]]
+
+
+@dataclass(frozen=True)
+class Route:
+    server: str
+    protocol: str
+    model: str
+    # A socket's path, HOST:PORT, or for the bare engine its reference folder.
+    address: str = ""
+    threads: int = 1
+
+    @property
+    def key(self) -> str:
+        return f"{self.server}/{self.protocol}"
+
+    def knock(self) -> None:
+        """Raises OSError unless something listens. It costs next to nothing, so it can be done often."""
+        if self.protocol == "client":
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.connect(self.address)
+        elif self.protocol in ("http", "grpc"):
+            host, port = self.address.split(":")
+            socket.create_connection((host, int(port))).close()
+
+    def open(self) -> Ask:
+        return {"client": _client, "http": _triton, "grpc": _triton, "litert": _bare, "copy": _copy}[self.protocol](
+            self
+        )
+
+
+def _client(route: Route) -> Ask:
+    from agent.client import Client
+
+    client, model = Client(route.address), MODELS[route.model]
+
+    def ask(rows):
+        result = client.predict(model.served_as, rows)
+        return result.outputs[model.output], result.version
+
+    return ask
+
+
+def _triton(route: Route) -> Ask:
+    if (folder := str(REPO / ".tools/clients")) not in sys.path:
+        sys.path.append(folder)
+    if route.protocol == "grpc":
+        import tritonclient.grpc as library
+
+        # Or a new channel would inherit an old one's back-off, and be late to notice a restart.
+        client = library.InferenceServerClient(route.address, channel_args=[("grpc.use_local_subchannel_pool", 1)])
+    else:
+        import tritonclient.http as library
+
+        client = library.InferenceServerClient(route.address)
+    model = MODELS[route.model]
+    given = library.InferInput(model.input, [1, *model.shape], "FP32")
+
+    def ask(rows):
+        given.set_data_from_numpy(rows)
+        return client.infer(model.served_as, [given]).as_numpy(model.output), 1
+
+    return ask
+
+
+def _bare(route: Route) -> Ask:
+    from benchmarks.rivals import runtimes
+
+    run = runtimes.load("litert", route.address, route.threads)
+    return lambda rows: (run(rows), 1)
+
+
+def _copy(route: Route) -> Ask:
+    """One copy of the frame into memory that is already mapped, and then the pixels that the model would read."""
+    import numpy as np
+
+    model = MODELS[route.model]
+    room = np.ones((1, *model.shape), model.dtype)
+
+    def ask(rows):
+        np.copyto(room, rows)
+        return room[:, ::540, ::960].copy(), 1
+
+    return ask
