@@ -35,7 +35,7 @@ def _main(_: bool = typer.Option(False, "--version", callback=_show_version, hel
 
 for command in (
     *(models.demo, models.scaffold, models.check, models.publish, device.run, predict.predict),
-    *(device.status, device.update, device.rollback, device.pin, device.unpin, device.retry),
+    *(device.status, device.update, device.rollback, device.pin, device.unpin, device.retry, device.reload),
 ):
     app.command()(command)
 app.add_typer(stores.app, name="store")

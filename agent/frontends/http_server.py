@@ -15,6 +15,7 @@ from agent.errors import DeadlineExceeded, InvalidInput, NotFound, PermissionDen
 from agent.frontends.gateway import Gateway, Share
 from agent.frontends.http_connections import Connection, Connections
 from agent.frontends.routes import VERSION_HEADER, Call, Response, Route
+from agent.host.sockets import serve
 from agent.host.threads import in_thread
 from model_contracts.tensors import Buffer
 
@@ -60,9 +61,7 @@ class HttpServer:
 
     async def start(self, listener: socket.socket) -> None:
         self._web = web.Server(self._handle, handler_cancellation=True, access_log=None, auto_decompress=False)
-        loop = asyncio.get_running_loop()
-        create = loop.create_unix_server if listener.family == socket.AF_UNIX else loop.create_server
-        self._server = await create(lambda: Connection(self._connections, self._web), sock=listener, backlog=1024)
+        self._server = await serve(listener, lambda: Connection(self._connections, self._web))
 
     async def stop(self, seconds: float) -> None:
         """Take no more requests, and finish those under way."""

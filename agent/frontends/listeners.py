@@ -53,7 +53,7 @@ class Listeners:
         await self._gateway.converter.stop()
         for address in self.addresses.values():
             if address.path:
-                address.path.unlink(missing_ok=True)
+                sockets.remove(address.path)
 
     async def _http(self, address: Address) -> Address:
         from agent.frontends.http_server import HostRule, HttpServer
@@ -76,6 +76,8 @@ class Listeners:
         from agent.frontends.inference import rpc as inference
         from agent.frontends.tfserving import rpc as tfserving
 
+        if sockets.inherited_at(address):
+            raise FieldmodelError(f"gRPC cannot be given a socket. Take {address} out of the socket unit.")
         # gRPC does not say why it cannot listen, and it would take a unix socket from a daemon that is using it.
         _listen(address).close()
         streams = {"ModelStreamInfer": Stream(inference.infer_in_stream, inference.failure_in_stream)}
@@ -89,6 +91,8 @@ class Listeners:
 
 
 def _listen(address: Address) -> socket.socket:
+    if passed := sockets.inherited_at(address):
+        return passed
     if address.path:
         return sockets.listen(address.path)
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET

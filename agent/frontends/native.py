@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from agent.errors import Busy, DeadlineExceeded, FieldmodelError, InvalidInput, PermissionDenied
-from agent.host.sockets import allow_descriptors, is_operator
+from agent.host.sockets import allow_descriptors, is_operator, serve
 from agent.serving.plane import DEFAULT_TIMEOUT, DataPlane
 from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors, encode
 from model_contracts.tensors import Buffer
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 1024
 STALL_SECONDS = 30
-CONTROL_OPS = ("update", "rollback", "pin", "unpin", "retry")
+CONTROL_OPS = ("update", "rollback", "pin", "unpin", "retry", "reload")
 # A frame this small is taken even when large ones have used up the budget.
 _SMALL = 1 << 20
 _SPARE_DESCRIPTORS = 256
@@ -40,8 +40,7 @@ class NativeServer:
         self._capacity = max(min(MAX_CONNECTIONS, descriptors - _SPARE_DESCRIPTORS), 16)
 
     async def start(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        self._server = await loop.create_unix_server(lambda: _Connection(self), sock=listener, backlog=1024)
+        self._server = await serve(listener, lambda: _Connection(self))
 
     async def stop(self, seconds: float) -> None:
         """Take no more requests, and finish those under way."""

@@ -1,12 +1,16 @@
 """Listening unix sockets, and who is at the other end."""
 
+import asyncio
 import functools
 import os
 import resource
 import socket
 import struct
+import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from agent.errors import FieldmodelError
 from agent.host import systemd
@@ -70,6 +74,15 @@ def _clear(path: Path, address: str) -> None:
             path.unlink()
         else:
             raise FieldmodelError(f"Another daemon is listening at {path}. Stop it, or choose another path.")
+
+
+async def serve(listener: socket.socket, factory: Callable[[], asyncio.BaseProtocol]) -> asyncio.Server:
+    loop = asyncio.get_running_loop()
+    if listener.family != socket.AF_UNIX:
+        return await loop.create_server(factory, sock=listener, backlog=1024)
+    # From Python 3.13, closing would otherwise unlink a socket that may be the service manager's.
+    keep: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
+    return await loop.create_unix_server(factory, sock=listener, backlog=1024, **keep)
 
 
 def is_operator(connection: socket.socket) -> bool:
