@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from model_contracts.config import Acceptance
 from model_contracts.errors import ContractError
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
 
 DEFAULT_TOLERANCE = 1e-4
+DEFAULT_FP16_TOLERANCE = 1e-2
 
 
 def is_finite(array: Array) -> bool:
@@ -22,6 +24,16 @@ def is_finite(array: Array) -> bool:
 def compare(got: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float | None, label: str) -> float:
     """Return the largest error, or refuse the first output that is wrong."""
     return max((_compare(name, got[name], want, tolerance, label) for name, want in expected.items()), default=0.0)
+
+
+def compare_fp16(got: Mapping[str, Array], expected: Mapping[str, Array], terms: Acceptance, label: str) -> float:
+    def tolerance(want: Array) -> float | None:
+        if want.dtype.kind != "f":
+            return terms.tolerance
+        usual = max(DEFAULT_FP16_TOLERANCE * float(np.abs(want).max(initial=1)), terms.tolerance or 0)
+        return usual if terms.fp16_tolerance is None else terms.fp16_tolerance
+
+    return max((_compare(name, got[name], w, tolerance(w), label) for name, w in expected.items()), default=0.0)
 
 
 def _compare(name: str, got: Array, want: Array, tolerance: float | None, label: str) -> float:

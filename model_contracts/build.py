@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from model_contracts.config import Acceptance
+from model_contracts.engines import Choice, Timing
 from model_contracts.errors import ContractError
 from model_contracts.release import Samples, StoredTensor
 from model_contracts.tensors import Signature, Tensor
@@ -16,6 +17,8 @@ BUILD_FILE = "build.json"
 CASES_FOLDER = "cases"
 # Holds the release's files, if it has hooks.
 HOOKS_FOLDER = "hooks"
+# What engines compile for this device. It is the only part that a worker may write, and is not sealed.
+CACHE_FOLDER = "cache"
 
 
 class Findings(msgspec.Struct, frozen=True):
@@ -32,8 +35,13 @@ class Findings(msgspec.Struct, frozen=True):
 class Export(msgspec.Struct, frozen=True):
     """The model in one engine's form, in the subfolder named after the engine; or why there is none."""
 
+    # A key of `EXPORTS`.
     engine: str
     problem: str | None = None
+    # Nothing is known against it, but its converter runs in a process of its own and has yet to.
+    pending: bool = False
+    # TensorFlow's, as the builder found it.
+    timing: Timing | None = None
 
 
 class Case(msgspec.Struct, frozen=True):
@@ -50,7 +58,6 @@ class Build(msgspec.Struct, frozen=True):
     signatures: tuple[Signature, ...]
     # By signature name.
     findings: dict[str, Findings]
-    # The preferred engine first.
     exports: tuple[Export, ...]
     # The first is the release's own samples for the default signature.
     cases: tuple[Case, ...]
@@ -62,6 +69,10 @@ class Build(msgspec.Struct, frozen=True):
     # Where model.toml declares signatures: those, and the signatures, findings and labels of the graph itself.
     views: tuple[View, ...] = ()
     graph: "Build | None" = None
+    # The exports are the publisher's, and were not made here.
+    prebuilt: bool = False
+    # Added by the device, once it has tried its engines.
+    choice: Choice | None = None
 
     def of_graph(self) -> "Build":
         """As engines and cases see it."""
@@ -84,6 +95,13 @@ def read_build(folder: Path) -> Build:
     if build.format > FORMAT:
         raise ContractError(f"{BUILD_FILE} has format {build.format}, from a newer agent.")
     return build
+
+
+def write_build(folder: Path, build: Build) -> None:
+    partial = folder / f"{BUILD_FILE}.partial"
+    partial.unlink(missing_ok=True)
+    partial.write_bytes(msgspec.json.encode(build))
+    partial.replace(folder / BUILD_FILE)
 
 
 def read_tensor(blobs: Path, stored: StoredTensor) -> Tensor:

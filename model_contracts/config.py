@@ -49,6 +49,7 @@ class Acceptance(msgspec.Struct, frozen=True, omit_defaults=True):
     tolerance: float | None = None
     min_accuracy: float | None = None
     max_slowdown: float | None = None
+    fp16_tolerance: float | None = None
 
 
 class ModelConfig(msgspec.Struct, frozen=True, omit_defaults=True):

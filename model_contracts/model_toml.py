@@ -180,6 +180,7 @@ def _acceptance(table: _Table) -> Acceptance:
         tolerance=table.number("tolerance", "a number, 0 or more, such as 1e-4", lambda n: n >= 0),
         min_accuracy=table.number("min_accuracy", "a share from 0 to 1, such as 0.9", lambda n: 0 <= n <= 1),
         max_slowdown=table.number("max_slowdown", "a number above 1, such as 2.5", lambda n: n > 1),
+        fp16_tolerance=table.number("fp16_tolerance", "a number, 0 or more, such as 1e-2", lambda n: n >= 0),
     )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from agent.builder import exports
 from agent.builder.blobs import Blobs
 from agent.builder.materials import CONSTANT, OBJECT_GRAPH, Materials, Report, Weights
+from agent.builder.obstacles import obstacle
 from agent.builder.probes import Probed
 from agent.builder.proof import SAMPLES, prove, read_labels
 from agent.builder.samples import Given
@@ -17,7 +18,7 @@ from agent.builder.sources import make_network
 from agent.builder.views import add_views
 from agent.errors import DeviceFault
 from agent.wire.jobs import Stage
-from model_contracts.build import BUILD_FILE, CASES_FOLDER, FORMAT, Build, Case, Export, Findings
+from model_contracts.build import CASES_FOLDER, FORMAT, Build, Case, Export, Findings, write_build
 from model_contracts.errors import ContractError
 from model_contracts.release import Contents
 
@@ -25,8 +26,15 @@ _UNFINISHED = "LiteRT's converter crashed, hung or ran out of memory."
 
 
 def build_release(
-    contents_file: Path, blobs_folder: Path, folder: Path, work: Path, report: Report, warnings: Iterable[str] = ()
+    contents_file: Path,
+    blobs_folder: Path,
+    folder: Path,
+    work: Path,
+    wanted: Sequence[str],
+    report: Report,
+    warnings: Iterable[str] = (),
 ) -> None:
+    """Of the `wanted` exports only LiteRT's is made here. The others are left pending."""
     report(Stage("read"))
     contents, blobs = msgspec.json.decode(contents_file.read_bytes(), type=Contents), Blobs(blobs_folder)
     materials = _unpack(contents, blobs, work, report)
@@ -37,12 +45,11 @@ def build_release(
         for each in contents.samples
     }
     network = make_network(materials)
-    proved = prove(network, samples, materials)
+    proved = prove(network, samples, materials, timed=True)
     labels = read_labels(proved[network.signatures[0].name], materials)
     report(Stage("export"))
     shutil.rmtree(folder, ignore_errors=True)
     exports.export_tensorflow(network, folder / "tensorflow")
-    obstacle = exports.litert_obstacle(network, proved)
     build = Build(
         FORMAT,
         tuple(proved[each.name].signature if each.name in proved else each for each in network.signatures),
@@ -55,10 +62,19 @@ def build_release(
         tuple(dict.fromkeys([*warnings, *materials.warnings])),
     )
     build = add_views(build, contents, materials.root, folder)
-    _write(build, obstacle or _UNFINISHED, folder)
-    if not obstacle:
+    made = {name: _planned(name, obstacle(name, network, proved)) for name in wanted}
+    made["tensorflow"] = Export("tensorflow", timing=proved[network.signatures[0].name].timing)
+    write_build(folder, msgspec.structs.replace(build, exports=tuple(made.values())))
+    if "litert" in made and made["litert"].problem == _UNFINISHED:
         report(Stage("convert"))
-        _write(build, exports.export_litert(network, proved, folder / "litert"), folder)
+        made["litert"] = Export("litert", exports.export_litert(network, build.of_graph(), folder / "litert"))
+        write_build(folder, msgspec.structs.replace(build, exports=tuple(made.values())))
+
+
+def _planned(name: str, problem: str | None) -> Export:
+    if problem or name == "litert":
+        return Export(name, problem or _UNFINISHED)
+    return Export(name, "Its converter has not run.", pending=True)
 
 
 def _unpack(contents: Contents, blobs: Blobs, work: Path, report: Report) -> Materials:
@@ -86,10 +102,3 @@ def _cases(proved: Mapping[str, Probed], blobs: Blobs) -> Iterator[Case]:
         yield Case(SAMPLES, blobs.put_samples(name, given.inputs, given.outputs or probed.answers, given.truth))
         for label, (inputs, answers) in {f"on {SAMPLES}": (given.inputs, probed.answers), **probed.others}.items():
             yield Case(f"TensorFlow {label}", blobs.put_samples(name, inputs, answers))
-
-
-def _write(build: Build, litert_problem: str | None, folder: Path) -> None:
-    whole = msgspec.structs.replace(build, exports=(Export("litert", litert_problem), Export("tensorflow")))
-    partial = folder / f"{BUILD_FILE}.partial"
-    partial.write_bytes(msgspec.json.encode(whole))
-    partial.replace(folder / BUILD_FILE)

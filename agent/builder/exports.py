@@ -1,11 +1,11 @@
-"""Writes a network in each engine's form."""
+"""Writes a network in TensorFlow's form and in LiteRT's."""
 
 import copy
 import re
 import shutil
 import traceback
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import tensorflow as tf
@@ -16,15 +16,9 @@ from agent.builder import graphs
 from agent.builder.blobs import Blobs
 from agent.builder.faults import is_device_fault, listed
 from agent.builder.network import Network
-from agent.builder.probes import Probed
 from agent.engines.plan import ASSETS_FOLDER, GRAPH_FILE, PLAN_FILE, VALUES_FOLDER, Plan, litert_file
-from model_contracts.tensors import STRING
-
-_REFUSED = (
-    (re.compile(r"Assign|(Resource)?Scatter(?!Nd$)"), "updates variables"),
-    (re.compile(r"LookupTable"), "uses lookup tables"),
-    (re.compile(r"(Ref)?Enter$"), "has a TF1 loop, such as dynamic_rnn"),
-)
+from model_contracts.build import Build, Findings, read_tensor
+from model_contracts.tensors import Signature
 
 
 def export_tensorflow(network: Network, folder: Path) -> None:
@@ -37,31 +31,24 @@ def export_tensorflow(network: Network, folder: Path) -> None:
         (folder / ASSETS_FOLDER / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(network.root / file, folder / ASSETS_FOLDER / file)
     (folder / GRAPH_FILE).write_bytes(network.graph.SerializeToString(deterministic=True))
-    (folder / PLAN_FILE).write_bytes(msgspec.json.encode(msgspec.structs.replace(network.plan, values=values)))
+    plan = msgspec.structs.replace(network.plan, values=values, readers=tuple(network.readers.values()))
+    (folder / PLAN_FILE).write_bytes(msgspec.json.encode(plan))
 
 
-def litert_obstacle(network: Network, proved: Mapping[str, Probed]) -> str | None:
-    """Why conversion need not even be tried."""
-    for signature in network.signatures:
-        if any(spec.dtype == STRING for spec in (*signature.inputs, *signature.outputs)):
-            return "The model takes or gives strings, which LiteRT does not handle."
-        if any(spec.shape is None for spec in signature.inputs):
-            return "An input has no fixed number of axes, which LiteRT needs."
-        if signature.name not in proved or not proved[signature.name].findings.repeatable:
-            return "The outputs are random or unproved, so LiteRT cannot be checked against TensorFlow."
-        ops = {node.op for node in network.nodes(signature.name)}
-        for pattern, what in _REFUSED:
-            if any(map(pattern.match, ops)):
-                return f"The graph {what}, which LiteRT does not support."
-    return None
+def reload_network(folder: Path) -> Network:
+    """As much of it as a converter needs, from what `export_tensorflow` wrote."""
+    plan = msgspec.json.decode((folder / PLAN_FILE).read_bytes(), type=Plan)
+    graph = tf.compat.v1.GraphDef.FromString((folder / GRAPH_FILE).read_bytes())
+    values = {each.name: read_tensor(folder / VALUES_FOLDER, each).to_array() for each in plan.values}
+    return Network(graph, plan, [], values, {reader: reader for reader in plan.readers}, folder / ASSETS_FOLDER, [])
 
 
-def export_litert(network: Network, proved: Mapping[str, Probed], folder: Path) -> str | None:
+def export_litert(network: Network, build: Build, folder: Path) -> str | None:
     """Return the problem, if LiteRT refuses the graph."""
     folder.mkdir()
     try:
-        for index, signature in enumerate(network.signatures):
-            (folder / litert_file(index)).write_bytes(_convert(network, proved[signature.name]))
+        for index, signature in enumerate(build.signatures):
+            (folder / litert_file(index)).write_bytes(_convert(network, signature, build.findings[signature.name]))
     except Exception as error:
         shutil.rmtree(folder)
         traceback.print_exc()
@@ -72,8 +59,17 @@ def export_litert(network: Network, proved: Mapping[str, Probed], folder: Path) 
     return None
 
 
-def _convert(network: Network, probed: Probed) -> bytes:
-    signature, baked = probed.signature, probed.findings.baked_batch
+def _convert(network: Network, signature: Signature, findings: Findings) -> bytes:
+    session, inputs, outputs = isolate(network, signature, findings)
+    with session:
+        ends = [[session.graph.get_tensor_by_name(name) for name in names] for names in (inputs, outputs)]
+        converter = tf.compat.v1.lite.TFLiteConverter.from_session(session, *ends)
+    return bytes(converter.convert())
+
+
+def isolate(network: Network, signature: Signature, findings: Findings) -> tuple[Any, list[str], list[str]]:
+    """A session on one signature alone, with the names of its input and output tensors."""
+    baked = findings.baked_batch
     route, graph = network.plan.routes[signature.name], copy.deepcopy(network.graph)
     # Fresh ends, so that each is a tensor of its own, in the signature's order, with the shape that it will be fed.
     outputs = [f"{graphs.OURS}/output_{index}" for index in range(len(signature.outputs))]
@@ -84,10 +80,8 @@ def _convert(network: Network, probed: Probed) -> bytes:
     )
     graph = _inline_calls(graph, [*inputs, *outputs, *network.plan.fills, *network.readers.values()])
     plan = Plan({}, network.plan.fills)
-    with Network(graph, plan, [], network.values, {}, network.root, []).start().session as session:
-        ends = [[session.graph.get_tensor_by_name(graphs.tensor_name(n)) for n in names] for names in (inputs, outputs)]
-        converter = tf.compat.v1.lite.TFLiteConverter.from_session(session, *ends)
-    return bytes(converter.convert())
+    session = Network(graph, plan, [], network.values, {}, network.root, []).start().session
+    return session, inputs, list(map(graphs.tensor_name, outputs))
 
 
 def _inline_calls(graph: graphs.GraphDef, ends: list[str]) -> graphs.GraphDef:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agent.builder.faults import as_failure
 from agent.errors import DeviceFault
-from agent.wire.jobs import BUILD_FOLDER, BuildJob, Done, Event, Job, PackJob, Stage
+from agent.wire.jobs import BUILD_FOLDER, BuildJob, ConvertJob, Done, Event, Job, PackJob, Stage
 
 
 def main(job: Job, report: Callable[[Event], None]) -> None:
@@ -31,7 +31,7 @@ def import_runtime() -> None:
     """Import TensorFlow, without starting any of its threads, so that the process can still fork."""
     # TF1's layers and cells live in Keras 2. Models in Keras 3 get that by its own name.
     os.environ.update(TF_USE_LEGACY_KERAS="1", KERAS_BACKEND="tensorflow", CUDA_VISIBLE_DEVICES="-1")
-    os.environ["ENABLE_RUNTIME_UPTIME_TELEMETRY"] = "0"
+    os.environ.update(ENABLE_RUNTIME_UPTIME_TELEMETRY="0", ORT_DISABLE_TELEMETRY="1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     sys.dont_write_bytecode = True
     try:
@@ -47,9 +47,15 @@ def _do(job: Job, out: Path, work: Path, report: Callable[[Event], None]) -> Don
     from agent.builder.packing.pack import pack
 
     if isinstance(job, PackJob):
-        return pack(Path(job.folder).absolute(), out, work, job.check, report)
+        return pack(Path(job.folder).absolute(), out, work, job.check, job.exports, report)
     if isinstance(job, BuildJob):
-        build_release(Path(job.contents).absolute(), Path(job.blobs).absolute(), out / BUILD_FOLDER, work, report)
+        contents, blobs = Path(job.contents).absolute(), Path(job.blobs).absolute()
+        build_release(contents, blobs, out / BUILD_FOLDER, work, job.exports, report)
+        return Done()
+    if isinstance(job, ConvertJob):
+        from agent.builder.converters import convert
+
+        convert(Path(job.folder).absolute(), job.export, out / BUILD_FOLDER / job.export, report)
     else:
         from agent.builder.scaffold import scaffold
 

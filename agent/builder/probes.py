@@ -23,6 +23,7 @@ from agent.engines.tensorflow import GraphSession
 from agent.errors import InvalidInput, ModelFailure
 from model_contracts.acceptance import is_finite
 from model_contracts.build import Findings
+from model_contracts.engines import Timing
 from model_contracts.errors import ContractError
 from model_contracts.tensors import FREE, Signature, TensorSpec
 
@@ -46,6 +47,7 @@ class Probed:
     # More inputs and answers, by a description such as "at batch size 1".
     others: dict[str, tuple[Arrays, Arrays]]
     warnings: list[str]
+    timing: Timing | None = None
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Probes every signature of a network, and holds TensorFlow's answers to what model.toml promises."""
 
+import functools
+import os
 from collections.abc import Mapping
 
 from agent.builder.blobs import Array
@@ -9,7 +11,10 @@ from agent.builder.network import Network
 from agent.builder.probes import Probed, Prober, Unsuitable
 from agent.builder.restore import has_averages
 from agent.builder.samples import Given, fit_samples
+from agent.engines import timing
+from agent.engines.batching import run_rows
 from model_contracts.acceptance import compare, require_accuracy
+from model_contracts.engines import Timing
 from model_contracts.errors import ContractError
 from model_contracts.model_toml import TRUTH
 from model_contracts.tensors import Signature
@@ -18,7 +23,9 @@ from model_contracts.text import parse_labels
 SAMPLES = "the samples"
 
 
-def prove(network: Network, samples: Mapping[str, Given], materials: Materials) -> dict[str, Probed]:
+def prove(
+    network: Network, samples: Mapping[str, Given], materials: Materials, *, timed: bool = False
+) -> dict[str, Probed]:
     """By signature name. A signature other than the default is left out if no input could be found for it."""
     materials.stage("probe")
     config = materials.config
@@ -42,8 +49,17 @@ def prove(network: Network, samples: Mapping[str, Given], materials: Materials) 
         if probed.findings.repeatable:
             _require_agreement(probed, materials)
     _require_accuracy(proved[default.name], materials)
+    if timed:
+        proved[default.name].timing = _time(prober, proved[default.name])
     prober.session.session.close()
     return proved
+
+
+def _time(prober: Prober, probed: Probed) -> Timing:
+    """Here, since a worker would spend seconds and 600 MB on starting TensorFlow only to be timed."""
+    run = functools.partial(prober.session.run, probed.signature.name)
+    inputs = timing.with_rows(probed.given.inputs, 1) if probed.findings.rows_independent else probed.given.inputs
+    return timing.measure(lambda: run_rows(run, inputs, probed.findings), len(os.sched_getaffinity(0)))
 
 
 def _probe_other(prober: Prober, signature: Signature, recorded: Given | None, borrowed: Given | None) -> Probed:

@@ -12,6 +12,7 @@ from agent.cli.options import Channel, Json, Keys, ModelDir, Verbose, access_fro
 from agent.cli.terminal import complain, print_json, progress, say, size
 from agent.errors import FieldmodelError, UsageError
 from model_contracts.channel import DEFAULT_CHANNEL
+from model_contracts.engines import AUTO, ENGINES, Wishes
 from model_contracts.errors import ContractError
 
 
@@ -57,14 +58,24 @@ def scaffold(
     complain(f"Wrote {target}. {confirm} `fieldmodel check`.")
 
 
-def check(folder: ModelDir, as_json: Json = False, verbose: Verbose = False) -> None:
+def check(
+    folder: ModelDir,
+    engine: Annotated[str, typer.Option(metavar="NAME", help="Prove it on this engine alone.")] = AUTO,
+    threads: Annotated[int | None, typer.Option(metavar="N", min=1, max=1024, help="Threads for the engine.")] = None,
+    fp16: Annotated[bool, typer.Option("--fp16", help="Also try engines in half precision.")] = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
     """Build and prove a model folder exactly as a device would."""
     from agent.cli import report
     from agent.publisher import checking
 
+    if engine not in (AUTO, *ENGINES):
+        raise UsageError(f"--engine must be one of {', '.join((AUTO, *ENGINES))}, not {engine!r}.")
     try:
         with _workspace() as work, progress("Checking") as on_stage:
-            findings = report.gather(checking.pack(folder, work, check=True, on_stage=on_stage), work)
+            packed = checking.pack(folder, work, check=True, on_stage=on_stage, wishes=Wishes(engine, threads, fp16))
+            findings = report.gather(packed, work)
     except (FieldmodelError, ContractError) as error:
         if as_json:
             print_json({"ok": False, "error": str(error)})

@@ -8,6 +8,7 @@ import msgspec
 from agent.cli.terminal import say, say_pairs, size
 from agent.publisher.checking import Packed
 from agent.publisher.encoding import Encoder
+from agent.rollout.proving import describe_trials
 from model_contracts.tensors import TensorSpec
 
 _NAMES_SHOWN = 6
@@ -33,9 +34,11 @@ def gather(packed: Packed, work: Path) -> dict[str, Any]:
         "files": {"shipped": [file.path for file in contents.files], "ignored": list(packed.left_out.ignored_files)},
         "engine": packed.proved.engine,
         "engine_reason": packed.proved.note,
+        "threads": build.choice and build.choice.threads,
+        "engines": describe_trials(build.choice),
         "max_error": proof.error,
         "accuracy": proof.accuracy,
-        "latency_ms": round((proof.latency or 0) * 1000, 3),
+        "latency_ms": round((proof.timing.seconds if proof.timing else 0) * 1000, 3),
         "memory_bytes": proof.memory,
         "download_bytes": sum(e.stored.size for e in encodings) + len(msgspec.json.encode([contents, encodings])),
         "warnings": list(build.warnings),
@@ -58,14 +61,25 @@ def show(report: dict[str, Any]) -> None:
     lines += [("variables used", _some(variables["used"])), ("variables ignored", _some(variables["ignored"]))]
     lines += [("files shipped", _some(files["shipped"])), ("files ignored", _some(files["ignored"]))]
     lines.append(("engine", f"{report['engine']}, at most {report['max_error']:.2g} from TensorFlow's answers"))
-    lines += [("", report["engine_reason"])] if report["engine_reason"] else []
+    lines += [("  tried", _trial(trial)) for trial in report["engines"]]
     lines += [] if report["accuracy"] is None else [("accuracy", f"{report['accuracy']:.1%} on the samples")]
-    lines.append(("latency", f"{report['latency_ms']:.3g} ms a call, on this machine"))
+    lines.append(("latency", f"{report['latency_ms']:.3g} ms a call with {_threads(report)}, on this machine"))
     lines.append(("memory", f"{size(report['memory_bytes'])} in the worker"))
     lines.append(("download", f"{size(report['download_bytes'])} for a new device"))
     say_pairs(lines, "  ")
     for warning in report["warnings"]:
         say(f"Warning: {warning}")
+
+
+def _threads(entry: dict[str, Any]) -> str:
+    return "1 thread" if entry["threads"] == 1 else f"{entry['threads']} threads"
+
+
+def _trial(trial: dict[str, Any]) -> str:
+    if trial["problem"] or trial["latency_ms"] is None:
+        return str(trial["problem"] or trial["engine"])
+    busy = ", while the machine was busy" if trial["disturbed"] else ""
+    return f"{trial['engine']} with {_threads(trial)}: {trial['latency_ms']:.3g} ms{busy}"
 
 
 def _describe(spec: dict[str, Any]) -> str:

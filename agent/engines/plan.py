@@ -8,6 +8,8 @@ GRAPH_FILE = "graph.pb"
 PLAN_FILE = "plan.json"
 VALUES_FOLDER = "values"
 ASSETS_FOLDER = "assets"
+# The most rows that a GPU engine is compiled for.
+GPU_ROWS = 64
 
 
 class Route(msgspec.Struct, frozen=True):
@@ -30,8 +32,27 @@ class Plan(msgspec.Struct, frozen=True):
     assets: dict[str, str] = {}
     # Each is named after the placeholder that takes it.
     values: tuple[StoredTensor, ...] = ()
+    # For converters: the tensors that read the variables back.
+    readers: tuple[str, ...] = ()
+
+
+class Programs(msgspec.Struct, frozen=True):
+    """One signature as StableHLO. A program takes the signature's inputs and then the weights."""
+
+    # File names, by the number of rows that each takes; 0 if the inputs have their declared shapes.
+    by_rows: dict[int, str]
+    weights: tuple[StoredTensor, ...]
 
 
 def litert_file(signature_index: int) -> str:
     """One file for each signature, whose inputs and outputs are in that signature's order."""
     return f"{signature_index}.tflite"
+
+
+def onnx_file(signature_index: int) -> str:
+    """Likewise. Its large weights are files beside it."""
+    return f"{signature_index}.onnx"
+
+
+def onnx_input(index: int) -> str:
+    return f"fieldmodel_input_{index}"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from agent.host import usage
+from agent.host import gpu, usage
 from agent.host.sandbox import Sandbox
 from agent.host.threads import in_thread
 
@@ -55,7 +55,7 @@ class Child:
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
                 cwd=scratch,
-                env=_environment(scratch),
+                env=_environment(scratch, sandbox),
                 process_group=0,
             )
         self.pid = self._process.pid
@@ -114,8 +114,9 @@ class Child:
             self._process.__exit__(None, None, None)
 
 
-def _environment(scratch: Path) -> dict[str, str]:
+def _environment(scratch: Path, sandbox: Sandbox) -> dict[str, str]:
     environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    environment |= gpu.environment() if sandbox.gpu else {}
     # A new HOME must not hide packages that were installed with --user.
     environment.setdefault("PYTHONUSERBASE", os.path.expanduser("~/.local"))  # noqa: PTH111
     noise = "0" if log.isEnabledFor(logging.DEBUG) else "3"

@@ -18,6 +18,7 @@ _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE = 1, 2, 4, 8, 1 << 14
 _READ = _EXECUTE | _READ_FILE | _READ_DIR
 _FOR_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 _SCOPE_SIGNALS = 2
+_AF_UNIX = 1
 
 _AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 # System call numbers on (x86_64, aarch64).
@@ -45,14 +46,14 @@ def missing() -> list[str]:
     return [name for name, present in (("Landlock", _landlock_abi() > 0), ("seccomp", _has_seccomp())) if not present]
 
 
-def confine(readable: Iterable[Path], writable: Iterable[Path]) -> None:
+def confine(readable: Iterable[Path], writable: Iterable[Path], *, gpu: bool = False) -> None:
     """Apply what the kernel has. Call this before any thread starts: it binds this thread and its descendants."""
     _drop_capabilities()
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     if (abi := _landlock_abi()) > 0:
         _apply_landlock(abi, readable, writable)
     if _has_seccomp():
-        _apply_seccomp()
+        _apply_seccomp(gpu)
 
 
 def _checked(result: int) -> int:
@@ -104,7 +105,7 @@ def _apply_landlock(abi: int, readable: Iterable[Path], writable: Iterable[Path]
     os.close(ruleset)
 
 
-def _apply_seccomp() -> None:
+def _apply_seccomp(gpu: bool) -> None:
     machine = os.uname().machine
     column = list(_AUDIT_ARCH).index(machine)
     load, if_equal, if_at_least, give = 0x20, 0x15, 0x35, 0x06
@@ -113,6 +114,12 @@ def _apply_seccomp() -> None:
     # Other ABIs (i386, x32) number their calls differently, so they are refused whole.
     program = [(load, 0, 0, 4), (if_equal, 1, 0, _AUDIT_ARCH[machine]), refuse]
     program += [(load, 0, 0, 0), (if_at_least, 0, 1, 0x40000000), refuse]
+    if gpu:
+        # CUDA will not start unless it can bind a unix socket. It then looks for an MPS server, and can do without.
+        socket, connect, bind = (_REFUSED[name][column] for name in ("socket", "connect", "bind"))
+        program += [(if_equal, 0, 4, socket), (load, 0, 0, 16), (if_equal, 0, 1, _AF_UNIX), (give, 0, 0, allow), refuse]
+        program += [(if_equal, 0, 1, bind), (give, 0, 0, allow)]
+        program += [(if_equal, 0, 1, connect), (give, 0, 0, fail_with | errno.ENOENT)]
     for calls, verdict in ((_REFUSED, refuse), (_IGNORED, (give, 0, 0, fail_with))):
         for numbers in calls.values():
             if (number := numbers[column]) is not None:

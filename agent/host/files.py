@@ -19,8 +19,13 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def sync_tree(folder: Path) -> None:
-    for path in (*folder.rglob("*"), folder, folder.parent):
+def _tree(folder: Path, without: str | None) -> list[Path]:
+    tops = [path for path in folder.glob("*") if path.name != without]
+    return sorted([*tops, *(path for top in tops for path in top.rglob("*"))])
+
+
+def sync_tree(folder: Path, without: str | None = None) -> None:
+    for path in (*_tree(folder, without), folder, folder.parent):
         sync(path)
 
 
@@ -57,7 +62,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def tree_digest(folder: Path) -> str:
-    """Changes if any file under `folder` is added, lost or altered."""
-    lines = (f"{file_digest(p)} {p.relative_to(folder)}\n" for p in sorted(folder.rglob("*")) if p.is_file())
+def tree_digest(folder: Path, without: str | None = None) -> str:
+    """Changes if any file under `folder` is added, lost or altered, except in its subfolder `without`."""
+    lines = (f"{file_digest(p)} {p.relative_to(folder)}\n" for p in _tree(folder, without) if p.is_file())
     return hashlib.sha256("".join(lines).encode(errors="surrogateescape")).hexdigest()

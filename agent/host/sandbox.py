@@ -14,7 +14,7 @@ import msgspec
 
 import agent
 import model_contracts
-from agent.host import confinement
+from agent.host import confinement, gpu
 
 Priority = Literal["normal", "low", "idle"]
 
@@ -33,6 +33,9 @@ class Sandbox(msgspec.Struct, frozen=True):
     priority: Priority = "normal"
     # Out of memory, the kernel ends the process with the highest score first.
     oom_score: int = 0
+    # Another folder that may be written to, if it exists.
+    cache: str | None = None
+    gpu: bool = False
 
 
 def enter(sandbox: Sandbox) -> None:
@@ -47,7 +50,10 @@ def enter(sandbox: Sandbox) -> None:
             os.nice(5)
     if sandbox.confined:
         readable = [*map(Path, (*_SYSTEM, *sandbox.readable)), *_python_installation()]
-        confinement.confine(readable, [Path(sandbox.writable), Path(os.devnull)])
+        writable = [Path(path) for path in (sandbox.writable, sandbox.cache, os.devnull) if path]
+        if sandbox.gpu:
+            readable, writable = readable + gpu.readable(), writable + gpu.writable()
+        confinement.confine(readable, writable, gpu=sandbox.gpu)
 
 
 def _die_with_parent() -> None:

@@ -9,6 +9,7 @@ _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 # Fields of /proc/PID/stat, counted from the one after the name.
 _STATE, _GROUP, _CPU, _RESIDENT = 0, 2, slice(11, 15), 21
+_STARVED_SHARE = 0.15
 
 
 class Meter:
@@ -38,6 +39,20 @@ class Meter:
         return fields if fields and int(fields[_GROUP]) == self._group else []
 
 
+class Hunger:
+    """Notices a process at idle priority that gets so little of a CPU that its work would take hours."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._since, self._before = seconds, time.monotonic(), 0.0
+
+    def is_starved(self, meter: Meter) -> bool:
+        elapsed, accounted = time.monotonic() - self._since, meter.cpu + meter.blocked
+        if elapsed < self._seconds:
+            return False
+        got, self._since, self._before = accounted - self._before, self._since + elapsed, accounted
+        return got < _STARVED_SHARE * elapsed
+
+
 def _stat(folder: Path) -> list[str]:
     try:
         return (folder / "stat").read_bytes().rpartition(b")")[2].decode().split()
@@ -64,16 +79,32 @@ def oom_kills() -> int:
     return _counter("/proc/vmstat", "oom_kill ") or 0
 
 
+def available_memory() -> int | None:
+    kilobytes = _counter("/proc/meminfo", "MemAvailable:")
+    return None if kilobytes is None else kilobytes * 1024
+
+
 def memory_is_low() -> bool:
     """True shortly before the kernel would start to thrash, or pick a process to kill."""
-    available_kb = _counter("/proc/meminfo", "MemAvailable:")
-    return available_kb is not None and available_kb < 32 * 1024
+    return (available := available_memory()) is not None and available < 32 << 20
 
 
 def own_memory() -> int:
     return (_counter("/proc/self/status", "VmRSS:") or 0) * 1024
 
 
+def cores() -> int:
+    """Those that we may run on, or fewer where a container or a service has a quota."""
+    count = len(os.sched_getaffinity(0))
+    with suppress(OSError):
+        own = Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().strip("/")
+        for group in (Path(own), *Path(own).parents):
+            with suppress(OSError, ValueError):
+                quota, period = Path("/sys/fs/cgroup", group, "cpu.max").read_text().split()
+                count = min(count, max(int(quota) // int(period), 1))
+    return count
+
+
 def default_threads() -> int:
     """Half of the cores, which leaves the rest to the programs that call us."""
-    return min(max(len(os.sched_getaffinity(0)) // 2, 1), 4)
+    return min(max(cores() // 2, 1), 4)

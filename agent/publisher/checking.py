@@ -7,11 +7,12 @@ from pathlib import Path
 
 import msgspec
 
-from agent.host.usage import default_threads
+from agent.rollout import candidates
 from agent.rollout.building import BuildLimits, run_builder
 from agent.rollout.proving import Proved, prove
 from agent.serving.launch import WorkerLimits
 from agent.wire.jobs import BLOBS_FOLDER, BUILD_FOLDER, CONTENTS_FILE, SCAFFOLD_FILE, Done, PackJob, ScaffoldJob
+from model_contracts.engines import Wishes
 from model_contracts.folder import read_config
 from model_contracts.release import Contents
 
@@ -25,20 +26,23 @@ class Packed:
     proved: Proved | None
 
 
-def pack(folder: Path, work: Path, *, check: bool, on_stage: Callable[[str], None]) -> Packed:
+def pack(
+    folder: Path, work: Path, *, check: bool, on_stage: Callable[[str], None], wishes: Wishes | None = None
+) -> Packed:
     """`work` is an empty folder that must outlive the result."""
     # A mistake in model.toml should not have to wait for TensorFlow.
     read_config(folder)
-    return asyncio.run(_pack(folder.absolute(), work / "pack", check, on_stage))
+    return asyncio.run(_pack(folder.absolute(), work / "pack", check, on_stage, wishes or Wishes()))
 
 
-async def _pack(folder: Path, out: Path, check: bool, on_stage: Callable[[str], None]) -> Packed:
-    left_out = await run_builder(PackJob(str(folder), str(out), check), BuildLimits(), on_stage)
+async def _pack(folder: Path, out: Path, check: bool, on_stage: Callable[[str], None], wishes: Wishes) -> Packed:
+    job = PackJob(str(folder), str(out), check, candidates.exports_for(wishes))
+    left_out = await run_builder(job, BuildLimits(), on_stage)
     contents = msgspec.json.decode((out / CONTENTS_FILE).read_bytes(), type=Contents)
     proved = None
     if check:
         on_stage("proving")
-        proved = await prove(out / BUILD_FOLDER, WorkerLimits(default_threads(), out / "tmp"))
+        proved = await prove(out / BUILD_FOLDER, WorkerLimits(1, out / "tmp"), wishes)
         await proved.worker.stop()
     return Packed(contents, out / BLOBS_FOLDER, left_out, proved)
 

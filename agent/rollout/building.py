@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import shutil
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,26 +14,34 @@ from agent.errors import DeviceFault, ReleaseFault
 from agent.host import usage
 from agent.host.children import Child
 from agent.host.sandbox import Priority, Sandbox
+from agent.rollout import candidates
+from agent.rollout.choosing import open_build
 from agent.wire.jobs import (
     BLOBS_FOLDER,
     BUILD_FOLDER,
     CONTENTS_FILE,
     BuildJob,
+    ConvertJob,
     Done,
     Event,
     Failed,
     Job,
+    PackJob,
+    ScaffoldJob,
     Stage,
     StageName,
 )
+from model_contracts.build import Export, write_build
+from model_contracts.engines import EXPORTS
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.5
 # Importing the model may take this many times the CPU that starting TensorFlow took, which sizes up the device.
 _IMPORT_FACTOR, _IMPORT_SECONDS = 8, 45
-# An idle-priority builder that gets less than this share of a core for this long would take hours.
-_STARVED_SHARE, _STARVED_SECONDS = 0.15, 10
+_STARVED_SECONDS = 10
+# An export that the device can do without may use this share of the memory that is free, and no more.
+_SPARE_MEMORY = 0.8
 _DOING: dict[StageName, str] = {
     "start": "starting",
     "read": "reading the model's files",
@@ -64,14 +71,48 @@ class _Starved(Exception):
 
 async def run_builder(job: Job, limits: BuildLimits, on_stage: Callable[[str], None] = lambda _: None) -> Done:
     """Raises ReleaseFault or DeviceFault. `job.out` must be a folder for this job alone."""
+    candidates.require_builder("Reading or building a model folder")
+    done, limits = await _run(job, limits, on_stage)
+    if isinstance(job, BuildJob | PackJob) and (folder := Path(job.out, BUILD_FOLDER)).is_dir():
+        build = open_build(folder)
+        if any(export.pending for export in build.exports):
+            exports = [
+                await _convert(folder, export.engine, limits, on_stage) if export.pending else export
+                for export in build.exports
+                if export.engine in (*job.exports, "tensorflow")
+            ]
+            write_build(folder, msgspec.structs.replace(build, exports=tuple(exports)))
+    return done
+
+
+async def _run(job: Job, limits: BuildLimits, on_stage: Callable[[str], None]) -> tuple[Done, BuildLimits]:
     try:
         done = await _Attempt(job, limits, on_stage).run()
     except _Starved:
         # Without privileges a process cannot leave the idle class, so it has to start again.
         log.info("The device is too busy for an idle-priority build; building at low priority instead")
-        done = await _Attempt(job, replace(limits, priority="low"), on_stage).run()
+        done = await _Attempt(job, limits := replace(limits, priority="low"), on_stage).run()
     _refuse_links(Path(job.out))
-    return done
+    return done, limits
+
+
+async def _convert(folder: Path, name: str, limits: BuildLimits, on_stage: Callable[[str], None]) -> Export:
+    """However the converter ends, only its export is lost."""
+    kind, out = EXPORTS[name], folder.with_name("convert")
+    if not candidates.is_installed(kind.converter):
+        return Export(name, f"{kind.converter} is not installed. Install the extra: pip install 'fieldmodel[{name}]'.")
+    spare = int(_SPARE_MEMORY * (usage.available_memory() or 0))
+    limits = replace(limits, memory=min(filter(None, (limits.memory, spare)), default=None))
+    on_stage(f"converting to {kind.title}")
+    try:
+        await _run(ConvertJob(str(folder), str(out), name), limits, lambda _: None)
+        (out / BUILD_FOLDER / name).replace(folder / name)
+    except (ReleaseFault, DeviceFault, OSError) as fault:
+        log.info("The export to %s was given up. %s", kind.title, fault)
+        return Export(name, str(fault))
+    finally:
+        shutil.rmtree(out, ignore_errors=True)
+    return Export(name)
 
 
 def _refuse_links(out: Path) -> None:
@@ -87,13 +128,14 @@ class _Attempt:
         Path(job.out, "tmp").mkdir(parents=True)
         # Packing forks, and TensorFlow aborts if it cannot read a fork's own /proc entry. A build from a store is
         # kept out of /proc, where the daemon's arguments can be read.
-        readable = (job.contents, job.blobs) if isinstance(job, BuildJob) else (job.folder, "/proc")
+        readable: tuple[str, ...] = (job.contents, job.blobs) if isinstance(job, BuildJob) else (job.folder,)
+        readable += ("/proc",) if isinstance(job, PackJob | ScaffoldJob) else ()
         self._child = Child("_builder", job, Sandbox(readable, job.out, limits.confined, limits.priority, 1000))
         self._limits, self._on_stage = limits, on_stage
         self._meter = usage.Meter(self._child.pid)
         self._stage: StageName = "start"
         self._start_cpu = self._stage_cpu = self._stage_blocked = 0.0
-        self._window = (time.monotonic(), 0.0)
+        self._hunger = usage.Hunger(_STARVED_SECONDS)
         self._outcome: Done | Failed | None = None
         # What a crash while converting falls back on.
         self._converting = False
@@ -153,15 +195,8 @@ class _Attempt:
             )
         if meter.cpu > limits.cpu_seconds:
             raise fault(f"The build hung while {doing}: it used over {limits.cpu_seconds:g} s of CPU (build_timeout).")
-        self._watch_for_starving()
-
-    def _watch_for_starving(self) -> None:
-        since, before = self._window
-        now, accounted = time.monotonic(), self._meter.cpu + self._meter.blocked
-        if now - since >= _STARVED_SECONDS:
-            self._window = (now, accounted)
-            if self._limits.priority == "idle" and accounted - before < _STARVED_SHARE * (now - since):
-                raise _Starved
+        if limits.priority == "idle" and self._hunger.is_starved(meter):
+            raise _Starved
 
     def _verdict(self) -> Done:
         if isinstance(self._outcome, Done):

@@ -1,7 +1,7 @@
 """The steps from an offer to a proved worker."""
 
 import asyncio
-import functools
+import dataclasses
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -11,11 +11,13 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.depot.folder import Depot, remove
-from agent.errors import ReleaseFault
+from agent.errors import DeviceFault, ReleaseFault
 from agent.host import files
+from agent.host.sandbox import Priority
 from agent.host.threads import in_thread
-from agent.host.usage import default_threads
+from agent.host.usage import cores, default_threads
 from agent.lifecycle import Installed, Offer
+from agent.rollout import candidates
 from agent.rollout.building import BuildLimits, run_builder
 from agent.rollout.proving import Proved, open_build, prove
 from agent.rollout.source import Source
@@ -23,6 +25,8 @@ from agent.serving.launch import WorkerLimits
 from agent.serving.link import Worker
 from agent.settings.run import Settings
 from agent.wire.jobs import BUILD_FOLDER, BuildJob
+from model_contracts.build import CACHE_FOLDER, Build
+from model_contracts.engines import ENGINES, Choice
 from model_contracts.interface import breaking_changes
 from model_contracts.release import Manifest
 from model_contracts.tensors import Signature
@@ -36,8 +40,7 @@ def build_limits(settings: Settings, *, patient: bool = False) -> BuildLimits:
 class Installer:
     def __init__(self, settings: Settings, depot: Depot, source: Source) -> None:
         self.source, self._depot, self._settings = source, depot, settings
-        threads, confined = settings.threads or default_threads(), settings.confinement != "off"
-        self._limits = WorkerLimits(threads, depot.scratch, settings.hang_timeout, confined)
+        self._limits = WorkerLimits(1, depot.scratch, settings.hang_timeout, settings.confinement != "off")
         # A small device has room for one builder.
         self._building = asyncio.Lock()
         self._sweeping = asyncio.Lock()
@@ -71,7 +74,8 @@ class Installer:
                 async with self._building:
                     work.mkdir()
                     (contents := work / "contents.json").write_bytes(msgspec.json.encode(manifest.contents))
-                    job = BuildJob(str(contents), str(self._depot.blobs), str(work / "out"))
+                    exports = candidates.exports_for(self._settings.wishes)
+                    job = BuildJob(str(contents), str(self._depot.blobs), str(work / "out"), exports)
                     await run_builder(job, build_limits(self._settings, patient=patient), on_stage)
                 built = work / "out" / BUILD_FOLDER
             open_build(built)
@@ -81,30 +85,77 @@ class Installer:
 
     async def prove(self, folder: Path, manifest: Manifest, offer: Offer) -> tuple[Installed, Proved]:
         """Choose the engine, and make the build durable."""
-        proved = await prove(folder, self._limits)
+        live = self._depot.ledger.record(manifest.name).live
+        # Trials give way to whatever is answering. If callers are waiting for them, they do not.
+        waited_for = self._settings.swap == "stop-first" or not any(r.live for r in self._depot.ledger.records.values())
+        usual = choice.threads if live and (choice := self._choice(live)) else None
+        proved = await prove(folder, self._limits, self._settings.wishes, None if waited_for else "idle", usual)
         try:
-            await in_thread(files.sync_tree, folder)
-            seal, software = await in_thread(files.tree_digest, folder), await in_thread(_software)
+            await in_thread(files.sync_tree, folder, CACHE_FOLDER)
+            seal = await in_thread(files.tree_digest, folder, CACHE_FOLDER)
         except BaseException:
             await proved.worker.stop()
             raise
-        probation = self._settings.probation
+        software, probation = candidates.software(), self._settings.probation
         return Installed(
             offer, manifest.lineage, folder.name, seal, proved.engine, proved.note, software, probation
         ), proved
 
-    async def reopen(self, installed: Installed) -> tuple[Installed, Proved]:
-        """Start a worker on a build from before. ReleaseFault means only that it must be built again."""
-        folder = self._depot.builds / installed.folder
+    async def reopen(
+        self, installed: Installed, priority: Priority = "normal", *, spare: bool = False
+    ) -> tuple[Installed, Proved]:
+        """Start a worker on a build from before. ReleaseFault means only that it must be built again.
+
+        A `spare` one has one thread and low priority, and is for a build that is being served already.
+        """
+        folder, software = self._depot.builds / installed.folder, candidates.software()
+        # Hashing a large build takes as long as starting its worker, so they go side by side.
+        checking = None if spare else in_thread(_damage, folder, installed.seal)
         try:
-            seal, software = await in_thread(lambda: (files.tree_digest(folder), _software()))
-        except OSError as error:
-            raise ReleaseFault(f"Its build cannot be read ({error.strerror}).") from None
-        if seal != installed.seal:
-            raise ReleaseFault("Its build on disk is damaged.")
-        build = open_build(folder)
-        worker = await Worker.start(folder, installed.engine, self._limits, thorough=software != installed.proved_with)
+            build = open_build(folder)
+            if installed.engine not in ENGINES:
+                raise ReleaseFault(f"It was built for {installed.engine}, which this agent lacks.")
+            threads, priority = (1, "low") if spare else (self._threads(build), priority)
+            build = replace(build, choice=replace(build.choice or Choice(installed.engine, 1), threads=threads))
+            limits = dataclasses.replace(self._limits, threads=threads, priority=priority)
+            thorough = software != installed.proved_with and not spare
+            worker = await Worker.start(folder, installed.engine, limits, thorough=thorough)
+        except (ReleaseFault, DeviceFault, OSError):
+            if checking and (damage := await checking):
+                raise ReleaseFault(damage) from None
+            raise
+        try:
+            if checking and (damage := await checking):
+                raise ReleaseFault(damage)
+        except BaseException:
+            await worker.stop()
+            raise
         return replace(installed, proved_with=software), Proved(build, worker, installed.engine, installed.engine_note)
+
+    def _threads(self, build: Build) -> int:
+        return self._settings.threads or (min(build.choice.threads, cores()) if build.choice else default_threads())
+
+    def is_outdated(self, installed: Installed) -> bool:
+        """Whether the settings, or the engines that are installed, now call for another choice."""
+        wishes, choice = self._settings.wishes, self._choice(installed)
+        if not wishes.admits(installed.engine):
+            return True
+        if choice is None:
+            return False
+        unfixed = choice.threads_fixed and not wishes.threads
+        return unfixed or not set(candidates.engines_for(wishes)) <= set(choice.among)
+
+    def _choice(self, installed: Installed) -> Choice | None:
+        with suppress(ReleaseFault, OSError):
+            return open_build(self._depot.builds / installed.folder).choice
+        return None
+
+
+def _damage(folder: Path, seal: str) -> str | None:
+    try:
+        return None if files.tree_digest(folder, CACHE_FOLDER) == seal else "Its build on disk is damaged."
+    except OSError as error:
+        return f"Its build cannot be read ({error.strerror})."
 
 
 def protect_callers(live: Sequence[Signature], new: Sequence[Signature]) -> None:
@@ -113,14 +164,3 @@ def protect_callers(live: Sequence[Signature], new: Sequence[Signature]) -> None
             f"It would break programs that call the live version: {'; '.join(changes)}. "
             "If they are ready for that, publish it again with --breaking."
         )
-
-
-@functools.cache
-def _software() -> str:
-    from importlib import metadata
-
-    versions = []
-    for package in ("fieldmodel", "ai-edge-litert", "tensorflow"):
-        with suppress(metadata.PackageNotFoundError):
-            versions.append(f"{package} {metadata.version(package)}")
-    return ", ".join(versions)

@@ -15,11 +15,13 @@ from agent.errors import FieldmodelError, StoreError
 from agent.host import files
 from agent.host.threads import in_thread
 from agent.lifecycle import LOCAL, Offer
+from agent.rollout import candidates
 from agent.rollout.building import BuildLimits, run_builder
 from agent.rollout.source import Listing
 from agent.store.blobs import is_whole
 from agent.wire.jobs import BLOBS_FOLDER, BUILD_FOLDER, CONTENTS_FILE, PackJob
 from model_contracts import release
+from model_contracts.engines import Wishes
 from model_contracts.errors import ContractError
 from model_contracts.folder import read_config
 from model_contracts.release import Contents, Manifest
@@ -30,7 +32,8 @@ _CHANGED = "The model folder has changed since then."
 
 
 class LocalSource:
-    def __init__(self, folder: Path, depot: Depot, limits: BuildLimits) -> None:
+    def __init__(self, folder: Path, depot: Depot, limits: BuildLimits, wishes: Wishes) -> None:
+        self._wishes = wishes
         self._folder, self._depot, self._limits = folder, depot, limits
         self._listings: dict[str, Listing] = {}
         self._seen = ""
@@ -38,6 +41,7 @@ class LocalSource:
         if any(record.live and record.live.lineage != LOCAL for record in depot.ledger.records.values()):
             raise FieldmodelError(f"{depot.root} holds a store's releases. Give this daemon another --state.")
         if not any(record.live for record in depot.ledger.records.values()):
+            candidates.require_builder("Serving a model folder (--model)")
             read_config(folder)
 
     def listings(self) -> dict[str, Listing]:
@@ -85,7 +89,9 @@ class LocalSource:
                 return manifest
             raise StoreError(_CHANGED)
         out = self._depot.fresh_work()
-        await run_builder(PackJob(str(self._folder), str(out), check=True), self._limits)
+        await run_builder(
+            PackJob(str(self._folder), str(out), True, candidates.exports_for(self._wishes)), self._limits
+        )
         contents = msgspec.json.decode((out / CONTENTS_FILE).read_bytes(), type=Contents)
         now = datetime.now(UTC).isoformat(timespec="seconds")
         # Whoever edits the folder is its only caller, so any change may be a breaking one.

@@ -1,16 +1,22 @@
-"""Finds the engine that serves a new build: the first whose worker gets every case right."""
+"""Settles a new build on the engine that serves it."""
 
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from agent.errors import DeviceFault, ReleaseFault
+from msgspec.structs import replace
+
+from agent.host.sandbox import Priority
+from agent.rollout import candidates
+from agent.rollout.choosing import Contest
+from agent.rollout.choosing import open_build as open_build
 from agent.serving.launch import WorkerLimits
-from agent.serving.link import EngineUnusable, Worker
-from model_contracts.build import Build, read_build
-from model_contracts.errors import ContractError
+from agent.serving.link import Worker
+from model_contracts.build import CACHE_FOLDER, Build, write_build
+from model_contracts.engines import ENGINES, EXPORTS, Choice, Wishes
 
-_TITLES = {"litert": "LiteRT", "tensorflow": "TensorFlow"}
+_NO_WISHES = Wishes()
 
 
 @dataclass(frozen=True)
@@ -18,36 +24,56 @@ class Proved:
     build: Build
     worker: Worker
     engine: str
-    # Why no lighter engine serves.
+    # Why no lighter engine serves, and why no GPU does.
     note: str | None
 
 
-def open_build(folder: Path) -> Build:
+async def prove(
+    folder: Path,
+    limits: WorkerLimits,
+    wishes: Wishes = _NO_WISHES,
+    priority: Priority | None = None,
+    usual_threads: int | None = None,
+) -> Proved:
+    """Raises ReleaseFault or DeviceFault. Writes the choice into the build, and deletes what that does not need."""
+    compiling = {engine for engine in candidates.engines_for(wishes) if ENGINES[engine].compiles}
+    shutil.rmtree(folder / CACHE_FOLDER, ignore_errors=True)
+    for engine in compiling:
+        (folder / CACHE_FOLDER / engine).mkdir(parents=True)
+    choice, worker = await Contest(folder, limits, wishes, priority, usual_threads).run()
     try:
-        return read_build(folder)
-    except (ContractError, FileNotFoundError) as error:
-        raise ReleaseFault(f"The builder left no usable build: {error}") from None
+        write_build(folder, build := replace(open_build(folder), choice=choice))
+    except BaseException:
+        await worker.stop()
+        raise
+    unused = [folder / name for name in EXPORTS if name != ENGINES[choice.engine].export]
+    for path in (*unused, *(folder / CACHE_FOLDER / engine for engine in compiling - {choice.engine})):
+        shutil.rmtree(path, ignore_errors=True)
+    return Proved(build, worker, choice.engine, _note(choice))
 
 
-async def prove(folder: Path, limits: WorkerLimits) -> Proved:
-    """Raises ReleaseFault or DeviceFault. Deletes the exports that are not needed."""
-    build, notes = open_build(folder), []
-    blame: type[ReleaseFault | DeviceFault] = ReleaseFault
-    for export in (export for export in build.exports if export.engine in _TITLES):
-        title = _TITLES[export.engine]
-        if export.problem:
-            notes.append(f"{title} cannot take this graph: {export.problem}")
-            continue
-        try:
-            worker = await Worker.start(folder, export.engine, limits, thorough=True)
-        except ReleaseFault as fault:
-            notes.append(f"{title} failed its proof: {fault}")
-            continue
-        except EngineUnusable as fault:
-            notes.append(f"{title} does not work on this machine: {fault}")
-            blame = DeviceFault
-            continue
-        for other in _TITLES.keys() - {export.engine}:
-            shutil.rmtree(folder / other, ignore_errors=True)
-        return Proved(build, worker, export.engine, " ".join(notes) or None)
-    raise blame(" ".join(notes))
+def _note(choice: Choice) -> str | None:
+    lighter = list(ENGINES)[: list(ENGINES).index(choice.engine)]
+    notes = [t.problem for t in choice.trials if t.problem and (t.engine in lighter or ENGINES[t.engine].gpu)]
+    times = sorted((t.timing.seconds, t.engine) for t in choice.trials if t.timing)
+    ours = next((seconds for seconds, engine in times if engine == choice.engine), None)
+    if ours and (rival := next(((s, engine) for s, engine in times if engine in lighter), None)):
+        title, other = ENGINES[choice.engine].title, ENGINES[rival[1]].title
+        notes.append(f"{title} takes {ours * 1000:.3g} ms a call, and {other} {rival[0] * 1000:.3g} ms.")
+    return " ".join(notes) or None
+
+
+def describe_trials(choice: Choice | None) -> list[dict[str, Any]]:
+    """For `status` and `check`."""
+    return [
+        {
+            "engine": trial.engine,
+            "threads": trial.timing and trial.timing.threads,
+            "latency_ms": trial.timing and round(trial.timing.seconds * 1000, 3),
+            "disturbed": bool(trial.timing and trial.timing.disturbed),
+            "max_error": trial.error,
+            "memory_bytes": trial.memory,
+            "problem": trial.problem,
+        }
+        for trial in (choice.trials if choice else ())
+    ]

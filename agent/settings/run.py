@@ -6,7 +6,7 @@ import re
 import socket as sockets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from agent.settings.access import Access
 from agent.settings.address import Address
 from model_contracts.channel import DEFAULT_CHANNEL
 from model_contracts.config import NAME, NAME_RULE
+from model_contracts.engines import AUTO, ENGINES, Wishes
 from model_contracts.errors import ContractError, suggest
 from model_contracts.text import parse_toml
 
@@ -73,6 +74,7 @@ SWITCH = Kind("", "true or false", _switch)
 LABEL = Kind("NAME", NAME_RULE, _name)
 LABELS = Kind("NAME", NAME_RULE, _name, ",")
 ADDRESS = Kind("HOST:PORT", "HOST:PORT or unix:PATH", Address.parse)
+ENGINE = replace(_one_of(AUTO, *ENGINES), metavar="NAME")
 CRONS = Kind("CRON", "crontab times", str, ";")
 
 
@@ -113,7 +115,10 @@ class Settings:
     probation: float = _setting(SECONDS, 600, "How long a new version must run before it is good.")
     max_slowdown: float = _setting(FACTOR, 3, "Roll back a version on probation that is this much slower.")
     hang_timeout: float = _setting(INTERVAL, 20, "Replace a worker that spends this long on one piece of a request.")
-    threads: int | None = _setting(COUNT, None, "Threads for each worker's engine.", "half the cores, at most 4")
+    engine: str = _setting(ENGINE, AUTO, "Serve on this engine, and not on the fastest that is right.")
+    threads: int | None = _setting(COUNT, None, "Threads for each worker's engine.", "as many as pay, up to 8")
+    gpu: str = _setting(_one_of("auto", "off"), "auto", "With off, no engine is tried on a GPU.")
+    fp16: bool = _setting(SWITCH, False, "Also try engines in half precision, which have a wider tolerance.")
     max_request: int = _setting(SIZE, 256 << 20, "The most tensor bytes in one request.", "256MiB")
     swap: str = _setting(
         _one_of("overlap", "stop-first"), "overlap", "With stop-first, one worker runs at a time and requests wait."
@@ -136,6 +141,10 @@ class Settings:
     @property
     def poll_seconds(self) -> float:
         return self.poll or (1 if self.model else 60)
+
+    @property
+    def wishes(self) -> Wishes:
+        return Wishes(self.engine, self.threads, self.fp16, self.gpu != "off")
 
     @property
     def access(self) -> Access:

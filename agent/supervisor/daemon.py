@@ -44,7 +44,7 @@ def _open_source(settings: Settings, depot: Depot) -> Source:
     if settings.model:
         from agent.rollout.local import LocalSource
 
-        return LocalSource(settings.model, depot, build_limits(settings))
+        return LocalSource(settings.model, depot, build_limits(settings), settings.wishes)
     if not settings.store:
         return NoSource()
     from agent.rollout.remote import RemoteSource

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from agent.host import confinement
+from agent.rollout.proving import describe_trials
 from agent.supervisor.keeper import Keeper
 from agent.supervisor.polling import Poller
 
@@ -17,6 +18,8 @@ def of_model(keeper: Keeper) -> dict[str, Any]:
         "state": _state(keeper),
         "engine": installed.engine if installed else None,
         "engine_reason": installed.engine_note if installed else None,
+        "threads": served.build.choice.threads if served and served.build.choice else None,
+        "engines": describe_trials(served.build.choice if served else None),
         "release": installed.offer.id if installed else None,
         "probation_left": round(live.probation_left, 1),
         "previous": previous.offer.version if previous else None,

@@ -20,6 +20,7 @@ class PackJob(msgspec.Struct, frozen=True, tag="pack"):
     folder: str
     out: str
     check: bool
+    exports: tuple[str, ...] = ("litert",)
 
 
 class BuildJob(msgspec.Struct, frozen=True, tag="build"):
@@ -28,6 +29,16 @@ class BuildJob(msgspec.Struct, frozen=True, tag="build"):
     contents: str
     blobs: str
     out: str
+    # Besides TensorFlow's own.
+    exports: tuple[str, ...] = ("litert",)
+
+
+class ConvertJob(msgspec.Struct, frozen=True, tag="convert"):
+    """A build, by its TensorFlow export -> `out`/build/`export`. No model code runs."""
+
+    folder: str
+    out: str
+    export: str
 
 
 class ScaffoldJob(msgspec.Struct, frozen=True, tag="scaffold"):
@@ -37,7 +48,7 @@ class ScaffoldJob(msgspec.Struct, frozen=True, tag="scaffold"):
     out: str
 
 
-Job = PackJob | BuildJob | ScaffoldJob
+Job = PackJob | BuildJob | ConvertJob | ScaffoldJob
 
 # "start": only our code and TensorFlow's has run. "import" and "define": the model's own code is running.
 # "convert": build.json is already complete and says that this export failed, so dying now costs only that engine.

@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from model_contracts.engines import Timing
+
 
 class WorkerOrders(msgspec.Struct, frozen=True):
     folder: str
@@ -11,15 +13,18 @@ class WorkerOrders(msgspec.Struct, frozen=True):
     threads: int
     # A build that has passed every case here before, and is unchanged, replays only a few rows.
     thorough: bool = True
+    # Time calls of this many rows. A thorough proof times one row in any case.
+    timed_rows: int = 0
 
 
 class Proof(msgspec.Struct, frozen=True):
     # The largest difference from TensorFlow's answers, or from the samples' where those are all there is.
     error: float
     accuracy: float | None
-    # The median seconds for one row, if it was a thorough proof.
-    latency: float | None
+    timing: Timing | None
     memory: int
+    # It runs on a GPU, so large calls pay and more workers do not.
+    accelerated: bool = False
 
 
 class Unproved(msgspec.Struct, frozen=True):

@@ -15,12 +15,15 @@ from model_contracts.errors import ContractError
 def load(orders: WorkerOrders, on_progress: Callable[[], None]) -> tuple[Model, Proof]:
     folder = Path(orders.folder)
     build = read_build(folder)
-    model = Model(build, folder, engines.load(orders.engine, folder, build.of_graph(), orders.threads), on_progress)
-    return model, prove(model, folder, thorough=orders.thorough)
+    engine = engines.load(orders.engine, folder, build.of_graph(), orders.threads)
+    model = Model(build, folder, engine, on_progress)
+    return model, prove(model, engine, orders)
 
 
 def unproved(error: Exception) -> Unproved:
     """Whose fault it is that `load` raised this."""
+    if isinstance(error, engines.Unusable):
+        return Unproved(str(error), "engine")
     if isinstance(error, ImportError):
         return Unproved(f"{describe(error)}. Install fieldmodel again.", "engine")
     return Unproved(describe(error), "device" if isinstance(error, MemoryError | OSError | DeviceFault) else "release")

@@ -1,21 +1,20 @@
-"""Replays a build's cases through the engine that will serve, which also warms it up."""
+"""Replays a build's cases through an engine, which also warms it up."""
 
 from __future__ import annotations
 
-import statistics
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from agent.engines import Engine, timing
 from agent.host.usage import own_memory
-from agent.wire.workers import Proof
+from agent.wire.workers import Proof, WorkerOrders
 from agent.worker.model import Model
-from agent.worker.rehearsal import rehearse
 from model_contracts import acceptance
 from model_contracts.build import CASES_FOLDER, Case, read_tensor
+from model_contracts.engines import ENGINES, Timing
 from model_contracts.errors import ContractError
 from model_contracts.release import StoredTensor
 
@@ -23,62 +22,101 @@ if TYPE_CHECKING:
     from model_contracts.tensors import Array
 
 _QUICK_ROWS = 2
-_TIMED_RUNS, _TIMED_SECONDS = 30, 0.3
+# An engine that compiles has other code for each of these.
+_BATCHES = (1, 2, 4, 8, 16, 32, 64)
 
 
-def prove(model: Model, folder: Path, *, thorough: bool) -> Proof:
+def prove(model: Model, engine: Engine, orders: WorkerOrders) -> Proof:
     """Raises ContractError at the first wrong answer."""
-    cases, blobs = model.build.cases, folder / CASES_FOLDER
-    if not thorough:
-        case = next((case for case in cases if case.samples.outputs), cases[0])
-        return Proof(_replay(model, blobs, case, _QUICK_ROWS)[0], None, None, own_memory())
-    results = [_replay(model, blobs, case, None) for case in cases]
-    errors = [error for case, (error, _) in zip(cases, results, strict=True) if case.label.startswith("TensorFlow")]
-    accuracy = results[0][1]
-    rehearse(model, folder)
-    return Proof(max(errors or [results[0][0]]), accuracy, _latency(model, blobs, cases[0]), own_memory())
+    prover, kind, cases = _Prover(model, engine, orders), ENGINES[orders.engine], model.build.cases
+    answered = [case for case in cases if case.samples.outputs] or [cases[0]]
+    if orders.thorough:
+        from agent.worker.rehearsal import rehearse
+
+        results = [prover.replay(case, None) for case in cases]
+        errors = [error for case, (error, _) in zip(cases, results, strict=True) if case.label.startswith("TensorFlow")]
+        error, accuracy = max(errors or [results[0][0]]), results[0][1]
+        rehearse(model, Path(orders.folder))
+    else:
+        error, accuracy = prover.replay(answered[0], _QUICK_ROWS)[0], None
+    if kind.gpu or (orders.thorough and (kind.compiles or model.build.prebuilt)):
+        for case in {case.samples.signature: case for case in reversed(answered)}.values():
+            prover.replay_batches(case, _BATCHES if kind.gpu or kind.compiles else _BATCHES[:2])
+    timed = prover.time(cases[0]) if orders.thorough or orders.timed_rows else None
+    return Proof(error, accuracy, timed, own_memory(), bool(kind.gpu))
 
 
-def _replay(model: Model, blobs: Path, case: Case, rows: int | None) -> tuple[float, float | None]:
-    samples, terms = case.samples, model.build.acceptance
-    findings = model.build.findings[samples.signature]
-    rows = rows if findings.rows_independent else None
-    outputs = model.run(samples.signature, _load(blobs, samples.inputs, rows))
-    if findings.finite and not model.is_finite(outputs):
-        raise ContractError(f"An output is NaN or infinite where it should match {case.label}.")
-    error, accuracy = 0.0, None
-    if findings.repeatable:
-        expected = _load(blobs, samples.outputs, None)
+class _Prover:
+    def __init__(self, model: Model, engine: Engine, orders: WorkerOrders) -> None:
+        self._model, self._engine, self._orders = model, engine, orders
+        self._build, self._blobs = model.build, Path(orders.folder, CASES_FOLDER)
+        # Cases with the same inputs follow one another.
+        self._last: tuple[object, dict[str, Array]] = None, {}
+
+    def replay(self, case: Case, rows: int | None) -> tuple[float, float | None]:
+        samples, terms = case.samples, self._build.acceptance
+        findings = self._build.findings[samples.signature]
+        rows = rows if findings.rows_independent else None
+        if self._last[0] != (key := (samples.signature, samples.inputs, rows)):
+            self._last = key, self._model.run(samples.signature, self._load(samples.inputs, rows))
+        outputs = self._last[1]
+        if findings.finite and not self._model.is_finite(outputs):
+            raise ContractError(f"An output is NaN or infinite where it should match {case.label}.")
+        error, accuracy = self._compare(outputs, case, rows, case.label) if findings.repeatable else 0.0, None
+        if samples.truth and not rows:
+            first = next(s for s in self._build.signatures if s.name == samples.signature).outputs[0].name
+            truth = read_tensor(self._blobs, samples.truth).to_array()
+            try:
+                accuracy = acceptance.require_accuracy(outputs[first], truth, terms.min_accuracy)
+            except ContractError:
+                if terms.min_accuracy is not None:
+                    raise
+        return error, accuracy
+
+    def replay_batches(self, case: Case, sizes: Iterable[int]) -> None:
+        """Straight on the engine, since the model would cut them into smaller pieces."""
+        signature = case.samples.signature
+        if not self._takes_any_rows(signature):
+            return
+        inputs, expected = self._load(case.samples.inputs, None), self._load(case.samples.outputs, None)
+        for size in sizes:
+            batch = timing.with_rows(inputs, size)
+            picks = np.arange(next((len(array) for array in batch.values() if array.ndim), 0))
+            # In the company of all rows, as in `_compare`.
+            wanted = {name: np.concatenate([a.take(picks, 0, mode="wrap"), a]) for name, a in expected.items()}
+            got = self._engine.run(signature, batch)
+            got = {name: np.concatenate([got[name], array]) for name, array in expected.items()}
+            self._judge(got, wanted, f"{case.label} in a batch of {len(picks)}")
+
+    def time(self, case: Case) -> Timing:
+        signature, threads = case.samples.signature, self._orders.threads
+        inputs = self._load(case.samples.inputs, None)
+        if self._build.findings[signature].rows_independent:
+            inputs = timing.with_rows(inputs, self._orders.timed_rows or 1)
+        whole = ENGINES[self._orders.engine].gpu and self._takes_any_rows(signature)
+        run = self._engine.run if whole else self._model.run
+        return timing.measure(lambda: run(signature, inputs), threads)
+
+    def _takes_any_rows(self, signature: str) -> bool:
+        findings = self._build.findings[signature]
+        return findings.rows_independent and not findings.baked_batch
+
+    def _compare(self, outputs: Mapping[str, Array], case: Case, rows: int | None, label: str) -> float:
+        expected = self._load(case.samples.outputs, None)
         if rows:
             # The default tolerance is relative to the largest value in all rows, so compare in their company.
             outputs = {name: _overlaid(array, outputs[name]) for name, array in expected.items()}
-        error = acceptance.compare(outputs, expected, terms.tolerance, case.label)
-    if samples.truth and not rows:
-        first = next(s for s in model.build.signatures if s.name == samples.signature).outputs[0].name
-        truth = read_tensor(blobs, samples.truth).to_array()
-        try:
-            accuracy = acceptance.require_accuracy(outputs[first], truth, terms.min_accuracy)
-        except ContractError:
-            if terms.min_accuracy is not None:
-                raise
-    return error, accuracy
+        return self._judge(outputs, expected, label)
+
+    def _judge(self, got: Mapping[str, Array], expected: Mapping[str, Array], label: str) -> float:
+        if ENGINES[self._orders.engine].fp16:
+            return acceptance.compare_fp16(got, expected, self._build.acceptance, label)
+        return acceptance.compare(got, expected, self._build.acceptance.tolerance, label)
+
+    def _load(self, tensors: Iterable[StoredTensor], rows: int | None) -> dict[str, Array]:
+        arrays = {tensor.name: read_tensor(self._blobs, tensor).to_array() for tensor in tensors}
+        return {name: array[:rows] if array.ndim else array for name, array in arrays.items()}
 
 
 def _overlaid(whole: Array, first_rows: Array) -> Array:
     return np.concatenate([first_rows, whole[len(first_rows) :].astype(first_rows.dtype)])
-
-
-def _load(blobs: Path, tensors: Iterable[StoredTensor], rows: int | None) -> dict[str, Array]:
-    arrays = {tensor.name: read_tensor(blobs, tensor).to_array() for tensor in tensors}
-    return {name: array[:rows] if array.ndim else array for name, array in arrays.items()}
-
-
-def _latency(model: Model, blobs: Path, case: Case) -> float:
-    signature = case.samples.signature
-    inputs = _load(blobs, case.samples.inputs, 1 if model.build.findings[signature].rows_independent else None)
-    times: list[float] = []
-    while len(times) < 3 or (len(times) < _TIMED_RUNS and sum(times) < _TIMED_SECONDS):
-        started = time.perf_counter()
-        model.run(signature, inputs)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)

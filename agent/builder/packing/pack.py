@@ -2,7 +2,7 @@
 
 import fnmatch
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -34,14 +34,14 @@ _WARNINGS_FILE = "warnings.json"
 _Needs = tuple[set[str], list[Signature], dict[str, Given]]
 
 
-def pack(path: Path, out: Path, work: Path, check: bool, report: Report) -> Done:
+def pack(path: Path, out: Path, work: Path, check: bool, exports: Sequence[str], report: Report) -> Done:
     report(Stage("read"))
     write = functools.partial(_write_contents, path, out, work, check)
     if not check:
         return write(report)
     done = in_child(write, report)
     warnings = msgspec.json.decode((work / _WARNINGS_FILE).read_bytes(), type=list[str])
-    build_release(out / CONTENTS_FILE, out / BLOBS_FOLDER, out / BUILD_FOLDER, work, report, warnings)
+    build_release(out / CONTENTS_FILE, out / BLOBS_FOLDER, out / BUILD_FOLDER, work, exports, report, warnings)
     return done
 
 

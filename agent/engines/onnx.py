@@ -1,0 +1,118 @@
+"""Runs a model on ONNX Runtime: on the CPU, on CUDA, or through TensorRT."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from agent.engines import Unusable
+from agent.engines.plan import GPU_ROWS, onnx_file, onnx_input
+from agent.errors import InvalidInput, ModelFailure
+from model_contracts.build import Build, Findings
+from model_contracts.engines import ENGINES
+from model_contracts.errors import ContractError
+from model_contracts.tensors import FREE, Signature
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+Provider = tuple[str, dict[str, Any]]
+
+_CPU: Provider = ("CPUExecutionProvider", {})
+# TF32 would round float32 to ten bits. The arena takes what is asked for, since other programs share the GPU.
+_CUDA: Provider = (
+    "CUDAExecutionProvider",
+    {
+        "use_tf32": 0,
+        "prefer_nhwc": 1,
+        "cudnn_conv_algo_search": "HEURISTIC",
+        "arena_extend_strategy": "kSameAsRequested",
+    },
+)
+_SHORTAGES = ("bad_alloc", "Failed to allocate memory", "out of memory")
+
+
+class OnnxEngine:
+    def __init__(self, folder: Path, build: Build, threads: int, engine: str, cache: Path) -> None:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        import onnxruntime
+
+        self.accelerated = self.fixed_shapes = bool(ENGINES[engine].gpu)
+        if self.accelerated and hasattr(onnxruntime, "preload_dlls"):
+            # Finds the CUDA libraries that pip installed.
+            onnxruntime.preload_dlls()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 4
+        # The pool spins within a call only, so that between calls the cores are the callers'.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._sessions: dict[str, tuple[Any, dict[str, str], list[str], int | None]] = {}
+        for index, signature in enumerate(build.signatures):
+            file, findings = folder / onnx_file(index), build.findings[signature.name]
+            names = {spec.name: onnx_input(number) for number, spec in enumerate(signature.inputs)}
+            wanted = providers(engine, signature, findings, list(names.values()), cache / str(index))
+            session = _open(onnxruntime, file, options, wanted)
+            most = GPU_ROWS if "tensorrt" in engine and findings.rows_independent and not findings.baked_batch else None
+            self._sessions[signature.name] = session, names, [spec.name for spec in signature.outputs], most
+
+    def run(self, signature: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        session, names, outputs, most = self._sessions[signature]
+        if most and (rows := max((len(a) for a in inputs.values() if a.ndim), default=0)) > most:
+            pieces = [
+                self.run(signature, {name: a[at : at + most] if a.ndim else a for name, a in inputs.items()})
+                for at in range(0, rows, most)
+            ]
+            return {name: np.concatenate([piece[name] for piece in pieces]) for name in outputs}
+        try:
+            answers = session.run(None, {names[name]: np.require(inputs[name], None, ("C", "A")) for name in names})
+        except Exception as error:
+            text = " ".join(str(error).split())
+            if isinstance(error, MemoryError) or any(words in text for words in _SHORTAGES):
+                raise MemoryError(text) from None
+            if "CUDA failure" in text or "CUDNN failure" in text:
+                raise ModelFailure(f"The GPU failed: {text[:600]}") from None
+            raise InvalidInput(
+                f"The model refused this input: {text.rpartition('Status Message: ')[2][:600]}"
+            ) from None
+        return dict(zip(outputs, map(np.asarray, answers), strict=True))
+
+
+def providers(
+    engine: str, signature: Signature, findings: Findings, names: Sequence[str], cache: Path
+) -> list[Provider]:
+    """The first does the work. What it cannot take goes to the next."""
+    if "tensorrt" not in engine:
+        return [_CUDA, _CPU] if ENGINES[engine].gpu else [_CPU]
+    options: dict[str, Any] = {"trt_fp16_enable": ENGINES[engine].fp16}
+    if cache.parent.is_dir():
+        options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(cache)}
+        options |= {"trt_timing_cache_enable": True, "trt_timing_cache_path": str(cache)}
+    shapes = {name: spec.shape or () for name, spec in zip(names, signature.inputs, strict=True)}
+    if any(FREE in shape[findings.rows_independent :] for shape in shapes.values()):
+        raise ContractError("An input has a free size, and TensorRT would stop to compile for each new one.")
+    if not findings.baked_batch and (free := {name: shape for name, shape in shapes.items() if FREE in shape}):
+        # Without a stated range, TensorRT would compile again in the middle of a request.
+        for key, rows in (("min", 1), ("opt", 8), ("max", GPU_ROWS)):
+            sizes = (f"{name}:{'x'.join(map(str, (rows, *shape[1:])))}" for name, shape in free.items())
+            options[f"trt_profile_{key}_shapes"] = ",".join(sizes)
+    return [("TensorrtExecutionProvider", options), _CUDA, _CPU]
+
+
+def _open(onnxruntime: Any, file: Path, options: Any, wanted: list[Provider]) -> Any:
+    first = wanted[0][0]
+    if first not in onnxruntime.get_available_providers():
+        raise Unusable(f"This build of ONNX Runtime has no {first}. Install onnxruntime-gpu in its place.")
+    try:
+        session = onnxruntime.InferenceSession(str(file), options, wanted)
+    except Exception as error:
+        if any(words in str(error) for words in _SHORTAGES):
+            raise MemoryError from None
+        raise
+    # It falls back on the CPU in silence, both now and when a call fails.
+    session.disable_fallback()
+    if session.get_providers()[0] != first:
+        raise Unusable(f"{first} did not start. Run with --verbose to see which library or device it lacks.")
+    return session

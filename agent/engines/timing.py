@@ -1,0 +1,50 @@
+"""Times a call on a device that has other work to do."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from model_contracts.engines import Timing
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+_FEWEST, _MOST, _SECONDS = 3, 200, 0.2
+# Of the time taken, the share that may be spent waiting for a CPU.
+_QUIET = 0.2
+_LARGEST_BYTES = 64 << 20
+
+
+def measure(call: Callable[[], object], threads: int) -> Timing:
+    """Other programs only ever add time, so the fastest tenth of the calls is what counts."""
+    call()
+    waited, began, wall, cpu = _waited(), time.perf_counter(), list[float](), list[float]()
+    while len(wall) < _FEWEST or (len(wall) < _MOST and time.perf_counter() - began < _SECONDS):
+        cpu_before, before = time.process_time(), time.perf_counter()
+        call()
+        wall.append(time.perf_counter() - before)
+        cpu.append(time.process_time() - cpu_before)
+    disturbed = _waited() - waited > _QUIET * (time.perf_counter() - began)
+    # The kernel adds up the time of other threads only now and then, so for CPU time only the mean is sound.
+    return Timing(threads, sorted(wall)[len(wall) // 10], sum(cpu) / len(cpu), disturbed)
+
+
+def with_rows(inputs: Mapping[str, Array], rows: int) -> dict[str, Array]:
+    """The first rows, repeated if there are too few."""
+    row_bytes = sum(array[:1].nbytes for array in inputs.values() if array.ndim)
+    picks = np.arange(max(min(rows, _LARGEST_BYTES // max(row_bytes, 1)), 1))
+    return {name: a.take(picks, axis=0, mode="wrap") if a.ndim and len(a) else a for name, a in inputs.items()}
+
+
+def _waited() -> float:
+    nanoseconds = 0
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):
+            nanoseconds += int(file.read_text().split()[1])
+    return nanoseconds / 1e9

@@ -1,0 +1,81 @@
+"""What this machine has installed, found without importing any of it."""
+
+import functools
+import os
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from agent.errors import DeviceFault
+from agent.host import gpu
+from model_contracts.engines import ENGINES, EXPORTS, Wishes
+
+_DISTRIBUTIONS = ("fieldmodel-", "ai_edge_litert-", "tensorflow", "onnxruntime", "jax", "tensorrt-")
+
+
+def is_installed(module: str) -> bool:
+    # An uninstalled package may leave a folder behind, which has no origin.
+    return (spec := find_spec(module)) is not None and spec.origin is not None
+
+
+def can_build() -> bool:
+    return is_installed("tensorflow")
+
+
+def require_builder(doing: str) -> None:
+    if not can_build():
+        raise DeviceFault(
+            f"{doing} needs TensorFlow, and this is a slim install, which has none. Use the full fieldmodel for that. "
+            "A slim one serves releases that were published with --prebuild."
+        )
+
+
+def absence(engine: str) -> str | None:
+    """Why this machine cannot run the engine, as far as can be told without trying."""
+    kind = ENGINES[engine]
+    if not is_installed(kind.runtime):
+        fix = (
+            f"Install the extra: pip install 'fieldmodel[{kind.extra}]'." if kind.extra else "Install fieldmodel again."
+        )
+        return f"{kind.runtime} is not installed. {fix}"
+    if kind.gpu and not gpu.is_present():
+        return "No NVIDIA GPU is visible."
+    if kind.gpu and not any(any(Path(entry).glob(kind.gpu)) for entry in sys.path):
+        return f"This edition of {kind.runtime} has no GPU support. See docs/engines.md for the one that has."
+    return None
+
+
+def engines_for(wishes: Wishes) -> list[str]:
+    """The lightest first."""
+    return [engine for engine in ENGINES if wishes.admits(engine) and not absence(engine)]
+
+
+def exports_for(wishes: Wishes) -> tuple[str, ...]:
+    """Those to ask a builder for, if the build is for this machine."""
+    return tuple(name for name in EXPORTS if name != "tensorflow" and name in _exports(engines_for(wishes)))
+
+
+def convertible(*, fp16: bool = False) -> tuple[str, ...]:
+    """Those to ask for if it is for others: the exports of all runtimes that are installed here, on any hardware."""
+    wishes = Wishes(fp16=fp16)
+    wanted = _exports([name for name, kind in ENGINES.items() if wishes.admits(name) and is_installed(kind.runtime)])
+    return tuple(name for name in EXPORTS if name in wanted - {"tensorflow"} and is_installed(EXPORTS[name].converter))
+
+
+def _exports(engines: list[str]) -> set[str]:
+    return {ENGINES[engine].export for engine in engines}
+
+
+@functools.cache
+def software() -> str:
+    """Changes when fieldmodel or an engine is upgraded. It goes by names, since importlib.metadata slows start-up."""
+    found = set()
+    for entry in sys.path:
+        with suppress(OSError):
+            names = os.listdir(entry)  # noqa: PTH208
+            found |= {name for name in names if name.endswith(".dist-info") and name.startswith(_DISTRIBUTIONS)}
+    if getattr(sys, "frozen", False):
+        stamp = Path(sys.executable).stat()
+        found.add(f"bundle-{stamp.st_size}-{stamp.st_mtime_ns}")
+    return ", ".join(sorted(name.removesuffix(".dist-info") for name in found))

@@ -1,0 +1,170 @@
+"""Tries each installed engine on a build, in workers of its own, and starts the best of those that are right."""
+
+import asyncio
+from dataclasses import replace
+from pathlib import Path
+
+from agent.errors import DeviceFault, ReleaseFault
+from agent.host import usage
+from agent.host.sandbox import Priority
+from agent.rollout import candidates, ranking
+from agent.serving.launch import WorkerLimits
+from agent.serving.link import EngineUnusable, Worker
+from agent.wire.workers import Proof
+from model_contracts.build import Build, read_build
+from model_contracts.engines import AUTO, ENGINES, Choice, Trial, Wishes
+from model_contracts.errors import ContractError
+
+# If TensorFlow answers this quickly, threads cannot pay, and a lone engine needs no trial before it serves.
+_TRIVIAL_SECONDS = 3e-4
+_STARVED_SECONDS = 2
+
+
+def open_build(folder: Path) -> Build:
+    try:
+        return read_build(folder)
+    except (ContractError, FileNotFoundError) as error:
+        raise ReleaseFault(f"The builder left no usable build: {error}") from None
+
+
+async def choose(folder: Path, limits: WorkerLimits, wishes: Wishes) -> Choice:
+    """Changes nothing in `folder`, and leaves no worker. Raises ReleaseFault or DeviceFault."""
+    choice, worker = await Contest(folder, limits, wishes).run()
+    await worker.stop()
+    return choice
+
+
+class Contest:
+    def __init__(
+        self,
+        folder: Path,
+        limits: WorkerLimits,
+        wishes: Wishes,
+        priority: Priority | None = None,
+        usual_threads: int | None = None,
+    ) -> None:
+        """Trials run at `priority`. The worker that serves is another, since no process can leave the idle class."""
+        self._folder, self._limits, self._wishes = folder, limits, wishes
+        self._priority = priority or limits.priority
+        self._usual = min(usual_threads or usage.default_threads(), usage.cores())
+        self._build = open_build(folder)
+        self._among = candidates.engines_for(wishes)
+        self._trials: list[Trial] = []
+        # The thorough proofs, by engine.
+        self._proofs: dict[str, Proof] = {}
+        self._blame: type[ReleaseFault | DeviceFault] = ReleaseFault if wishes.engine == AUTO else DeviceFault
+
+    async def run(self) -> tuple[Choice, Worker]:
+        """The worker's `proof` is a thorough one."""
+        entrants = self._entrants()
+        light = [engine for engine in entrants if engine != "tensorflow"]
+        reference = next((export.timing for export in self._build.exports if export.engine == "tensorflow"), None)
+        order = [(engine, self._wishes.threads or 1) for engine in entrants]
+        if "tensorflow" in entrants:
+            self._trials.append(Trial("tensorflow", reference, error=0.0))
+        if len(light) > 1 or not reference or reference.seconds > _TRIVIAL_SECONDS:
+            for engine in light:
+                await self._try(engine)
+            order = [(engine, self._wishes.threads or threads) for _, engine, threads in self._ranked()]
+            if "tensorflow" in entrants and not reference:
+                order.append(("tensorflow", self._wishes.threads or self._usual))
+        for engine, threads in order:
+            if worker := await self._serve(engine, threads):
+                trials = sorted(self._trials, key=lambda trial: list(ENGINES).index(trial.engine))
+                return Choice(engine, threads, tuple(trials), tuple(self._among), bool(self._wishes.threads)), worker
+        problems = [trial.problem for trial in self._trials if trial.problem]
+        if self._wishes.engine != AUTO:
+            problems.append(f"The setting engine = {self._wishes.engine} allows no other.")
+        raise self._blame(" ".join(problems) or "No engine is installed that can run this build.")
+
+    def _entrants(self) -> list[str]:
+        exports, entrants = {export.engine: export for export in self._build.exports}, []
+        for engine, kind in ENGINES.items():
+            export = exports.get(kind.export)
+            if engine not in self._among:
+                if engine == self._wishes.engine or (engine == "litert" and self._wishes.admits(engine)):
+                    self._drop(engine, f"does not work on this machine: {candidates.absence(engine)}", DeviceFault)
+            elif export and export.problem:
+                self._drop(engine, f"cannot take this graph: {export.problem}")
+            elif export:
+                entrants.append(engine)
+        return entrants
+
+    def _ranked(self) -> list[tuple[float, str, int]]:
+        return ranking.ranked(self._trials, self._usual, self._wishes.threads)
+
+    async def _try(self, engine: str) -> None:
+        """Prove it, and then give it more threads for as long as they pay."""
+        fixed = 1 if ENGINES[engine].gpu else self._wishes.threads
+        first, *more = [fixed] if fixed else ranking.thread_counts(usage.cores())
+        if not (proof := await self._trial(engine, first)) or not proof.timing:
+            return
+        single = ranking.alone(proof.timing)
+        for threads in more:
+            if ranking.cost(engine, threads, single / threads) >= self._ranked()[0][0]:
+                continue
+            if not await self._trial(engine, threads) or (engine, threads) not in (each[1:] for each in self._ranked()):
+                return
+
+    async def _trial(self, engine: str, threads: int) -> Proof | None:
+        limits = replace(self._limits, threads=threads, priority=self._priority, timed_rows=self._wishes.rows)
+        if not (worker := await self._start(engine, limits)):
+            return None
+        await worker.stop()
+        self._record(engine, worker.proof)
+        return worker.proof
+
+    async def _serve(self, engine: str, threads: int) -> Worker | None:
+        if not (worker := await self._start(engine, replace(self._limits, threads=threads))):
+            return None
+        if thorough := self._proofs.get(engine):
+            timings = [trial.timing for trial in self._trials if trial.engine == engine and trial.timing]
+            timing = next((timing for timing in timings if timing.threads == threads), thorough.timing)
+            worker.proof = Proof(thorough.error, thorough.accuracy, timing, worker.proof.memory, thorough.accelerated)
+        else:
+            self._trials = [trial for trial in self._trials if trial.engine != engine]
+            self._record(engine, worker.proof)
+        return worker
+
+    def _record(self, engine: str, proof: Proof) -> None:
+        error = self._proofs.setdefault(engine, proof).error
+        self._trials.append(Trial(engine, proof.timing, None, error, proof.memory))
+
+    async def _start(self, engine: str, limits: WorkerLimits) -> Worker | None:
+        try:
+            return await self._start_unstarved(engine, limits)
+        except ReleaseFault as fault:
+            self._drop(engine, f"failed its proof: {fault}")
+        except DeviceFault as fault:
+            # A passing shortage must not leave a device on TensorFlow for good. An extra is only ever a bonus.
+            if not isinstance(fault, EngineUnusable) and not ENGINES[engine].extra:
+                raise
+            self._drop(engine, f"does not work on this machine: {fault}", DeviceFault)
+        return None
+
+    async def _start_unstarved(self, engine: str, limits: WorkerLimits) -> Worker:
+        thorough, meters = engine not in self._proofs, list[usage.Meter]()
+        if limits.priority == "idle":
+            watched = replace(limits, on_launch=lambda pid: meters.append(usage.Meter(pid)))
+            starting = asyncio.create_task(Worker.start(self._folder, engine, watched, thorough=thorough))
+            hunger = usage.Hunger(_STARVED_SECONDS)
+            try:
+                while not (await asyncio.wait([starting], timeout=0.5))[0]:
+                    meters[0].sample()
+                    if hunger.is_starved(meters[0]):
+                        break
+                else:
+                    return starting.result()
+            finally:
+                if starting.cancel():
+                    await asyncio.wait([starting])
+            self._priority = "low"
+            limits = replace(limits, priority="low")
+        return await Worker.start(self._folder, engine, limits, thorough=thorough)
+
+    def _drop(self, engine: str, why: str, blame: type[DeviceFault] | None = None) -> None:
+        self._trials = [trial for trial in self._trials if trial.engine != engine]
+        self._trials.append(Trial(engine, problem=f"{ENGINES[engine].title} {why}"))
+        # A release is not to blame if the engine that might have served it is broken here.
+        if blame and (not ENGINES[engine].extra or self._build.prebuilt):
+            self._blame = blame
