@@ -59,6 +59,10 @@ class Caller:
         self.begin(method, *arguments)
         return self.result()
 
+    def turn_to(self, route: Route, server: Server) -> None:
+        self.route, self._server = route, server
+        self.do("turn_to", route)
+
     def close(self) -> None:
         self._process.kill()
         self._process.join()

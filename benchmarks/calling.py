@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.routes import Route
+from benchmarks.routes import Ask, Route
 from benchmarks.server import BenchError
 
 
@@ -37,6 +37,7 @@ class Calling:
         self._order = itertools.cycle(random.Random(seed).sample(range(count), count))
         self._kept: list[tuple[int, np.ndarray, int]] = []
         self._ask = None
+        self._opened: dict[Route, Ask] = {}
 
     def _call(self) -> float:
         index = next(self._order)
@@ -69,7 +70,15 @@ class Calling:
         self.check()
         return answered
 
-    def timed(self, seconds: float, at_least: int = 3) -> list[float]:
+    def turn_to(self, route: Route) -> None:
+        """Call the same model by another route from now on. Each connection stays open."""
+        if route not in self._opened:
+            self._route = route
+            self.first_answer()
+            self._opened[route] = self._ask
+        self._route, self._ask = route, self._opened[route]
+
+    def timed(self, seconds: float, at_least: int = 2) -> list[float]:
         """One call after another, after a tenth as long of warming up. Gives the seconds of each."""
         for length, fewest in ((seconds / 10, 1), (seconds, at_least)):
             times, end = [], time.monotonic() + length

@@ -17,11 +17,11 @@ def _names(options: Namespace) -> list[str]:
 
 def use(rig: Rig, server: Server, successor: str | None = None) -> None:
     """Call it for a while over each protocol, and go away."""
+    caller = rig.caller(server.routes[0], server, successor=successor)
     for route in server.routes:
-        caller = rig.caller(route, server, successor=successor)
-        caller.do("first_answer")
+        caller.turn_to(route, server)
         caller.do("timed", 0, 200)
-        caller.close()
+    caller.close()
 
 
 def weigh(server: Server, options: Namespace) -> dict:

@@ -1,7 +1,6 @@
 """Draws a results.json. It runs in the environment that has matplotlib: `python -m benchmarks.plot JSON PNG`."""
 
 import json
-import math
 import sys
 from pathlib import Path
 
@@ -21,14 +20,15 @@ def _panels(run: dict) -> list[tuple]:
         (f"{MODELS[name].title}: time for one call", each["routes"], milliseconds)
         for name, each in run.get("latency", {}).items()
     ]
-    if "throughput" in run:
-        panels.insert(1, ("digits: answers to 8 clients (more is better)", run["throughput"], per_second))
+    if run.get("throughput"):
+        panels.append(("digits: answers to 8 clients (more is better)", run["throughput"], per_second))
     if "memory" in run:
         weights = {name: {"median": weight["pss"]} for name, weight in run["memory"].items()}
         panels.append(("Memory at rest (PSS)", weights, megabytes))
     if "restart" in run:
         panels.append(("Restart to first answer", run["restart"], whole_seconds))
-    return sorted(panels, key=lambda panel: -len(panel[1]) if len(panel[1]) < 6 else -math.inf)
+    # Panels of a like height share a row.
+    return sorted(panels, key=lambda panel: len(panel[1]) < 6)
 
 
 def _draw(axes, title: str, figures: dict, show) -> None:

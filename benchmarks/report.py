@@ -49,7 +49,7 @@ def _spread(figure: dict | None, show) -> str:
 
 def _speed(run: dict) -> list[str]:
     columns = {MODELS[name].title: (each["routes"], milliseconds) for name, each in run.get("latency", {}).items()}
-    if "throughput" in run:
+    if run.get("throughput"):
         columns["digits, 8 clients"] = (run["throughput"], per_second)
     if not columns:
         return []

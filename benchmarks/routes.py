@@ -74,7 +74,10 @@ def _triton(route: Route) -> Ask:
 
     def ask(rows):
         given.set_data_from_numpy(rows)
-        return client.infer(model.served_as, [given]).as_numpy(model.output), 1
+        result = client.infer(model.served_as, [given])
+        response = result.get_response()
+        version = response.model_version if route.protocol == "grpc" else response["model_version"]
+        return result.as_numpy(model.output), int(version or 1)
 
     return ask
 

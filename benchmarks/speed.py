@@ -13,7 +13,7 @@ from benchmarks.server import Server
 
 CLIENTS = 8
 # Long enough for a server's threads to stop spinning before the next one's turn.
-_PAUSE = 0.05
+_PAUSE = 0.02
 
 
 def _start_all(rig: Rig, names: list[str], model: str, batching: bool = False) -> tuple[list[Server], dict]:
@@ -44,7 +44,7 @@ def latency(options: Namespace, model: str) -> dict:
             callers.append(rig.caller(Route("bare", "litert", model, str(reference(model)), engine["threads"])))
         all_do(callers, "first_answer")
         for caller in callers:
-            caller.do("timed", options.seconds / 2)
+            caller.do("timed", options.seconds)
         rounds = defaultdict(list)
         for caller in stats.turns(callers, options.rounds):
             time.sleep(_PAUSE)
@@ -56,24 +56,23 @@ def throughput(options: Namespace) -> dict:
     """Answers in a second, to eight processes that each send one row at a time."""
     with Rig(options) as rig:
         servers, _ = _start_all(rig, [name for name in options.servers if name != "mlserver"], "digits", batching=True)
-        crowds = [
-            [rig.caller(route, server, seed) for seed in range(CLIENTS)]
-            for server in servers
-            for route in server.routes
-        ]
-        for crowd in crowds:
-            all_do(crowd, "first_answer")
+        ways = [(route, server) for server in servers for route in server.routes]
+        if not ways:
+            return {}
+        crowd = [rig.caller(*ways[0], seed) for seed in range(CLIENTS)]
 
-        def rate(crowd: list, seconds: float) -> float:
-            start = time.monotonic() + seconds / 5
+        def rate(route: Route, server: Server) -> float:
+            for caller in crowd:
+                caller.turn_to(route, server)
+            start, seconds = time.monotonic() + options.seconds / 2, options.seconds * 2
             counts = all_do(crowd, "count", start, start + seconds)
             all_do(crowd, "check")
             return sum(counts) / seconds
 
-        # Every batch size is met once before the clock starts.
-        for crowd in crowds:
-            rate(crowd, options.seconds * 2)
+        # Two rounds that are not counted, in which the engines meet each batch size.
+        for way in stats.turns(ways, 2):
+            rate(*way)
         rounds = defaultdict(list)
-        for crowd in stats.turns(crowds, options.rounds):
-            rounds[crowd[0].route.key].append(rate(crowd, options.seconds * 2))
+        for route, server in stats.turns(ways, options.rounds):
+            rounds[route.key].append(rate(route, server))
         return {key: stats.of_rounds(each) for key, each in rounds.items()}
