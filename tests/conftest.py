@@ -25,6 +25,13 @@ def shelf(tmp_path_factory):
     return Shelf((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shelf")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(shelf):
+    """Builds for bulk jobs are kept with the shelf, and not in the user's own cache."""
+    with shelf.once("cache") as (folder, _):
+        os.environ["XDG_CACHE_HOME"] = str(folder)
+
+
 @pytest.fixture
 def team(tmp_path):
     return Team(tmp_path / "team").init()

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import io
 import re
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
@@ -28,6 +29,7 @@ _REMEDY = "Send the bytes of a whole JPEG, PNG, WebP, GIF, BMP, TIFF or PNM file
 _MAX_METADATA = 32 << 20
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _USUAL_FEATURE = "image/encoded"
+_LIMITS = threading.RLock()
 # By EXIF orientation.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT, 3: Image.Transpose.ROTATE_180, 4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -51,54 +53,98 @@ class ImageFile:
 
     def read(self, channels: int) -> Array:
         """uint8 [height, width, channels] of its first frame, upright."""
-        if channels not in _MODES:
-            raise InvalidInput(f"{self._title} cannot fill {channels} channels. Send an array.")
+        mode = _mode_of(channels, self._title)
         with self._opened() as image:
             image.load()
-            converted = _in_8_bits(image, self._title).convert(_MODES[channels])
+            converted = _in_8_bits(image, _white_of(image, self._title)).convert(mode)
             if (turn := _turn_of(image)) is not None:
                 converted = converted.transpose(turn)
             return np.asarray(converted).reshape(converted.height, converted.width, channels)
 
-    @contextmanager
-    def _opened(self) -> Iterator[Image.Image]:
-        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = MAX_PIXELS, _MAX_METADATA
+    def _opened(self) -> AbstractContextManager[Image.Image]:
+        return _opened(io.BytesIO(self._data), self._title, MAX_PIXELS)
+
+
+class LargePicture:
+    """A picture to be cut up. It is held once, as Pillow decoded it, and converted a band at a time."""
+
+    def __init__(self, file: BinaryIO, channels: int, max_pixels: int) -> None:
+        self._mode = _mode_of(channels, "It")
+        self._channels, self._max_pixels = channels, max_pixels
+        if not _MAGIC.match(file.read(8)):
+            raise InvalidInput(f"It is not an image that can be read. {_REMEDY}")
+        with _opened(file, "It", max_pixels) as image:
+            image.load()
+            self._white, turn = _white_of(image, "It"), _turn_of(image)
+            self._image = image if turn is None else image.transpose(turn)
+        self.height, self.width = self._image.height, self._image.width
+
+    def band(self, top: int, bottom: int) -> Array:
+        """uint8 [lines, width, channels]."""
+        with _limited(self._max_pixels):
+            lines = self._image.crop((0, top, self.width, bottom))
+        return np.asarray(_in_8_bits(lines, self._white).convert(self._mode)).reshape(-1, self.width, self._channels)
+
+
+def _mode_of(channels: int, title: str) -> str:
+    if channels not in _MODES:
+        raise InvalidInput(f"{title} cannot fill {channels} channels. Send an array.")
+    return _MODES[channels]
+
+
+@contextmanager
+def _limited(max_pixels: int) -> Iterator[None]:
+    """Pillow's limits are the whole process's, which may be a caller's own."""
+    with _LIMITS, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", Image.DecompressionBombWarning)
+        before = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+        Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = max_pixels, _MAX_METADATA
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                warnings.simplefilter("error", Image.DecompressionBombWarning)
-                with Image.open(io.BytesIO(self._data), formats=_FORMATS) as image:
-                    yield image
-        except (Image.DecompressionBombWarning, Image.DecompressionBombError):
-            raise TooLarge(f"{self._title} has more than {MAX_PIXELS} pixels. Scale it down.") from None
-        except MemoryError:
-            raise TooLarge(f"{self._title} is too large for this device's memory. Scale it down.") from None
-        except InvalidInput:
-            raise
-        except Exception:
-            raise InvalidInput(f"{self._title} is damaged or cut short. {_REMEDY}") from None
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = before
 
 
-def _in_8_bits(image: Image.Image, title: str) -> Image.Image:
+@contextmanager
+def _opened(file: BinaryIO, title: str, max_pixels: int) -> Iterator[Image.Image]:
+    try:
+        with _limited(max_pixels), Image.open(file, formats=_FORMATS) as image:
+            yield image
+    except (Image.DecompressionBombWarning, Image.DecompressionBombError):
+        raise TooLarge(f"{title} has more than {max_pixels} pixels. Scale it down.") from None
+    except MemoryError:
+        raise TooLarge(f"{title} is too large for this device's memory. Scale it down.") from None
+    except InvalidInput:
+        raise
+    except Exception:
+        raise InvalidInput(f"{title} is damaged or cut short. {_REMEDY}") from None
+
+
+def _in_8_bits(image: Image.Image, white: int | None) -> Image.Image:
     """Pillow's own conversion would clip 16-bit pixels to white."""
-    if not image.mode.startswith(("I", "F")):
+    if white is None:
         return image
     values = np.nan_to_num(np.asarray(image, np.float32))
-    if (white := _white_of(image, values)) is None:
-        raise InvalidInput(
-            f"{title} has signed, 32-bit or floating pixels, and does not say which value is white. "
-            "Save it with 8 or 16 unsigned bits, or send an array."
-        )
     return Image.fromarray((values.clip(0, white) * (255 / white)).round().astype(np.uint8))
 
 
-def _white_of(image: Image.Image, values: Array) -> int | None:
+def _white_of(image: Image.Image, title: str) -> int | None:
+    """None if its pixels have 8 bits or fewer."""
+    if not image.mode.startswith(("I", "F")):
+        return None
     if image.mode == "F":
         # Resampling overshoots a little.
-        return 1 if values.max() < 1.5 else 255 if values.max() < 1.5 * 255 else None
-    if image.format != "TIFF":
+        if (brightest := np.nan_to_num(np.asarray(image)).max()) < 1.5 * 255:
+            return 1 if brightest < 1.5 else 255
+    elif image.format != "TIFF":
         return 65535
-    return None if image.mode == "I" else (1 << int(np.max(image.getexif()[ExifTags.Base.BitsPerSample]))) - 1
+    elif image.mode != "I":
+        return (1 << int(np.max(image.getexif()[ExifTags.Base.BitsPerSample]))) - 1
+    raise InvalidInput(
+        f"{title} has signed, 32-bit or floating pixels, and does not say which value is white. "
+        "Save it with 8 or 16 unsigned bits, or send an array."
+    )
 
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:

@@ -63,7 +63,7 @@ class Pictures:
         return fit(pixels, picture, self._image), picture
 
     def join(self, fitted: Sequence[Array]) -> Array:
-        return _arranged(normalised(np.stack(fitted), self._spec), self._spec)
+        return arranged(normalised(np.stack(fitted), self._spec), self._spec)
 
 
 def check_count(name: str, shape: Sequence[int]) -> None:
@@ -74,7 +74,7 @@ def check_count(name: str, shape: Sequence[int]) -> None:
 
 def from_pixels(array: Array, spec: TensorSpec) -> Array:
     """For uint8 pixels that have the input's own shape."""
-    return _arranged(normalised(_as_pictures(array, spec), spec), spec)
+    return arranged(normalised(_as_pictures(array, spec), spec), spec)
 
 
 def unchanged_pictures(array: Array, spec: TensorSpec) -> list[Picture]:
@@ -116,7 +116,8 @@ def _as_pictures(array: Array, spec: TensorSpec) -> Array:
     return array.reshape(len(array), layout.height, layout.width, layout.channels)
 
 
-def _arranged(pictures: Array, spec: TensorSpec) -> Array:
+def arranged(pictures: Array, spec: TensorSpec) -> Array:
+    """From [count, height, width, channels] to the input's own arrangement."""
     match layout_of(spec).axes:
         case "nchw":
             return np.ascontiguousarray(pictures.transpose(0, 3, 1, 2))

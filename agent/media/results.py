@@ -73,7 +73,7 @@ def _classes(result: Result, output: Array) -> Array:
 
 
 def coloured(result: Result, rows: Sequence[Array], on_progress: Callable[[], None]) -> Array:
-    usual = _distinct_colours() if result.threshold is None else [(0, 0, 0), (255, 255, 255)]
+    usual = distinct_colours() if result.threshold is None else [(0, 0, 0), (255, 255, 255)]
     palette = np.array(result.palette or usual, np.uint8)
     files = []
     for mask in rows:
@@ -103,7 +103,7 @@ def pictures(result: Result, output: Array) -> Array:
     return np.array([_png(row) for row in scaled.round().clip(0, 255).astype(np.uint8)], object)
 
 
-def _distinct_colours() -> list[tuple[int, ...]]:
+def distinct_colours() -> list[tuple[int, ...]]:
     """PASCAL VOC's: a class number's bits are dealt out in turn to red, green and blue, from the top down."""
     return [
         tuple(sum((number >> (3 * turn + channel) & 1) << (7 - turn) for turn in range(3)) for channel in range(3))

@@ -1,0 +1,130 @@
+"""Turns the files, folders and patterns that a user names into a list of files."""
+
+# Names stay as they were typed, and a million Path objects would be slow.
+# ruff: noqa: PTH111, PTH112, PTH113, PTH116, PTH118, PTH120, PTH123
+
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from agent.bulk._terms import Item
+
+_ARRAYS = (".npy", ".npz")
+# The last row cannot be decoded. Such a picture is reported, where passing over it would lose it without a word.
+_IMAGES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".pnm", ".ppm", ".pgm", ".pbm",
+    ".heic", ".heif", ".avif", ".jxl", ".jp2",
+)  # fmt: skip
+_IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
+_ARRAY_MAGIC = (b"\x93NUMPY", b"PK\3\4")
+_CLUTTER = ("__MACOSX", "@eaDir")
+_WILD = re.compile(r"[*?[]")
+_DIGITS = re.compile(r"([0-9]+)")
+
+
+class Finder:
+    def __init__(self, stack: ExitStack, output: Path | None) -> None:
+        """`stack` keeps what is read from pipes."""
+        self._stack = stack
+        self._output = os.path.realpath(output) if output else None
+        self.passed_over = 0
+
+    def find(self, names: Iterable[str]) -> list[Item]:
+        return [item for name in names for item in self._named(name)]
+
+    def _named(self, name: str) -> list[Item]:
+        if os.path.isdir(name):
+            return self._chosen(name, list(self._walk(name, ())), "It holds no images and no numpy files.")
+        if os.path.lexists(name) or not _WILD.search(name):
+            return [self._file(name)]
+        found = {path for match in self._matches(os.path.expanduser(name)) for path in self._walk(match, ())}
+        return self._chosen(name, list(found), "No image or numpy file matches it.")
+
+    def _matches(self, pattern: str) -> Iterator[str]:
+        """As in a shell, ** follows no links. `glob.glob` would go round a loop of them."""
+        start = os.path.dirname(_WILD.split(pattern)[0])
+        parts = [
+            part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern[len(start) :].split("/") if part
+        ]
+        parts += ["*"] if parts[-1] == "**" else []
+        hidden_wanted = any(part.startswith(".") for part in parts)
+        # A pattern that starts in the output's folder asks for masks beside the pictures.
+        beside = self._is_output(start or ".")
+        for match in Path(start).glob("/".join(parts)):
+            below = match.relative_to(start)
+            is_hidden = not hidden_wanted and any(map(_is_hidden, below.parts))
+            # Its files are matches themselves.
+            is_covered = parts[-2:] == ["**", "*"] and match.is_dir()
+            if not is_hidden and not is_covered and (beside or not self._is_output(str(match))):
+                yield os.path.join(start, below)
+
+    def _chosen(self, name: str, paths: list[str], otherwise: str) -> list[Item]:
+        """Arrays beside images are their labels or earlier results, so they count only where there are no images."""
+        shut = [path for path in paths if path.endswith("/")]
+        wanted = [path for path in paths if _is_image(path)] or [p for p in paths if p.lower().endswith(_ARRAYS)]
+        self.passed_over += len(paths) - len(wanted) - len(shut)
+        items = [self._file(path) for path in sorted(wanted + shut, key=_natural)]
+        return items or [Item(name, rows=None, problem=otherwise)]
+
+    def _walk(self, path: str, above: tuple[str, ...]) -> Iterator[str]:
+        """The files at or below `path`. A folder that cannot be listed is given with a slash at its end."""
+        if not os.path.isdir(path):
+            yield path
+        elif (real := os.path.realpath(path)) not in above:
+            try:
+                entries = list(os.scandir(path))
+            except OSError:
+                yield os.path.join(path, "")
+                return
+            for entry in entries:
+                if not _is_hidden(entry.name) and os.path.join(real, entry.name) != self._output:
+                    yield from self._walk(entry.path, (*above, real))
+
+    def _is_output(self, path: str) -> bool:
+        return self._output is not None and Path(os.path.realpath(path)).is_relative_to(self._output)
+
+    def _file(self, name: str) -> Item:
+        item = Item(name, name, is_array=name.lower().endswith(_ARRAYS))
+        try:
+            about = os.stat(name)
+            if stat.S_ISDIR(about.st_mode):
+                return Item(name, rows=None, problem="This user may not list it.")
+            if not stat.S_ISREG(about.st_mode):
+                copy = self._stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+                with open(name, "rb") as pipe:
+                    shutil.copyfileobj(pipe, copy)
+                item.path, about = f"/proc/self/fd/{copy.fileno()}", os.fstat(copy.fileno())
+            item.size = about.st_size
+            if not name.lower().endswith(_IMAGES + _ARRAYS):
+                item.is_array = _head(item.path or name).startswith(_ARRAY_MAGIC)
+        except OSError as error:
+            item.problem, item.rows = f"{error.strerror}.", None if item.is_array else 1
+        return item
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _CLUTTER
+
+
+def _head(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(8)
+
+
+def _is_image(path: str) -> bool:
+    if path.lower().endswith(_IMAGES):
+        return True
+    with suppress(OSError):
+        return os.path.isfile(path) and _head(path).startswith(_IMAGE_MAGIC)
+    return False
+
+
+def _natural(path: str) -> tuple[list[list[str | int]], str]:
+    """As a file manager sorts: 2.png before 10.png, whatever the case."""
+    parts = (_DIGITS.split(part.casefold()) for part in path.split("/"))
+    return [[int(run) if index % 2 else run for index, run in enumerate(part)] for part in parts], path

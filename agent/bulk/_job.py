@@ -1,0 +1,193 @@
+"""One job: items in, and spans out to wherever the user wants them."""
+
+from __future__ import annotations
+
+import errno
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent.bulk import _arrays
+from agent.bulk._pacing import Pacer
+from agent.bulk._rows import predict_rows
+from agent.bulk._terms import Item, NothingToWrite, Options, Predictor, Sink, Span, Task
+from agent.errors import FieldmodelError, InvalidInput, UsageError
+from agent.host import files
+from agent.serving.inputs import check_inputs
+from model_contracts.tensors import STRING, Tensor
+
+_FILE_KINDS = (".npy", ".npz", ".json", ".jsonl", ".csv", ".png")
+_ALIGNED = (".npy", ".npz", ".png")
+# An array that fails so many times before its first answer is wrong as a whole.
+_HOPELESS_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Rows that got no answer."""
+
+    file: str
+    # Their places among all of the job's rows. Empty if the file does not show how many it has.
+    rows: range
+    error: str
+
+
+@dataclass(frozen=True)
+class Target:
+    path: Path
+    # A file's suffix, or empty for a folder of masks.
+    kind: str
+
+    @classmethod
+    def named(cls, name: str | os.PathLike[str]) -> Target:
+        """A link is written through, and stays a link."""
+        path, kind = Path(os.path.realpath(name)), Path(name).suffix.lower().replace(".ndjson", ".jsonl")
+        if os.fspath(name).endswith("/") or path.is_dir():
+            kind = ""
+        if kind and kind not in _FILE_KINDS:
+            raise UsageError(f"--output must end in {', '.join(_FILE_KINDS)}, or in / for a folder of masks.")
+        if path.exists() and not (path.is_file() if kind else path.is_dir()):
+            raise UsageError(f"{name} is there already, and is not a {'plain file' if kind else 'folder'}.")
+        if not path.parent.is_dir():
+            raise FieldmodelError(f"There is no folder {Path(name).parent} to write {Path(name).name} in.")
+        target = cls(path, kind)
+        if not os.access(target.folder, os.W_OK):
+            raise FieldmodelError(f"This user may not write in {target.folder}. Choose another --output.")
+        return target
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+
+class Job:
+    def __init__(self, model: str, predictor: Predictor, items: Sequence[Item], options: Options) -> None:
+        self.task, self.items, self._options = Task.of(model, predictor.about, options.signature), items, options
+        if options.batch and self.task.layout and self.task.layout.axes == "hwc":
+            raise UsageError("The model takes one picture at a time. Leave out --batch.")
+        self._pacer = Pacer(predictor, self.task, options.batch)
+        self._tiler = None
+        if options.tile:
+            from agent.bulk._tiling import Tiler
+
+            self._tiler = Tiler(self.task, options)
+        self._examine()
+        self.rows = sum(item.rows or 0 for item in items)
+        self.failures: list[Failure] = []
+        self.wrote = False
+        # Told how many rows are done, which with tiles need not be a whole number.
+        self.on_progress: Callable[[float], None] = lambda _: None
+        self.on_failure: Callable[[Failure, Span], None] = lambda *_: None
+        self._done = 0
+
+    def _examine(self) -> None:
+        signature, for_images = self.task.signature, None
+        try:
+            one = Tensor(STRING, () if signature.inputs[0].shape == () else (self._options.batch or 1,), bytes(1 << 18))
+            check_inputs(signature, {"": one})
+        except InvalidInput as error:
+            for_images = str(error)
+        for item in self.items:
+            if item.problem or not item.is_array:
+                item.problem = item.problem or for_images
+                continue
+            try:
+                self._tiler.examine(item) if self._tiler else _arrays.examine(item, self.task, self._options.batch)
+            except InvalidInput as error:
+                item.problem, item.rows = str(error), None
+
+    def spans(self, folder: Path | None) -> Iterator[Span]:
+        """Large stitched outputs wait in `folder`, or without one in memory."""
+        if self._tiler:
+            return self._tiler.predict(
+                self.items, self._pacer, folder, lambda part: self.on_progress(self._done + part)
+            )
+        return predict_rows(self.items, self.task, self._pacer, self._options.batch)
+
+    def run(self, target: Target | None, others: Iterable[Sink], spans: Iterable[Span] | None = None) -> None:
+        """`spans` are the job's own, if they have been made already."""
+        with suppress(NothingToWrite), _explaining(target), ExitStack() as stack:
+            sinks = [*others, *([stack.enter_context(self._open(target))] if target else [])]
+            if spans is None:
+                spans = self.spans(target.folder if target else Path(tempfile.gettempdir()))
+            answered = self._deliver(spans, sinks)
+            if target and target.kind in (*_ALIGNED, "") and self.failures and not answered:
+                raise NothingToWrite
+            self.wrote = target is not None
+
+    def _deliver(self, spans: Iterable[Span], sinks: Sequence[Sink]) -> bool:
+        answered, last_answered = False, None
+        pending: Span | None = None
+        for span in spans:
+            if pending and (pending.item, pending.error) == (span.item, span.error):
+                pending = pending._replace(rows=pending.rows + span.rows)
+            else:
+                self._note(pending)
+                pending = span if span.error else None
+            if span.outputs is not None:
+                answered, last_answered = True, span.item
+            elif last_answered is not span.item and span.start >= _HOPELESS_ROWS:
+                raise InvalidInput(f"{span.item.name}: none of its first {span.start} rows got an answer. {span.error}")
+            for sink in sinks:
+                sink.add(span)
+            self._done += span.rows
+            if span.ends_item:
+                self._note(pending)
+                pending = None
+            self.on_progress(self._done)
+            del span
+        return answered
+
+    def _note(self, span: Span | None) -> None:
+        if span and span.error:
+            self.failures.append(Failure(span.item.name, range(self._done - span.rows, self._done), span.error))
+            self.on_failure(self.failures[-1], span)
+
+    def _open(self, target: Target) -> AbstractContextManager[Sink]:
+        from agent.bulk import _masks, _stacking, _table
+
+        path, task = target.path, self.task
+        if path.is_file() and any(item.path and os.path.realpath(item.path) == str(path) for item in self.items):
+            raise UsageError(f"{path} is one of the inputs. Choose another --output.")
+        if target.kind in _ALIGNED:
+            self.require_counts(f"{path.name} was not written, since its rows would not match the files.")
+        match target.kind:
+            case ".npy":
+                return _stacking.to_npy(path, task)
+            case ".npz":
+                return _stacking.to_npz(path, task)
+            case ".csv":
+                return _table.to_csv(path, task, self._options.top)
+            case ".png":
+                return _masks.to_png(path, task, self.rows)
+            case "":
+                return _masks.to_folder(path, task, self.items)
+        return _to_text(target, task, self._options.top)
+
+    def require_counts(self, otherwise: str) -> None:
+        """In an array, a row is known only by its place."""
+        if uncounted := [f"{item.name}: {item.problem}" for item in self.items if item.rows is None]:
+            raise InvalidInput("\n".join([*uncounted[:20], otherwise]).strip())
+
+
+@contextmanager
+def _to_text(target: Target, task: Task, top: int) -> Iterator[Sink]:
+    from agent.bulk._records import Lines, to_json
+
+    with files.replacing(target.path) as file, ExitStack() as stack:
+        yield stack.enter_context(to_json(file, task, top)) if target.kind == ".json" else Lines(file, task, top)
+
+
+@contextmanager
+def _explaining(target: Target | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if target is None or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise FieldmodelError(
+            f"{target.path} was not written: {error.strerror}. Make room, or choose another --output."
+        ) from None

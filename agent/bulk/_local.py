@@ -1,0 +1,190 @@
+"""A model that runs without a daemon."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import weakref
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from agent.bulk._finding import Finder
+from agent.bulk._job import Failure, Job, Target
+from agent.bulk._terms import Item, Options, Task
+from agent.errors import InvalidInput, UsageError
+from model_contracts.channel import DEFAULT_CHANNEL
+
+if TYPE_CHECKING:
+    from agent.bulk._pool import Pool
+    from agent.bulk._releases import OnStage, Origin
+    from model_contracts.tensors import Array
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # By name, with a row for each row of input. Empty if they went to a file.
+    outputs: dict[str, Array]
+    version: int
+    # The files that were read, in order.
+    files: list[str]
+    failures: list[Failure]
+
+
+def open_pool(origin: Origin, workers: int | None, stack: ExitStack, on_stage: OnStage) -> tuple[str, Pool]:
+    """The model's name, and workers that last as long as `stack`."""
+    from agent.bulk._loop import Loop
+    from agent.bulk._pool import WISHES, Pool
+    from agent.bulk._releases import obtain
+    from agent.rollout.candidates import exports_for
+
+    stack.callback((loop := Loop()).close)
+    built = obtain(origin, exports_for(WISHES), loop, stack, on_stage)
+    on_stage("proving")
+    return built.name, Pool(built, loop, stack, workers)
+
+
+def origin_of(
+    model: PathLike, store: PathLike | None, root: PathLike | None, channel: str, version: int | None
+) -> Origin:
+    from agent.bulk._releases import Origin
+    from agent.settings import run
+    from agent.settings.access import Access
+
+    if store is None:
+        return Origin(os.fspath(model), version=version)
+    access = Access(**{name: value for name, value in run.gather({}).items() if name in Access.__dataclass_fields__})
+    return Origin(
+        os.fspath(model), os.fspath(store), Path(root).expanduser() if root else None, channel, version, access
+    )
+
+
+class LocalModel:
+    """Builds and proves a model folder, or with `store` and `root` the model of that name. Thread-safe."""
+
+    def __init__(
+        self,
+        model: PathLike,
+        *,
+        store: PathLike | None = None,
+        root: PathLike | None = None,
+        channel: str = DEFAULT_CHANNEL,
+        version: int | None = None,
+        workers: int | None = None,
+    ) -> None:
+        require_counts(workers=workers)
+        with ExitStack() as stack:
+            self.name, self._pool = open_pool(origin_of(model, store, root, channel, version), workers, stack, _ignore)
+            self._close = weakref.finalize(self, close_in, os.getpid(), stack.pop_all())
+        self.version: int = self._pool.about.version
+        self._pid = os.getpid()
+
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        output: PathLike | None = None,
+        signature: str | None = None,
+        batch: int | None = None,
+        tile: bool | int | tuple[int, int] = False,
+        overlap: int = 0,
+    ) -> Outcome:
+        """`inputs` is an array, a dict of arrays by input name, or one or a list of: images' bytes, paths, patterns."""
+        from agent.bulk._stacking import to_memory
+
+        if os.getpid() != self._pid:
+            raise UsageError("A LocalModel cannot be used after a fork. It uses every core as it is.")
+        size = None if isinstance(tile, bool) else (tile[0], tile[1]) if isinstance(tile, tuple | list) else (tile, tile)
+        require_counts(batch=batch, tile=size and min(size))
+        if overlap and not tile:
+            raise UsageError("overlap needs tile=True.")
+        options = Options(
+            signature, batch=batch, tile=bool(tile), tile_size=size, overlap=overlap
+        )
+        target, outputs = None if output is None else Target.named(output), dict[str, "Array"]()
+        with ExitStack() as stack:
+            items = _items(
+                inputs, Task.of(self.name, self._pool.about, signature), Finder(stack, target.path if target else None)
+            )
+            job = Job(self.name, self._pool, items, options)
+            if target:
+                job.run(target, [])
+            else:
+                job.require_counts("")
+                with to_memory(outputs, job.task, job.rows) as sink:
+                    job.run(None, [sink])
+        if failures := job.failures:
+            first = f"{failures[0].file}: {failures[0].error}"
+            if sum(len(failure.rows) for failure in failures) == job.rows:
+                raise InvalidInput(first)
+            warnings.warn(
+                f"Some rows got no answer; `failures` lists {len(failures)}. The first: {first}", stacklevel=2
+            )
+        return Outcome(outputs, self.version, [item.name for item in items if item.path], failures)
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def close_in(pid: int, stack: ExitStack) -> None:
+    """A fork has none of the threads that closing waits for, and the collector may run on one of them."""
+    import threading
+
+    if os.getpid() != pid:
+        return
+    if threading.current_thread().name == "fieldmodel":
+        threading.Thread(target=stack.close).start()
+    else:
+        stack.close()
+
+
+def require_counts(**values: object) -> None:
+    for name, value in values.items():
+        if value is not None and not (hasattr(value, "__index__") and value.__index__() >= 1):
+            raise UsageError(f"{name} must be a whole number, 1 or more.")
+
+
+def _ignore(_: str) -> None:
+    pass
+
+
+def _items(inputs: Any, task: Task, finder: Finder) -> list[Item]:
+    import numpy as np
+
+    from agent.bulk._arrays import choose
+    from agent.bulk._stored import Held
+
+    file_like = (str, os.PathLike, bytes, bytearray, memoryview)
+    if not isinstance(inputs, Mapping) and not hasattr(inputs, "__array__"):
+        inputs = [inputs] if isinstance(inputs, file_like) else list(inputs)
+        if all(isinstance(each, file_like) for each in inputs):
+            items = []
+            for index, each in enumerate(inputs):
+                if isinstance(each, str | os.PathLike):
+                    items += finder.find([os.fsdecode(each)])
+                else:
+                    items.append(Item(f"image-{index}", size=len(each), data=bytes(each)))
+            return items
+
+    def held(value: Any) -> Held:
+        is_bytes = isinstance(value, list | tuple) and value and isinstance(value[0], bytes)
+        try:
+            return Held(np.array(value, object) if is_bytes else np.asarray(value))
+        except ValueError:
+            raise InvalidInput(
+                "The rows differ in shape, so they make no one array. Give one shape at a time."
+            ) from None
+
+    named = inputs if isinstance(inputs, Mapping) else {"": inputs}
+    offered = {name: lambda name=name: held(named[name]) for name in named}
+    return [Item("array", is_array=True, sources=choose(offered, task.signature))]

@@ -1,0 +1,153 @@
+"""Writes a folder of PNG masks, named after the files that they are of."""
+
+from __future__ import annotations
+
+import functools
+import os
+import secrets
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+import numpy as np
+
+from agent.bulk._stitching import PNG_MAGIC
+from agent.bulk._terms import Arrays, Item, Span, Task
+from agent.errors import FieldmodelError, UsageError
+from agent.host import files
+from agent.host.flushing import sync_file_system
+from agent.media.png import write_png
+from agent.media.results import distinct_colours
+from model_contracts.folder import default_name
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+_BAND_VALUES = 1 << 20
+_THRESHOLD = 0.5
+
+
+@functools.cache
+def _palette() -> bytes:
+    return np.array(distinct_colours(), np.uint8).tobytes()
+
+
+def _write(file: IO[bytes], mask: Array) -> None:
+    """`mask` is a PNG file, [height, width] or [height, width, channels]."""
+    if mask.dtype == object:
+        file.write(mask.item())
+        return
+    mask = mask[..., 0] if mask.shape[2:] == (1,) else mask
+    step = max(_BAND_VALUES // mask[0].size, 1)
+    bands, palette = (mask[top : top + step] for top in range(0, len(mask), step)), None
+    if mask.dtype == np.uint8 and mask.shape[2:] in ((), (3,), (4,)):
+        pixels = bands
+    elif mask.ndim == 2 and mask.dtype.kind in "fb":
+        pixels = ((band > _THRESHOLD) * np.uint8(255) for band in bands)
+    else:
+        least, most = (0, mask.shape[2] - 1) if mask.ndim == 3 else (mask.min(), mask.max())
+        if least < 0 or most >= 1 << 16:
+            raise FieldmodelError(f"A PNG mask cannot hold classes from {least} to {most}. Use .npy.")
+        dtype, palette = (np.uint8, _palette()) if most < 256 else (np.uint16, None)
+        pixels = ((band.argmax(2) if band.ndim == 3 else band).astype(dtype) for band in bands)
+    write_png(file, mask.shape[:2], pixels, palette)
+
+
+def _masks_of(span: Span, task: Task) -> dict[str, Array]:
+    outputs, found = span.outputs or {}, Arrays()
+    for name, array in outputs.items():
+        if array.shape[:1] != (span.rows,) or not array.size:
+            continue
+        if array.dtype == object:
+            found |= {name: array} if array.ndim == 1 and array[0].startswith(PNG_MAGIC) else {}
+        elif array.ndim in (3, 4):
+            channels_first = array.ndim == 4 and task.layout and task.layout.axes == "nchw"
+            found[name] = array.transpose(0, 2, 3, 1) if channels_first else array
+    if span.rows and outputs and not found:
+        shapes = ", ".join(f"{name} {list(array.shape[1:])}" for name, array in outputs.items())
+        raise FieldmodelError(f"The model gives {shapes}, which is no mask. Use .npy, .npz, .jsonl or .csv.")
+    return found
+
+
+def _stems(items: Sequence[Item]) -> dict[Item, str]:
+    """Each item's path below the folder that they share. Where two would meet, both keep their suffixes."""
+    paths = {item: os.path.abspath(item.name) for item in items}  # noqa: PTH100 - it also takes out ".."
+    top = os.path.commonpath({path.rpartition("/")[0] or "/" for path in paths.values()} or "/").rstrip("/")
+    stems = {item: os.path.splitext(path)[0] for item, path in paths.items()}  # noqa: PTH122
+    # An array's masks are numbered in a folder, which must not be one that pictures use.
+    folders = {str(up) for folder in {path.rpartition("/")[0] for path in paths.values()} for up in _upwards(folder)}
+    stems = {item: paths[item] if item.is_array and stem in folders else stem for item, stem in stems.items()}
+    while True:
+        uses = Counter(stem.casefold() for stem, _ in {(stems[item], path) for item, path in paths.items()})
+        if not (clashing := [i for i, stem in stems.items() if uses[stem.casefold()] > 1 and stem != paths[i]]):
+            return {item: stem[len(top) + 1 :] for item, stem in stems.items()}
+        stems |= {item: paths[item] for item in clashing}
+
+
+def _upwards(folder: str) -> list[Path]:
+    return [Path(folder), *Path(folder).parents]
+
+
+class _Folder:
+    def __init__(self, staging: Path, task: Task, stems: dict[Item, str]) -> None:
+        self._staging, self._task, self._stems = staging, task, stems
+
+    def add(self, span: Span) -> None:
+        masks, stem = _masks_of(span, self._task), self._stems[span.item]
+        digits = len(str((span.item.rows or 1) - 1))
+        for name, array in masks.items():
+            base = self._staging / (default_name(name) if len(masks) > 1 else "") / stem
+            (base if span.item.rows != 1 else base.parent).mkdir(parents=True, exist_ok=True)
+            for index in range(span.rows):
+                path = f"{base}.png" if span.item.rows == 1 else f"{base}/{span.start + index:0{digits}}.png"
+                with Path(path).open("wb") as file:
+                    _write(file, array[index, ...])
+
+
+@contextmanager
+def to_folder(folder: Path, task: Task, items: Sequence[Item]) -> Iterator[_Folder]:
+    """The masks appear together at the end. Other files in the folder stay."""
+    stems, exists = _stems(items), folder.exists()
+    if exists:
+        inputs = {os.path.realpath(item.name) for item in items}
+        if clash := next((path for stem in stems.values() if (path := f"{folder}/{stem}.png") in inputs), None):
+            raise UsageError(f"A mask would replace the picture {clash}. Choose another --output.")
+    staging = (folder if exists else folder.parent) / (files.TEMPORARY_PREFIX + secrets.token_hex(8))
+    staging.mkdir()
+    try:
+        yield _Folder(staging, task, stems)
+        sync_file_system(staging)
+        _move(staging, folder)
+        sync_file_system(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _move(source: Path, target: Path) -> None:
+    if source.is_dir() and target.is_dir():
+        for entry in source.iterdir():
+            _move(entry, target / entry.name)
+    else:
+        source.replace(target)
+
+
+class _One:
+    def __init__(self, file: IO[bytes], task: Task) -> None:
+        self._file, self._task = file, task
+
+    def add(self, span: Span) -> None:
+        if len(masks := _masks_of(span, self._task)) > 1:
+            raise FieldmodelError(f"A .png holds one mask, but the model gives {', '.join(masks)}. Name a folder.")
+        for array in masks.values():
+            _write(self._file, array[0, ...])
+
+
+@contextmanager
+def to_png(path: Path, task: Task, rows: int) -> Iterator[_One]:
+    if rows != 1:
+        raise UsageError(f"A .png holds one mask, but there are {rows} pictures. Name a folder for them.")
+    with files.replacing(path) as file:
+        yield _One(file, task)

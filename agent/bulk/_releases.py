@@ -1,0 +1,135 @@
+"""Gets a build of a model folder, or of a release in a store that has been verified."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from agent.bulk import _cache
+from agent.bulk._loop import Loop
+from agent.errors import NotFound, ReleaseFault, UsageError
+from agent.host import files
+from agent.rollout.building import BuildLimits, run_builder
+from agent.rollout.choosing import open_build
+from agent.settings.access import Access
+from agent.wire.jobs import BUILD_FOLDER, BuildJob, Job, PackJob
+from model_contracts.channel import DEFAULT_CHANNEL
+from model_contracts.errors import suggest
+from model_contracts.folder import read_config
+from model_contracts.release import Blob, decode_manifest, digest
+
+_SEAL_FILE = "seal"
+
+OnStage = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A model folder; or with `store`, a model's name."""
+
+    model: str
+    store: str | None = None
+    root: Path | None = None
+    channel: str = DEFAULT_CHANNEL
+    version: int | None = None
+    access: Access = Access()  # noqa: RUF009 - it is frozen
+
+
+class Built(NamedTuple):
+    name: str
+    version: int
+    # No engine has been proved on it yet.
+    folder: Path
+    seal: str
+
+
+class _Recipe(NamedTuple):
+    name: str
+    version: int
+    identity: object
+    # Fills a work folder, and gives the job that builds into its `out`.
+    prepare: Callable[[Path], Job]
+
+
+def obtain(origin: Origin, exports: tuple[str, ...], loop: Loop, stack: ExitStack, on_stage: OnStage) -> Built:
+    """The build stays as long as `stack`."""
+    home = _cache.home(stack)
+    recipe = _of_store(origin, exports, home, on_stage) if origin.store else _of_folder(origin, exports)
+    entry = _cache.claim(home / "builds", _cache.key_of(recipe.identity, exports), stack)
+    folder, work = entry / BUILD_FOLDER, entry / "work"
+    with _cache.locked(entry / "building"):
+        with suppress(OSError):
+            if (seal := (entry / _SEAL_FILE).read_text()) == files.tree_digest(folder):
+                return Built(recipe.name, recipe.version, folder, seal)
+        _cache.trim(entry.parent)
+        for stale in (folder, work):
+            shutil.rmtree(stale, ignore_errors=True)
+        work.mkdir()
+        try:
+            job = recipe.prepare(work)
+            loop.run(run_builder(job, BuildLimits(), on_stage))
+            open_build(Path(job.out, BUILD_FOLDER))
+            Path(job.out, BUILD_FOLDER).replace(folder)
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+        files.write(entry / _SEAL_FILE, (seal := files.tree_digest(folder)).encode())
+    return Built(recipe.name, recipe.version, folder, seal)
+
+
+def _of_folder(origin: Origin, exports: tuple[str, ...]) -> _Recipe:
+    if origin.version is not None:
+        raise UsageError("A model folder has no versions. Give a store, or leave out the version.")
+    folder = Path(origin.model).expanduser().absolute()
+    name = read_config(folder).name
+    return _Recipe(
+        name, 1, _cache.fingerprint(folder), lambda work: PackJob(str(folder), str(work / "out"), True, exports)
+    )
+
+
+def _of_store(origin: Origin, exports: tuple[str, ...], home: Path, on_stage: OnStage) -> _Recipe:
+    from agent.depot.document import Document
+    from agent.store import blobs, layout, trust
+    from agent.store.backend import open_reader
+    from agent.store.transfer import Link
+
+    if origin.store is None or origin.root is None:
+        raise UsageError("A store needs its root file (--root): the root.json that `fieldmodel store init` wrote.")
+    root, name = trust.read_root(origin.root), origin.model
+    link = Link(open_reader(origin.store, origin.access), origin.access.rate_limit)
+    on_stage("verifying the store")
+    # What was seen last is remembered, as on a device, so that a stale copy of the store cannot turn us back.
+    with _cache.locked(home / "trust" / f"{digest(root)}.lock"):
+        document = Document(home / "trust" / f"{digest(root)}.json", trust.Trust)
+        verifier = trust.Verifier(root, origin.channel, saved := document.read())
+        try:
+            view = verifier.refresh(link, saved.view.versions if saved and saved.view else (0, 0))
+        finally:
+            if verifier.trust != saved:
+                document.write(verifier.trust)
+    if (version := origin.version) is None:
+        if (entry := view.channel.models.get(name)) is None:
+            absent = f"Channel {origin.channel!r} has no model {name!r}. {suggest(name, view.channel.models)}"
+            raise NotFound(trust.absent_channel(view) or absent)
+        if entry.stable is None:
+            raise NotFound(f"{name!r} has only a candidate, and no stable release. Name a version.")
+        version = entry.stable.version
+    if (signed := view.releases.get(target := layout.release_target(name, version))) is None:
+        raise NotFound(f"The store has no version {version} of {name!r}. See `fieldmodel store list`.")
+
+    def prepare(work: Path, signed: Blob = signed) -> Job:
+        on_stage("downloading")
+        for folder in (held := work / "blobs", partial := work / "partial"):
+            folder.mkdir()
+        link.download(layout.target_path(target, signed.sha256), signed, work / "manifest.json")
+        manifest = decode_manifest((work / "manifest.json").read_bytes())
+        if (manifest.name, manifest.version) != (name, version):
+            raise ReleaseFault(f"Its manifest is that of {manifest.name!r} version {manifest.version}.")
+        blobs.obtain(link, manifest, manifest.contents.blobs(), held, partial)
+        (work / "contents.json").write_bytes(msgspec.json.encode(manifest.contents))
+        return BuildJob(str(work / "contents.json"), str(held), str(work / "out"), exports)
+
+    return _Recipe(name, version, signed.sha256, prepare)

@@ -1,0 +1,177 @@
+"""Gathers all rows into one array for each output: in a .npy, in a .npz, or in memory."""
+
+from __future__ import annotations
+
+import math
+import struct
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from agent.bulk._terms import Arrays, Span, Task
+from agent.errors import FieldmodelError
+from agent.host import files
+from model_contracts.tensors import STRING, TensorSpec
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+_BLOCK_BYTES = 4 << 20
+_LENGTH = struct.Struct("<I")
+
+
+class _Stack:
+    """One output's rows. A row that failed keeps its place, and holds NaN, 0 or an empty string."""
+
+    def __init__(self, spec: TensorSpec, store: Callable[[Array], None]) -> None:
+        self._name, self._store = spec.name, store
+        self.dtype: np.dtype[Any] = np.dtype(object if spec.dtype == STRING else spec.dtype or "float32")
+        self.shape = (0, *(max(size, 0) for size in (spec.shape or ())[1:]))
+        # Tiles leave out an output that is not a map of the picture.
+        self.is_known = self.is_left_out = False
+        self._owed = 0
+
+    def add(self, span: Span) -> None:
+        if span.outputs is None:
+            self._owed += span.rows
+        elif span.rows and self._name not in span.outputs:
+            self.is_left_out = True
+        elif span.rows:
+            array = np.atleast_1d(span.outputs[self._name])
+            if not self.is_known:
+                self.dtype, self.shape, self.is_known = array.dtype, (0, *array.shape[1:]), True
+            if array.shape[1:] != self.shape[1:]:
+                raise FieldmodelError(
+                    f"Output {self._name!r} is {list(array.shape[1:])} for {span.item.name}, but was "
+                    f"{list(self.shape[1:])} before, so they make no one array. Use .jsonl, or a folder of masks."
+                )
+            self.settle()
+            self._put(array)
+
+    def settle(self) -> None:
+        blank = {"f": np.nan, "O": b""}.get(self.dtype.kind, 0)
+        step = max(_BLOCK_BYTES // max(math.prod(self.shape[1:]) * self.dtype.itemsize, 1), 1)
+        while count := min(self._owed, step):
+            self._put(np.broadcast_to(np.array(blank, self.dtype), (count, *self.shape[1:])))
+            self._owed -= count
+
+    def _put(self, array: Array) -> None:
+        self.shape = (self.shape[0] + len(array), *self.shape[1:])
+        self._store(array)
+
+
+class _Npy:
+    """Writes rows as they come, and the header once their number is known."""
+
+    def __init__(self, spec: TensorSpec, file: IO[bytes], folder: Path, stack: ExitStack) -> None:
+        self.rows, self._file = _Stack(spec, self._store), file
+        # Strings are padded to the longest, so they have to wait for it.
+        self._strings = stack.enter_context(tempfile.SpooledTemporaryFile(_BLOCK_BYTES, dir=str(folder)))  # noqa: SIM115
+        self._longest = 1
+
+    def _store(self, array: Array) -> None:
+        if not self._file.tell():
+            self._write_header()
+        if array.dtype == object:
+            for text in array.flat:
+                self._strings.write(_LENGTH.pack(len(text)) + text)
+                self._longest = max(self._longest, len(text))
+            return
+        for block in blocks(array):
+            self._file.write(np.ascontiguousarray(block).data)
+
+    def _write_header(self) -> None:
+        """Of one length whatever the count of rows, since numpy leaves room for that to grow."""
+        dtype = np.dtype(f"S{self._longest}") if self.rows.dtype.hasobject else self.rows.dtype
+        self._file.seek(0)
+        npy.write_array_header_1_0(self._file, {"descr": dtype.str, "fortran_order": False, "shape": self.rows.shape})
+
+    def finish(self) -> None:
+        self.rows.settle()
+        self._write_header()
+        self._strings.seek(0)
+        while length := self._strings.read(_LENGTH.size):
+            self._file.write(self._strings.read(_LENGTH.unpack(length)[0]).ljust(self._longest, b"\0"))
+
+
+def blocks(array: Array, size: int = _BLOCK_BYTES) -> Iterator[Array]:
+    """Its values in order, in parts of about `size` bytes."""
+    if array.nbytes <= size:
+        yield array
+    elif len(array) == 1:
+        yield from blocks(array[0], size)
+    else:
+        step = max(size // (array.nbytes // len(array)), 1)
+        for start in range(0, len(array), step):
+            yield from blocks(array[start : start + step], size)
+
+
+class _Stacks:
+    def __init__(self, stacks: list[_Stack]) -> None:
+        self._stacks = stacks
+
+    def add(self, span: Span) -> None:
+        for stack in self._stacks:
+            stack.add(span)
+
+
+@contextmanager
+def to_npy(path: Path, task: Task) -> Iterator[_Stacks]:
+    if len(task.signature.outputs) != 1:
+        names = ", ".join(spec.name for spec in task.signature.outputs)
+        raise FieldmodelError(f"A .npy holds one array, but the model gives {names}. Use .npz.")
+    with files.replacing(path) as file, ExitStack() as stack:
+        writer = _Npy(task.signature.outputs[0], file, path.parent, stack)
+        yield _Stacks([writer.rows])
+        writer.finish()
+
+
+@contextmanager
+def to_npz(path: Path, task: Task) -> Iterator[_Stacks]:
+    with files.replacing(path) as file, ExitStack() as stack:
+        specs = task.signature.outputs
+        parts = [stack.enter_context(tempfile.TemporaryFile(dir=path.parent)) for _ in specs]
+        writers = [_Npy(spec, part, path.parent, stack) for spec, part in zip(specs, parts, strict=True)]
+        yield _Stacks([writer.rows for writer in writers])
+        with zipfile.ZipFile(file, "w") as archive:
+            for spec, part, writer in zip(specs, parts, writers, strict=True):
+                if writer.rows.is_left_out:
+                    continue
+                writer.finish()
+                part.seek(0)
+                with part, archive.open(f"{spec.name}.npy", "w", force_zip64=True) as member:
+                    while block := part.read(_BLOCK_BYTES):
+                        member.write(block)
+
+
+class _Growing:
+    """Joining parts at the end would hold everything twice."""
+
+    def __init__(self, spec: TensorSpec, expected: int) -> None:
+        self.rows, self._expected = _Stack(spec, self._store), expected
+        self._array: Array | None = None
+
+    def _store(self, array: Array) -> None:
+        end = self.rows.shape[0]
+        if self._array is None:
+            self._array = np.empty((max(self._expected, end), *array.shape[1:]), array.dtype)
+        elif end > len(self._array):
+            self._array.resize((2 * end, *array.shape[1:]), refcheck=False)
+        self._array[end - len(array) : end] = array
+
+    def finish(self) -> Array:
+        self.rows.settle()
+        return np.empty(self.rows.shape, self.rows.dtype) if self._array is None else self._array[: self.rows.shape[0]]
+
+
+@contextmanager
+def to_memory(outputs: Arrays, task: Task, rows: int) -> Iterator[_Stacks]:
+    growing = {spec.name: _Growing(spec, rows if task.independent else 0) for spec in task.signature.outputs}
+    yield _Stacks([each.rows for each in growing.values()])
+    outputs |= {name: each.finish() for name, each in growing.items() if not each.rows.is_left_out}

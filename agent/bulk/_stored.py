@@ -1,0 +1,156 @@
+"""Reads the arrays in a .npy or .npz a few rows at a time."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from agent.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+_SLAB_BYTES = 32 << 20
+_DAMAGED = "It is cut short, or is not a numpy file of plain arrays. Save it with numpy.save."
+
+# Gives the next so many rows.
+Take = Callable[[int], "Array"]
+
+
+class Stored:
+    """An array of which only the header has been read."""
+
+    def __init__(self, path: str, member: str | None) -> None:
+        self._path, self._member = path, member
+        with _reading(), ExitStack() as stack:
+            file, size = self._open(stack)
+            read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+            self.shape: tuple[int, ...]
+            self.dtype: np.dtype[Any]
+            self.shape, self._fortran, self.dtype = read(file)
+            self._offset, self.item_bytes = file.tell(), self.dtype.itemsize
+        if self.dtype.hasobject or self._offset + math.prod(self.shape) * self.dtype.itemsize > size:
+            raise InvalidInput(_DAMAGED)
+
+    def _open(self, stack: ExitStack) -> tuple[IO[bytes], int]:
+        file = stack.enter_context(Path(self._path).open("rb"))  # noqa: SIM115
+        if self._member is None:
+            return file, Path(self._path).stat().st_size
+        archive = stack.enter_context(zipfile.ZipFile(file))
+        return stack.enter_context(archive.open(self._member)), archive.getinfo(self._member).file_size
+
+    @contextmanager
+    def opened(self) -> Iterator[Take]:
+        with ExitStack() as stack:
+            with _reading():
+                file = self._open(stack)[0]
+                if self._fortran and len(self.shape) > 1 and all(self.shape):
+                    take: Take = _Columns(self._mapped(file, stack), self._offset, self.shape, self.dtype).take
+                else:
+                    file.seek(self._offset)
+                    take = lambda count: self._next(file, count)  # noqa: E731
+            yield take
+
+    def _next(self, file: IO[bytes], count: int) -> Array:
+        shape = (count, *self.shape[1:]) if self.shape else ()
+        with _reading():
+            return np.frombuffer(file.read(math.prod(shape) * self.dtype.itemsize), self.dtype).reshape(shape)
+
+    def whole(self, stack: ExitStack) -> tuple[Array, Callable[[], None]]:
+        """Mapped into memory, with a function that gives back the pages which have been read."""
+        with _reading():
+            mapped = self._mapped(self._open(stack)[0], stack)
+            array = np.ndarray(self.shape, self.dtype, mapped, self._offset, order="F" if self._fortran else "C")
+        return array, lambda: mapped.madvise(mmap.MADV_DONTNEED)
+
+    def _mapped(self, file: IO[bytes], stack: ExitStack) -> mmap.mmap:
+        if self._member is not None:
+            packed, file = file, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            shutil.copyfileobj(packed, file)
+            file.flush()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+class _Columns:
+    """In Fortran order each row is strewn over the whole file, so many rows are gathered in one pass."""
+
+    def __init__(self, mapped: mmap.mmap, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._mapped, self._shape = mapped, shape
+        self._columns = np.frombuffer(mapped, dtype, math.prod(shape), offset).reshape(-1, shape[0])
+        self._slab, self._at = self._columns[:, :0], 0
+
+    def take(self, count: int) -> Array:
+        columns = self._columns
+        if count > self._slab.shape[1]:
+            rows = min(max(count, _SLAB_BYTES // columns[:, 0].nbytes), self._shape[0] - self._at)
+            self._slab = np.empty((len(columns), rows), columns.dtype)
+            step = max(_SLAB_BYTES // columns[0].nbytes, 1)
+            for first in range(0, len(columns), step):
+                self._slab[first : first + step] = columns[first : first + step, self._at : self._at + rows]
+                self._mapped.madvise(mmap.MADV_DONTNEED)
+        taken, self._slab, self._at = self._slab[:, :count], self._slab[:, count:], self._at + count
+        return np.ascontiguousarray(taken.reshape(*self._shape[:0:-1], count).T)
+
+
+class Held:
+    """An array that a Python caller gave."""
+
+    def __init__(self, array: Array) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.item_bytes = size_of(array) // max(array.size, 1)
+
+    @contextmanager
+    def opened(self) -> Iterator[Take]:
+        rest = self._array
+
+        def take(count: int) -> Array:
+            nonlocal rest
+            if not rest.ndim:
+                return rest
+            taken, rest = rest[:count], rest[count:]
+            return taken
+
+        yield take
+
+    def whole(self, _: ExitStack) -> tuple[Array, Callable[[], None]]:
+        return self._array, lambda: None
+
+
+def size_of(array: Array) -> int:
+    if array.dtype != object:
+        return array.nbytes
+    return sum(len(each) + 4 for each in array.flat if isinstance(each, bytes | str))
+
+
+def arrays_in(path: str) -> dict[str, Callable[[], Stored]]:
+    """By name, which for a .npy is empty. Not read yet, since an archive may hold things that nobody wants."""
+    with _reading(), Path(path).open("rb") as file:
+        if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+            return {"": lambda: Stored(path, None)}
+        with zipfile.ZipFile(file) as archive:
+            members = [name for name in archive.namelist() if name.endswith(".npy")]
+    if not members:
+        raise InvalidInput("It is an archive with no numpy arrays in it. Unpack it, and name the folder.")
+    return {name.removesuffix(".npy"): lambda name=name: Stored(path, name) for name in members}  # type: ignore[misc]
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidInput(f"{error.strerror}." if error.strerror else _DAMAGED) from None
+    except MemoryError:
+        raise
+    except Exception:
+        raise InvalidInput(_DAMAGED) from None

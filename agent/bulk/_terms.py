@@ -1,0 +1,123 @@
+"""What the parts of a job hand to one another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from agent.serving.inputs import find_signature
+from model_contracts.description import Description
+from model_contracts.images import Layout, layout_of
+from model_contracts.tensors import FREE, Signature
+
+if TYPE_CHECKING:
+    from agent.bulk._arrays import Feed, Source
+    from model_contracts.tensors import Array
+
+Arrays = dict[str, "Array"]
+# What a call to a CPU carries. More would gain no speed, and several are held for each core.
+CALL_BYTES = 2 << 20
+# The most that is read at once, of something that cannot be cut.
+MAX_CALL_BYTES = 1 << 30
+
+
+class Predictor(Protocol):
+    """One version of a model. Any thread may call it."""
+
+    @property
+    def about(self) -> Description: ...
+
+    @property
+    def width(self) -> int:
+        """How many calls to keep in flight."""
+
+    @property
+    def call_bytes(self) -> int:
+        """What one call should carry, there and back."""
+
+    def predict(self, signature: str, inputs: Mapping[str, Array]) -> Arrays: ...
+
+
+@dataclass(frozen=True)
+class Options:
+    signature: str | None = None
+    top: int = 3
+    # Rows in each call, whether or not they are independent.
+    batch: int | None = None
+    tile: bool = False
+    tile_size: tuple[int, int] | None = None
+    overlap: int = 0
+
+
+class Task(NamedTuple):
+    """The signature that a job calls."""
+
+    model: str
+    version: int
+    signature: Signature
+    labels: dict[str, list[str]]
+    independent: bool
+    # Of the first image input.
+    layout: Layout | None
+
+    @classmethod
+    def of(cls, model: str, about: Description, name: str | None) -> Task:
+        signature = find_signature(about.signatures, name)
+        labels = about.labels if signature is about.signatures[0] else about.other_labels.get(signature.name, {})
+        layout = next((layout_of(spec) for spec in signature.inputs if spec.image), None)
+        # The rows of a graph for one picture are that picture's lines.
+        independent = signature.name in about.independent and (layout is None or layout.rows == FREE)
+        return cls(model, about.version, signature, labels, independent, layout)
+
+    def with_batch_axis(self, outputs: Arrays) -> Arrays:
+        """A graph for one picture may or may not give one."""
+        if self.layout is None or self.layout.axes != "hwc":
+            return outputs
+        return {name: array if array.shape[:1] == (1,) else array[None] for name, array in outputs.items()}
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    """One file, or what a Python caller gave in place of one."""
+
+    name: str
+    # Where to read it, which for a pipe is not where it came from.
+    path: str | None = None
+    size: int = 0
+    is_array: bool = False
+    # An image, or arrays by input name, that are in memory.
+    data: bytes | None = None
+    sources: dict[str, Source] | None = None
+    feeds: dict[str, Feed] | None = None
+    # None where a problem hides how many it has.
+    rows: int | None = 1
+    problem: str | None = None
+
+
+class Span(NamedTuple):
+    """Consecutive rows of one item, with their outputs or with the reason why they have none."""
+
+    item: Item
+    start: int
+    rows: int
+    outputs: Arrays | None = None
+    error: str | None = None
+
+    @property
+    def is_by_row(self) -> bool:
+        return self.outputs is not None and all(array.shape[:1] == (self.rows,) for array in self.outputs.values())
+
+    @property
+    def ends_item(self) -> bool:
+        return self.start + self.rows >= (self.item.rows or 0)
+
+
+class Sink(Protocol):
+    """Takes every span, in order. It is made as a context manager, and its output appears when that ends well."""
+
+    def add(self, span: Span) -> None: ...
+
+
+class NothingToWrite(Exception):
+    """Leaves a sink without its output."""

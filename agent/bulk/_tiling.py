@@ -1,0 +1,187 @@
+"""Cuts large pictures into the model's tiles, and gives one row of outputs for each picture."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from agent.bulk._arrays import converted, sources_of, wire_dtype
+from agent.bulk._pacing import Pacer
+from agent.bulk._stitching import Cut, Stitcher, cuts
+from agent.bulk._terms import Arrays, Item, Options, Span, Task
+from agent.errors import InvalidInput, ModelFailure, UsageError
+from agent.host import capacity
+from agent.media import images
+from model_contracts.errors import ContractError
+from model_contracts.images import layout_of
+from model_contracts.tensors import FREE, STRING, ImageSpec
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+DEFAULT_SIDE = 512
+# What Pillow holds of a pixel in colour.
+_PIXEL_BYTES = 4
+
+
+class _Picture(NamedTuple):
+    height: int
+    width: int
+    # From one line up to another, as [lines, width, channels].
+    band: Callable[[int, int], Array]
+
+
+class _Call(NamedTuple):
+    span: Span
+    size: tuple[int, int] = (0, 0)
+    places: list[tuple[Cut, Cut]] = []  # noqa: RUF012
+    tiles: Array | None = None
+    outputs: Arrays | None = None
+
+
+class Tiler:
+    def __init__(self, task: Task, options: Options) -> None:
+        inputs = task.signature.inputs
+        if len(inputs) != 1 or inputs[0].dtype == STRING:
+            takes = ", ".join(f"{spec.name!r} ({spec})" for spec in inputs)
+            raise UsageError(f"--tile needs one input that takes pixels, but the model has {takes}. See --signature.")
+        self._task, self._given, self._overlap = task, inputs[0], options.overlap
+        self._spec = replace(inputs[0], image=inputs[0].image or ImageSpec())
+        try:
+            self._layout = layout = layout_of(self._spec)
+        except ContractError as error:
+            raise UsageError(f"--tile needs a model that takes pictures. {error}") from None
+        own, wanted = (layout.height, layout.width), options.tile_size
+        if wanted and any(side not in (FREE, asked) for side, asked in zip(own, wanted, strict=True)):
+            raise UsageError(f"The model's tiles are {own[0]}x{own[1]}. Leave out --tile-size.")
+        tall, wide = wanted or (DEFAULT_SIDE if side == FREE else side for side in own)
+        self._tile = tall, wide
+        if not 0 <= self._overlap < min(self._tile):
+            raise UsageError(f"--overlap must be less than the side of a tile, which is {min(self._tile)}.")
+        if layout.rows not in (FREE, 1):
+            raise UsageError(
+                f"--tile cannot be used: the model takes {layout.rows} pictures that depend on each other."
+            )
+
+    def examine(self, item: Item) -> None:
+        """Count the pictures in an array."""
+        (source,) = sources_of(item, self._task.signature).values()
+        item.rows = len(self._as_pictures(np.broadcast_to(np.uint8(0), source.shape)))
+        if not self._are_pixels(source.dtype) and wire_dtype(source.dtype, self._given) != self._spec.dtype:
+            also = " or uint8 pixels" if self._given.image else ""
+            raise InvalidInput(f"Input {self._spec.name!r} takes {self._spec.dtype}{also}, not {source.dtype.name}.")
+
+    def _are_pixels(self, dtype: np.dtype) -> bool:
+        return self._given.image is not None and dtype == np.uint8
+
+    def _as_pictures(self, array: Array) -> Array:
+        """[count, height, width, channels]."""
+        channels, shape = self._layout.channels, array.shape
+        if array.ndim in (3, 4) and shape[-1] != channels == shape[-3] and self._layout.axes == "nchw":
+            array = np.moveaxis(array, -3, -1)
+        elif channels == 1 and (array.ndim == 2 or (array.ndim == 3 and shape[-1] not in (1, 3, 4))):
+            array = array[..., None]
+        if array.ndim not in (3, 4) or array.shape[-1] != channels or not all(array.shape[-3:]):
+            raise InvalidInput(f"--tile takes an array shaped [height, width, {channels}], but this is {list(shape)}.")
+        return array if array.ndim == 4 else array[None]
+
+    def predict(
+        self, items: Iterable[Item], pacer: Pacer, folder: Path | None, on_part: Callable[[float], None]
+    ) -> Iterator[Span]:
+        """Large outputs wait in `folder`. `on_part` is told what share of the next picture is done."""
+        stitcher, failed = None, None
+        for span, size, places, _, outputs in pacer.in_order(
+            lambda c: self._answer(c, pacer), self._calls(items, pacer)
+        ):
+            if failed == span[:2]:
+                continue
+            if outputs is None:
+                stitcher, failed = None, span[:2]
+                yield span
+                continue
+            stitcher = stitcher or Stitcher(size, self._tile, self._layout.axes == "nchw", folder)
+            stitcher.add(outputs, places)
+            down, across = places[-1]
+            on_part((down.first + (down.end - down.first) * across.end / size[1]) / size[0])
+            if (down.end, across.end) == size:
+                yield span._replace(outputs=stitcher.finish())
+                stitcher = None
+
+    def _calls(self, items: Iterable[Item], pacer: Pacer) -> Iterator[_Call]:
+        for item in items:
+            done = 0
+            try:
+                with ExitStack() as stack:
+                    for picture in self._pictures(item, stack):
+                        yield from self._cut(Span(item, done, 1), picture, pacer)
+                        done += 1
+                        # Or it would still be held while the next is decoded.
+                        del picture
+            except InvalidInput as error:
+                yield _Call(Span(item, done, (item.rows or 0) - done, error=str(error)))
+
+    def _pictures(self, item: Item, stack: ExitStack) -> Iterator[_Picture]:
+        if item.problem:
+            raise InvalidInput(item.problem)
+        if item.is_array:
+            (source,) = sources_of(item, self._task.signature).values()
+            array, give_back = source.whole(stack)
+            for each in self._as_pictures(array):
+
+                def band(top: int, bottom: int, each: Array = each) -> Array:
+                    give_back()
+                    return each[top:bottom]
+
+                yield _Picture(each.shape[0], each.shape[1], band)
+            return
+        from agent.media.files import LargePicture
+
+        try:
+            with io.BytesIO(item.data) if item.data is not None else Path(item.path or "").open("rb") as file:
+                large = LargePicture(file, self._layout.channels, capacity.free_memory() // _PIXEL_BYTES)
+        except OSError as error:
+            raise InvalidInput(f"{error.strerror}.") from None
+        yield _Picture(large.height, large.width, large.band)
+
+    def _cut(self, span: Span, picture: _Picture, pacer: Pacer) -> Iterator[_Call]:
+        (tall, wide), size = self._tile, (picture.height, picture.width)
+        acrosses, places, tiles = cuts(picture.width, wide, self._overlap), [], []
+        for down in cuts(picture.height, tall, self._overlap):
+            band = picture.band(down.start, min(down.start + tall, picture.height))
+            if len(band) < tall or picture.width < wide:
+                band = np.pad(band, ((0, tall - len(band)), (0, max(wide - picture.width, 0)), (0, 0)), "symmetric")
+            for across in acrosses:
+                places.append((down, across))
+                tiles.append(band[:, across.start : across.start + wide])
+                if len(tiles) >= pacer.rows_of(tiles[0].nbytes):
+                    yield _Call(span, size, places, np.stack(tiles))
+                    places, tiles = [], []
+        if tiles:
+            yield _Call(span, size, places, np.stack(tiles))
+
+    def _answer(self, call: _Call, pacer: Pacer) -> _Call:
+        if call.tiles is None:
+            return call
+        try:
+            outputs = pacer.predict({self._spec.name: self._input(call.tiles)}, len(call.tiles))
+        except (InvalidInput, ModelFailure) as error:
+            down, across = call.places[0]
+            where = f"At the tile {down.start} down and {across.start} across, or soon after"
+            return _Call(call.span._replace(error=f"{where}: {error}"))
+        return call._replace(tiles=None, outputs=self._task.with_batch_axis(outputs))
+
+    def _input(self, tiles: Array) -> Array:
+        spec = self._spec
+        assert spec.image and spec.dtype
+        if not self._are_pixels(tiles.dtype):
+            return images.arranged(converted(tiles, spec.dtype, spec.name), spec)
+        # The worker would crop these again, or take uint8 for values that need no normalising.
+        if spec.image.crop != 1 or spec.dtype == "uint8":
+            return images.arranged(images.normalised(tiles, spec), spec)
+        return tiles

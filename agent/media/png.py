@@ -1,0 +1,40 @@
+"""Writes a PNG file a band at a time. Pillow would need the whole picture, at up to four bytes a pixel."""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Iterable
+from typing import IO, TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
+_INDEXED = 3
+
+
+def write_png(file: IO[bytes], size: tuple[int, ...], bands: Iterable[Array], palette: bytes | None = None) -> None:
+    """Each band is uint8 or uint16 [lines, width], or that with 3 or 4 channels."""
+
+    def chunk(kind: bytes, data: bytes) -> None:
+        file.write(struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data)))
+
+    packer = zlib.compressobj(3)
+    for index, band in enumerate(bands):
+        if not index:
+            colours = _INDEXED if palette else _COLOUR_TYPES[(*band.shape, 1)[2]]
+            file.write(b"\x89PNG\r\n\x1a\n")
+            chunk(b"IHDR", struct.pack(">IIBBBBB", size[1], size[0], 8 * band.itemsize, colours, 0, 0, 0))
+            if palette:
+                chunk(b"PLTE", palette)
+        values = np.ascontiguousarray(band, band.dtype.newbyteorder(">")).reshape(len(band), -1).view(np.uint8)
+        # Each line starts with its filter, which is none.
+        lines = np.zeros((len(values), values.shape[1] + 1), np.uint8)
+        lines[:, 1:] = values
+        if packed := packer.compress(lines.data):
+            chunk(b"IDAT", packed)
+    chunk(b"IDAT", packer.flush())
+    chunk(b"IEND", b"")

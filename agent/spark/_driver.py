@@ -1,0 +1,116 @@
+"""The driver's part: verify and build once, ship the build, and plan the columns."""
+
+import atexit
+import functools
+import shutil
+import tempfile
+import threading
+import zipfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from pyspark.sql import DataFrame, SparkSession, functions, types
+from pyspark.sql.pandas.types import from_arrow_type
+
+from agent.bulk._local import PathLike, origin_of, require_counts
+from agent.bulk._loop import Loop
+from agent.bulk._releases import Built, obtain
+from agent.bulk._terms import Task
+from agent.errors import UsageError
+from agent.rollout.candidates import convertible
+from agent.rollout.choosing import open_build
+from agent.spark import _answers, _executor
+from model_contracts.channel import DEFAULT_CHANNEL
+from model_contracts.description import describe
+from model_contracts.errors import suggest
+from model_contracts.tensors import STRING, TensorSpec
+
+_NUMBERS = (types.NumericType, types.BooleanType)
+_TEXT = (types.BinaryType, types.StringType)
+_shipping = threading.Lock()
+# By application and seal. Spark refuses a second file under one name.
+_shipped: set[tuple[str, str]] = set()
+
+
+class SparkModel:
+    """Builds a model folder, or with `store` and `root` the model of that name, and sends it to the executors."""
+
+    def __init__(
+        self,
+        spark: SparkSession,
+        model: PathLike,
+        *,
+        store: PathLike | None = None,
+        root: PathLike | None = None,
+        channel: str = DEFAULT_CHANNEL,
+        version: int | None = None,
+    ) -> None:
+        with ExitStack() as stack:
+            stack.callback((loop := Loop()).close)
+            built = obtain(origin_of(model, store, root, channel, version), convertible(), loop, stack, lambda _: None)
+            self._build, self._seal, self._archive = open_build(built.folder), built.seal, _ship(spark, built)
+        self.name: str = built.name
+        self.version: int = built.version
+
+    def transform(
+        self,
+        frame: DataFrame,
+        inputs: str | Mapping[str, str],
+        *,
+        output: str = "prediction",
+        signature: str | None = None,
+        top: int = 3,
+    ) -> DataFrame:
+        """`inputs` is a column's name, or one for each input by its name. The column `output` takes their place."""
+        require_counts(top=top)
+        task = Task.of(self.name, describe(self._build, self.version), signature)
+        specs = task.signature.inputs
+        columns = {specs[0].name: inputs} if isinstance(inputs, str) else dict(inputs)
+        if set(columns) != {spec.name for spec in specs}:
+            raise UsageError(f"The model takes {[spec.name for spec in specs]}. Give a dict with a column for each.")
+        for spec in specs:
+            _check_column(frame, columns[spec.name], spec)
+        kept = [name for name in frame.columns if name not in columns.values()]
+        if output.lower() in map(str.lower, kept):
+            raise UsageError(f"The table has a column {output!r} already. Choose another `output`.")
+        answers = _answers.Answers(task, self._build, top)
+        schema = [*(frame.schema[name] for name in kept), types.StructField(output, from_arrow_type(answers.type))]
+        given = [_column(columns[spec.name]).alias(f"_fieldmodel_{index}") for index, spec in enumerate(specs)]
+        plan = _executor.Plan(self._archive, self._seal, task, answers, output)
+        chosen = frame.select(*map(_column, kept), *given)
+        return chosen.mapInArrow(functools.partial(_executor.predict, plan), types.StructType(schema))
+
+
+def _column(name: str) -> "functions.Column":
+    return functions.col("`" + name.replace("`", "``") + "`")
+
+
+def _check_column(frame: DataFrame, name: str, spec: TensorSpec) -> None:
+    """A column that could never do fails now, and not in every row."""
+    names: Sequence[str] = frame.columns
+    if name not in names:
+        raise UsageError(f"The table has no column {name!r}. {suggest(name, names)}")
+    kind = whole = frame.schema[name].dataType
+    while isinstance(kind, types.ArrayType):
+        kind = kind.elementType
+    takes_text = spec.dtype == STRING or (spec.image is not None and kind is whole)
+    if not ((isinstance(kind, _NUMBERS) and spec.dtype != STRING) or (isinstance(kind, _TEXT) and takes_text)):
+        wanted = "binary or text" if spec.dtype == STRING else "arrays of numbers"
+        also = ', or image files as format("binaryFile") reads them' if spec.image else ""
+        raise UsageError(f"Input {spec.name!r} takes {wanted}{also}, but column {name!r} is {whole.simpleString()}.")
+
+
+def _ship(spark: SparkSession, built: Built) -> str:
+    """Returns the name under which executors find it, unpacked."""
+    name = f"fieldmodel-{built.seal[:32]}.zip"
+    with _shipping:
+        if (key := (spark.sparkContext.applicationId, built.seal)) not in _shipped:
+            # An executor that joins later still fetches it from here.
+            atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="fieldmodel-"), ignore_errors=True)
+            with zipfile.ZipFile(Path(folder, name), "w", strict_timestamps=False) as archive:
+                for path in built.folder.rglob("*"):
+                    archive.write(path, path.relative_to(built.folder))
+            spark.sparkContext.addArchive(str(Path(folder, name)))
+            _shipped.add(key)
+    return name

@@ -1,0 +1,82 @@
+"""A Python worker's part: load the build once, and answer batch after batch."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+from pyspark import SparkFiles, TaskContext
+
+from agent.bulk._loop import Loop
+from agent.bulk._pacing import Pacer
+from agent.bulk._pool import Pool
+from agent.bulk._releases import Built
+from agent.bulk._rows import predict_rows
+from agent.bulk._stored import size_of
+from agent.bulk._terms import Span, Task
+from agent.errors import DeviceFault
+from agent.host import files
+from agent.spark._answers import Answers
+from agent.spark._columns import items_of
+
+_BATCH_BYTES = 16 << 20
+_MODELS_KEPT = 2
+# Spark keeps a Python worker from one task to the next. The last used comes last.
+_loaded: dict[tuple[str, ...], tuple[Pool, ExitStack]] = {}
+
+
+class Plan(NamedTuple):
+    archive: str
+    seal: str
+    task: Task
+    answers: Answers
+    output: str
+
+
+def predict(plan: Plan, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """A batch's last columns are the inputs, in the signature's order."""
+    pacer = None
+    for batch in batches:
+        pacer = pacer or Pacer(_pool(plan), plan.task, None)
+        kept = batch.num_columns - len(plan.task.signature.inputs)
+        names, start = [*batch.schema.names[:kept], plan.output], 0
+        for spans in _grouped(predict_rows(items_of(batch.columns[kept:], plan.task), plan.task, pacer, None)):
+            answers = plan.answers.of(spans)
+            others = (column.slice(start, len(answers)) for column in batch.columns[:kept])
+            yield pa.RecordBatch.from_arrays([*others, answers], names)
+            start += len(answers)
+
+
+def _grouped(spans: Iterable[Span]) -> Iterator[list[Span]]:
+    """The masks of a batch may be far larger than its files."""
+    group, size = [], 0
+    for span in spans:
+        group.append(span)
+        if (size := size + sum(map(size_of, (span.outputs or {}).values()))) >= _BATCH_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _pool(plan: Plan) -> Pool:
+    context = TaskContext.get()
+    gpus = list(context.resources()["gpu"].addresses) if "gpu" in context.resources() else []
+    key = (plan.seal, str(context.cpus()), *gpus)
+    if key not in _loaded:
+        while len(_loaded) >= _MODELS_KEPT:
+            _loaded.pop(next(iter(_loaded)))[1].close()
+        if gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        folder = Path(SparkFiles.get(plan.archive)).resolve()
+        if files.tree_digest(folder) != plan.seal:
+            raise DeviceFault(f"The build in {folder} is not the one that the driver sent.")
+        built = Built(plan.task.model, plan.task.version, folder, plan.seal)
+        with ExitStack() as stack:
+            stack.callback((loop := Loop()).close)
+            # Spark ends a Python worker without a word, but clears the executor's folder.
+            _loaded[key] = Pool(built, loop, stack, max(int(context.cpus()), 1), folder.parent), stack.pop_all()
+    _loaded[key] = _loaded.pop(key)
+    return _loaded[key][0]

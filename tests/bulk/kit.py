@@ -1,0 +1,68 @@
+"""One SavedModel with a signature for each kind of bulk job. Run as a script, it writes the model folder."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+LABELS = ["=1+1", "007", "grün"]
+TABLE = np.array([10, 20, 30], np.float32)
+TOML = """
+name = "kit"
+inputs.images.image = true
+outputs.scores.labels = "labels.txt"
+
+[signatures.mask]
+inputs.images.image = true
+
+[signatures.free]
+inputs.images.image = true
+
+[signatures.threshold]
+of = "mask"
+inputs.images.image = true
+results.mask = { kind = "threshold" }
+
+[signatures.coloured]
+of = "free"
+inputs.images.image = true
+results.mask = { kind = "png", palette = ["#ff0000", "#00ff00", "#0000ff"] }
+"""
+
+
+def mask_of(tiles):
+    """What the signature "mask" gives. Each pixel depends on its whole tile, so a wrong cut shows."""
+    return (tiles.mean(-1, keepdims=True) + tiles.mean((-3, -2, -1), keepdims=True)) / 2
+
+
+def _signatures(tf):
+    def given(dtype, *shape):
+        return tf.placeholder(dtype, [None, *shape])
+
+    images, free = given(tf.float32, 8, 8, 3), given(tf.float32, None, None, 3)
+    a, b, ids = given(tf.float32, 2), given(tf.int32), given(tf.int32)
+    mask = (tf.reduce_mean(images, -1, True) + tf.reduce_mean(images, [1, 2, 3], True)) / 2
+    return {
+        "serving_default": ({"images": images}, {"scores": tf.reduce_mean(images, [1, 2])}),
+        "mask": ({"images": images}, {"mask": mask}),
+        "free": ({"images": free}, {"planes": free * 2}),
+        "pair": ({"a": a, "b": b}, {"sum": tf.reduce_sum(a, 1), "twice": b * 2}),
+        "centred": ({"a": a}, {"centred": a - tf.reduce_mean(a, 0), "total": tf.reduce_sum(a)}),
+        "lookup": ({"ids": ids}, {"found": tf.gather(TABLE, ids)}),
+    }
+
+
+def write(folder):
+    import tensorflow.compat.v1 as tf
+
+    with tf.Graph().as_default(), tf.Session() as session:
+        definitions = {name: tf.saved_model.predict_signature_def(*ends) for name, ends in _signatures(tf).items()}
+        builder = tf.saved_model.Builder(str(folder))
+        builder.add_meta_graph_and_variables(session, ["serve"], definitions)
+        builder.save()
+    (folder / "model.toml").write_text(TOML)
+    (folder / "labels.txt").write_text("\n".join(LABELS), "utf-8")
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
