@@ -98,13 +98,13 @@ class LocalModel:
 
         if os.getpid() != self._pid:
             raise UsageError("A LocalModel cannot be used after a fork. It uses every core as it is.")
-        size = None if isinstance(tile, bool) else (tile[0], tile[1]) if isinstance(tile, tuple | list) else (tile, tile)
+        size = (
+            None if isinstance(tile, bool) else (tile[0], tile[1]) if isinstance(tile, tuple | list) else (tile, tile)
+        )
         require_counts(batch=batch, tile=size and min(size))
         if overlap and not tile:
             raise UsageError("overlap needs tile=True.")
-        options = Options(
-            signature, batch=batch, tile=bool(tile), tile_size=size, overlap=overlap
-        )
+        options = Options(signature, batch=batch, tile=bool(tile), tile_size=size, overlap=overlap)
         target, outputs = None if output is None else Target.named(output), dict[str, "Array"]()
         with ExitStack() as stack:
             items = _items(
