@@ -34,6 +34,7 @@ FREE = -1
 MAX_RANK = 32
 DEFAULT_SIGNATURE = "serving_default"
 
+_NAMES = {f"{'<' if size > 1 else '|'}{name[0]}{size}": name for name, size in ITEM_SIZES.items()}
 _LENGTH = struct.Struct("<I")
 
 Fit = Literal["stretch", "crop", "letterbox"]
@@ -98,6 +99,9 @@ class Tensor(msgspec.Struct, frozen=True, gc=False):
 
     @classmethod
     def from_array(cls, array: Array) -> Tensor:
+        # `dtype.name` alone takes longer than all the rest.
+        if (name := _NAMES.get(array.dtype.str)) and array.flags.c_contiguous and array.size:
+            return cls(name, array.shape, array.data.cast("B"))
         import numpy as np
 
         if array.dtype.kind in "OSU":

@@ -1,7 +1,7 @@
 """Calls the daemon on this device. Needs only numpy and msgspec; docs/client.md is its manual."""
 
-from agent.client._async import AsyncClient
-from agent.client._blocking import Client
+from agent.client._async import AsyncClient, AsyncLease
+from agent.client._blocking import Client, Lease
 from agent.client._values import Prediction
 from agent.errors import (
     Busy,
@@ -17,6 +17,6 @@ from agent.errors import (
 )
 
 __all__ = [
-    "AsyncClient", "Busy", "Client", "DeadlineExceeded", "FieldmodelError", "InvalidInput", "ModelFailure", "NotFound",
-    "PermissionDenied", "Prediction", "ProtocolError", "TooLarge", "Unavailable",
+    "AsyncClient", "AsyncLease", "Busy", "Client", "DeadlineExceeded", "FieldmodelError", "InvalidInput", "Lease",
+    "ModelFailure", "NotFound", "PermissionDenied", "Prediction", "ProtocolError", "TooLarge", "Unavailable",
 ]  # fmt: skip

@@ -3,19 +3,24 @@
 import asyncio
 import os
 import socket
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
+from agent.client._lanes import Key, Lane, Lanes
 from agent.client._pool import READ_SIZE, Call, Pool
-from agent.client._values import Prediction, to_prediction, to_request
-from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors
+from agent.client._terms import Terms
+from agent.client._values import Prediction, to_prediction, to_request, to_version
+from agent.errors import NotFound
+from agent.serving.lane import receive_with_descriptors
+from agent.wire.frames import Decoder, Frame, Reply, Request
 
 
 class AsyncClient:
     """The twin of `Client`. Any number of tasks can share one."""
 
     def __init__(self, socket_path: str | os.PathLike[str] | None = None, *, timeout: float = 60.0) -> None:
-        self._pool = Pool(socket_path, timeout)
+        self._pool, self._lanes = Pool(socket_path, timeout), Lanes()
 
     async def predict(
         self,
@@ -26,17 +31,28 @@ class AsyncClient:
         signature: str | None = None,
         timeout: float | None = None,
     ) -> Prediction:
-        request, tensors = to_request(model, inputs, version, signature)
-        return to_prediction(await self._call(request, timeout, tensors))
+        return await self._predict(Call(self._pool, *to_request(model, inputs, version, signature), timeout))
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
-        return dict((await self._call(Request("status"), timeout)).header.result)
+        return await self._result(Request("status"), timeout)
 
     async def describe(self, model: str, *, timeout: float | None = None) -> dict[str, Any]:
-        return dict((await self._call(Request("describe", model), timeout)).header.result)
+        return await self._result(Request("describe", model), timeout)
+
+    @asynccontextmanager
+    async def lease(
+        self, model: str, *, version: int | None = None, timeout: float | None = None
+    ) -> AsyncIterator["AsyncLease"]:
+        lease = AsyncLease(self, Request("lease", model, to_version(model, version)))
+        try:
+            await lease._take(timeout)
+            yield lease
+        finally:
+            lease._terms.close()
 
     async def close(self) -> None:
         self._pool.close()
+        self._lanes.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -44,29 +60,115 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _call(self, request: Request, timeout: float | None, tensors: Tensors | None = None) -> Frame[Reply]:
-        call = Call(self._pool, request, tensors, timeout)
+    async def _predict(self, call: Call) -> Prediction:
+        lanes, key = self._lanes, (call.request.model, call.request.lease)
+        for _ in range(2):
+            if (lane := lanes.take(key) or await self._open_lane(key, call)) is None:
+                break
+            try:
+                sent = lane.send(call)
+                if sent and not await _is_readable(lane.end.socket, call.remaining()):
+                    raise call.too_late()
+            except BaseException:
+                lane.end.close()
+                raise
+            if prediction := lanes.finish(key, lane, call, sent=sent):
+                return prediction
+            if sent:
+                break
+        reply, outputs = await self._ask(call)
+        reply.raise_error()
+        return to_prediction(reply.model, reply.version, outputs)
+
+    async def _open_lane(self, key: Key, call: Call) -> Lane | None:
+        if (request := self._lanes.request(key)) is None:
+            return None
+        with call.beside(request) as asking:
+            return self._lanes.accept(key, (await self._ask(asking)).header, asking.passed)
+
+    async def _result(self, request: Request, timeout: float | None) -> dict[str, Any]:
+        reply = (await self._ask(Call(self._pool, request, {}, timeout))).header
+        reply.raise_error()
+        return dict(reply.result)
+
+    async def _ask(self, call: Call) -> Frame[Reply]:
         while True:
             try:
                 connection, frame = self._pool.take(), None
                 try:
                     async with asyncio.timeout(call.left()):
                         frame = await _exchange(connection, call)
+                    return frame
                 finally:
-                    self._pool.give_back(connection, frame.header if frame else None)
+                    self._pool.give_back(connection, frame.header if frame else None, call)
             except OSError as error:
                 await asyncio.sleep(call.pause_after(error))
-            else:
-                frame.header.raise_error()
-                return frame
+
+
+class AsyncLease:
+    """The twin of `Lease`."""
+
+    def __init__(self, client: AsyncClient, request: Request) -> None:
+        self._client, self._lock = client, asyncio.Lock()
+        self._terms = Terms(client._pool, client._lanes, request)
+
+    @property
+    def version(self) -> int:
+        return self._terms.version
+
+    @property
+    def workers(self) -> int:
+        return self._terms.workers
+
+    def describe(self) -> dict[str, Any]:
+        return self._terms.describe()
+
+    async def predict(self, inputs: Any, *, signature: str | None = None, timeout: float | None = None) -> Prediction:
+        call = self._terms.call(inputs, signature, timeout)
+        try:
+            return await self._client._predict(call)
+        except NotFound as ended:
+            try:
+                async with self._lock:
+                    if self._terms.is_behind(call):
+                        await self._take(timeout)
+            except NotFound:
+                raise ended from None
+        return await self._client._predict(self._terms.call(inputs, signature, timeout))
+
+    async def _take(self, timeout: float | None) -> None:
+        call = self._terms.application(timeout)
+        self._terms.accept(call, (await self._client._ask(call)).header)
 
 
 async def _exchange(connection: socket.socket, call: Call) -> Frame[Reply]:
     loop, decoder = asyncio.get_running_loop(), Decoder(Reply)
     with suppress(BrokenPipeError, ConnectionResetError):
-        for part in call.parts:
+        for part in call.parts():
             await loop.sock_sendall(connection, part)
-    while data := await loop.sock_recv(connection, READ_SIZE):
-        for frame in decoder.feed(data):
-            return frame
-    raise ConnectionResetError("it closed the connection")
+    while await _is_readable(connection, call.remaining()):
+        with suppress(BlockingIOError):
+            data, passed = receive_with_descriptors(connection, READ_SIZE)
+            call.passed += passed
+            if not data:
+                raise ConnectionResetError("it closed the connection")
+            for frame in decoder.feed(data):
+                return frame
+    raise TimeoutError
+
+
+async def _is_readable(connection: socket.socket, within: float) -> bool:
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[bool] = loop.create_future()
+
+    def settle(readable: bool) -> None:
+        if not outcome.done():
+            outcome.set_result(readable)
+
+    timer = loop.call_later(within, settle, False)
+    loop.add_reader(connection.fileno(), settle, True)
+    try:
+        return await outcome
+    finally:
+        timer.cancel()
+        loop.remove_reader(connection.fileno())

@@ -2,12 +2,17 @@
 
 import os
 import socket
+import threading
 import time
 from contextlib import suppress
 from typing import Any, Self
 
+from agent.client._lanes import Key, Lane, Lanes
 from agent.client._pool import READ_SIZE, Call, Pool
-from agent.client._values import Prediction, to_prediction, to_request
+from agent.client._terms import Terms
+from agent.client._values import Prediction, to_prediction, to_request, to_version
+from agent.errors import NotFound
+from agent.serving.lane import receive_with_descriptors
 from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors
 
 
@@ -15,7 +20,7 @@ class Client:
     """Thread-safe."""
 
     def __init__(self, socket_path: str | os.PathLike[str] | None = None, *, timeout: float = 60.0) -> None:
-        self._pool = Pool(socket_path, timeout)
+        self._pool, self._lanes = Pool(socket_path, timeout), Lanes()
 
     def predict(
         self,
@@ -27,8 +32,7 @@ class Client:
         timeout: float | None = None,
     ) -> Prediction:
         """`inputs` is an array, a list of encoded images, or a dict of those by input name."""
-        request, tensors = to_request(model, inputs, version, signature)
-        return to_prediction(self._call(request, timeout, tensors))
+        return self._predict(Call(self._pool, *to_request(model, inputs, version, signature), timeout))
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The same dict as `fieldmodel status --json`."""
@@ -38,8 +42,13 @@ class Client:
         """The live version's `version`, `signatures` and `labels`."""
         return dict(self._call(Request("describe", model), timeout).header.result)
 
+    def lease(self, model: str, *, version: int | None = None, timeout: float | None = None) -> "Lease":
+        """Hold the live version for a bulk job, until the lease is closed."""
+        return Lease(self, Request("lease", model, to_version(model, version)), timeout)
+
     def close(self) -> None:
         self._pool.close()
+        self._lanes.close()
 
     def __enter__(self) -> Self:
         return self
@@ -47,34 +56,113 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _predict(self, call: Call) -> Prediction:
+        lanes, key = self._lanes, (call.request.model, call.request.lease)
+        # The first lane may lead to a worker that has gone.
+        for _ in range(2):
+            if (lane := lanes.take(key) or self._open_lane(key, call)) is None:
+                break
+            try:
+                sent = lane.send(call)
+                if sent and not lane.wait(call.remaining()):
+                    raise call.too_late()
+            except BaseException:
+                lane.end.close()
+                raise
+            if prediction := lanes.finish(key, lane, call, sent=sent):
+                return prediction
+            if sent:
+                break
+        reply, outputs = self._ask(call)
+        reply.raise_error()
+        return to_prediction(reply.model, reply.version, outputs)
+
+    def _open_lane(self, key: Key, call: Call) -> Lane | None:
+        if (request := self._lanes.request(key)) is None:
+            return None
+        with call.beside(request) as asking:
+            return self._lanes.accept(key, self._ask(asking).header, asking.passed)
+
     def _call(
         self, request: Request, timeout: float | None, tensors: Tensors | None = None, *, repeatable: bool = True
     ) -> Frame[Reply]:
-        call = Call(self._pool, request, tensors, timeout, repeatable=repeatable)
+        frame = self._ask(Call(self._pool, request, tensors or {}, timeout, repeatable=repeatable))
+        frame.header.raise_error()
+        return frame
+
+    def _ask(self, call: Call) -> Frame[Reply]:
         while True:
             try:
                 connection, frame = self._pool.take(), None
                 try:
                     frame = _exchange(connection, call)
+                    return frame
                 finally:
-                    self._pool.give_back(connection, frame.header if frame else None)
+                    self._pool.give_back(connection, frame.header if frame else None, call)
             except OSError as error:
                 time.sleep(call.pause_after(error))
-            else:
-                frame.header.raise_error()
-                return frame
+
+
+class Lease:
+    """One version, answered by spare workers at low priority, whatever goes live meanwhile. Thread-safe."""
+
+    def __init__(self, client: Client, request: Request, timeout: float | None) -> None:
+        self._client, self._lock = client, threading.Lock()
+        self._terms = Terms(client._pool, client._lanes, request)
+        self._take(timeout)
+
+    @property
+    def version(self) -> int:
+        return self._terms.version
+
+    @property
+    def workers(self) -> int:
+        """How many calls it can answer at once."""
+        return self._terms.workers
+
+    def describe(self) -> dict[str, Any]:
+        return self._terms.describe()
+
+    def predict(self, inputs: Any, *, signature: str | None = None, timeout: float | None = None) -> Prediction:
+        call = self._terms.call(inputs, signature, timeout)
+        try:
+            return self._client._predict(call)
+        except NotFound as ended:
+            # After a restart, the same version can be leased again.
+            try:
+                with self._lock:
+                    if self._terms.is_behind(call):
+                        self._take(timeout)
+            except NotFound:
+                raise ended from None
+        return self._client._predict(self._terms.call(inputs, signature, timeout))
+
+    def close(self) -> None:
+        self._terms.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _take(self, timeout: float | None) -> None:
+        call = self._terms.application(timeout)
+        self._terms.accept(call, self._client._ask(call).header)
 
 
 def _exchange(connection: socket.socket, call: Call) -> Frame[Reply]:
     # The daemon hangs up on a frame that is too large, but first says why.
     with suppress(BrokenPipeError, ConnectionResetError):
-        for part in call.parts:
+        for part in call.parts():
             connection.settimeout(call.left())
             connection.sendall(part)
     decoder = Decoder(Reply)
     while True:
         connection.settimeout(call.left())
-        if not (data := connection.recv(READ_SIZE)):
+        data, passed = receive_with_descriptors(connection, READ_SIZE)
+        call.passed += passed
+        if not data:
             raise ConnectionResetError("it closed the connection")
         for frame in decoder.feed(data):
             return frame

@@ -3,11 +3,13 @@
 import os
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from agent.errors import DeadlineExceeded, InvalidInput, PermissionDenied, Unavailable
 from agent.settings.paths import default_socket, socket_address
 from agent.wire.frames import Reply, Request, Tensors, encode
+from model_contracts.tensors import Buffer
 
 # How long a daemon that has answered before may be away, as for a restart, before calls stop waiting for it.
 _RESTART_SECONDS = 10.0
@@ -47,10 +49,12 @@ class Pool:
         self.patience = _RESTART_SECONDS
         return connection
 
-    def give_back(self, connection: socket.socket, reply: Reply | None) -> None:
+    def give_back(self, connection: socket.socket, reply: Reply | None, call: "Call") -> None:
         # With no reply, one may still come, and the next call would take it for its own.
-        if reply is None or reply.error or self._closed:
+        if reply is None or reply.error or (self._closed and not call.keeps_connection):
             connection.close()
+        elif call.keeps_connection:
+            call.connection = connection
         else:
             self._idle.append(connection)
 
@@ -67,28 +71,60 @@ class Pool:
 class Call:
     """One request, through as many tries as it takes."""
 
+    connection: socket.socket | None = None
+    _away_since: float | None = None
+
     def __init__(
-        self, pool: Pool, request: Request, tensors: Tensors | None, timeout: float | None, *, repeatable: bool = True
+        self,
+        pool: Pool,
+        request: Request,
+        tensors: Tensors,
+        timeout: float | None,
+        *,
+        repeatable: bool = True,
+        keeps_connection: bool = False,
     ) -> None:
         seconds = pool.timeout if timeout is None else timeout
         if not seconds > 0:
             raise InvalidInput("The timeout must be a positive number of seconds.")
-        request.timeout = self._seconds = min(float(seconds), _LONGEST_WAIT)
-        self.parts = encode(request, tensors)
+        self.request, self.tensors, self.keeps_connection = request, tensors, keeps_connection
+        # Descriptors that came with the reply.
+        self.passed: list[int] = []
         self._pool, self._repeatable = pool, repeatable
+        self._seconds = min(float(seconds), _LONGEST_WAIT)
         self._deadline = time.monotonic() + self._seconds
-        self._away_since: float | None = None
+
+    def parts(self) -> list[Buffer]:
+        self.request.timeout = self._seconds
+        return encode(self.request, self.tensors)
+
+    @contextmanager
+    def beside(self, request: Request) -> Iterator["Call"]:
+        """Another request, under the same deadline."""
+        other = Call(self._pool, request, {}, self._seconds)
+        other._deadline = self._deadline
+        try:
+            yield other
+        finally:
+            for descriptor in other.passed:
+                os.close(descriptor)
+
+    def remaining(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
 
     def left(self) -> float:
-        if (left := self._deadline - time.monotonic()) <= 0:
+        if not (left := self.remaining()):
             raise TimeoutError
         return left
+
+    def too_late(self) -> DeadlineExceeded:
+        return DeadlineExceeded(f"No answer from {self._pool.path} within {self._seconds:g} s.")
 
     def pause_after(self, error: OSError) -> float:
         """The seconds to wait before the next try. Raises if there is to be none."""
         pool, now = self._pool, time.monotonic()
         if isinstance(error, TimeoutError):
-            raise DeadlineExceeded(f"No answer from {pool.path} within {self._seconds:g} s.") from None
+            raise self.too_late() from None
         if isinstance(error, PermissionError):
             raise PermissionDenied(f"This user may not open {pool.path}. Join the group that owns it.") from None
         pool.drop_idle()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from agent.errors import InvalidInput
-from agent.wire.frames import Frame, Reply, Request
+from agent.wire.frames import Request, Tensors
 from model_contracts.errors import ContractError
 from model_contracts.tensors import Tensor
 
@@ -23,18 +23,22 @@ class Prediction:
     model: str
 
 
-def to_request(model: str, inputs: Any, version: int | None, signature: str | None) -> Frame[Request]:
+def to_request(model: str, inputs: Any, version: int | None, signature: str | None) -> tuple[Request, Tensors]:
+    request = Request("predict", model, to_version(model, version), signature)
+    if not isinstance(inputs, Mapping):
+        return request, {"": _to_tensor("", inputs)}
+    return request, {str(name): _to_tensor(name, value) for name, value in inputs.items()}
+
+
+def to_version(model: str, version: int | None) -> int | None:
     if not isinstance(model, str) or not (version is None or str(version).isdecimal()):
         raise InvalidInput("Give the model's name as text, and its version, if any, as a number.")
-    named = inputs if isinstance(inputs, Mapping) else {"": inputs}
-    tensors = {str(name): _to_tensor(name, value) for name, value in named.items()}
-    return Frame(Request("predict", model, None if version is None else int(version), signature), tensors)
+    return None if version is None else int(version)
 
 
-def to_prediction(frame: Frame[Reply]) -> Prediction:
-    reply, outputs = frame
-    assert reply.version is not None
-    return Prediction({name: tensor.to_array().copy() for name, tensor in outputs.items()}, reply.version, reply.model)
+def to_prediction(model: str, version: int | None, outputs: Tensors) -> Prediction:
+    assert version is not None
+    return Prediction({name: tensor.to_array().copy() for name, tensor in outputs.items()}, version, model)
 
 
 def _to_tensor(name: object, value: Any) -> Tensor:

@@ -28,6 +28,8 @@ class Depot:
             self._claim()
         except OSError as error:
             raise FieldmodelError(f"Cannot use {root} for state: {error.strerror}. Choose another --state.") from None
+        # The folders of builds that bulk jobs hold, once for each.
+        self.held: list[str] = []
         self.ledger = Ledger(root / "state.json")
         for folder in (self.work, self.scratch):
             _sweep(folder, ())
@@ -77,7 +79,7 @@ class Depot:
     def collect(self, wanted: Iterable[str]) -> None:
         """Delete all that neither a kept version nor a `wanted` release needs. No install may be under way."""
         kept = [installed for record in self.ledger.records.values() for installed in record.kept()]
-        _sweep(self.builds, {installed.folder for installed in kept})
+        _sweep(self.builds, {*self.held, *(installed.folder for installed in kept)})
         _sweep(self.work, ())
         releases = {*wanted, *(installed.offer.id for installed in kept)}
         manifests = [manifest for release in releases if (manifest := self.manifest(release))]

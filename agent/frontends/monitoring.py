@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from agent.frontends.gateway import Gateway
@@ -25,20 +25,8 @@ _OF_MODELS = (
 class Monitor(Collector):
     def __init__(self, gateway: Gateway, status: Callable[[], dict[str, Any]]) -> None:
         self._gateway, self._status = gateway, status
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = CollectorRegistry()
-        self._requests = Counter(
-            "fieldmodel_requests", "Predictions on any front end, by outcome.", ["model", "code"], registry=registry
-        )
-        self._seconds = Histogram(
-            "fieldmodel_request_seconds",
-            "Time in the queue and worker.",
-            ["model"],
-            registry=registry,
-            buckets=_BUCKETS,
-        )
-        registry.register(self)
-        gateway.plane.observe = self._observe
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
 
     def routes(self) -> list[Route]:
         return [
@@ -48,6 +36,7 @@ class Monitor(Collector):
         ]
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._of_requests()
         status = self._status()
         for kind, name, key, text in _OF_MODELS:
             family = kind(f"fieldmodel_{name}", text, labels=["model"])
@@ -63,12 +52,18 @@ class Monitor(Collector):
             errors.add_metric(labels, count)
         yield errors
 
-    def _observe(self, model: str, code: str, seconds: float) -> None:
-        # A caller must not be able to make up series.
-        model = model if model in self._gateway.plane.slots else ""
-        self._requests.labels(model, code).inc()
-        if code == "ok":
-            self._seconds.labels(model).observe(seconds)
+    def _of_requests(self) -> Iterator[Metric]:
+        counts = CounterMetricFamily(
+            "fieldmodel_requests", "Predictions on any front end, by outcome.", labels=["model", "code"]
+        )
+        times = HistogramMetricFamily("fieldmodel_request_seconds", "Time in the queue and worker.", labels=["model"])
+        for model, tally in self._gateway.plane.tallies().items():
+            for code, count in tally.codes.items():
+                counts.add_metric([model, code], count)
+            if answers := sum(tally.buckets):
+                buckets = [(str(float(bound)), tally.within(bound)) for bound in _BUCKETS]
+                times.add_metric([model], [*buckets, ("+Inf", answers)], tally.seconds)
+        yield from (counts, times)
 
     async def _metrics(self, gateway: Gateway, call: Call) -> Response:
         return Response([generate_latest(self._registry)], content_type="text/plain; version=0.0.4; charset=utf-8")

@@ -1,24 +1,23 @@
 """The native socket. No client, however slow or wrong, may hold up another."""
 
 import asyncio
-import logging
+import os
 import socket
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, cast
 
-from agent.errors import Busy, DeadlineExceeded, FieldmodelError, InvalidInput, PermissionDenied
+from agent.errors import Busy, FieldmodelError
+from agent.frontends.operations import Caller, Operations
 from agent.host.sockets import allow_descriptors, is_operator, serve
-from agent.serving.plane import DEFAULT_TIMEOUT, DataPlane
-from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors, encode
+from agent.serving.plane import DataPlane
+from agent.wire.frames import Decoder, Frame, Reply, Request, encode
 from model_contracts.tensors import Buffer
-
-log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 1024
 STALL_SECONDS = 30
-CONTROL_OPS = ("update", "rollback", "pin", "unpin", "retry", "reload")
 # A frame this small is taken even when large ones have used up the budget.
 _SMALL = 1 << 20
 _SPARE_DESCRIPTORS = 256
@@ -32,7 +31,7 @@ class NativeServer:
         control: Callable[[Request], Awaitable[Any]],
         max_request: int,
     ) -> None:
-        self._plane, self._status, self._control = plane, status, control
+        self.operations = Operations(plane, status, control, max_request)
         self.max_request = max_request
         self.connections: set[_Connection] = set()
         self.stopping = False
@@ -46,8 +45,8 @@ class NativeServer:
         """Take no more requests, and finish those under way."""
         self.stopping = True
         self._server.close()
-        if working := [connection.task for connection in self.connections if connection.task]:
-            await asyncio.wait(working, timeout=seconds)
+        working = [connection.task for connection in self.connections if connection.task]
+        await asyncio.wait([*working, asyncio.create_task(self.operations.plane.close_lanes())], timeout=seconds)
         for connection in list(self.connections):
             connection.transport.close()
 
@@ -55,45 +54,14 @@ class NativeServer:
         """At the limit, hang up on whoever has been quiet longest: a client reconnects when it needs to."""
         if len(self.connections) < self._capacity:
             return True
-        quiet = min((c for c in self.connections if c.task is None), key=lambda c: c.active_at, default=None)
+        idle = [connection for connection in self.connections if connection.task is None]
+        quiet = min(idle, key=lambda c: (bool(c.caller.leases), c.active_at), default=None)
         if quiet:
             quiet.drop()
         return quiet is not None
 
     def is_over_budget(self) -> bool:
         return sum(connection.holding for connection in self.connections) > 2 * self.max_request + _SMALL
-
-    async def answer(self, frame: Frame[Request], *, operator: bool) -> list[Buffer]:
-        try:
-            return encode(*await self._perform(frame.header, frame.tensors, operator))
-        except FieldmodelError as error:
-            return encode(Reply.of_error(error))
-        except Exception as error:
-            log.exception("A %r request failed", frame.header.op[:40])
-            return encode(Reply.of_error(FieldmodelError(f"The daemon failed: {error!r}. Its log has the details.")))
-
-    async def _perform(self, request: Request, tensors: Tensors, operator: bool) -> tuple[Reply, Tensors]:
-        op, model = request.op, request.model
-        if op == "predict":
-            version, outputs = await self._plane.predict(
-                model, tensors, version=request.version, signature=request.signature, timeout=request.timeout
-            )
-            return Reply(model=model, version=version), outputs
-        if op == "status":
-            return Reply(result=self._status()), {}
-        if op == "describe":
-            try:
-                live = await asyncio.wait_for(self._plane.lease(model, request.version), DEFAULT_TIMEOUT)
-            except TimeoutError:
-                raise DeadlineExceeded(f"{model!r} is still starting.") from None
-            result = {"version": live.version, "signatures": live.build.signatures, "labels": live.build.labels}
-            return Reply(model=model, version=live.version, result=result), {}
-        if op not in CONTROL_OPS:
-            raise InvalidInput(f"Unknown op {op[:40]!r}. Use predict, status, describe, {', '.join(CONTROL_OPS)}.")
-        if not operator:
-            raise PermissionDenied(f"Only root and the daemon's own user may {op}. Try again with sudo.")
-        # Half of a rollback is worse than none, so it goes on if the caller leaves.
-        return Reply(result=await asyncio.shield(self._control(request))), {}
 
 
 class _Connection(asyncio.Protocol):
@@ -117,7 +85,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._operator = is_operator(transport.get_extra_info("socket"))
+        self.caller = Caller(is_operator(transport.get_extra_info("socket")))
         if self._server.make_room():
             self._server.connections.add(self)
         else:
@@ -153,6 +121,8 @@ class _Connection(asyncio.Protocol):
         for pending in (self._timer, self.task):
             if pending:
                 pending.cancel()
+        for lease in self.caller.leases:
+            lease.end()
 
     def drop(self) -> None:
         self._server.connections.discard(self)
@@ -184,11 +154,22 @@ class _Connection(asyncio.Protocol):
         if isinstance(item, FieldmodelError):
             parts = encode(Reply.of_error(item))
         else:
-            parts = await self._server.answer(item, operator=self._operator)
+            parts = await self._server.operations.answer(item, self.caller)
         self.task, self._taken, self.active_at = None, self._decoder.pending, time.monotonic()
+        if self.caller.passing:
+            parts = self._pass(self.caller.passing, parts)
         if not self.transport.is_closing():
             self.transport.writelines(parts)
             self._advance()
+
+    def _pass(self, passed: socket.socket, parts: list[Buffer]) -> list[Buffer]:
+        """Returns what is left to write. A client that gets no descriptor does without a lane."""
+        self.caller.passing = None
+        with passed, suppress(OSError):
+            if not self.transport.is_closing() and not self.transport.get_write_buffer_size():
+                with socket.socket(fileno=os.dup(self.transport.get_extra_info("socket").fileno())) as own:
+                    return [parts[0][socket.send_fds(own, parts[:1], [passed.fileno()]) :], *parts[1:]]
+        return parts
 
     def _check_stall(self) -> None:
         self._timer = None

@@ -45,6 +45,7 @@ class Installer:
         self._building = asyncio.Lock()
         self._sweeping = asyncio.Lock()
         self._installs = 0
+        self.held_builds = depot.held
         self.wanted: Callable[[], list[str]] = list
 
     @asynccontextmanager

@@ -1,18 +1,17 @@
 """Judges a new version on real traffic. Nothing counts against it unless the previous version does better."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from agent.errors import FieldmodelError
 from agent.rollout.proving import Proved
 from agent.serving.inputs import check_inputs, find_signature
-from agent.serving.version import Call, Retired, ServedVersion
+from agent.serving.taps import NOTICEABLE_SECONDS
+from agent.serving.version import Retired, ServedVersion
+from agent.wire.frames import Tensors, size_of
 
 MAX_DEATHS = 3
-# Below this no caller would notice a slowdown, and timing is mostly noise.
-_NOTICEABLE_SECONDS = 0.005
 _SLOW_CALLS = 3
 _REPLAYS, _REPLAY_SECONDS = 5, 1.0
 # The previous version's worker stays this long after a hearing, in case there is another.
@@ -39,7 +38,7 @@ class Probation:
         self._dismissal: asyncio.Task[None] | None = None
         self._deaths = self._slow_calls = 0
         # Seconds per input byte that a trial has shown to be acceptable.
-        self._cleared_pace = 0.0
+        self.cleared_pace = 0.0
         self._over = False
 
     def died(self, reason: str) -> None:
@@ -47,16 +46,15 @@ class Probation:
         if self._deaths >= MAX_DEATHS:
             self._convict(f"On probation its worker was lost {self._deaths} times. {reason}")
 
-    def answered(self, call: Call, seconds: float) -> None:
-        if seconds > _NOTICEABLE_SECONDS and seconds > self._cleared_pace * _size(call):
-            self._slow_calls += 1
-            if self._slow_calls >= _SLOW_CALLS and (self._trial is None or self._trial.done()):
-                self._trial = asyncio.create_task(self._try_speed(call))
+    def was_slow(self, signature: str, inputs: Tensors) -> None:
+        self._slow_calls += 1
+        if self._slow_calls >= _SLOW_CALLS and (self._trial is None or self._trial.done()):
+            self._trial = asyncio.create_task(self._try_speed(signature, inputs))
 
-    async def blames(self, call: Call, reason: str) -> bool:
+    async def blames(self, signature: str, inputs: Tensors, reason: str) -> bool:
         with suppress(FieldmodelError, Retired):
             async with self._witnessed() as witness:
-                if await _time_on(witness, call) is not None:
+                if await _time_on(witness, signature, inputs) is not None:
                     self._convict(f"On probation it failed on a request that the previous version answers. {reason}")
                     return True
         return False
@@ -73,27 +71,27 @@ class Probation:
             self._over = True
             self._roll_back(reason)
 
-    async def _try_speed(self, call: Call) -> None:
+    async def _try_speed(self, signature: str, inputs: Tensors) -> None:
         """New, old, then new again, each by its best time: a busy spell cannot make just one of them look slow."""
         with suppress(FieldmodelError, Retired):
-            new = await _best(lambda: self._served.time_of(call))
-            if new is not None and new > _NOTICEABLE_SECONDS:
+            new = await _best(lambda: self._served.time_of(signature, inputs))
+            if new is not None and new > NOTICEABLE_SECONDS:
                 async with self._witnessed() as witness:
-                    old = await _best(lambda: _time_on(witness, call))
+                    old = await _best(lambda: _time_on(witness, signature, inputs))
                 if old is not None and self._is_much_slower(new, old):
-                    new = min(new, await _best(lambda: self._served.time_of(call)) or 0)
+                    new = min(new, await _best(lambda: self._served.time_of(signature, inputs)) or 0)
                     if self._is_much_slower(new, old):
                         self._convict(
                             f"On probation it was much slower than the previous version: {new * 1000:.1f} ms against "
                             f"{old * 1000:.1f} ms on the same request. If that is expected, set "
                             "acceptance.max_slowdown in model.toml."
                         )
-                self._cleared_pace = max(self._cleared_pace, 2 * new / _size(call))
+                self.cleared_pace = max(self.cleared_pace, 2 * new / (size_of(inputs) or 1))
         await asyncio.sleep(1)
         self._slow_calls = 0
 
     def _is_much_slower(self, new: float, old: float) -> bool:
-        return new > old * self._max_slowdown and new - old > _NOTICEABLE_SECONDS
+        return new > old * self._max_slowdown and new - old > NOTICEABLE_SECONDS
 
     @asynccontextmanager
     async def _witnessed(self) -> AsyncIterator[Proved]:
@@ -122,12 +120,11 @@ class Probation:
             await witness.worker.stop()
 
 
-async def _time_on(witness: Proved, call: Call) -> float | None:
+async def _time_on(witness: Proved, signature: str, inputs: Tensors) -> float | None:
     """How long the previous version takes to answer well. None, or FieldmodelError, if it does not."""
-    signature = find_signature(witness.build.signatures, call.signature)
-    tensors, started = check_inputs(signature, call.tensors), time.perf_counter()
-    reply = (await witness.worker.call(signature.name, tensors)).header
-    return None if reply.error or reply.suspect else time.perf_counter() - started
+    chosen = find_signature(witness.build.signatures, signature)
+    reply = (await witness.worker.call(chosen.name, check_inputs(chosen, inputs))).header
+    return None if reply.error or reply.suspect else reply.seconds
 
 
 async def _best(measure: Callable[[], Awaitable[float | None]]) -> float | None:
@@ -137,7 +134,3 @@ async def _best(measure: Callable[[], Awaitable[float | None]]) -> float | None:
             return None
         times.append(seconds)
     return min(times)
-
-
-def _size(call: Call) -> int:
-    return sum(len(tensor.data) for tensor in call.tensors.values()) or 1

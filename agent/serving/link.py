@@ -1,7 +1,11 @@
 """The supervisor's end of one worker."""
 
 import asyncio
+import itertools
+import os
+import socket
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import cast
 
@@ -9,14 +13,19 @@ import msgspec
 
 from agent.errors import DeviceFault, FieldmodelError, ModelFailure, ReleaseFault
 from agent.host.children import Child
-from agent.host.usage import Meter
+from agent.serving.board import IDLE, Board
 from agent.serving.launch import WorkerLimits, launch
-from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors, encode
+from agent.serving.tally import Tally
+from agent.serving.watchdog import Watchdog
+from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors, encode, size_of
+from agent.wire.lines import MAX_LANES, WIDE_BYTES, Grant
 from agent.wire.workers import Greeting, Proof
 
 _TICK = 0.5
 # Loading may mean importing TensorFlow on a small board.
 _LOAD_CPU_SECONDS = 600
+# Each call and each lane has a ticket, which no other worker uses.
+_tickets = itertools.count(1)
 
 
 class WorkerLost(ModelFailure):
@@ -26,6 +35,8 @@ class WorkerLost(ModelFailure):
         super().__init__(message)
         # `spun`: it computed without end, which only the input can have caused.
         self.spun, self.killed, self.memory = spun, killed, memory
+        # Whose input it was running.
+        self.ticket = IDLE
 
 
 class EngineUnusable(DeviceFault):
@@ -35,98 +46,184 @@ class EngineUnusable(DeviceFault):
 _FAULTS = {"release": ReleaseFault, "device": DeviceFault, "engine": EngineUnusable}
 
 
-class Worker(asyncio.Protocol):
-    """A proved worker, which takes one call at a time. Only `Worker.start` makes one."""
+Outcome = Frame[Reply] | WorkerLost
+
+
+class _Line(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, on_frame: Callable[[Frame[Reply]], None], on_nonsense: Callable[[], None]) -> None:
+        self._decoder, self._on_frame, self._on_nonsense = Decoder(Reply), on_frame, on_nonsense
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            for frame in self._decoder.feed(data):
+                self._on_frame(frame)
+        except FieldmodelError:
+            self._on_nonsense()
+
+    def send(self, request: Request, tensors: Tensors | None = None) -> None:
+        if not self.transport.is_closing():
+            self.transport.writelines(encode(request, tensors))
+
+
+class Worker:
+    """A proved worker, which queues the calls that it is sent. Only `Worker.start` makes one."""
 
     proof: Proof
-    _transport: asyncio.Transport
 
-    def __init__(self, child: Child, hang_seconds: float) -> None:
-        self.pid = child.pid
+    def __init__(self, child: Child, board: Board, door: socket.socket, hang_seconds: float) -> None:
+        self.pid, self.board = child.pid, board
         self.lost: WorkerLost | None = None
         self.on_lost: Callable[[], None] = lambda: None
-        self._child = child
+        self.on_seen: Callable[[Frame[Reply]], None] = lambda _: None
+        self._child, self._door = child, door
         self._loop = asyncio.get_running_loop()
-        self._decoder = Decoder(Reply)
-        self._reply: asyncio.Future[Frame[Reply]] = self._loop.create_future()
-        self._hang_seconds, self._cpu_seconds = hang_seconds, max(hang_seconds, _LOAD_CPU_SECONDS)
+        self._narrow, self._wide = (_Line(self._on_frame, child.kill) for _ in range(2))
+        self._greeted: asyncio.Future[Outcome] = self._loop.create_future()
+        self._pending: dict[int, tuple[_Line, Callable[[Outcome], None]]] = {0: (self._narrow, _setter(self._greeted))}
+        self._watchdog = Watchdog(child.pid, hang_seconds, max(hang_seconds, _LOAD_CPU_SECONDS))
         self._timer: asyncio.TimerHandle | None = self._loop.call_later(_TICK, self._watch)
-        self._meter: Meter | None = None
-        self._moved, self._cpu_before = True, 0.0
-        self._began = False
+        self._beats = self._lanes_opened = 0
         self._hang: WorkerLost | None = None
+        self._counted = Board()
         child.ended.add_done_callback(self._ended)
 
     @classmethod
     async def start(cls, folder: Path, engine: str, limits: WorkerLimits, *, thorough: bool) -> "Worker":
         """Raises ReleaseFault if this engine gets the build wrong, or DeviceFault."""
         try:
-            child = launch(folder, engine, limits, thorough=thorough)
+            page, board = Board.create()
+            with ExitStack() as theirs:
+                theirs.callback(os.close, page)
+                (wide, far_wide), (door, far_door) = socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)
+                passed = [page, theirs.enter_context(far_wide).fileno(), theirs.enter_context(far_door).fileno()]
+                child = launch(folder, engine, limits, thorough=thorough)
+                # If it has died already, that shows below.
+                with suppress(OSError):
+                    socket.send_fds(child.channel, [b"."], passed)
         except OSError as error:
             raise DeviceFault(f"Could not start a worker: {error}.") from None
-        worker = cls(child, limits.hang_seconds)
+        door.setblocking(False)
+        worker = cls(child, board, door, limits.hang_seconds)
         try:
-            await worker._loop.create_unix_connection(lambda: worker, sock=child.channel)
+            await worker._loop.create_unix_connection(lambda: worker._narrow, sock=child.channel)
+            await worker._loop.create_unix_connection(lambda: worker._wide, sock=wide)
             worker.proof = await worker._greeting()
         except BaseException:
             await child.stop()
             raise
-        worker._cpu_seconds = limits.hang_seconds * limits.threads
+        worker._watchdog = Watchdog(child.pid, limits.hang_seconds, limits.hang_seconds * limits.threads)
         return worker
 
     async def _greeting(self) -> Proof:
-        try:
-            greeting = msgspec.convert((await self._reply).header.result, Greeting)
-        except WorkerLost as lost:
-            raise (DeviceFault if lost.killed or lost.memory or not self._began else ReleaseFault)(str(lost)) from None
+        if isinstance(outcome := await self._greeted, WorkerLost):
+            ours = outcome.killed or outcome.memory or not self.board.beats
+            raise (DeviceFault if ours else ReleaseFault)(str(outcome))
+        greeting = msgspec.convert(outcome.header.result, Greeting)
         if greeting.unproved:
             raise _FAULTS[greeting.unproved.fault](greeting.unproved.message)
         assert greeting.proof is not None
         return greeting.proof
 
-    async def call(self, signature: str, tensors: Tensors) -> Frame[Reply]:
+    @property
+    def lanes(self) -> int:
+        return int(self._lanes_opened - self.board.lanes_closed)
+
+    def submit(self, request: Request, tensors: Tensors, done: Callable[[Outcome], None]) -> int:
+        """`done` is called once, later, even after `cancel`. Returns the call's ticket."""
+        request.ticket = ticket = next(_tickets)
         if self.lost:
-            raise self.lost
-        self._reply, self._moved = self._loop.create_future(), True
-        if not self._transport.is_closing():
-            self._transport.writelines(encode(Request("predict", signature=signature), tensors))
-        if self._timer is None:
-            self._timer = self._loop.call_later(_TICK, self._watch)
-        return await self._reply
+            self._loop.call_soon(done, self.lost)
+            return ticket
+        line = self._wide if size_of(tensors) > WIDE_BYTES else self._narrow
+        self._pending[ticket] = line, done
+        line.send(request, tensors)
+        self._keep_watch()
+        return ticket
+
+    def cancel(self, ticket: int) -> None:
+        if pending := self._pending.get(ticket):
+            pending[0].send(Request("cancel", ticket=ticket))
+
+    async def call(self, signature: str, tensors: Tensors) -> Frame[Reply]:
+        """One call, merged with no other. Raises WorkerLost."""
+        return await self._ask(Request("predict", signature=signature, alone=True), tensors)
+
+    async def finish(self) -> None:
+        """Wait until it has answered all that it was sent, on lanes too, and has closed those."""
+        with suppress(WorkerLost):
+            await self._ask(Request("drain"), {})
+            while self._pending:
+                await asyncio.sleep(0.01)
+
+    def open_lane(self, max_request: int) -> tuple[int, socket.socket] | None:
+        """Its ticket and the client's end, unless the worker has no room for one."""
+        if self.lost or self.lanes >= MAX_LANES:
+            return None
+        with suppress(OSError):
+            (near, far), ticket = socket.socketpair(type=socket.SOCK_SEQPACKET), next(_tickets)
+            with far, ExitStack() as unless_sent:
+                unless_sent.enter_context(near)
+                socket.send_fds(self._door, [msgspec.json.encode(Grant(ticket, max_request))], [far.fileno()])
+                unless_sent.pop_all()
+            self._lanes_opened += 1
+            self._keep_watch()
+            return ticket, near
+        return None
+
+    def newly_counted(self) -> Tally:
+        """What its lanes have answered since this was last asked."""
+        earlier, self._counted = self._counted, Board.from_buffer_copy(self.board)
+        return self._counted.counted_since(earlier)
 
     async def stop(self) -> None:
         self.on_lost = lambda: None
         await self._child.stop()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        self._moved = self._began = True
+    async def _ask(self, request: Request, tensors: Tensors) -> Frame[Reply]:
+        answer: asyncio.Future[Outcome] = self._loop.create_future()
+        ticket = self.submit(request, tensors, _setter(answer))
         try:
-            for frame in self._decoder.feed(data):
-                if not frame.header.working and not self._reply.done():
-                    self._reply.set_result(frame)
-        except FieldmodelError:
-            self._child.kill()
+            outcome = await answer
+        finally:
+            self.cancel(ticket)
+        if isinstance(outcome, WorkerLost):
+            raise outcome
+        return outcome
+
+    def _on_frame(self, frame: Frame[Reply]) -> None:
+        if frame.header.seen is not None:
+            self.on_seen(frame)
+        elif pending := self._pending.pop(frame.header.ticket, None):
+            self._watchdog.moved()
+            pending[1](frame)
+
+    def _keep_watch(self) -> None:
+        if self._timer is None:
+            self._timer = self._loop.call_later(_TICK, self._watch)
 
     def _watch(self) -> None:
-        """Only time spent computing or blocked counts toward a hang, never time spent waiting for a CPU."""
-        self._timer = None if self._reply.done() else self._loop.call_later(_TICK, self._watch)
-        if self._moved or self._timer is None:
-            self._moved, self._meter = False, None
-        elif self._meter is None:
-            self._meter = Meter(self.pid, stopped_is_blocked=True)
-            self._meter.sample()
-            self._cpu_before = self._meter.cpu
-        else:
-            self._meter.sample()
-            spun = self._meter.cpu - self._cpu_before > self._cpu_seconds
-            if spun or self._meter.blocked > self._hang_seconds:
-                self._hang = WorkerLost(f"The worker hung for over {self._hang_seconds:g} s (hang_timeout).", spun=spun)
-                self._child.kill()
+        self._timer = None
+        if self.lost or not (self._pending or self.lanes > 0):
+            return
+        self._keep_watch()
+        if self._beats != (beats := self.board.beats):
+            self._beats = beats
+            self._watchdog.moved()
+        elif not self._pending:
+            # We cannot see whether a request waits on a lane, so we give it something that it must answer.
+            self.submit(Request("ping"), {}, lambda _: None)
+        elif how := self._watchdog.check():
+            message = f"The worker hung for over {self._watchdog.hang_seconds:g} s (hang_timeout)."
+            self._hang = WorkerLost(message, spun=how == "spun")
+            self._child.kill()
 
     def _ended(self, _: object) -> None:
+        self._door.close()
         # Its last words may still be in the socket.
         self._loop.call_later(0.01, self._report_lost)
 
@@ -134,6 +231,12 @@ class Worker(asyncio.Protocol):
         child = self._child
         message = f"The worker {child.epitaph()}."
         self.lost = self._hang or WorkerLost(message, killed=child.killed_from_outside, memory=child.ran_out_of_memory)
-        if not self._reply.done():
-            self._reply.set_exception(self.lost)
+        self.lost.ticket = self.board.ticket
         self.on_lost()
+        pending, self._pending = self._pending, {}
+        for _, done in pending.values():
+            done(self.lost)
+
+
+def _setter(answer: asyncio.Future[Outcome]) -> Callable[[Outcome], None]:
+    return lambda outcome: None if answer.done() else answer.set_result(outcome)

@@ -1,13 +1,17 @@
 """The one data plane. Every front end is a thin adapter over it."""
 
 import asyncio
+import socket
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from agent.errors import DeadlineExceeded, FieldmodelError, InvalidInput, NotFound, Unavailable
 from agent.serving.inputs import check_inputs, find_signature
+from agent.serving.leases import Crew, Lease, Leases
+from agent.serving.tally import Tally
 from agent.serving.version import Outputs, Retired, ServedVersion
 from agent.wire.frames import Tensors
 from model_contracts.errors import suggest
@@ -28,9 +32,16 @@ class Slot:
     live: ServedVersion | None = None
     # Why there is none. None means that one is on its way, and that requests should wait for it.
     absence: str | None = None
+    # Of every version, since the daemon started.
+    tally: Tally = field(default_factory=Tally)
+    leases: Leases = field(default_factory=Leases)
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def set(self, live: ServedVersion | None, absence: str | None = None) -> None:
+        if self.live and self.live is not live:
+            self.live.close_lanes()
+        if live:
+            live.lane_tally = self.tally
         self.live, self.absence = live, absence
         self._changed.set()
         self._changed = asyncio.Event()
@@ -46,21 +57,37 @@ class Slot:
 class DataPlane:
     def __init__(self) -> None:
         self.slots: dict[str, Slot] = {}
-        # Told the model, the outcome's code and the seconds of each prediction.
-        self.observe: Callable[[str, str, float], None] = lambda *_: None
+        # A caller must not be able to make up models to be counted.
+        self._strays = Tally()
+
+    def tallies(self) -> dict[str, Tally]:
+        """By model. Requests for unknown ones are under the empty name."""
+        for served in self._all_served():
+            served.tally()
+        return {"": self._strays} | {name: slot.tally for name, slot in self.slots.items()}
 
     async def lease(self, model: str, version: int | None = None) -> ServedVersion:
         """The live version. It answers what it is asked before a swap, so use it without waiting in between."""
-        if (slot := self.slots.get(model)) is None:
-            if not self.slots:
-                raise Unavailable(
-                    f"The device has no model {model[:100]!r}, nor any other yet. See `fieldmodel status`."
-                )
-            raise NotFound(f"The device has no model {model[:100]!r}. {suggest(model[:100], self.slots)}")
-        live = await slot.lease()
+        live = await self._slot(model).lease()
         if version is not None and version != live.version:
             raise NotFound(f"Version {version} of {model!r} is not being served. The live version is {live.version}.")
         return live
+
+    async def hold(self, model: str, version: int | None, timeout: float | None) -> Lease:
+        """The live version, for a whole job."""
+        with _deadline(model, timeout) as seconds:
+            async with asyncio.timeout(seconds):
+                while True:
+                    with suppress(Retired):
+                        return await self._slot(model).leases.take(await self.lease(model, version))
+                    await asyncio.sleep(0)
+
+    def open_lane(self, model: str, lease: str | None, max_request: int) -> tuple[int, int, socket.socket] | None:
+        """The version, and a lane's ticket and socket, if there is one to be had now."""
+        slot = self._slot(model)
+        source = slot.leases.find(lease).crew if lease else slot.live
+        opened = source.open_lane(max_request) if source else None
+        return (source.version, *opened) if source and opened else None
 
     async def predict(
         self,
@@ -70,31 +97,55 @@ class DataPlane:
         version: int | None = None,
         signature: str | None = None,
         timeout: float | None = None,
+        lease: str | None = None,
+        lane: int | None = None,
     ) -> Answer:
+        """`lane`: the one on which this request was sent first, to no avail."""
         started, code = time.perf_counter(), "abandoned"
         try:
-            answer, code = await self._predict(model, tensors, version, signature, timeout), "ok"
-            return answer
+            with _deadline(model, timeout) as seconds:
+                async with asyncio.timeout(seconds):
+                    while True:
+                        source = await self._source(model, version, lease)
+                        chosen = find_signature(source.build.signatures, signature)
+                        with suppress(Retired):
+                            outputs = await source.run(chosen.name, check_inputs(chosen, tensors), lane=lane)
+                            code = "ok"
+                            return Answer(source.version, outputs)
+                        await asyncio.sleep(0)
         except FieldmodelError as error:
             code = error.code
             raise
         finally:
-            self.observe(model, code, time.perf_counter() - started)
+            tally = slot.tally if (slot := self.slots.get(model)) else self._strays
+            tally.count(code, time.perf_counter() - started)
 
-    async def _predict(
-        self, model: str, tensors: Tensors, version: int | None, signature: str | None, timeout: float | None
-    ) -> Answer:
-        timeout = DEFAULT_TIMEOUT if timeout is None else timeout
-        if not timeout > 0:
-            raise InvalidInput("The timeout must be a positive number of seconds.")
-        try:
-            async with asyncio.timeout(min(timeout, _MAX_TIMEOUT)):
-                while True:
-                    live = await self.lease(model, version)
-                    chosen = find_signature(live.build.signatures, signature)
-                    try:
-                        return Answer(live.version, await live.run(chosen.name, check_inputs(chosen, tensors)))
-                    except Retired:
-                        await asyncio.sleep(0)
-        except TimeoutError:
-            raise DeadlineExceeded(f"{model!r} did not answer within {timeout:g} s.") from None
+    async def close_lanes(self) -> None:
+        """Wait until they have answered what they have taken."""
+        await asyncio.gather(*(served.finish() for served in self._all_served()))
+
+    async def _source(self, model: str, version: int | None, lease: str | None) -> ServedVersion | Crew:
+        return self._slot(model).leases.find(lease).crew if lease else await self.lease(model, version)
+
+    def _all_served(self) -> Iterator[ServedVersion]:
+        for slot in self.slots.values():
+            yield from [slot.live] if slot.live else []
+            yield from (member for crew in slot.leases.crews for member in crew.members)
+
+    def _slot(self, model: str) -> Slot:
+        if slot := self.slots.get(model):
+            return slot
+        if not self.slots:
+            raise Unavailable(f"The device has no model {model[:100]!r}, nor any other yet. See `fieldmodel status`.")
+        raise NotFound(f"The device has no model {model[:100]!r}. {suggest(model[:100], self.slots)}")
+
+
+@contextmanager
+def _deadline(model: str, timeout: float | None) -> Iterator[float]:
+    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
+    if not timeout > 0:
+        raise InvalidInput("The timeout must be a positive number of seconds.")
+    try:
+        yield min(timeout, _MAX_TIMEOUT)
+    except TimeoutError:
+        raise DeadlineExceeded(f"{model!r} did not answer within {timeout:g} s.") from None

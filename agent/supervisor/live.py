@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from agent import lifecycle
@@ -14,6 +15,7 @@ from agent.lifecycle import Installed, Offer, Record
 from agent.rollout.installer import Installer
 from agent.rollout.probation import Probation
 from agent.rollout.proving import Proved
+from agent.serving.leases import Crew
 from agent.serving.link import Worker
 from agent.serving.plane import DEFAULT_TIMEOUT, Slot
 from agent.serving.version import ServedVersion
@@ -55,6 +57,7 @@ class Live:
             return (await self._installer.reopen(installed))[1].worker
 
         served = ServedVersion(self.name, installed.offer.version, proved.build, proved.worker, restart)
+        self.slot.leases.hire = partial(self._hire, installed)
         served.on_broken = lambda reason: self._broken(served, reason)
         if old := self._detach():
             self._chore(old.drain(DEFAULT_TIMEOUT))
@@ -69,8 +72,12 @@ class Live:
             self._note_probation(installed.offer, 0)
         log.info("%s version %d is live on %s", self.name, installed.offer.version, installed.engine)
 
-    async def vacate(self, seconds: float = DEFAULT_TIMEOUT) -> None:
-        """Finish what was asked and stop the worker. New requests wait."""
+    async def vacate(self, seconds: float | None = None) -> None:
+        """Finish what was asked and stop the worker. New requests wait. With no `seconds`, bulk jobs finish first."""
+        if seconds is not None:
+            self.slot.leases.end("The daemon is stopping.")
+        await self.slot.leases.none_left()
+        seconds = seconds or DEFAULT_TIMEOUT
         if old := self._detach():
             self._chore(old.drain(seconds))
         await self.settled()
@@ -86,11 +93,25 @@ class Live:
         self._ledger.note(self.name, lambda record: lifecycle.rejected(record, offer, reason, now))
         self.rejections += 1
         log.error("%s version %d is rejected. %s", self.name, offer.version, reason)
+        self.slot.leases.end(
+            f"The lease has ended, because version {offer.version} was rejected. {reason}", offer.version
+        )
         if offer == self.offer and self.record.previous() and (old := self._detach()):
             old.retire()
             self._chore(old.close())
         self._chore(self._ledger.flush())
         self.on_change()
+
+    def _hire(self, installed: Installed, served: ServedVersion, on_end: Callable[[], None]) -> Crew:
+        async def recruit() -> Worker:
+            return (await self._installer.reopen(installed, spare=True))[1].worker
+
+        def release() -> None:
+            held.remove(installed.folder)
+            on_end()
+
+        (held := self._installer.held_builds).append(installed.folder)
+        return Crew(served, None if self._settings.swap == "stop-first" else recruit, release)
 
     def _detach(self) -> ServedVersion | None:
         if self.offer and self._probation and not self._probation.done():

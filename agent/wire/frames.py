@@ -15,13 +15,13 @@ MAX_HEADER = 1 << 20
 MAX_REPLY_HEADER = 1 << 26
 MAX_REPLY_BODY = 1 << 32
 
-_PREFIX = struct.Struct("<3sBIQ")
+PREFIX = struct.Struct("<3sBIQ")
 _JOIN_BELOW = 1 << 16
 
 Tensors = Mapping[str, Tensor]
 
 
-class Slot(msgspec.Struct, gc=False):
+class Slot(msgspec.Struct, gc=False, omit_defaults=True):
     """Describes the next `size` bytes of the body."""
 
     dtype: str
@@ -29,6 +29,8 @@ class Slot(msgspec.Struct, gc=False):
     size: int
     # Empty for a model's only input.
     name: str = ""
+    # On a lane: the bytes are not in the body, but here in the sender's shared memory.
+    offset: int | None = None
 
 
 class Request(msgspec.Struct, omit_defaults=True):
@@ -39,7 +41,16 @@ class Request(msgspec.Struct, omit_defaults=True):
     timeout: float | None = None
     wait: bool = False
     source: str | None = None
+    lease: str | None = None
+    # Of `lane`: the lane format that the client speaks.
+    format: int | None = None
+    # Of `predict`: the lane on which this request was sent first, and got no answer.
+    lane: int | None = None
     tensors: list[Slot] = []
+    # To workers only. `alone`: do not merge it with others. `bulk`: others go first.
+    ticket: int = 0
+    alone: bool = False
+    bulk: bool = False
 
 
 class Problem(msgspec.Struct):
@@ -53,9 +64,13 @@ class Reply(msgspec.Struct, omit_defaults=True):
     version: int | None = None
     result: Any = None
     tensors: list[Slot] = []
-    # From workers only. `working`: no answer yet, but a piece is done. `suspect`: the model may be at fault.
-    working: bool = False
+    # From workers only. `suspect`: the model may be at fault. `seconds`: spent on this request, not on waiting.
+    ticket: int = 0
     suspect: bool = False
+    seconds: float = 0
+    # Not an answer, but a copy of a lane's request for this signature. `tapped`: it was drawn by chance.
+    seen: str | None = None
+    tapped: bool = False
 
     @classmethod
     def of_error(cls, error: FieldmodelError) -> "Reply":
@@ -74,13 +89,17 @@ class Frame(NamedTuple, Generic[_H]):
     tensors: dict[str, Tensor]
 
 
+def size_of(tensors: Tensors) -> int:
+    return sum([len(tensor.data) for tensor in tensors.values()])
+
+
 def encode(header: Request | Reply, tensors: Tensors | None = None) -> list[Buffer]:
     """The buffers to send, in order. Large tensors are not copied."""
     tensors = tensors or {}
     header.tensors = [Slot(t.dtype, t.shape, len(t.data), name) for name, t in tensors.items()]
     text = msgspec.json.encode(header)
     size = sum(slot.size for slot in header.tensors)
-    parts = [_PREFIX.pack(MAGIC, VERSION, len(text), size) + text, *(t.data for t in tensors.values())]
+    parts = [PREFIX.pack(MAGIC, VERSION, len(text), size) + text, *(t.data for t in tensors.values())]
     return [b"".join(parts)] if size < _JOIN_BELOW else parts
 
 
@@ -108,7 +127,7 @@ class Decoder(Generic[_H]):
         view = memoryview(stream)
         while sizes := self._sizes(view):
             body_at, end = sizes
-            yield self._frame(view[_PREFIX.size : body_at], view[body_at:end])
+            yield self._frame(view[PREFIX.size : body_at], view[body_at:end])
             view = view[end:]
         self._held += view
 
@@ -116,9 +135,9 @@ class Decoder(Generic[_H]):
         """Where the first frame's body starts and ends, if all of it is there."""
         if not MAGIC.startswith(bytes(data[:3])):
             raise ProtocolError("This socket speaks fieldmodel's native wire format, whose frames start with 'FMW'.")
-        if len(data) < _PREFIX.size:
+        if len(data) < PREFIX.size:
             return None
-        _, version, header, body = _PREFIX.unpack_from(data)
+        _, version, header, body = PREFIX.unpack_from(data)
         if version != VERSION:
             raise ProtocolError(f"The frame has wire version {version}; this side speaks {VERSION}.")
         if header > self._max_header:
@@ -128,7 +147,7 @@ class Decoder(Generic[_H]):
                 f"The frame holds {body} bytes of tensors; the limit is {self._max_body}. "
                 "Send fewer rows at once, or raise max_request."
             )
-        body_at = _PREFIX.size + header
+        body_at = PREFIX.size + header
         return (body_at, body_at + body) if len(data) >= body_at + body else None
 
     def _frame(self, text: memoryview, body: memoryview) -> Frame[_H]:

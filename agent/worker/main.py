@@ -1,62 +1,78 @@
 """The worker's life: load, prove, then answer until the supervisor hangs up."""
 
+import gc
+import os
+import select
 import socket
 import time
+from contextlib import suppress
 
-from agent.errors import FieldmodelError, ModelFailure
-from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors, encode
+from agent.host.sockets import allow_descriptors
+from agent.serving.board import Board
+from agent.serving.lane import receive_with_descriptors
+from agent.wire.frames import Reply, Tensors, encode
+from agent.wire.lines import MAX_LANES
 from agent.wire.workers import Greeting, WorkerOrders
 from agent.worker import loading
-from agent.worker.model import Model, Suspect
-from model_contracts.tensors import Tensor
+from agent.worker.lanes import IDLE_SECONDS, Lanes
+from agent.worker.line import Line
+from agent.worker.model import Model
+from agent.worker.schedule import Schedule
 
-_HEARTBEAT = 0.5
-
-
-class _Line:
-    """The socket to the supervisor."""
-
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel = channel
-        self.quiet_since = time.monotonic()
-
-    def send(self, reply: Reply, tensors: Tensors | None = None) -> None:
-        for part in encode(reply, tensors):
-            self._channel.sendall(part)
-
-    def beat(self) -> None:
-        """Show that a long request is moving, so that it is not taken for a hang."""
-        if (now := time.monotonic()) - self.quiet_since > _HEARTBEAT:
-            self.quiet_since = now
-            self.send(Reply(working=True))
+_NARROW_JOBS, _WIDE_JOBS = 4096, 8
+# Copies of requests are dropped while this much is waiting for the supervisor to read it.
+_MAX_BACKLOG = 16 << 20
 
 
 def main(orders: WorkerOrders, channel: socket.socket) -> None:
-    line = _Line(channel)
+    page, *others = receive_with_descriptors(channel, 1, 3)[1]
+    board, (wide, door) = Board.attach(page), (socket.socket(fileno=descriptor) for descriptor in others)
+    os.close(page)
     # Our own code has loaded, so from here on a crash may be the build's fault.
-    line.send(Reply(working=True))
+    board.beat()
     try:
-        model, proof = loading.load(orders, line.beat)
+        model, proof = loading.load(orders, board.beat)
     except Exception as error:
-        line.send(Reply(result=Greeting(unproved=loading.unproved(error))))
+        channel.sendall(b"".join(encode(Reply(result=Greeting(unproved=loading.unproved(error))))))
         return
-    line.send(Reply(result=Greeting(proof)))
-    decoder = Decoder(Request)
-    while data := channel.recv(1 << 18):
-        for frame in decoder.feed(data):
-            line.quiet_since = time.monotonic()
-            line.send(*_answer(model, frame))
+    # A lane holds its socket and two regions.
+    allow_descriptors(3 * MAX_LANES + 256)
+    # What is loaded stays, so no collection need spend a caller's time on it.
+    gc.freeze()
+    channel.sendall(b"".join(encode(Reply(result=Greeting(proof)))))
+    with suppress(ConnectionError):
+        _serve(model, board, channel, wide, door)
 
 
-def _answer(model: Model, frame: Frame[Request]) -> tuple[Reply, Tensors]:
-    try:
-        outputs, suspect = model.answer(frame.header.signature or "", frame.tensors)
-        return Reply(suspect=suspect), {name: Tensor.from_array(array) for name, array in outputs.items()}
-    except Exception as error:
-        reply = _refusal(error.error if isinstance(error, Suspect) else error)
-        reply.suspect = isinstance(error, Suspect)
-        return reply, {}
+def _serve(model: Model, board: Board, channel: socket.socket, other: socket.socket, door: socket.socket) -> None:
+    poller, schedule = select.epoll(), Schedule(model, board)
+    narrow, wide = Line(channel, poller, schedule, _NARROW_JOBS), Line(other, poller, schedule, _WIDE_JOBS)
+    lines = {channel.fileno(): narrow, other.fileno(): wide}
+    poller.register(door, select.EPOLLIN)
 
+    def show(reply: Reply, tensors: Tensors) -> None:
+        if wide.backlog < _MAX_BACKLOG:
+            wide.send(reply, tensors)
 
-def _refusal(error: Exception) -> Reply:
-    return Reply.of_error(error if isinstance(error, FieldmodelError) else ModelFailure(loading.describe(error)))
+    lanes, swept_at = Lanes(poller, schedule, board, model.signatures, show), time.monotonic()
+    open_lanes, door_descriptor = lanes.by_descriptor, door.fileno()
+    while True:
+        knocked = False
+        for descriptor, events in poller.poll(0 if schedule else IDLE_SECONDS / 2 if open_lanes else -1, 64):
+            if lane := open_lanes.get(descriptor):
+                lanes.on_ready(lane, events)
+            elif descriptor == door_descriptor:
+                knocked = True
+            elif line := lines.get(descriptor):
+                line.on_ready(events)
+        if knocked:
+            lanes.admit(door)
+        if schedule:
+            schedule.turn()
+        if narrow.drains:
+            lanes.close_idle(0)
+            while narrow.drains and not open_lanes:
+                narrow.send(Reply(ticket=narrow.drains.pop()))
+        elif open_lanes and (now := time.monotonic()) - swept_at > IDLE_SECONDS / 4:
+            swept_at = now
+            lanes.close_idle(IDLE_SECONDS)

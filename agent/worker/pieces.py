@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -34,7 +34,8 @@ class Piece(NamedTuple):
     part: tuple[slice, int] | None = None
 
 
-def split(view: View, tensors: Tensors, may_split: bool, on_progress: Callable[[], None]) -> Iterator[Piece]:
+def split(view: View, tensors: Tensors, may_split: bool) -> Iterator[Piece | None]:
+    """None comes between two pictures: a chance to do something else."""
     arrays: dict[str, Array] = {}
     albums: dict[str, images.Pictures] = {}
     for each in view.inputs:
@@ -52,7 +53,7 @@ def split(view: View, tensors: Tensors, may_split: bool, on_progress: Callable[[
     if len(counts) > 1:
         raise InvalidInput(f"The image inputs must hold as many images as each other, not {sorted(counts)}.")
     may_split = may_split and all(array.shape[:1] in ((), tuple(counts)) for array in arrays.values())
-    return _Splitter(view, arrays, albums, may_split).pieces(counts.pop(), on_progress)
+    return _Splitter(view, arrays, albums, may_split).pieces(counts.pop())
 
 
 def _array(name: str, tensor: Tensor) -> Array:
@@ -75,11 +76,12 @@ class _Splitter:
         # A hook sees the whole request wherever it can, since its rows need not be independent.
         self._eager = may_split and not view.hooks
 
-    def pieces(self, count: int, on_progress: Callable[[], None]) -> Iterator[Piece]:
+    def pieces(self, count: int) -> Iterator[Piece | None]:
         held: list[_Row] = []
         for index in range(count):
+            if index:
+                yield None
             row = {name: album.read(index) for name, album in self._albums.items()}
-            on_progress()
             if held and self._must_cut(held, row, index):
                 yield self._piece(held, (slice(index - len(held), index), count))
                 held = []

@@ -22,14 +22,14 @@ def rolling_back(max_request=100):
     """Version 2 is rolled back while it is asked, and version 1 answers. Each has a label of its own."""
 
     def version(number):
-        async def run(signature, tensors):
+        async def run(signature, tensors, lane):
             if number == 2:
                 slot.set(version(1))
                 raise Retired
             return {"scores": Tensor("float32", (1, 1), bytes(4))}
 
         build = SimpleNamespace(signatures=(SIGNATURE,), labels_of=lambda _: {"scores": [f"label {number}"]})
-        return SimpleNamespace(version=number, build=build, run=run)
+        return SimpleNamespace(version=number, build=build, run=run, close_lanes=lambda: None)
 
     plane = DataPlane()
     plane.slots["m"] = slot = Slot(version(2))

@@ -134,7 +134,7 @@ def test_a_hook_leaves_channels_first_outputs_so_and_its_own_are_channels_last(h
 
 @pytest.mark.parametrize("output", [PHOTO, PHOTO[None], PHOTO.argmax(2), PHOTO.argmax(2)[None]], ids=range(4))
 def test_a_graph_for_one_picture_may_give_a_batch_axis_or_none(output):
-    mirror = Mirror('[results.mask]\nkind = "argmax"\nof = "first"', shape=(6, 10, 3))
+    mirror = Mirror('[results.mask]\nkind = "argmax"\nof = "first"', shape=(6, 10, 3), independent=False)
     mirror.run = lambda *_: {"first": output}
     assert np.array_equal(mirror.ask([encoded(PHOTO)])["mask"], PHOTO.argmax(2)[None])
 

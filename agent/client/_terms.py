@@ -1,0 +1,62 @@
+"""What both kinds of lease share."""
+
+import copy
+import socket
+import time
+from typing import Any
+
+from agent.client._lanes import Lanes
+from agent.client._pool import Call, Pool
+from agent.client._values import to_request
+from agent.errors import InvalidInput
+from agent.wire.frames import Reply, Request
+
+# The daemon does not see calls on lanes. Asking it for new ones now and then shows that the lease is in use.
+_RENEWAL_SECONDS = 120
+
+
+class Terms:
+    def __init__(self, pool: Pool, lanes: Lanes, request: Request) -> None:
+        self._pool, self._lanes, self._request = pool, lanes, request
+        self.version = self.workers = 0
+        self._id: str | None = None
+        # The lease lasts as long as this does.
+        self._connection: socket.socket | None = None
+        self._description: dict[str, Any] = {}
+        self._renewed_at = time.monotonic()
+
+    def application(self, timeout: float | None) -> Call:
+        return Call(self._pool, self._request, {}, timeout, keeps_connection=True)
+
+    def accept(self, application: Call, reply: Reply) -> None:
+        reply.raise_error()
+        self._hang_up()
+        self._description, self._connection = dict(reply.result), application.connection
+        self._id, self.workers = self._description.pop("lease"), self._description.pop("workers")
+        self.version = self._request.version = self._description["version"]
+
+    def describe(self) -> dict[str, Any]:
+        return copy.deepcopy(self._description)
+
+    def call(self, inputs: Any, signature: str | None, timeout: float | None) -> Call:
+        if self._id is None:
+            raise InvalidInput("The lease is closed. Take a new one.")
+        if (now := time.monotonic()) - self._renewed_at > _RENEWAL_SECONDS:
+            self._renewed_at = now
+            self._lanes.drop((self._request.model, self._id))
+        request, tensors = to_request(self._request.model, inputs, None, signature)
+        request.lease = self._id
+        return Call(self._pool, request, tensors, timeout)
+
+    def is_behind(self, call: Call) -> bool:
+        """False once another caller has taken the lease again."""
+        return call.request.lease == self._id
+
+    def close(self) -> None:
+        self._hang_up()
+        self._connection = self._id = None
+
+    def _hang_up(self) -> None:
+        if self._connection:
+            self._lanes.drop((self._request.model, self._id))
+            self._connection.close()

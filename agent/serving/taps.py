@@ -1,0 +1,88 @@
+"""How other parts of the daemon see the traffic of a version."""
+
+import asyncio
+import random
+from dataclasses import dataclass
+from typing import Protocol
+
+from agent.wire.frames import Tensors, size_of
+
+# Below this no caller would notice a slowdown, and timing is mostly noise.
+NOTICEABLE_SECONDS = 0.005
+
+
+@dataclass(frozen=True, slots=True)
+class Seen:
+    """An interactive request that was answered well."""
+
+    signature: str
+    inputs: Tensors
+    outputs: Tensors
+    # In the worker, without waiting.
+    seconds: float
+
+
+class Tap(Protocol):
+    @property
+    def share(self) -> float:
+        """Of requests, from 0 to 1. After changing it, call `watch` again."""
+
+    def saw(self, seen: Seen) -> None:
+        """Called on the event loop, once the caller's answer is on its way."""
+
+
+class Referee(Protocol):
+    """Watches a version on probation."""
+
+    # Seconds per input byte. It is told only of noticeable calls that are slower.
+    cleared_pace: float
+
+    def was_slow(self, signature: str, inputs: Tensors) -> None: ...
+
+    def died(self, reason: str) -> None:
+        """The worker died, and no input explains it."""
+
+    async def blames(self, signature: str, inputs: Tensors, reason: str) -> bool:
+        """The version failed on this call. True if that was its own fault, and it is being rolled back."""
+
+
+def is_slow(inputs: Tensors, seconds: float, cleared_pace: float) -> bool:
+    return seconds > NOTICEABLE_SECONDS and seconds > cleared_pace * (size_of(inputs) or 1)
+
+
+class Audience:
+    """Those who watch one version."""
+
+    def __init__(self) -> None:
+        self.referee: Referee | None = None
+        self._taps: list[Tap] = []
+
+    @property
+    def is_present(self) -> bool:
+        return bool(self._taps or self.referee)
+
+    @property
+    def share(self) -> float:
+        """Requests are drawn once, at the largest share, and each tap then draws its own from those."""
+        return max((tap.share for tap in self._taps), default=0)
+
+    def add(self, tap: Tap) -> None:
+        self._taps = [*(other for other in self._taps if other is not tap), tap]
+
+    def remove(self, tap: Tap) -> None:
+        self._taps = [other for other in self._taps if other is not tap]
+
+    def draw(self) -> bool:
+        return random.random() < self.share
+
+    def tell(self, seen: Seen, *, tapped: bool) -> None:
+        if self.referee and is_slow(seen.inputs, seen.seconds, self.referee.cleared_pace):
+            self.referee.was_slow(seen.signature, seen.inputs)
+        if tapped:
+            asyncio.get_running_loop().call_soon(self._show, seen)
+
+    def _show(self, seen: Seen) -> None:
+        share = self.share
+        for tap in self._taps:
+            if random.random() * share < tap.share:
+                tap.saw(seen)

@@ -1,0 +1,163 @@
+"""Decides what the worker runs next: small requests first and together, large ones a slice at a time. No I/O."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+
+from agent.engines.batching import Arrays, Run, can_merge
+from agent.engines.pacing import SLICE_SECONDS
+from agent.serving.board import IDLE, MERGED, Board
+from agent.wire.frames import Tensors
+from agent.worker.model import Answer, Model, Steps
+
+_SMALL_ROW_BYTES = 1 << 20
+# Each holds a decoded piece, so only this many large requests are under way at once.
+_INTERLEAVED = 4
+# After a slice of a large request, small ones may have this many times as long.
+_SMALL_SHARE, _SMALL_SHARE_OF_BULK = 3, 20
+_LOOKAHEAD = 128
+
+
+class Job:
+    """One request. `done` is called once, with its answer or error, unless it is cancelled."""
+
+    __slots__ = ("alone", "bulk", "done", "over", "rows", "run", "seconds", "signature", "steps", "tensors", "ticket")
+
+    def __init__(
+        self,
+        ticket: int,
+        signature: str,
+        tensors: Tensors,
+        done: Callable[[Job, Answer | Exception], None],
+        *,
+        alone: bool = False,
+        bulk: bool = False,
+    ) -> None:
+        self.ticket, self.signature, self.tensors, self.done = ticket, signature, tensors, done
+        self.alone, self.bulk = alone, bulk
+        self.rows, self.seconds, self.over = 1, 0.0, False
+        self.steps: Steps | None = None
+        # What it waits to have run.
+        self.run: Run | None = None
+
+
+class Schedule:
+    def __init__(self, model: Model, board: Board) -> None:
+        self._model, self._board = model, board
+        self._small: deque[Job] = deque()
+        self._large: deque[Job] = deque()
+        self._owed_to_small = 0.0
+
+    def __len__(self) -> int:
+        return len(self._small) + len(self._large)
+
+    def add(self, job: Job) -> None:
+        at_once, size = self._model.rows_at_once(job.signature), 0
+        for tensor in job.tensors.values():
+            size += len(tensor.data)
+            if at_once and tensor.shape and tensor.shape[0] > job.rows:
+                job.rows = tensor.shape[0]
+        small = not job.bulk and job.rows <= (at_once or 1) and size <= job.rows * _SMALL_ROW_BYTES
+        (self._small if small else self._large).append(job)
+
+    def cancel(self, job: Job) -> None:
+        for queue in (self._small, self._large):
+            if job in queue:
+                queue.remove(job)
+        job.over, job.steps, job.run = True, None, None
+
+    def turn(self) -> None:
+        """Do one short piece of work. It never waits for company: it merges only what has already queued."""
+        board, started = self._board, time.perf_counter()
+        board.queued = len(self) - 1
+        if self._small and (not self._large or self._owed_to_small > 0):
+            self._serve_small(started)
+            self._owed_to_small -= time.perf_counter() - started
+        else:
+            share = _SMALL_SHARE_OF_BULK if self._large[0].bulk else _SMALL_SHARE
+            self._work_on(self._large.popleft(), started)
+            self._owed_to_small = share * (time.perf_counter() - started)
+        board.ticket, board.queued = IDLE, len(self)
+        board.beats += 1
+
+    def _serve_small(self, started: float) -> None:
+        job = self._small.popleft()
+        if job.steps is None:
+            self._advance(job)
+        if self._small and len(group := self._company(job, started)) > 1:
+            self._run_merged(group)
+        else:
+            group = [job]
+        # After a merged run that failed, each is run alone here, and only the bad one fails.
+        for job in group:
+            self._work_on(job, time.perf_counter())
+
+    def _company(self, first: Job, started: float) -> list[Job]:
+        """It, and the waiting jobs that can share its run."""
+        group, run = [first], first.run
+        if first.alone or run is None or run.pace is None or not can_merge(run):
+            return group
+        room = run.pace.rows - run.rows
+        for job in list(islice(self._small, _LOOKAHEAD)):
+            if job.alone or job.signature != first.signature or job.rows > room:
+                continue
+            if job.steps is None:
+                self._advance(job)
+            if job.run and job.run.pace is run.pace and job.run.rows <= room and can_merge(job.run):
+                room -= job.run.rows
+                group.append(job)
+            if job.over or job is group[-1]:
+                self._small.remove(job)
+            if not room or time.perf_counter() - started > SLICE_SECONDS:
+                break
+        return group
+
+    def _run_merged(self, group: list[Job]) -> None:
+        self._board.ticket, started = MERGED, time.perf_counter()
+        try:
+            parts = self._model.batcher.run_merged([job.run for job in group if job.run])
+        except Exception:
+            return
+        self._board.merged += len(group)
+        share = (time.perf_counter() - started) / len(group)
+        for job, outputs in zip(group, parts, strict=True):
+            job.seconds += share
+            self._advance(job, outputs)
+
+    def _work_on(self, job: Job, started: float) -> None:
+        """Until it is over, or has had its slice and goes behind the other large ones that are under way."""
+        while not job.over:
+            self._advance(job)
+            if not job.over and time.perf_counter() - started > SLICE_SECONDS / 2:
+                self._large.insert(min(len(self._large), _INTERLEAVED - 1), job)
+                break
+
+    def _advance(self, job: Job, outputs: Arrays | None = None) -> None:
+        """Give it what it waits for, and take it to its next run or its end."""
+        self._board.ticket, started = job.ticket, time.perf_counter()
+        outcome: Answer | Exception | None = None
+        try:
+            if job.steps is None:
+                job.steps = self._model.steps(job.signature, job.tensors)
+                job.run = next(job.steps)
+            else:
+                job.run = self._resume(job.steps, job.run, outputs)
+        except StopIteration as end:
+            outcome = end.value
+        except Exception as error:
+            outcome = error
+        job.seconds += time.perf_counter() - started
+        if outcome is not None:
+            job.over, job.steps, job.run = True, None, None
+            job.done(job, outcome)
+
+    def _resume(self, steps: Steps, run: Run | None, outputs: Arrays | None) -> Run | None:
+        if run is not None and outputs is None:
+            try:
+                outputs = self._model.batcher.run(run)
+            except Exception as error:
+                return steps.throw(error)
+        return steps.send(outputs or {})
