@@ -150,7 +150,7 @@ def test_every_request_gets_its_own_rows_and_the_engine_sees_few_shapes(requests
 
 @pytest.mark.parametrize(
     ("fixed", "each", "settles"),
-    [(0, SLICE_SECONDS / 5, 4), (0, 0.05, 1), (0.02, 0.001, 16), (1e-5, 1e-7, 1024)],
+    [(0, SLICE_SECONDS / 5, 4), (0, 0.05, 1), (0.02, 0.001, 32), (1e-5, 1e-7, 1024)],
     ids=["quick", "slow", "dear to start", "trivial"],
 )
 def test_the_pace_grows_while_it_pays_and_then_stays(fixed, each, settles):

@@ -41,7 +41,8 @@ class Crew:
             self.members.append(self.live)
             return
         await self._add(self._recruit)
-        first = self.members[0].proof
+        if (first := self.members[0].proof).accelerated:
+            return
         room = (available_memory() or 0) // 2 // (first.memory + _WORKING_MEMORY)
         more = [self._add(self._recruit) for _ in range(min(len(os.sched_getaffinity(0)) - 1, room))]
         for outcome in await asyncio.gather(*more, return_exceptions=True):

@@ -28,6 +28,8 @@ def of_model(keeper: Keeper) -> dict[str, Any]:
         "worker_pid": served.pid if served else None,
         "worker_restarts": served.restarts if served else 0,
         "queued": served.queued if served else 0,
+        "merged": served.merged if served else 0,
+        "leases": len(live.slot.leases),
         "rejections": live.rejections,
         "rollbacks": live.rollbacks,
         "update": _update(keeper),
