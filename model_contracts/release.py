@@ -1,6 +1,7 @@
 """The release format: a manifest, known by its hash, lists blobs by theirs. docs/formats.md describes it."""
 
 import hashlib
+from collections.abc import Collection
 from typing import Annotated
 
 import msgspec
@@ -87,6 +88,38 @@ class Encoding(msgspec.Struct, frozen=True, omit_defaults=True):
     base: Digest | None = None
 
 
+class Piece(msgspec.Struct, frozen=True):
+    # Its offset in the whole file.
+    at: Size
+    blob: Blob
+
+
+class ExportFile(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The file is `rest` with each piece put in at its offset."""
+
+    path: str
+    rest: Blob
+    pieces: tuple[Piece, ...] = ()
+
+    def blobs(self) -> list[Blob]:
+        return [self.rest, *(piece.blob for piece in self.pieces)]
+
+
+class PrebuiltExport(msgspec.Struct, frozen=True):
+    name: str
+    files: tuple[ExportFile, ...]
+
+
+class Prebuilt(msgspec.Struct, frozen=True):
+    """What the publisher's builder made, for devices that cannot or would rather not build."""
+
+    # Of the build.
+    format: int
+    # Its build.json, less the exports and the cases.
+    build: Blob
+    exports: tuple[PrebuiltExport, ...]
+
+
 class Manifest(msgspec.Struct, frozen=True):
     format: int
     name: str
@@ -98,6 +131,23 @@ class Manifest(msgspec.Struct, frozen=True):
     encodings: tuple[Encoding, ...] = ()
     # The latest version, up to this one, that was published with --breaking; 0 if none was.
     last_breaking: int = 0
+    prebuilt: Prebuilt | None = None
+
+    def hook_files(self) -> tuple[File, ...]:
+        return self.contents.files if any(view.hooks for view in self.contents.config.signatures) else ()
+
+    def prebuilt_blobs(self, names: Collection[str] | None = None) -> list[Blob]:
+        """What a device needs in order to serve these exports, or all of them. Each blob once."""
+        if self.prebuilt is None:
+            return []
+        found = [self.prebuilt.build, *(file.blob for file in self.hook_files())]
+        found += (tensor.blob for samples in self.contents.samples for tensor in samples.tensors())
+        for export in self.prebuilt.exports:
+            found += (blob for file in export.files for blob in file.blobs() if names is None or export.name in names)
+        return list(dict.fromkeys(found))
+
+    def blobs(self) -> list[Blob]:
+        return list(dict.fromkeys([*self.contents.blobs(), *self.prebuilt_blobs()]))
 
 
 class _Needs(msgspec.Struct):

@@ -12,8 +12,10 @@ from agent.cli.options import Channel, Json, Keys, ModelDir, Verbose, access_fro
 from agent.cli.terminal import complain, print_json, progress, say, size
 from agent.errors import FieldmodelError, UsageError
 from model_contracts.channel import DEFAULT_CHANNEL
-from model_contracts.engines import AUTO, ENGINES, Wishes
+from model_contracts.engines import AUTO, ENGINES, EXPORTS, Wishes
 from model_contracts.errors import ContractError
+
+_PORTABLE = [name for name in EXPORTS if name != "tensorflow"]
 
 
 @contextmanager
@@ -28,6 +30,7 @@ def demo(
     """Train, publish, serve, update under traffic, and refuse a broken release. Offline."""
     from agent.demo.story import tell
 
+    _require_builder("demo")
     tell(folder, say)
 
 
@@ -39,6 +42,7 @@ def scaffold(
     """Write a model.toml from what is in the folder."""
     from agent.publisher import checking
 
+    _require_builder("scaffold")
     if not folder.exists():
         raise FieldmodelError(f"There is no folder {folder}.")
     target = folder / "model.toml"
@@ -73,6 +77,7 @@ def check(
     if engine not in (AUTO, *ENGINES):
         raise UsageError(f"--engine must be one of {', '.join((AUTO, *ENGINES))}, not {engine!r}.")
     try:
+        _require_builder("check")
         with _workspace() as work, progress("Checking") as on_stage:
             packed = checking.pack(folder, work, check=True, on_stage=on_stage, wishes=Wishes(engine, threads, fp16))
             findings = report.gather(packed, work)
@@ -90,6 +95,10 @@ def publish(
     keys: Keys,
     no_check: Annotated[bool, typer.Option("--no-check", help="Run no model code, and ship every tensor.")] = False,
     breaking: Annotated[bool, typer.Option("--breaking", help="Allow a change that may break callers.")] = False,
+    prebuild: Annotated[bool, typer.Option("--prebuild", help="Add a LiteRT export, for slim devices.")] = False,
+    prebuild_for: Annotated[
+        list[str] | None, typer.Option(metavar="EXPORT", help=f"Add one of: {', '.join(_PORTABLE)}. Repeatable.")
+    ] = None,
     channel: Channel = DEFAULT_CHANNEL,
     percent: Annotated[float | None, typer.Option(metavar="N", help="Offer it to this share of devices.")] = None,
     as_json: Json = False,
@@ -104,19 +113,31 @@ def publish(
 
     if percent is not None and not 0 <= percent <= 100:
         raise UsageError("--percent must be from 0 to 100.")
+    exports = list(dict.fromkeys(["litert"] * prebuild + (prebuild_for or [])))
+    if unknown := [name for name in exports if name not in _PORTABLE]:
+        raise UsageError(f"--prebuild-for must be one of {', '.join(_PORTABLE)}, not {unknown[0]!r}.")
+    if exports and no_check:
+        raise UsageError("--prebuild has to build the model, and --no-check forbids that. Drop one of them.")
+    _require_builder("publish")
     repository = Repository(open_writer(store, access_from(flags)), Keyring(keys))
     publishing.preflight(repository)
     with _workspace() as work, progress("Publishing") as on_stage:
-        packed = checking.pack(folder, work, check=not no_check, on_stage=on_stage)
+        packed = checking.pack(folder, work, check=not no_check, on_stage=on_stage, prebuild=exports)
         on_stage("uploading")
         terms = publishing.Terms(channel, percent, breaking)
-        done = publishing.publish(repository, packed.contents, packed.blobs, work, terms)
+        done = publishing.publish(repository, packed.contents, packed.blobs, work, terms, packed.prebuilt)
     name, version, proved = done.manifest.name, done.manifest.version, packed.proved
     for warning in proved.build.warnings if proved else ():
         complain(f"Warning: {warning}")
+    if done.dropped_exports:
+        complain(
+            f"Warning: Version {done.previous} was prebuilt for {', '.join(done.dropped_exports)}, and this is not. "
+            "Slim devices that rely on that will reject it. See --prebuild."
+        )
     if as_json:
-        sizes = {"download_bytes": done.full_size, "update_bytes": done.update_size}
-        print_json({"name": name, "version": version, "release": done.id, "channel": channel} | sizes)
+        sizes = _sizes(done.full_size, done.update_size)
+        prebuilt = {"prebuilt": {export: _sizes(*both) for export, both in done.prebuilt_sizes.items()}}
+        print_json({"name": name, "version": version, "release": done.id, "channel": channel} | sizes | prebuilt)
         return
     share = "" if percent is None else f", for {percent:g}% of devices"
     say(f"Published {name} version {version} on channel {channel}{share}.")
@@ -125,5 +146,17 @@ def publish(
         if proved
         else "Not checked: each device will judge it."
     )
-    update = "" if done.update_size is None else f"; one on version {done.previous}, {size(done.update_size)}"
-    say(f"A new device downloads {size(done.full_size)}{update}.")
+    takers = {f"Prebuilt for {EXPORTS[export].title}: a": both for export, both in done.prebuilt_sizes.items()}
+    for start, (whole, delta) in ({"A": (done.full_size, done.update_size)} | takers).items():
+        update = "" if delta is None else f"; one on version {done.previous}, {size(delta)}"
+        say(f"{start} new device downloads {size(whole)}{update}.")
+
+
+def _sizes(whole: int, update: int | None) -> dict[str, int | None]:
+    return {"download_bytes": whole, "update_bytes": update}
+
+
+def _require_builder(command: str) -> None:
+    from agent.rollout.candidates import require_builder
+
+    require_builder(f"`fieldmodel {command}`")

@@ -13,7 +13,7 @@ from agent.depot.ledger import Ledger
 from agent.errors import DeviceFault, FieldmodelError
 from agent.host import files
 from model_contracts.errors import ContractError
-from model_contracts.release import Manifest, decode_manifest
+from model_contracts.release import Blob, Manifest, decode_manifest
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ class Depot:
         # The folders of builds that bulk jobs hold, once for each.
         self.held: list[str] = []
         self.ledger = Ledger(root / "state.json")
+        # Releases whose prebuilt exports failed here, and which are to be built instead.
+        self.unfit_prebuilt: set[str] = set()
         for folder in (self.work, self.scratch):
             _sweep(folder, ())
         for leftover in root.glob(files.TEMPORARY_PREFIX + "*"):
@@ -56,11 +58,9 @@ class Depot:
             with suppress(OSError):
                 files.make_folder(self.root / name)
 
-    def require_room(self, manifest: Manifest) -> None:
+    def require_room(self, blobs: Iterable[Blob], build_size: int) -> None:
         """Refuse a release that cannot fit, before it fills a disk that other programs need."""
-        lacking = sum(blob.size for blob in manifest.contents.blobs() if not (self.blobs / blob.sha256).exists())
-        # A build holds two exports at once.
-        needed = lacking + 2 * sum(weight.blob.size for weight in manifest.contents.weights)
+        needed = build_size + sum(blob.size for blob in blobs if not (self.blobs / blob.sha256).exists())
         if needed > (free := shutil.disk_usage(self.root).free):
             raise DeviceFault(f"No space left for it in {self.root}: it needs {needed} bytes, and {free} are free.")
 
@@ -83,7 +83,7 @@ class Depot:
         _sweep(self.work, ())
         releases = {*wanted, *(installed.offer.id for installed in kept)}
         manifests = [manifest for release in releases if (manifest := self.manifest(release))]
-        _sweep(self.blobs, {blob.sha256 for manifest in manifests for blob in manifest.contents.blobs()})
+        _sweep(self.blobs, {blob.sha256 for manifest in manifests for blob in manifest.blobs()})
         _sweep(self.partial, releases | {e.stored.sha256 for manifest in manifests for e in manifest.encodings})
         _sweep(self.releases, {self.manifest_path(release).name for release in releases})
 

@@ -1,12 +1,13 @@
 """Turns a model folder into a release's contents, and builds and proves them as a device would."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from agent.publisher import prebuilding
 from agent.rollout import candidates
 from agent.rollout.building import BuildLimits, run_builder
 from agent.rollout.proving import Proved, prove
@@ -14,7 +15,7 @@ from agent.serving.launch import WorkerLimits
 from agent.wire.jobs import BLOBS_FOLDER, BUILD_FOLDER, CONTENTS_FILE, SCAFFOLD_FILE, Done, PackJob, ScaffoldJob
 from model_contracts.engines import Wishes
 from model_contracts.folder import read_config
-from model_contracts.release import Contents
+from model_contracts.release import Contents, Prebuilt
 
 
 @dataclass(frozen=True)
@@ -24,27 +25,47 @@ class Packed:
     left_out: Done
     # None if no model code was run.
     proved: Proved | None
+    prebuilt: Prebuilt | None = None
 
 
 def pack(
-    folder: Path, work: Path, *, check: bool, on_stage: Callable[[str], None], wishes: Wishes | None = None
+    folder: Path,
+    work: Path,
+    *,
+    check: bool,
+    on_stage: Callable[[str], None],
+    wishes: Wishes | None = None,
+    prebuild: Sequence[str] = (),
 ) -> Packed:
-    """`work` is an empty folder that must outlive the result."""
+    """`work` is an empty folder that must outlive the result. `prebuild` names exports, and needs `check`.
+
+    Without `wishes` the model is only proved, and no time goes into finding its fastest engine.
+    """
     # A mistake in model.toml should not have to wait for TensorFlow.
     read_config(folder)
-    return asyncio.run(_pack(folder.absolute(), work / "pack", check, on_stage, wishes or Wishes()))
+    prebuilding.require_engines(prebuild)
+    return asyncio.run(_pack(folder.absolute(), work / "pack", check, on_stage, wishes, prebuild))
 
 
-async def _pack(folder: Path, out: Path, check: bool, on_stage: Callable[[str], None], wishes: Wishes) -> Packed:
-    job = PackJob(str(folder), str(out), check, candidates.exports_for(wishes))
-    left_out = await run_builder(job, BuildLimits(), on_stage)
+async def _pack(
+    folder: Path,
+    out: Path,
+    check: bool,
+    on_stage: Callable[[str], None],
+    wishes: Wishes | None,
+    prebuild: Sequence[str],
+) -> Packed:
+    exports = tuple(dict.fromkeys([*(candidates.exports_for(wishes) if wishes else ["litert"]), *prebuild]))
+    left_out = await run_builder(PackJob(str(folder), str(out), check, exports), BuildLimits(), on_stage)
     contents = msgspec.json.decode((out / CONTENTS_FILE).read_bytes(), type=Contents)
-    proved = None
-    if check:
-        on_stage("proving")
-        proved = await prove(out / BUILD_FOLDER, WorkerLimits(1, out / "tmp"), wishes)
-        await proved.worker.stop()
-    return Packed(contents, out / BLOBS_FOLDER, left_out, proved)
+    build, blobs, limits = out / BUILD_FOLDER, out / BLOBS_FOLDER, WorkerLimits(1, out / "tmp")
+    if not check:
+        return Packed(contents, blobs, left_out, None)
+    on_stage("proving")
+    prebuilt = await prebuilding.prebuild(build, prebuild, blobs, limits) if prebuild else None
+    proved = await prove(build, limits, wishes or Wishes(threads=1))
+    await proved.worker.stop()
+    return Packed(contents, blobs, left_out, proved, prebuilt)
 
 
 def scaffold(folder: Path, work: Path, on_stage: Callable[[str], None]) -> str:

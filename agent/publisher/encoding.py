@@ -1,6 +1,7 @@
 """Compresses a release's blobs, whole and as deltas from the releases that devices are likely to hold."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from agent.errors import StoreError
 from agent.host.files import file_digest
 from agent.store import blobs, codec
 from agent.store.transfer import Link
-from model_contracts.release import Blob, Contents, Encoding, Manifest, StoredTensor
+from model_contracts.release import Blob, Contents, Encoding, Manifest, Prebuilt, StoredTensor
 from model_contracts.tensors import STRING
 
 # A delta must save this much to be worth its line in the manifest, which every device downloads.
@@ -19,16 +20,17 @@ _TRY_PLAIN_BELOW = 32 << 20
 class Encoder:
     """Leaves each new object in `objects`, under its hash."""
 
-    def __init__(self, contents: Contents, source: Path, work: Path) -> None:
-        self._contents, self._source = contents, source
+    def __init__(self, contents: Contents, source: Path, work: Path, prebuilt: Prebuilt | None = None) -> None:
+        self._source, self._tensors = source, _tensors(contents, prebuilt)
+        self._blobs = dict.fromkeys([*contents.blobs(), *(tensor.blob for tensor in self._tensors)])
         self.objects, self._bases = work / "objects", work / "bases"
         for folder in (self.objects, self._bases):
             folder.mkdir(exist_ok=True)
 
     def whole(self) -> list[Encoding]:
-        widths = {tensor.blob: _width(tensor) for tensor in self._contents.tensors()}
+        widths = {tensor.blob: _width(tensor) for tensor in reversed(self._tensors)}
         encodings = []
-        for blob in self._contents.blobs():
+        for blob in self._blobs:
             # Planes suit weights; repetitive values, such as pictures, do better as they are.
             choices = {widths.get(blob, 1), *([1] if blob.size < _TRY_PLAIN_BELOW else [])}
             encodings.append(min((self._encode(blob, width) for width in choices), key=lambda e: e.stored.size))
@@ -38,8 +40,8 @@ class Encoder:
         sizes = {encoding.of: encoding.stored.size for encoding in whole}
         made: dict[tuple[str, str], Encoding | None] = {}
         for manifest in earlier:
-            before = {(t.name, t.dtype, t.blob.size): t.blob for t in manifest.contents.tensors()}
-            for tensor in self._contents.tensors():
+            before = {(t.name, t.dtype, t.blob.size): t.blob for t in _tensors(manifest.contents, manifest.prebuilt)}
+            for tensor in self._tensors:
                 blob, base = tensor.blob, before.get((tensor.name, tensor.dtype, tensor.blob.size))
                 if (
                     base
@@ -70,16 +72,32 @@ class Encoder:
         return Encoding(blob.sha256, stored, codec.CODEC, width, base)
 
 
+def _tensors(contents: Contents, prebuilt: Prebuilt | None) -> list[StoredTensor]:
+    """With the exports' blobs as tensors, named so that each meets its counterpart in another release."""
+    tensors = contents.tensors()
+    if prebuilt:
+        tensors.append(StoredTensor("\0build", "uint8", (prebuilt.build.size,), prebuilt.build))
+    for export in prebuilt.exports if prebuilt else ():
+        # By size and order, not by file: a layer that is added must not shift all the others.
+        seen, width = Counter[int](), 2 if export.name.endswith("fp16") else 4
+        for blob in (blob for file in export.files for blob in file.blobs()):
+            seen[blob.size] += 1
+            shape = (blob.size if blob.size % width else blob.size // width,)
+            tensors.append(StoredTensor(f"\0{export.name} {seen[blob.size]}", "", shape, blob))
+    return tensors
+
+
 def _width(tensor: StoredTensor) -> int:
     width, remainder = divmod(tensor.blob.size, math.prod(tensor.shape) or 1)
     return width if tensor.dtype != STRING and width in codec.WIDTHS and not remainder else 1
 
 
-def download_size(manifest: Manifest, held: Iterable[Blob] = ()) -> int:
-    """The bytes of blobs that a device fetches, given those that it holds."""
+def download_size(manifest: Manifest, held: Iterable[Blob] = (), needed: Iterable[Blob] | None = None) -> int:
+    """The bytes of blobs that a device fetches, given those that it holds. By default it needs what a builder does."""
     have = {blob.sha256 for blob in held}
+    lacking = {blob.sha256 for blob in (manifest.contents.blobs() if needed is None else needed)} - have
     cheapest: dict[str, int] = {}
     for encoding in manifest.encodings:
-        if encoding.of not in have and (encoding.base is None or encoding.base in have):
+        if encoding.of in lacking and (encoding.base is None or encoding.base in have):
             cheapest[encoding.of] = min(encoding.stored.size, cheapest.get(encoding.of, encoding.stored.size))
     return sum(cheapest.values())

@@ -1,8 +1,10 @@
 """Adds a release to a store: blobs, then its manifest, then the metadata that makes it visible."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from agent.errors import FieldmodelError
@@ -15,7 +17,7 @@ from agent.store.transfer import Damaged
 from model_contracts import release
 from model_contracts.channel import DEFAULT_CHANNEL
 from model_contracts.interface import breaking_changes
-from model_contracts.release import Blob, Contents, Manifest
+from model_contracts.release import Blob, Contents, Manifest, Prebuilt
 
 _DELTA_BASES = 3
 
@@ -35,6 +37,10 @@ class Published:
     full_size: int
     previous: int | None
     update_size: int | None
+    # The same two for a device that takes one prebuilt export, by the export's name.
+    prebuilt_sizes: dict[str, tuple[int, int | None]]
+    # Exports that `previous` has and this lacks.
+    dropped_exports: tuple[str, ...]
 
 
 def preflight(repository: Repository) -> None:
@@ -42,12 +48,14 @@ def preflight(repository: Repository) -> None:
     repository.keys.signer(repository.read().root.roles["targets"].keyids, "publish")
 
 
-def publish(repository: Repository, contents: Contents, blobs: Path, work: Path, terms: Terms) -> Published:
+def publish(
+    repository: Repository, contents: Contents, blobs: Path, work: Path, terms: Terms, prebuilt: Prebuilt | None = None
+) -> Published:
     name, catalog = contents.config.name, repository.read()
     _protect_callers(_stable(catalog, name, terms), contents, terms)
     offered = catalog.entry(terms.channel, name).releases()[:_DELTA_BASES]
     earlier = [manifest for ref in offered if (manifest := _readable(catalog, name, ref.version))]
-    encoder = Encoder(contents, blobs, work)
+    encoder = Encoder(contents, blobs, work, prebuilt)
     whole = encoder.whole()
     encodings = (*whole, *encoder.deltas(catalog.link, earlier, whole))
 
@@ -64,18 +72,30 @@ def publish(repository: Repository, contents: Contents, blobs: Path, work: Path,
         version = catalog.next_version(name)
         last_breaking = version if terms.breaking else stable.last_breaking if stable else 0
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        manifest = Manifest(release.FORMAT, name, version, catalog.lineage, now, contents, encodings, last_breaking)
+        manifest = Manifest(
+            release.FORMAT, name, version, catalog.lineage, now, contents, encodings, last_breaking, prebuilt
+        )
         data = release.encode_manifest(manifest)
         catalog.releases[name, version] = Blob(release.digest(data), len(data))
         repository.store.put(catalog.manifest_path(name, version), data)
         entry, ref = catalog.entry(terms.channel, name), catalog.ref(name, version)
         entry = entry.with_stable(ref) if terms.percent is None else entry.with_candidate(ref, terms.percent)
         catalog.set_entry(terms.channel, name, entry)
-        update = len(data) + download_size(manifest, stable.contents.blobs()) if stable else None
-        previous = stable.version if stable else None
-        return Published(manifest, ref.manifest, len(data) + download_size(manifest), previous, update)
+
+        def sizes(needs: Callable[[Manifest], list[Blob]]) -> tuple[int, int | None]:
+            update = len(data) + download_size(manifest, needs(stable), needs(manifest)) if stable else None
+            return len(data) + download_size(manifest, (), needs(manifest)), update
+
+        full, update = sizes(lambda each: each.contents.blobs())
+        slim = {export: sizes(partial(Manifest.prebuilt_blobs, names=[export])) for export in _exports(manifest)}
+        dropped = tuple(export for export in _exports(stable) if export not in slim)
+        return Published(manifest, ref.manifest, full, stable.version if stable else None, update, slim, dropped)
 
     return repository.change(add)
+
+
+def _exports(manifest: Manifest | None) -> list[str]:
+    return [export.name for export in manifest.prebuilt.exports] if manifest and manifest.prebuilt else []
 
 
 def _stable(catalog: Catalog, name: str, terms: Terms) -> Manifest | None:

@@ -90,7 +90,13 @@ class Installer:
         # Trials give way to whatever is answering. If callers are waiting for them, they do not.
         waited_for = self._settings.swap == "stop-first" or not any(r.live for r in self._depot.ledger.records.values())
         usual = choice.threads if live and (choice := self._choice(live)) else None
-        proved = await prove(folder, self._limits, self._settings.wishes, None if waited_for else "idle", usual)
+        try:
+            proved = await prove(folder, self._limits, self._settings.wishes, None if waited_for else "idle", usual)
+        except (ReleaseFault, DeviceFault) as fault:
+            if not (manifest.prebuilt and candidates.can_build() and open_build(folder).prebuilt):
+                raise
+            self._depot.unfit_prebuilt.add(offer.id)
+            raise DeviceFault(f"Its prebuilt export is of no use here, so it will be built. {fault}") from None
         try:
             await in_thread(files.sync_tree, folder, CACHE_FOLDER)
             seal = await in_thread(files.tree_digest, folder, CACHE_FOLDER)

@@ -1,5 +1,6 @@
 """Releases from a signed store."""
 
+import logging
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -15,12 +16,14 @@ from agent.lifecycle import LOCAL, Offer
 from agent.rollout.source import Listing
 from agent.settings.run import Settings
 from agent.store import layout
-from agent.store.backend import open_reader
+from agent.store.backend import Missing, open_reader
 from agent.store.folder import FolderStore
-from agent.store.transfer import Link
+from agent.store.transfer import CutShort, Damaged, Link
 from agent.store.trust import Trust, Verifier, absent_channel, read_root
 from model_contracts.errors import ContractError
-from model_contracts.release import Manifest, UnsupportedRelease, decode_manifest, digest
+from model_contracts.release import Blob, Manifest, UnsupportedRelease, decode_manifest, digest
+
+log = logging.getLogger(__name__)
 
 _DAY = 86400
 
@@ -127,16 +130,35 @@ class RemoteSource:
         return data
 
     async def fetch(self, manifest: Manifest, offer: Offer, stop: Callable[[], bool]) -> Path | None:
-        def obtain() -> None:
-            from agent.store import blobs
+        return await in_thread(self._fetch, manifest, offer, stop)
 
-            depot = self._depot
-            depot.require_room(manifest)
-            if lacking := [b for b in manifest.contents.blobs() if not blobs.is_whole(depot.blobs, b.sha256)]:
-                blobs.obtain(self._link or self._open()[1], manifest, lacking, depot.blobs, depot.partial, stop)
+    def _fetch(self, manifest: Manifest, offer: Offer, stop: Callable[[], bool]) -> Path | None:
+        from agent.rollout import candidates, prebuilt
 
-        await in_thread(obtain)
+        depot = self._depot
+        preferred = self._settings.prefer_prebuilt and offer.id not in depot.unfit_prebuilt
+        if names := prebuilt.exports_to_take(manifest, self._settings.wishes, preferred=preferred):
+            needed = manifest.prebuilt_blobs(names)
+            try:
+                self._obtain(manifest, needed, sum(blob.size for blob in needed), stop)
+                return prebuilt.assemble(manifest, names, depot.blobs, depot.fresh_work())
+            except (ReleaseFault, Missing, Damaged) as error:
+                if isinstance(error, CutShort) or not candidates.can_build():
+                    raise
+                log.warning("%s version %d will be built here. %s", manifest.name, offer.version, error)
+        # A build holds TensorFlow's export and the others at once.
+        copies = 1 + max(len(candidates.exports_for(self._settings.wishes)), 1)
+        weights = sum(weight.blob.size for weight in manifest.contents.weights)
+        self._obtain(manifest, manifest.contents.blobs(), copies * weights, stop)
         return None
+
+    def _obtain(self, manifest: Manifest, needed: list[Blob], build_size: int, stop: Callable[[], bool]) -> None:
+        from agent.store import blobs
+
+        depot = self._depot
+        depot.require_room(needed, build_size)
+        if lacking := [blob for blob in needed if not blobs.is_whole(depot.blobs, blob.sha256)]:
+            blobs.obtain(self._link or self._open()[1], manifest, lacking, depot.blobs, depot.partial, stop)
 
     def describe(self) -> dict[str, Any]:
         view = self._verifier and self._verifier.view

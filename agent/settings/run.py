@@ -119,6 +119,7 @@ class Settings:
     threads: int | None = _setting(COUNT, None, "Threads for each worker's engine.", "as many as pay, up to 8")
     gpu: str = _setting(_one_of("auto", "off"), "auto", "With off, no engine is tried on a GPU.")
     fp16: bool = _setting(SWITCH, False, "Also try engines in half precision, which have a wider tolerance.")
+    prefer_prebuilt: bool = _setting(SWITCH, False, "Take a release's prebuilt export, and build only if that fails.")
     max_request: int = _setting(SIZE, 256 << 20, "The most tensor bytes in one request.", "256MiB")
     swap: str = _setting(
         _one_of("overlap", "stop-first"), "overlap", "With stop-first, one worker runs at a time and requests wait."

@@ -29,6 +29,13 @@ def with_hook(folder):
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
+def without(folder, *modules):
+    """The variables with which no Python process finds these modules. Without "tensorflow", an install is slim."""
+    folder.mkdir(exist_ok=True)
+    (folder / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({modules!r}))")
+    return with_hook(folder)
+
+
 def fieldmodel(*arguments, expect=0, env=None, **options):
     command = [*COMMAND, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment(env), timeout=PATIENCE, **options)

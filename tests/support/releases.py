@@ -18,7 +18,7 @@ from agent.publisher.keys import Keyring
 from agent.publisher.signing import Repository
 from agent.settings.access import Access
 from agent.store.backend import open_writer
-from model_contracts.release import Blob, Contents, digest
+from model_contracts.release import Blob, Contents, Prebuilt, digest
 from tests.support.processes import REPO
 
 MODELS = REPO / "tests/models"
@@ -60,6 +60,7 @@ def ask_line(client, x=X):
 class Package:
     contents: Contents
     blobs: Path
+    prebuilt: Prebuilt | None = None
 
     def add(self, data):
         if not (path := self.blobs / digest(data)).exists():
@@ -67,7 +68,7 @@ class Package:
         return Blob(digest(data), len(data))
 
     def changed(self, **changes):
-        return Package(replace(self.contents, **changes), self.blobs)
+        return Package(replace(self.contents, **changes), self.blobs, self.prebuilt)
 
     def with_file(self, path, text):
         files = [replace(f, blob=self.add(text.encode())) if f.path == path else f for f in self.contents.files]
@@ -102,13 +103,13 @@ class Shelf:
             yield folder, not done.exists()
             done.touch()
 
-    def pack(self, model, *, check=True):
-        with self.once(f"{model.name}-{check}") as (work, fresh):
+    def pack(self, model, *, check=True, prebuild=()):
+        with self.once("-".join([model.name, str(check), *prebuild])) as (work, fresh):
             if fresh:
-                checking.pack(model, work, check=check, on_stage=lambda _: None)
-        return Package(
-            msgspec.json.decode((work / "pack/contents.json").read_bytes(), type=Contents), work / "pack/blobs"
-        )
+                packed = checking.pack(model, work, check=check, on_stage=lambda _: None, prebuild=prebuild)
+                (work / "packed.json").write_bytes(msgspec.json.encode([packed.contents, packed.prebuilt]))
+        parts = msgspec.json.decode((work / "packed.json").read_bytes(), type=tuple[Contents, Prebuilt | None])
+        return Package(parts[0], work / "pack/blobs", parts[1])
 
     def line_folder(self):
         with self.once("line") as (folder, fresh):
@@ -147,7 +148,8 @@ class Team:
     def publish(self, package, **terms):
         (work := self.folder / f"work-{next(self._counter)}").mkdir(parents=True)
         try:
-            return publishing.publish(self.repository, package.contents, package.blobs, work, publishing.Terms(**terms))
+            terms = publishing.Terms(**terms)
+            return publishing.publish(self.repository, package.contents, package.blobs, work, terms, package.prebuilt)
         finally:
             shutil.rmtree(work)
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from model_contracts.release import File
+from tests.support.processes import without
 from tests.support.releases import MODELS, ask_line
 
 BALLAST = 3_000_000
@@ -78,15 +79,20 @@ def test_a_download_finishes_through_drops_and_a_kill(field, shelf, nginx):
     assert link.carried < size * 1.1
 
 
-def test_the_three_byte_budgets(team, shelf, nginx, devices, tmp_path):
-    digits, tuned = shelf.pack(MODELS / "digits"), shelf.pack(MODELS / "digits_tuned")
-    folder = shutil.copytree(MODELS / "digits_tuned", tmp_path / "retrained")
-    subprocess.run([sys.executable, "-c", RETRAIN, folder / "digits_1e-3_adam.model"], check=True, capture_output=True)
-    samples = np.load(MODELS / "digits_tuned/samples.npz")
-    np.savez(folder / "samples.npz", images=samples["images"], truth=samples["truth"])
-    retrained = shelf.pack(folder)
+@pytest.mark.parametrize("slim", [False, True], ids=["full", "slim"])
+def test_the_three_byte_budgets(team, shelf, nginx, devices, tmp_path, slim):
+    with shelf.once("retrained") as (folder, fresh):
+        if fresh:
+            shutil.copytree(MODELS / "digits_tuned", folder, dirs_exist_ok=True)
+            retrain = [sys.executable, "-c", RETRAIN, folder / "digits_1e-3_adam.model"]
+            subprocess.run(retrain, check=True, capture_output=True)
+            samples = np.load(MODELS / "digits_tuned/samples.npz")
+            np.savez(folder / "samples.npz", images=samples["images"], truth=samples["truth"])
+    models = (MODELS / "digits", MODELS / "digits_tuned", folder)
+    digits, tuned, retrained = (shelf.pack(model, prebuild=["litert"]) for model in models)
 
-    device = devices(store=nginx.url, root=team.root, poll=3600).start()
+    env = without(tmp_path / "slim", "tensorflow") if slim else None
+    device = devices(store=nginx.url, root=team.root, poll=3600, env=env).start()
     device.wait(lambda: device.status()["store"]["last_good_poll"])
     for version, (package, budget) in enumerate([(digits, 1_600_000), (tuned, 1_000_000), (retrained, 30_000)], 1):
         team.publish(package)
