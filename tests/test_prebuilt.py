@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from agent.builder.hook_imports import hook_warnings
 from agent.publisher.prebuilding import _cut
 from agent.rollout.prebuilt import _join
 from tests.support.processes import fieldmodel, without
@@ -102,3 +103,10 @@ def test_commands_that_need_tensorflow_say_so(team, shelf, slim, tmp_path):
     lacking = without(tmp_path / "plain", "onnxruntime")
     refusal = fieldmodel("publish", folder, *target, "--prebuild-for", "onnx", env=lacking, expect=1).stderr
     assert "fieldmodel[onnx]" in refusal
+
+
+def test_a_hook_that_a_slim_device_cannot_run_is_warned_of(package, tmp_path):
+    (tmp_path / "hooks.py").write_text("import json, numpy, model\ndef double():\n    import cv2")
+    (tmp_path / "model.py").write_text("from tensorflow import nn")
+    (warning,) = hook_warnings(package.contents, tmp_path)
+    assert warning.startswith("A hook imports cv2, tensorflow, which")

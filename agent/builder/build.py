@@ -9,6 +9,7 @@ import msgspec
 
 from agent.builder import exports
 from agent.builder.blobs import Blobs
+from agent.builder.hook_imports import hook_warnings
 from agent.builder.materials import CONSTANT, OBJECT_GRAPH, Materials, Report, Weights
 from agent.builder.obstacles import obstacle
 from agent.builder.probes import Probed
@@ -59,7 +60,7 @@ def build_release(
         contents.config.acceptance,
         labels,
         tuple(sorted(name.removeprefix(CONSTANT) for name in materials.weights.used - {OBJECT_GRAPH})),
-        tuple(dict.fromkeys([*warnings, *materials.warnings])),
+        tuple(dict.fromkeys([*warnings, *materials.warnings, *hook_warnings(contents, materials.root)])),
     )
     build = add_views(build, contents, materials.root, folder)
     made = {name: _planned(name, obstacle(name, network, proved)) for name in wanted}

@@ -66,11 +66,11 @@ def hook_files(config: ModelConfig, files: Mapping[str, Path]) -> set[str]:
         stems = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
         for name in {stem + end for stem in stems for end in (".py", "/__init__.py")} & files.keys() - found:
             found.add(name)
-            waiting += _imported(name, files[name].read_bytes())
+            waiting += imported(name, files[name].read_bytes())
     return found
 
 
-def _imported(name: str, source: bytes) -> Iterator[str]:
+def imported(name: str, source: bytes) -> Iterator[str]:
     try:
         tree = ast.parse(source, name)
     except (SyntaxError, ValueError) as error:

@@ -114,13 +114,19 @@ class Rig:
     def pack(self, folder, check=True):
         return self._job(PackJob(str(folder), str(self._fresh()), check))
 
-    def build(self, packed):
-        assert packed.done
-        return self._job(BuildJob(str(packed.out / "contents.json"), str(packed.out / "blobs"), str(self._fresh())))
+    def job(self, make):
+        """`make` is given the folder for the results."""
+        return self._job(make(str(self._fresh())))
 
-    def on_device(self, folder):
+    def build(self, packed, exports=("litert",)):
+        assert packed.done
+        return self.job(
+            lambda out: BuildJob(str(packed.out / "contents.json"), str(packed.out / "blobs"), out, exports)
+        )
+
+    def on_device(self, folder, exports=("litert",)):
         """Publish unchecked, and build as a device would: half the work of `pack`."""
-        return self.build(self.pack(folder, check=False))
+        return self.build(self.pack(folder, check=False), exports)
 
     def try_scaffold(self, folder):
         return self._job(ScaffoldJob(str(folder), str(self._fresh())))

@@ -15,10 +15,9 @@ from typing import Any
 from agent.builder.code.compat.python import BUILTINS
 from agent.builder.code.compat.view import View
 from agent.builder.code.standins import TRAINING_LIBRARIES, MissingModule, StandIn, Unknown, is_helper_name
+from model_contracts.imports import FOR_DEFINITIONS
 
 PACKAGE = "model_folder"
-# Besides the standard library, what every device has.
-_PROVIDED = {"tensorflow", "keras", "tf_keras", "tf_slim", "numpy", "absl", "six", "h5py", "google"}
 
 
 class Importer:
@@ -106,7 +105,7 @@ class Importer:
         return name
 
     def _is_installed(self, top: str) -> bool:
-        return top in sys.stdlib_module_names or top in _PROVIDED
+        return top in sys.stdlib_module_names or (top in FOR_DEFINITIONS and top != "model_contracts")
 
     def _import_library(self, name: str, fromlist: Sequence[str] | None, lenient: bool) -> Any:
         top, *rest = name.split(".")
@@ -135,7 +134,7 @@ class Importer:
                 self.unknown.add(top)
                 return View(name, Unknown(name, name)) if fromlist else Unknown(top, name)
             raise
-        if not self._is_installed(top) and top != "model_contracts":
+        if top not in FOR_DEFINITIONS:
             self.extras.add(top)
         return View(name, module, StandIn(name)) if top in TRAINING_LIBRARIES and fromlist and lenient else module
 

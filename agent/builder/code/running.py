@@ -40,7 +40,10 @@ def model_code(materials: Materials, dialect: Dialect, keras3: bool = False) -> 
             "If it is a helper that sets something up, copy it into the model folder."
         )
     if importer.extras:
-        materials.warnings.append(f"The model imports {listed(sorted(importer.extras))}, which a device may not have.")
+        materials.warnings.append(
+            f"The model imports {listed(sorted(importer.extras))}, which a device may not have. Devices can be counted "
+            "on for the standard library, numpy, TensorFlow, Keras and slim."
+        )
 
 
 def _blame(error: BaseException, root: Path) -> str:
