@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ from benchmarks import daemon, footprint, machine, report, speed, updating
 from benchmarks.cache import REPO, TOOLS
 from benchmarks.models import reference
 from benchmarks.options import parse
-from benchmarks.server import BenchError
+from benchmarks.server import BenchError, run_command
 
 _FORMAT = 1
 _ON_DIGITS = {
@@ -71,7 +70,8 @@ def _read(file: Path) -> dict:
     return run
 
 
-def main(options: Namespace) -> None:
+def main() -> None:
+    options = parse()
     options.out.mkdir(parents=True, exist_ok=True)
     raw, picture = (options.out.absolute() / name for name in ("results.json", "results.png"))
     _install([] if options.earlier else options.servers)
@@ -89,11 +89,4 @@ def main(options: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    # So that servers are stopped on the way out.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        main(parse())
-    except BenchError as error:
-        sys.exit(f"\n{error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_command(main)

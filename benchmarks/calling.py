@@ -3,25 +3,30 @@
 import itertools
 import random
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.models import MODELS
 from benchmarks.routes import Ask, Route
 from benchmarks.server import BenchError
 
 
 class Cases:
-    """Inputs of one row each, and TensorFlow's answers to them from version 1, 2 and so on."""
+    """Inputs of so many rows each, and TensorFlow's answers to them from version 1, 2 and so on."""
 
-    def __init__(self, references: list[Path]) -> None:
-        files = [np.load(folder / "cases.npz") for folder in references]
-        self.inputs = [row[None].copy() for row in files[0]["inputs"]]
-        self._answers = [file["answers"] for file in files]
+    def __init__(self, references: list[Path], rows: int = 1, fp16: bool = False) -> None:
+        files = [dict(np.load(folder / "cases.npz")) for folder in references]
+        count = len(files[0]["inputs"])
+        picks = [np.arange(first, first + rows) % count for first in range(count)]
+        self.inputs = [files[0]["inputs"][each] for each in picks]
+        self._answers = [[file["answers"][each] for each in picks] for file in files]
+        self._tolerance = 1e-2 if fp16 else 1e-4
 
     def check(self, index: int, answer: np.ndarray, version: int) -> None:
-        answers = self._answers[version - 1]
-        right, tolerance = answers[index : index + 1], 1e-4 * max(1.0, float(np.abs(answers[index]).max()))
+        right = self._answers[version - 1][index]
+        tolerance = self._tolerance * float(np.abs(right).max(initial=1))
         if np.shape(answer) != right.shape:
             raise BenchError(f"An answer has the shape {np.shape(answer)}, and TensorFlow's has {right.shape}.")
         if not (error := np.abs(answer - right).max()) <= tolerance:
@@ -32,7 +37,7 @@ class Cases:
 
 class Calling:
     def __init__(self, route: Route, references: list[Path], seed: int) -> None:
-        self._route, self._cases = route, Cases(references)
+        self._route, self._cases = route, Cases(references, route.rows, route.fp16)
         count = len(self._cases.inputs)
         self._order = itertools.cycle(random.Random(seed).sample(range(count), count))
         self._kept: list[tuple[int, np.ndarray, int]] = []
@@ -53,6 +58,14 @@ class Calling:
         for each in kept:
             self._cases.check(*each)
 
+    def status(self) -> dict | None:
+        """What our daemon says of the model, if it answers yet."""
+        from agent.client import Client, Unavailable
+
+        with suppress(Unavailable), Client(self._route.address) as client:
+            return client.status()["models"].get(MODELS[self._route.model].served_as)
+        return None
+
     def first_answer(self, patience: float = 300) -> float:
         """Try until there is a right answer, and give its monotonic time."""
         deadline = time.monotonic() + patience
@@ -63,7 +76,7 @@ class Calling:
                 self._call()
                 break
             except Exception:
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline or not self._route.has_server:
                     raise
                 time.sleep(0.005)
         answered = time.monotonic()

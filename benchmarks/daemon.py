@@ -1,17 +1,17 @@
 """Our daemon, following a real signed store."""
 
-import json
 import os
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from contextlib import closing
 from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 
 from benchmarks.cache import CACHE, REPO, cached, fingerprint
+from benchmarks.callers import Caller
 from benchmarks.models import MODELS, model_folder, reference
 from benchmarks.server import BenchError, Server, environment, free_ports
 
@@ -26,12 +26,11 @@ def _environment() -> dict[str, str]:
     return environment(PYTHONPATH=os.pathsep.join(filter(None, [str(REPO), os.environ.get("PYTHONPATH")])))
 
 
-def fieldmodel(*arguments: object, wrapper: tuple[str, ...] = ()) -> str:
+def fieldmodel(*arguments: object, wrapper: tuple[str, ...] = ()) -> None:
     command = [*wrapper, str(_COMMAND), *map(str, arguments)]
     done = subprocess.run(command, env=_environment(), capture_output=True, text=True)
     if done.returncode:
         raise BenchError(f"`{' '.join(command)}` failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
 
 
 @cache
@@ -45,24 +44,23 @@ def _publish(model: str, store: Path, keys: Path) -> None:
     fieldmodel("publish", model_folder(model), "--store", store, "--keys", keys, "--no-check")
 
 
-def installed(model: str) -> Path:
+def installed(model: str, flags: tuple[str, ...] = ()) -> Path:
     """`keys`, a `store` with one release, and the `state` of a device that has built it."""
 
     def install(folder: Path) -> None:
         print(f"Publishing and building {MODELS[model].title}", file=sys.stderr)
         fieldmodel("store", "init", folder / "store", "--keys", folder / "keys")
         _publish(model, folder / "store", folder / "keys")
-        first = Daemon("fieldmodel", model, folder / "first", source=folder)
-        first.command += ["--probation", 0]
+        first = Daemon("fieldmodel", model, folder / "first", source=folder, flags=(*flags, "--probation", "0"))
         first.start()
         try:
-            first.wait(lambda status: status["state"] == "good" and not status["update"])
+            first.wait_good()
         finally:
             first.stop()
         (first.folder / "state").rename(folder / "state")
         shutil.rmtree(first.folder)
 
-    return cached(STORES / model, fingerprint([], _code(), reference(model).name), install)
+    return cached(STORES / model, fingerprint([], _code(), reference(model).name, *flags), install)
 
 
 def updated(model: str, successor: str) -> Path:
@@ -80,7 +78,15 @@ def updated(model: str, successor: str) -> Path:
 class Daemon(Server):
     """With default settings, on its own copy of the store and the state."""
 
-    def __init__(self, name: str, model: str, folder: Path, ports: bool = False, source: Path | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: str,
+        folder: Path,
+        ports: bool = False,
+        source: Path | None = None,
+        flags: tuple[str, ...] = (),
+    ) -> None:
         source = source or installed(model)
         super().__init__(name, model, folder)
         for part in ("store", "state"):
@@ -90,26 +96,25 @@ class Daemon(Server):
         self.env = _environment()
         self.addresses = {"client": str(self._socket)}
         self.command = [_COMMAND, "run", "--store", folder / "store", "--root", source / "keys/root.json"]
-        self.command += ["--state", folder / "state", "--socket", self._socket]
+        self.command += ["--state", folder / "state", "--socket", self._socket, *flags]
         for protocol, port in zip(("http", "grpc"), free_ports(2), strict=True) if ports else ():
             self.addresses[protocol] = f"127.0.0.1:{port}"
             self.command += [f"--{protocol}", self.addresses[protocol]]
 
-    def status(self) -> dict | None:
-        """Of its model."""
-        status = json.loads(fieldmodel("status", "--json", "--socket", self._socket))
-        return status["models"].get(MODELS[self.model].served_as)
-
-    def wait(self, condition: Callable[[dict], bool], seconds: float = 1800) -> None:
+    def wait_good(self, seconds: float = 1800) -> dict:
+        """Its model's status, once that is settled. Asking is kept cheap, since the daemon may be timing engines."""
         deadline, status = time.monotonic() + seconds, None
-        while time.monotonic() < deadline:
-            time.sleep(1.5)
-            self.require_alive()
-            if self._socket.exists() and (status := self.status()):
-                if status["rejected"]:
-                    raise BenchError(f"The daemon rejected {self.model}: {status['rejected'][-1]['reason']}")
-                if condition(status):
-                    return
+        with closing(Caller(self.routes[0], [reference(self.model)], self)) as caller:
+            while time.monotonic() < deadline:
+                self.require_alive()
+                if status := caller.do("status"):
+                    if status["rejected"]:
+                        raise BenchError(f"The daemon rejected {self.model}: {status['rejected'][-1]['reason']}")
+                    if problem := (status["update"] or {}).get("problem"):
+                        raise BenchError(f"The daemon cannot install {self.model}: {problem}")
+                    if status["state"] == "good" and not status["update"]:
+                        return status
+                time.sleep(0.25)
         raise BenchError(f"The daemon did not settle within {seconds:g} s: {status}")
 
     def offer(self, store: Path) -> None:

@@ -13,7 +13,7 @@ import psutil
 from benchmarks.cache import REPO, TOOLS
 
 
-def _versions(wanted: tuple[str, ...], *folders: Path) -> dict[str, str]:
+def installed_versions(wanted: tuple[str, ...], *folders: Path) -> dict[str, str]:
     found = distributions(path=list(map(str, folders))) if folders else distributions()
     versions = {each.name.lower().replace("_", "-"): each.version for each in found}
     return {name: versions[name] for name in wanted if name in versions}
@@ -30,11 +30,13 @@ def _commit() -> str | None:
 def describe() -> dict:
     cpu = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     theirs = ("nvidia-pytriton", "mlserver", "tensorflow-cpu", "ai-edge-litert")
-    versions = {"fieldmodel": _versions(("fieldmodel", "tensorflow", "ai-edge-litert", "onnxruntime", "jax"))}
+    versions = {"fieldmodel": installed_versions(("fieldmodel", "tensorflow", "ai-edge-litert", "onnxruntime", "jax"))}
     for tool in ("triton", "mlserver"):
         if packages := list((TOOLS / tool).glob("lib/python*/site-packages")):
-            versions[tool] = _versions(theirs, *packages)
-    versions["callers"] = _versions(("tritonclient",), REPO / ".tools/clients") | _versions(("grpcio",))
+            versions[tool] = installed_versions(theirs, *packages)
+    versions["callers"] = installed_versions(("tritonclient",), REPO / ".tools/clients") | installed_versions(
+        ("grpcio",)
+    )
     return {
         "date": datetime.now(UTC).date().isoformat(),
         "commit": _commit(),

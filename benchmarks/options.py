@@ -21,7 +21,7 @@ _LENGTHS = {
 }
 
 
-def _positive(kind: type):
+def positive(kind: type):
     def number(text: str):
         if not 0 < kind(text) < float("inf"):
             raise argparse.ArgumentTypeError(f"{text} is not above 0")
@@ -46,8 +46,8 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         add(f"--{name}", type=_some_of(choices), default=list(choices), metavar="A,B", help=", ".join(choices))
     add("--quick", action="store_true", help="shorter and rougher")
     for name, (whole, quick, meaning) in _LENGTHS.items():
-        add(f"--{name}", type=_positive(type(whole)), metavar="N", help=f"{meaning} ({whole:g}, or {quick:g} if quick)")
-    add("--tensorflow-threads", type=_positive(int), default=CORES, metavar="N", help="in the rivals (every core)")
+        add(f"--{name}", type=positive(type(whole)), metavar="N", help=f"{meaning} ({whole:g}, or {quick:g} if quick)")
+    add("--tensorflow-threads", type=positive(int), default=CORES, metavar="N", help="in the rivals (every core)")
     add("--rebuild", action="store_true", help="publish and build again, even if the code has not changed")
     add("--out", type=Path, default=REPO / "build/bench", metavar="FOLDER", help="for the results (build/bench)")
     add("--from", dest="earlier", type=Path, metavar="JSON", help="measure nothing, and report on an earlier run")

@@ -40,7 +40,7 @@ def _verdict_row(verdict: Verdict) -> list[str]:
     return [target.measure, target.show(verdict.ours), against, ratio, wanted, "met" if verdict.met else "**missed**"]
 
 
-def _spread(figure: dict | None, show) -> str:
+def spread(figure: dict | None, show) -> str:
     if not figure:
         return ""
     low, high = (show(pick(figure["rounds"])).split()[0].removesuffix("/s") for pick in (min, max))
@@ -54,9 +54,7 @@ def _speed(run: dict) -> list[str]:
     if not columns:
         return []
     keys = dict.fromkeys(key for figures, _ in columns.values() for key in figures)
-    rows = [
-        [route_title(key), *(_spread(figures.get(key), show) for figures, show in columns.values())] for key in keys
-    ]
+    rows = [[route_title(key), *(spread(figures.get(key), show) for figures, show in columns.values())] for key in keys]
     engines = [
         f"{MODELS[name].title} on `{each['engine']}` with {each['threads']}"
         for name, each in run.get("latency", {}).items()
@@ -64,6 +62,8 @@ def _speed(run: dict) -> list[str]:
     ]
     note = "The median of the rounds, and in brackets their range."
     note += f" Our engines and their threads: {'; '.join(engines)}." if engines else ""
+    if any(each.get("disturbed") for each in run.get("latency", {}).values()):
+        note += " **The daemon chose them while the machine was busy; `--rebuild` makes it choose again.**"
     return [note, table(["Server and protocol", *columns], rows)]
 
 
@@ -71,7 +71,7 @@ def _footprint(run: dict) -> list[str]:
     columns = {
         "PSS after a start": (run.get("memory"), lambda weight: megabytes(weight["pss"])),
         "PSS after an update": (run.get("update", {}).get("memory"), lambda weight: megabytes(weight["pss"])),
-        "Restart": (run.get("restart"), lambda figure: _spread(figure, whole_seconds)),
+        "Restart": (run.get("restart"), lambda figure: spread(figure, whole_seconds)),
         "Idle CPU": (run.get("idle"), percent),
     }
     columns = {title: column for title, column in columns.items() if column[0]}

@@ -21,11 +21,11 @@ class Rig(ExitStack):
     def __init__(self, options: argparse.Namespace) -> None:
         super().__init__()
         self._options = options
-        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
 
     def server(self, name: str, model: str, threads: int = 1, batching: bool = False) -> Server:
         """Not started yet. `threads` is what our engine uses, which Triton with LiteRT is given too."""
-        folder, theirs = self._folder / name, self._options.tensorflow_threads
+        folder, theirs = self.folder / name, self._options.tensorflow_threads
         if name.startswith("fieldmodel"):
             server = Daemon(name.removesuffix("-ports"), model, folder, ports=name.endswith("-ports"))
         elif name == "mlserver":

@@ -22,24 +22,35 @@ class Route:
     server: str
     protocol: str
     model: str
-    # A socket's path, HOST:PORT, or for the bare engine its reference folder.
+    # A socket's path, HOST:PORT, or with no server the model's files.
     address: str = ""
     threads: int = 1
+    # In each call.
+    rows: int = 1
+    fp16: bool = False
 
     @property
     def key(self) -> str:
         return f"{self.server}/{self.protocol}"
+
+    @property
+    def has_server(self) -> bool:
+        return self.protocol in ("client", "http", "grpc")
 
     def knock(self) -> None:
         """Raises OSError unless something listens. It costs next to nothing, so it can be done often."""
         if self.protocol == "client":
             with socket.socket(socket.AF_UNIX) as probe:
                 probe.connect(self.address)
-        elif self.protocol in ("http", "grpc"):
+        elif self.has_server:
             host, port = self.address.split(":")
             socket.create_connection((host, int(port))).close()
 
     def open(self) -> Ask:
+        if self.server == "pytorch" or self.protocol == "engine":
+            from benchmarks.gpu import contenders
+
+            return contenders.engine(self) if self.protocol == "engine" else contenders.pytorch(self)
         return {"client": _client, "http": _triton, "grpc": _triton, "litert": _bare, "copy": _copy}[self.protocol](
             self
         )
@@ -70,7 +81,7 @@ def _triton(route: Route) -> Ask:
 
         client = library.InferenceServerClient(route.address)
     model = MODELS[route.model]
-    given = library.InferInput(model.input, [1, *model.shape], "FP32")
+    given = library.InferInput(model.input, [route.rows, *model.shape], "FP32")
 
     def ask(rows):
         given.set_data_from_numpy(rows)

@@ -4,7 +4,9 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,11 +19,22 @@ class BenchError(Exception):
     """The run cannot go on, and the message says why."""
 
 
+def run_command(main: Callable[[], None]) -> None:
+    """SIGTERM unwinds as Ctrl-C does, so that servers are stopped on the way out."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        main()
+    except BenchError as error:
+        sys.exit(f"\n{error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
 def environment(**extra: str) -> dict[str, str]:
     """Without the settings that would make one server differ from a fresh installation."""
     unwanted = ("FIELDMODEL_", "MLSERVER_", "OTEL_", "OMP_", "TF_", "PYTHONDONTWRITEBYTECODE")
     kept = {k: v for k, v in os.environ.items() if not k.startswith(unwanted) and not k.lower().endswith("_proxy")}
-    return kept | {"ORT_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": "-1"} | extra
+    return kept | {"ORT_DISABLE_TELEMETRY": "1"} | extra
 
 
 def free_ports(count: int) -> list[int]:

@@ -22,10 +22,9 @@ def _start_all(rig: Rig, names: list[str], model: str, batching: bool = False) -
     for name in names:
         if name == "fieldmodel":
             (server := rig.server("fieldmodel-ports", model)).start()
-            (caller := rig.caller(server.routes[0], server)).do("first_answer")
-            caller.close()
-            status = server.status()
-            engine = {"engine": status["engine"], "threads": status.get("threads") or 1}
+            status = server.wait_good()
+            disturbed = any(trial["disturbed"] for trial in status["engines"])
+            engine = {"engine": status["engine"], "threads": status["threads"], "disturbed": disturbed}
         else:
             (server := rig.server(name, model, engine["threads"], batching)).start()
         servers.append(server)
