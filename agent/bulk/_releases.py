@@ -13,11 +13,13 @@ from agent.bulk import _cache
 from agent.bulk._loop import Loop
 from agent.errors import NotFound, ReleaseFault, UsageError
 from agent.host import files
+from agent.rollout import prebuilt
 from agent.rollout.building import BuildLimits, run_builder
 from agent.rollout.choosing import open_build
 from agent.settings.access import Access
 from agent.wire.jobs import BUILD_FOLDER, BuildJob, Job, PackJob
 from model_contracts.channel import DEFAULT_CHANNEL
+from model_contracts.engines import Wishes
 from model_contracts.errors import suggest
 from model_contracts.folder import read_config
 from model_contracts.release import Blob, decode_manifest, digest
@@ -51,8 +53,8 @@ class _Recipe(NamedTuple):
     name: str
     version: int
     identity: object
-    # Fills a work folder, and gives the job that builds into its `out`.
-    prepare: Callable[[Path], Job]
+    # Fills a work folder. It gives the job that makes the build, or the build itself.
+    prepare: Callable[[Path], Job | Path]
 
 
 def obtain(origin: Origin, exports: tuple[str, ...], loop: Loop, stack: ExitStack, on_stage: OnStage) -> Built:
@@ -70,10 +72,11 @@ def obtain(origin: Origin, exports: tuple[str, ...], loop: Loop, stack: ExitStac
             shutil.rmtree(stale, ignore_errors=True)
         work.mkdir()
         try:
-            job = recipe.prepare(work)
-            loop.run(run_builder(job, BuildLimits(), on_stage))
-            open_build(Path(job.out, BUILD_FOLDER))
-            Path(job.out, BUILD_FOLDER).replace(folder)
+            if not isinstance(made := recipe.prepare(work), Path):
+                loop.run(run_builder(made, BuildLimits(), on_stage))
+                made = Path(made.out, BUILD_FOLDER)
+            open_build(made)
+            made.replace(folder)
         finally:
             shutil.rmtree(work, ignore_errors=True)
         files.write(entry / _SEAL_FILE, (seal := files.tree_digest(folder)).encode())
@@ -120,7 +123,7 @@ def _of_store(origin: Origin, exports: tuple[str, ...], home: Path, on_stage: On
     if (signed := view.releases.get(target := layout.release_target(name, version))) is None:
         raise NotFound(f"The store has no version {version} of {name!r}. See `fieldmodel store list`.")
 
-    def prepare(work: Path, signed: Blob = signed) -> Job:
+    def prepare(work: Path, signed: Blob = signed) -> Job | Path:
         on_stage("downloading")
         for folder in (held := work / "blobs", partial := work / "partial"):
             folder.mkdir()
@@ -128,6 +131,9 @@ def _of_store(origin: Origin, exports: tuple[str, ...], home: Path, on_stage: On
         manifest = decode_manifest((work / "manifest.json").read_bytes())
         if (manifest.name, manifest.version) != (name, version):
             raise ReleaseFault(f"Its manifest is that of {manifest.name!r} version {manifest.version}.")
+        if names := prebuilt.exports_to_take(manifest, Wishes(), preferred=False):
+            blobs.obtain(link, manifest, manifest.prebuilt_blobs(names), held, partial)
+            return prebuilt.assemble(manifest, names, held, work / "out")
         blobs.obtain(link, manifest, manifest.contents.blobs(), held, partial)
         (work / "contents.json").write_bytes(msgspec.json.encode(manifest.contents))
         return BuildJob(str(work / "contents.json"), str(held), str(work / "out"), exports)

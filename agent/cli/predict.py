@@ -1,179 +1,137 @@
-"""The `predict` command: files in; labels for people, or JSON or arrays for scripts, out."""
+"""The `predict` command: files in; labels for people, or JSON, tables, arrays and masks for scripts, out."""
 
 from __future__ import annotations
 
-import io
-import json
-from collections.abc import Iterator
+import os
+import re
+import signal
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from agent.cli.options import Json, ModelName, Socket, connect
-from agent.cli.terminal import complain, print_json, say
-from agent.client import Prediction
-from agent.errors import FieldmodelError, InvalidInput, ModelFailure, UsageError
-from agent.host import files
+from agent.cli.options import ACCESS, Channel, Json, Socket, access_from, connect, with_settings
+from agent.cli.terminal import complain, progress
+from agent.errors import NotFound, Unavailable, UsageError
+from model_contracts.channel import DEFAULT_CHANNEL
 
 if TYPE_CHECKING:
-    from model_contracts.tensors import Array
+    from agent.bulk._job import Job, Target
+    from agent.bulk._terms import Sink, Span
 
-_VALUES_SHOWN = 10
+_NAME_HELP = "The model's name. With a slash in it, such as ./my_model, a model folder to run with no daemon."
+_FILES_HELP = "Images, .npy, .npz with an array per input, folders, or quoted patterns such as 'scans/**/*.png'."
+_OUTPUT_HELP = "Save as .npy, .npz, .json, .jsonl, .csv or .png, or in a folder of PNG masks. With -, print JSON Lines."
 
 
+def _count(text: str, least: int = 1) -> Any:
+    return typer.Option(metavar="N", min=least, help=text, show_default=False)
+
+
+@with_settings(["root", *ACCESS])
 def predict(
-    name: ModelName,
-    paths: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Images, .npy, or .npz with an array per input.")
-    ],
+    name: Annotated[str, typer.Argument(metavar="NAME", help=_NAME_HELP)],
+    paths: Annotated[list[str], typer.Argument(metavar="FILE...", help=_FILES_HELP)],
     socket: Socket = None,
     as_json: Json = False,
-    output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save the outputs as .npy, .npz or .json.")
-    ] = None,
+    output: Annotated[str | None, typer.Option(metavar="FILE", help=_OUTPUT_HELP)] = None,
     signature: Annotated[str | None, typer.Option(metavar="NAME", help="Which signature to call.")] = None,
     top: Annotated[int, typer.Option(metavar="K", min=1, help="How many labels to give for each row.")] = 3,
+    batch: Annotated[int | None, _count("Send N rows at a time, even if they depend on one another.")] = None,
+    tile: Annotated[bool, typer.Option("--tile", help="Cut each picture into tiles, and stitch one mask.")] = False,
+    tile_size: Annotated[
+        str | None, typer.Option(metavar="N|HxW", help="For a model that takes any size. Default: 512.")
+    ] = None,
+    overlap: Annotated[int, _count("Pixels that neighbouring tiles share.", 0)] = 0,
+    workers: Annotated[int | None, _count("With no daemon, the most workers. Default: one for each core.")] = None,
+    store: Annotated[str | None, typer.Option(metavar="STORE", help="Run NAME from here, with no daemon.")] = None,
+    channel: Channel = DEFAULT_CHANNEL,
+    version: Annotated[int | None, _count("With --store, this version and not the channel's stable one.")] = None,
+    **flags: Any,
 ) -> None:
-    """Ask the daemon for predictions on files."""
-    if output and output.suffix.lower() not in (".npy", ".npz", ".json"):
-        raise UsageError("--output must end in .npy, .npz or .json.")
-    results: list[dict[str, Any]] = []
-    with connect(socket, timeout=3600) as client:
-        about = client.describe(name)
-        for path in paths:
-            try:
-                answer = client.predict(name, _read(path, _inputs(about, signature)), signature=signature)
-            except (InvalidInput, ModelFailure) as error:
-                complain(f"Error: {path}: {error}")
-                results.append({"file": str(path), "error": str(error)})
-                continue
-            about = about if answer.version == about["version"] else client.describe(name)
-            labels = about["labels"] if signature in (None, about["signatures"][0]["name"]) else {}
-            results.append(_result(path, answer, labels, top))
-            if not as_json and not output:
-                _show(results[-1])
-    answered = [result for result in results if "error" not in result]
-    document = {"model": name, "version": answered[-1]["version"] if answered else None, "results": results}
-    if as_json:
-        print_json(_builtin(document))
-    if len(answered) < len(results):
-        if output:
-            complain(f"{output} was not written, since its rows would not match the files.")
-        raise typer.Exit(1)
-    if output:
-        _save(output, document)
-        complain(f"Wrote {output}.")
+    """Predict on files: through the daemon, from a model folder, or from a store."""
+    from agent.bulk import _daemon
+    from agent.bulk._finding import Finder
+    from agent.bulk._job import Job, Target
+    from agent.bulk._terms import Options
 
+    is_folder = "/" in name or name in (".", "..") or (name.lower().endswith(".zip") and Path(name).is_file())
+    if (overlap or tile_size) and not tile:
+        raise UsageError("--overlap and --tile-size go with --tile.")
+    if store and is_folder:
+        raise UsageError(f"With --store, NAME is a model's name, and not the path {name}.")
+    if not store and (version or channel != DEFAULT_CHANNEL or flags.get("root")):
+        raise UsageError("--root, --channel and --version go with --store.")
+    if workers and not (store or is_folder):
+        raise UsageError("--workers is for a model folder or --store. The daemon chooses its own.")
+    if as_json and output == "-":
+        raise UsageError("Give either --json or --output -, since both print.")
+    options = Options(signature, top, batch, tile, _size(tile_size), overlap)
+    target = None if output in (None, "-") else Target.named(output or ".")
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) == signal.SIG_DFL:
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    with ExitStack() as stack:
+        finder = Finder(stack, target.path if target else None)
+        items, spans = finder.find(paths), None
+        if count := finder.passed_over:
+            complain(f"Passed over {count} file{'s that are not images' if count > 1 else ' that is not an image'}.")
+        if store or is_folder:
+            from agent.bulk._local import open_pool
+            from agent.bulk._releases import Origin
+            from agent.settings.run import gather
 
-def _inputs(about: dict[str, Any], signature: str | None) -> list[dict[str, Any]]:
-    signatures = about["signatures"]
-    return list(next((s for s in signatures if s["name"] == signature), signatures[0])["inputs"])
-
-
-def _read(path: Path, specs: list[dict[str, Any]]) -> Any:
-    import numpy as np
-
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InvalidInput(f"{error.strerror}.") from None
-    if path.suffix.lower() not in (".npy", ".npz") and not data.startswith(b"\x93NUMPY"):
-        return [data]
-    try:
-        loaded = np.load(io.BytesIO(data), allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return _fitted(loaded, specs[0])
-        named = {spec["name"]: _fitted(loaded[spec["name"]], spec) for spec in specs if spec["name"] in loaded}
-        return named or (_fitted(loaded[loaded.files[0]], specs[0]) if len(loaded.files) == 1 else dict(loaded))
-    except Exception:
-        raise InvalidInput(
-            "It is cut short, or is not a numpy file of plain arrays. Save it with numpy.save."
-        ) from None
-
-
-def _fitted(array: Array, spec: dict[str, Any]) -> Array:
-    """numpy saves 64-bit numbers unless told otherwise, and people save one example without its batch axis."""
-    import numpy as np
-
-    wanted = np.dtype(object if spec["dtype"] == "string" else spec["dtype"])
-    if array.dtype.kind == wanted.kind == "f" or (
-        array.dtype.kind == "i"
-        and wanted.kind in "iuf"
-        and "image" not in spec
-        and (array.astype(wanted) == array).all()
-    ):
-        array = array.astype(wanted)
-    return array[None] if array.ndim + 1 == len(spec.get("shape") or ()) else array
-
-
-def _result(path: Path, answer: Prediction, labels: dict[str, list[str]], top: int) -> dict[str, Any]:
-    best = {
-        name: [
-            [
-                {"label": names[index], "score": row[index]}
-                for index in (-row.astype(float)).argsort(kind="stable")[:top]
-            ]
-            for row in array
-        ]
-        for name, array in answer.outputs.items()
-        if (names := labels.get(name)) and array.shape[1:] == (len(names),)
-    }
-    return {"file": str(path), "version": answer.version, "outputs": answer.outputs, "top": best}
-
-
-def _show(result: dict[str, Any]) -> None:
-    for line in _lines(result):
-        say(f"{line}  (version {result['version']})")
-
-
-def _lines(result: dict[str, Any]) -> Iterator[str]:
-    for name, array in result["outputs"].items():
-        rows = result["top"].get(name)
-        if rows is None and (not array.ndim or not array.size or array[0].size > _VALUES_SHOWN):
-            span = f", from {array.min():.4g} to {array.max():.4g}" if array.size and array.dtype != object else ""
-            yield f"{result['file']}: {name} is {array.dtype} {list(array.shape)}{span}; --output saves it"
-            continue
-        for index in range(len(array)):
-            where = result["file"] + (f"[{index}]" if len(array) > 1 else "")
-            if rows:
-                yield f"{where}: " + ", ".join(f"{best['label']} {best['score']:.3f}" for best in rows[index])
-            else:
-                values = _builtin(array[index : index + 1].reshape(-1))
-                yield f"{where}: {name} = " + ", ".join(f"{v:.4g}" if isinstance(v, float) else str(v) for v in values)
-
-
-def _builtin(value: Any) -> Any:
-    """For JSON, which has no NaN or infinity: they become null."""
-    if hasattr(value, "tolist"):
-        return _builtin(value.tolist())
-    if isinstance(value, dict):
-        return {key: _builtin(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_builtin(item) for item in value]
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return None if isinstance(value, float) and value - value != 0 else value
-
-
-def _save(path: Path, document: dict[str, Any]) -> None:
-    import numpy as np
-
-    outputs, kind = [result["outputs"] for result in document["results"]], path.suffix.lower()
-    if not path.parent.is_dir():
-        raise FieldmodelError(f"There is no folder {path.parent} to write {path.name} in.")
-    with files.replacing(path) as file:
-        if kind == ".json":
-            file.write(json.dumps(_builtin(document)).encode())
-            return
-        try:
-            arrays = {name: np.concatenate([np.atleast_1d(each[name]) for each in outputs]) for name in outputs[0]}
-        except ValueError:
-            raise FieldmodelError("The files' outputs differ in shape, so they make no one array. Use .json.") from None
-        arrays = {name: array.astype(bytes) if array.dtype == object else array for name, array in arrays.items()}
-        if kind == ".npz":
-            np.savez(file, **arrays)  # type: ignore[arg-type]
-        elif len(arrays) == 1:
-            np.save(file, next(iter(arrays.values())))
+            if all(item.problem for item in items):
+                # Not worth a build.
+                for item in items:
+                    complain(f"Error: {item.name}: {item.problem}")
+                raise typer.Exit(1)
+            origin = Origin(name)
+            if store:
+                origin = Origin(name, store, gather(flags).get("root"), channel, version, access_from(flags))
+            with progress("Preparing the model") as on_stage:
+                job = Job(*open_pool(origin, workers, stack, on_stage), items, options)
         else:
-            raise FieldmodelError(f"A .npy holds one array, but the model gives {', '.join(arrays)}. Use .npz.")
+            try:
+                job, spans = _daemon.start(stack.enter_context(connect(socket, 3600)), name, items, options, stack)
+            except (NotFound, Unavailable) as error:
+                hint = f" To run the model folder {name} with no daemon, write ./{name}."
+                raise type(error)(f"{error}{hint if os.path.isfile(f'{name}/model.toml') else ''}") from None  # noqa: PTH113
+        _run(job, spans, target, "json" if as_json else "lines" if output == "-" else None if target else "text", top)
+    if job.wrote:
+        complain(f"Wrote {output}.")
+    elif target:
+        complain(f"{output} was not written, since nothing got an answer.")
+    if job.failures:
+        if len(items) > 1 or job.rows > 1:
+            complain(f"{sum(len(failure.rows) or 1 for failure in job.failures)} failed; the errors are above.")
+        raise typer.Exit(1)
+
+
+def _size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([1-9]\d{0,4})(?:\s*[x,\u00d7]\s*([1-9]\d{0,4}))?", text.strip().lower())):
+        raise UsageError(
+            f"--tile-size must be a side, such as 256, or a height and width, such as 256x512, not {text}."
+        )
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _run(job: Job, spans: list[Span] | None, target: Target | None, printed: str | None, top: int) -> None:
+    from agent.bulk._records import Lines, to_json
+    from agent.cli.showing import Shown, progress_bar, report
+
+    job.on_failure = lambda failure, span: report(failure, span, target)
+    with ExitStack() as stack:
+        # Rows that scroll by show progress well enough.
+        if spans is None and not (printed in ("json", "lines") and sys.stdout.isatty()):
+            job.on_progress = stack.enter_context(progress_bar(job.rows))
+        sinks: list[Sink] = []
+        if printed == "json":
+            sinks.append(stack.enter_context(to_json(sys.stdout.buffer, job.task, top)))
+        elif printed:
+            sinks.append(Lines(sys.stdout.buffer, job.task, top) if printed == "lines" else Shown(job.task, top))
+        job.run(target, sinks, spans)

@@ -1,0 +1,68 @@
+"""Runs a job through the daemon, on one version from its first row to its last."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from copy import copy
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from agent.bulk._job import Job
+from agent.bulk._terms import CALL_BYTES, Arrays, Item, Options, Span
+from agent.client import Busy, Client, NotFound, Prediction
+from model_contracts.description import Description
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+# Within all of these, starting workers for a job would take about as long as doing without them.
+_SMALL_ROWS, _SMALL_BYTES, _SMALL_SECONDS = 64, 64 << 20, 1.0
+_TINY_BYTES = 256 << 10
+_TIMEOUT = 3600.0
+
+
+class _Remote:
+    call_bytes = CALL_BYTES
+
+    def __init__(self, about: dict[str, Any], width: int, call: Callable[..., Prediction]) -> None:
+        self.about, self.width, self._call = msgspec.convert(about, Description), width, call
+
+    def predict(self, signature: str, inputs: Mapping[str, Array]) -> Arrays:
+        while True:
+            with suppress(Busy):
+                return self._call(inputs, signature=signature, timeout=_TIMEOUT).outputs
+            time.sleep(0.1)
+
+
+def start(
+    client: Client, model: str, items: Sequence[Item], options: Options, stack: ExitStack
+) -> tuple[Job, list[Span] | None]:
+    """A small job is done at once, as ordinary requests, and comes with its spans. Any other gets a lease."""
+    size = sum(item.size for item in items)
+    if not options.tile and len(items) <= _SMALL_ROWS and size <= _SMALL_BYTES:
+        about, unexamined = client.describe(model), [copy(item) for item in items]
+        live = _Remote(about, 1, lambda inputs, **more: client.predict(model, inputs, version=about["version"], **more))
+        job = Job(model, live, items, options)
+        if (job.rows <= _SMALL_ROWS or size <= _TINY_BYTES) and (spans := _at_once(job)) is not None:
+            return job, spans
+        # The leased version may be another, and judge them otherwise.
+        items = unexamined
+    lease = stack.enter_context(client.lease(model))
+    return Job(model, _Remote(lease.describe(), lease.workers, lease.predict), items, options), None
+
+
+def _at_once(job: Job) -> list[Span] | None:
+    """None if it proves not to be small after all, or its version stops being live."""
+    spans, rows, size, started = [], 0, 0, time.monotonic()
+    try:
+        for span in job.spans(None):
+            spans.append(span)
+            rows, size = rows + span.rows, size + sum(array.nbytes for array in (span.outputs or {}).values())
+            if 2 * rows < job.rows and (size > _SMALL_BYTES or time.monotonic() - started > _SMALL_SECONDS):
+                return None
+    except NotFound:
+        return None
+    return spans

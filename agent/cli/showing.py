@@ -1,0 +1,117 @@
+"""What `predict` shows people."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from agent.bulk._job import Failure, Target
+from agent.bulk._records import best_labels, builtin
+from agent.bulk._terms import Span, Task
+from agent.cli.terminal import complain, say
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
+
+_VALUES_SHOWN, _LETTERS_SHOWN = 10, 1000
+
+
+@dataclass
+class _Summary:
+    """Of an output that is too large to show."""
+
+    dtype: str
+    shape: list[int]
+    extremes: tuple[Any, Any] | None = None
+
+    def add(self, array: Array) -> None:
+        if self.shape:
+            self.shape[0] += len(array)
+        if array.size and array.dtype != object:
+            low, high = self.extremes or (array.flat[0], array.flat[0])
+            self.extremes = np.minimum(low, array.min()), np.maximum(high, array.max())
+
+    def __str__(self) -> str:
+        extremes = ", from {:.4g} to {:.4g}".format(*map(float, self.extremes)) if self.extremes else ""
+        return f"{self.dtype} {self.shape}{extremes}"
+
+
+class Shown:
+    def __init__(self, task: Task, top: int) -> None:
+        self._task, self._top = task, top
+        self._summaries: dict[str, _Summary] = {}
+
+    def add(self, span: Span) -> None:
+        lines = list(self._lines(span))
+        if span.ends_item:
+            lines += (f"{span.item.name}: {name} is {it}; --output saves it" for name, it in self._summaries.items())
+            lines += [f"{span.item.name}: no rows"] if span.item.rows == 0 else []
+            self._summaries = {}
+        if lines:
+            say("\n".join(line.replace("\n", r"\n") + f"  (version {self._task.version})" for line in lines))
+
+    def _lines(self, span: Span) -> Iterator[str]:
+        outputs = span.outputs or {}
+        best = best_labels(outputs, self._task, self._top)
+        shown = [name for name, array in outputs.items() if name in best or _is_short(array)]
+        for name, array in outputs.items():
+            if name not in shown:
+                shape = [0, *array.shape[1:]] if array.ndim else []
+                self._summaries.setdefault(name, _Summary(str(array.dtype), shape)).add(array)
+        for index in range(max((len(outputs[name]) for name in shown), default=0)):
+            for name in (name for name in shown if index < len(outputs[name])):
+                is_one = span.item.rows == len(outputs[name]) == 1
+                where = span.item.name + ("" if is_one else f"[{span.start + index}]")
+                if name in best:
+                    yield f"{where}: " + ", ".join(f"{each['label']} {each['score']:.3f}" for each in best[name][index])
+                else:
+                    values = builtin(outputs[name][index, ...].reshape(-1))
+                    yield f"{where}: {name} = " + ", ".join(
+                        f"{v:.4g}" if isinstance(v, float) else str(v) for v in values
+                    )
+
+
+def _is_short(array: Array) -> bool:
+    if not array.ndim or not array.size or array[0, ...].size > _VALUES_SHOWN:
+        return False
+    return array.dtype != object or all(len(s) <= _LETTERS_SHOWN and not s.startswith(b"\x89PNG") for s in array.flat)
+
+
+def report(failure: Failure, span: Span, target: Target | None) -> None:
+    rows = "" if span.rows == (span.item.rows or 0) else f"[{_range(span.start, span.rows)}]"
+    in_array = target and target.kind in (".npy", ".npz")
+    place = f" Its place in the output, {_range(failure.rows.start, span.rows)}, is left blank." if in_array else ""
+    complain(f"Error: {failure.file}{rows}: {failure.error}{place}")
+
+
+def _range(start: int, count: int) -> str:
+    return str(start) if count == 1 else f"{start}:{start + count}"
+
+
+@contextmanager
+def progress_bar(rows: int) -> Iterator[Callable[[float], None]]:
+    """On a terminal only."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as bar:
+        task = bar.add_task("", total=rows)
+        yield lambda done: bar.update(task, completed=done)

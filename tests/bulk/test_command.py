@@ -1,0 +1,126 @@
+"""The command: through a daemon, from a store, and when it is cut off."""
+
+import json
+import os
+import pty
+import resource
+import signal
+import subprocess
+from contextlib import ExitStack, suppress
+
+import numpy as np
+import psutil
+import pytest
+
+from agent.bulk import _cache
+from tests.support.processes import COMMAND, environment, fieldmodel, wait_for
+from tests.support.releases import Team
+
+ROWS = np.random.default_rng(0).random((40_000, 2), np.float32)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a job that stands still as soon as nobody reads what it prints."""
+    np.save(tmp_path / "rows.npy", ROWS)
+    with ExitStack() as stack:
+
+        def started(*arguments, stderr=subprocess.PIPE):
+            command = [*COMMAND, "predict", *map(str, arguments)]
+            job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, cwd=tmp_path, env=environment())
+            stack.enter_context(job)
+            stack.callback(job.kill)
+            return job
+
+        yield started
+
+
+def test_a_job_keeps_its_version_through_a_swap(field, start, tmp_path):
+    _, device = field(2, probation=0)
+    device.start().wait_live("line", 2)
+    np.save(tmp_path / "few.npy", ROWS[:3])
+    assert device.run("predict", "line", tmp_path / "few.npy").stdout.count("(version 2)") == 3
+    assert len(device.children("_worker")) == 1
+
+    job = start("line", "rows.npy", "--socket", device.socket, "--output", "-", "--batch", 500)
+    lines = [job.stdout.readline()]
+    assert len(device.children("_worker")) > 1
+    device.run("pin", "line", 1)
+    assert device.model("line")["version"] == 1
+    records = [json.loads(line) for line in [*lines, *job.stdout]]
+    assert job.wait() == 0
+    assert {record["version"] for record in records} == {2}
+    np.testing.assert_array_equal([record["outputs"]["y"] for record in records], ROWS * 2)
+    device.wait(lambda: len(device.children("_worker")) == 1)
+
+
+def test_a_store_is_verified_before_anything_is_built(field, tmp_path):
+    team, _ = field(1)
+    np.save(tmp_path / "rows.npy", ROWS)
+
+    def refusal(name, root, *more):
+        return fieldmodel(
+            "predict", name, tmp_path / "rows.npy", "--store", team.store, "--root", root, *more, expect=1
+        )
+
+    assert "wrong signature" in refusal("line", Team(tmp_path / "other").init().root).stderr
+    assert "Did you mean 'line'" in refusal("lime", team.root).stderr
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, "pipe"])
+def test_a_job_that_is_cut_off_leaves_nothing(model, kit_folder, start, tmp_path, ending):
+    (tmp_path / "out.npz").write_text("earlier")
+    np.save(tmp_path / "ids.npy", np.zeros(1_000_000, np.int32))
+    job = start(kit_folder, "ids.npy", "--signature", "lookup", "--output", "out.npz", "--json")
+    wait_for(lambda: list(tmp_path.glob(".tmp-*")))
+    workers = psutil.Process(job.pid).children()
+    job.stdout.close() if ending == "pipe" else job.send_signal(ending)
+    if ending != "pipe":
+        job.stdout.read()
+    assert job.wait(60) != 0
+    assert b"Traceback" not in job.stderr.read()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ids.npy", "out.npz", "rows.npy"]
+    assert (tmp_path / "out.npz").read_text() == "earlier"
+    assert workers
+    assert not psutil.wait_procs(workers, 30)[1]
+
+
+def test_a_disk_that_fills_up_is_named(predict, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    np.save(tmp_path / "in.npy", np.zeros((2000, 8, 8, 3), np.uint8))
+    done = predict("in.npy", "--signature", "mask", "--output", "out.npy", expect=1, preexec_fn=limit)
+    assert "out.npy was not written: File too large" in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["in.npy"]
+
+
+def test_a_terminal_shows_progress(model, kit_folder, start, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    ours, theirs = pty.openpty()
+    job = start(kit_folder, "rows.npy", "--signature", "centred", "--batch", 4000, "--output", "o.npz", stderr=theirs)
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError), open(ours, "rb", 0) as terminal:  # noqa: PTH123
+        while part := terminal.read(4096):
+            shown += part
+    assert job.wait() == 0
+    assert b"40000/40000" in shown
+
+
+def test_the_cache_follows_content_and_drops_only_what_is_not_in_use(tmp_path, monkeypatch):
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "weights").write_text("1")
+    assert _cache.fingerprint(tmp_path / "a") == _cache.fingerprint(tmp_path / "b")
+    (tmp_path / "b/weights").write_text("2")
+    assert _cache.fingerprint(tmp_path / "a") != _cache.fingerprint(tmp_path / "b")
+
+    monkeypatch.setattr(_cache, "MAX_BUILDS", 1)
+    with ExitStack() as held:
+        for age, key in enumerate(["new", "old", "held"]):
+            with ExitStack() as brief:
+                entry = _cache.claim(tmp_path / "builds", key, held if key == "held" else brief)
+                os.utime(entry / "used", (0, 1000 - age))
+        _cache.trim(tmp_path / "builds")
+    assert sorted(path.name for path in (tmp_path / "builds").iterdir()) == ["held", "new"]

@@ -1,0 +1,162 @@
+"""Folders of pictures, the formats that they end up in, and tiles."""
+
+import csv
+import io
+import json
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, strategies
+from PIL import Image
+
+from agent.bulk._stitching import cuts
+from agent.bulk._table import as_text
+from agent.client import FieldmodelError, InvalidInput
+from tests.bulk.kit import LABELS, mask_of
+
+# In the order that they are read. None is cut short.
+NAMES = ["0.png", "2.PNG", "10.png", "=cmd.png", "a/x.bmp", "a/x.png", "B/x.png", os.fsdecode(b"caf\xe9.png"), "zz"]
+BAD = [0, 2]
+
+
+def noise(*shape):
+    return np.random.default_rng(sum(shape)).integers(0, 256, shape, np.uint8)
+
+
+PIXELS = noise(len(NAMES), 8, 8, 3)
+SCORES = (PIXELS / 255).mean((1, 2))
+
+
+def save(path, pixels, kind="PNG", **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, kind, **options)
+    return path
+
+
+@pytest.fixture
+def album(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for index, name in enumerate(NAMES):
+        path = save(tmp_path / "in" / name, PIXELS[index], "BMP" if name.endswith("bmp") else "PNG")
+        if index in BAD:
+            path.write_bytes(path.read_bytes()[:60])
+    for other in (".hidden.png", "notes.txt", "labels.npy", "__MACOSX/._2.PNG"):
+        (tmp_path / "in" / other).parent.mkdir(exist_ok=True)
+        (tmp_path / "in" / other).write_text("not a picture")
+    (tmp_path / "in/a/loop").symlink_to("..")
+    return tmp_path / "in"
+
+
+def test_the_command_names_what_failed_and_keeps_its_place(predict, album):
+    done = predict("in", "--output", "out.npy", "--json", expect=1)
+    assert "in/10.png: Image 0 of input 'images' is damaged" in done.stderr
+    assert "Passed over 2 files" in done.stderr
+    expected = SCORES.copy()
+    expected[BAD] = np.nan
+    np.testing.assert_allclose(np.load("out.npy"), expected, atol=1e-5)
+    results = json.loads(done.stdout)["results"]
+    assert [result["file"] for result in results] == [f"in/{name}" for name in NAMES]
+    assert [index for index, result in enumerate(results) if "error" in result] == BAD
+    assert results[1]["top"]["scores"][0][0]["label"] == LABELS[SCORES[1].argmax()]
+
+
+@pytest.mark.filterwarnings("ignore:Some rows")
+def test_lines_and_tables(model, album, monkeypatch):
+    monkeypatch.chdir(album)
+    for name in ("out.jsonl", "out.csv"):
+        assert model.predict("**/*", output=album.parent / name).files[:3] == NAMES[:3]
+    lines = [json.loads(line) for line in (album.parent / "out.jsonl").read_text().splitlines()]
+    rows = list(csv.DictReader(io.StringIO((album.parent / "out.csv").read_text("utf-8-sig"))))
+    assert [line["file"] for line in lines] == NAMES
+    assert [row["file"] for row in rows] == [*NAMES[:3], "'=cmd.png", *NAMES[4:7], r"caf\xe9.png", "zz"]
+    for index, (line, row) in enumerate(zip(lines, rows, strict=True)):
+        assert ("error" in line) == bool(row["error"]) == (index in BAD)
+        if index not in BAD:
+            np.testing.assert_allclose(line["outputs"]["scores"], SCORES[index], atol=1e-5)
+            assert [float(row[f"scores[{at}]"]) for at in range(3)] == line["outputs"]["scores"]
+            assert row["label_1"] == ["'=1+1", "'007", "grün"][SCORES[index].argmax()]
+
+
+def test_what_a_spreadsheet_would_change_is_marked_as_text():
+    changed = ["=A1", " +1", "-x", "@x", "\tx", "'x", "7", "1e5", "1,5", "50%", "1-2", "3/4", "MARCH1", "9 am", "TRUE"]
+    assert [as_text(text) for text in changed] == ["'" + text for text in changed]
+    kept = ["cat", "001.png", "may", "a-1", "2024/scan.tif", "e1", "t5", ""]
+    assert [as_text(text) for text in kept] == kept
+
+
+@pytest.mark.filterwarnings("ignore:Some rows")
+def test_masks_inside_the_input_folder_are_never_read_back(model, album):
+    for _ in range(2):
+        assert len(model.predict(album, signature="threshold", output=album / "masks").files) == len(NAMES)
+    names = ["2", "=cmd", "a/x.bmp", "a/x.png", "B/x", NAMES[7][:-4], "zz"]
+    written = {str(path.relative_to(album / "masks")) for path in (album / "masks").rglob("*") if path.is_file()}
+    assert written == {f"{name}.png" for name in names}
+    for name, pixels in zip(names, np.delete(PIXELS, BAD, 0), strict=True):
+        mask = np.asarray(Image.open(album / f"masks/{name}.png"))
+        np.testing.assert_array_equal(mask, (mask_of(pixels / 255)[..., 0] > 0.5) * 255)
+    with pytest.raises(FieldmodelError, match="would replace the picture"):
+        model.predict(album / "B", signature="threshold", output=album / "B")
+
+
+def test_pictures_of_different_sizes(model, tmp_path):
+    pictures = [noise(5 + index // 3, 9, 3) for index in range(12)]
+    files = [save(tmp_path / f"in/{index}.png", pixels).read_bytes() for index, pixels in enumerate(pictures)]
+    model.predict(tmp_path / "in", signature="free", output=tmp_path / "out")
+    for index, pixels in enumerate(pictures):
+        np.testing.assert_array_equal(Image.open(tmp_path / f"out/{index}.png"), pixels.argmax(2))
+    with pytest.raises(FieldmodelError, match="no one array"):
+        model.predict(files, signature="free", output=tmp_path / "out.npy")
+    model.predict(files, signature="coloured", output=tmp_path / "out.npy")
+    assert [Image.open(io.BytesIO(file)).height for file in np.load(tmp_path / "out.npy")] == list(map(len, pictures))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out", "out.npy"]
+
+
+@given(strategies.integers(1, 200), strategies.integers(1, 40), strategies.integers(0, 39))
+def test_each_pixel_is_kept_from_one_tile_that_holds_it(length, tile, overlap):
+    overlap %= tile
+    found = cuts(length, tile, overlap)
+    assert [pixel for cut in found for pixel in range(cut.first, cut.end)] == list(range(length))
+    for start, first, end in found:
+        assert 0 <= start <= max(length - tile, 0)
+        assert first == 0 or first - start >= overlap // 2
+        assert end <= start + tile - (0 if end == length else overlap // 2)
+
+
+@pytest.mark.parametrize(("height", "width", "overlap"), [(64, 80, 0), (21, 30, 0), (33, 19, 3), (3, 20, 2), (1, 1, 0)])
+def test_a_stitched_mask_equals_its_tiles_one_by_one(model, tmp_path, monkeypatch, height, width, overlap):
+    monkeypatch.setattr("agent.bulk._stitching._HELD_BYTES", 10_000)
+    pixels = noise(height, width, 3)
+    padded = np.pad(pixels / 255, ((0, max(8 - height, 0)), (0, max(8 - width, 0)), (0, 0)), "symmetric")
+    expected = np.empty((height, width, 1))
+    for y, top, bottom in cuts(height, 8, overlap):
+        for x, left, right in cuts(width, 8, overlap):
+            mask = mask_of(padded[y : y + 8, x : x + 8])
+            expected[top:bottom, left:right] = mask[top - y : bottom - y, left - x : right - x]
+    np.save(tmp_path / "values.npy", np.asfortranarray(pixels / 255))
+    inputs = [save(tmp_path / "picture.png", pixels), tmp_path / "values.npy"]
+    model.predict(inputs, signature="mask", tile=True, overlap=overlap, output=tmp_path / "out.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), [expected] * 2, atol=1e-5)
+
+
+def test_tiles_of_a_free_size_on_a_turned_picture_past_pillows_limit(model, tmp_path, monkeypatch):
+    pixels, exif = noise(50, 70, 3), Image.Exif()
+    exif[0x0112] = 6
+    path = save(tmp_path / "turned.png", np.rot90(pixels), exif=exif)
+    with monkeypatch.context() as patch:
+        patch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+        model.predict(path, signature="coloured", tile=(16, 24), overlap=4, output=tmp_path / "mask.png")
+        assert Image.MAX_IMAGE_PIXELS == 100
+    np.testing.assert_array_equal(Image.open(tmp_path / "mask.png"), np.eye(3)[pixels.argmax(2)] * 255)
+    with pytest.warns(UserWarning, match="damaged"):
+        planes = model.predict([path.read_bytes()[:200], path], signature="free", tile=True).outputs["planes"]
+    np.testing.assert_allclose(planes, [pixels * np.nan, pixels / 127.5], atol=1e-5)
+
+
+def test_what_cannot_be_tiled_says_why(model):
+    with pytest.raises(FieldmodelError, match=r"the model gives scores \[3\]"):
+        model.predict(noise(16, 16, 3), tile=True)
+    with pytest.raises(FieldmodelError, match="tiles are 8x8"):
+        model.predict(noise(16, 16, 3), signature="mask", tile=16)
+    with pytest.raises(InvalidInput, match=r"\[height, width, 3\]"):
+        model.predict(noise(16, 16), signature="mask", tile=True)

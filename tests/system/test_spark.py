@@ -1,0 +1,128 @@
+"""Spark with two executors, the command with no daemon, and the daemon itself all give the same answers."""
+
+import io
+import runpy
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from agent.client import FieldmodelError
+from tests.bulk.conftest import kit_folder  # noqa: F401
+from tests.bulk.kit import TABLE, mask_of
+from tests.support.processes import REPO, Device, fieldmodel
+from tests.support.releases import MODELS, Team
+from tests.support.spark import cluster
+
+COUNT, BROKEN = 80, 17
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory):
+    with cluster(tmp_path_factory.mktemp("spark")) as session:
+        yield session
+
+
+@pytest.fixture(scope="module")
+def site(shelf, tmp_path_factory):
+    """A store with digits, a folder of pictures of many kinds, and what the daemon says of each."""
+    folder = tmp_path_factory.mktemp("site")
+    team = Team(folder).init()
+    team.publish(shelf.pack(MODELS / "digits", check=False))
+    (folder / "pictures").mkdir()
+    for index, image in enumerate(np.load(MODELS / "digits/samples.npz")["images"][:COUNT]):
+        picture = Image.fromarray((image * 255).round().astype(np.uint8)).resize((32 + index, 40))
+        picture.convert("L" if index % 3 else "RGB").save(folder / f"pictures/{index}.{'png' if index % 2 else 'jpg'}")
+    (folder / f"pictures/{BROKEN}.png").write_bytes(b"\x89PNG, and no more")
+    device = Device(folder / "device", store=team.store, root=team.root).start()
+    try:
+        device.wait_live("digits", 1)
+        device.run("predict", "digits", folder / "pictures", "--output", folder / "leased.npy", expect=1)
+        answers = np.full((COUNT, 10), np.nan)
+        for path in (folder / "pictures").iterdir():
+            if int(path.stem) != BROKEN:
+                answers[int(path.stem)] = device.client.predict("digits", [path.read_bytes()]).outputs["scores"][0]
+    finally:
+        device.kill()
+    return team, folder, answers
+
+
+def test_the_command_agrees_with_the_daemon(site):
+    team, folder, answers = site
+    source = ("--store", team.store, "--root", team.root)
+    fieldmodel("predict", "digits", folder / "pictures", *source, "--output", folder / "alone.npy", expect=1)
+    for name in ("leased.npy", "alone.npy"):
+        np.testing.assert_allclose(np.load(folder / name), answers, atol=1e-6)
+
+
+def _workers():
+    return {child.pid: child.ppid() for child in psutil.Process().children(True) if "_worker" in child.cmdline()}
+
+
+def test_the_example_writes_parquet_that_equals_the_daemons_answers(spark, site, tmp_path, monkeypatch):
+    import deltalake
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    team, folder, answers = site
+    paths = list((folder / "pictures").iterdir())
+    table = pa.table({"path": list(map(str, paths)), "content": [path.read_bytes() for path in paths]})
+    pq.write_table(table, tmp_path / "table.parquet")
+    deltalake.write_deltalake(tmp_path / "delta", table.slice(0, 5))
+    deltalake.write_deltalake(tmp_path / "delta", table, mode="overwrite")
+    sources = {"images": folder / "pictures", "parquet": tmp_path / "table.parquet", "delta": tmp_path / "delta"}
+    labels, workers = (MODELS / "digits/labels.txt").read_text().split(), []
+    for kind, source in sources.items():
+        arguments = ["digits", source, tmp_path / kind / "out", "--format", kind, "--store", team.store]
+        monkeypatch.setattr(sys, "argv", ["score.py", *map(str, arguments), "--root", str(team.root)])
+        runpy.run_path(str(REPO / "examples/spark/score.py"), run_name="__main__")
+        rows = pq.read_table(tmp_path / kind / "out").to_pylist()
+        by_number = {int(row["path"].rpartition("/")[2].partition(".")[0]): row["prediction"] for row in rows}
+        assert len(rows) == len(by_number) == COUNT
+        assert "damaged" in by_number.pop(BROKEN)["error"]
+        for number, prediction in by_number.items():
+            np.testing.assert_allclose(prediction["outputs"]["scores"], answers[number], atol=1e-6)
+            assert prediction["top"]["scores"][0]["label"] == labels[answers[number].argmax()]
+            assert (prediction["error"], prediction["version"]) == (None, 1)
+        workers.append(_workers())
+    assert len(set(workers[0].values())) == 2
+    assert workers[0] == workers[-1]
+
+
+def test_arrays_and_bad_rows(spark, kit_folder):  # noqa: F811
+    from agent.spark import SparkModel
+
+    model = SparkModel(spark, kit_folder)
+
+    def answers(rows, schema, inputs, signature):
+        frame = spark.createDataFrame([(index, *row) for index, row in enumerate(rows)], f"id int, {schema}")
+        found = model.transform(frame.coalesce(1), inputs, signature=signature).collect()
+        assert [row.id for row in found] == list(range(len(rows)))
+        return [row.prediction.error or row.prediction.outputs.asDict() for row in found]
+
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 3))
+    good, null, ragged, short, loud = answers(
+        [(pixels.tolist(),), (None,), ([[[1], [1, 2]]],), ([[[1]]],), ((pixels + 256).tolist(),)],
+        "x array<array<array<int>>>",
+        "x",
+        "mask",
+    )
+    np.testing.assert_allclose(good["mask"], mask_of(pixels / 255), atol=1e-5)
+    assert ("is null" in null, "ragged" in ragged, "must be" in short, "0 to 255" in loud) == (True,) * 4
+    (flat,) = answers([((pixels / 255).ravel().tolist(),)], "x array<double>", "x", "threshold")
+    np.testing.assert_array_equal(flat["mask"], (np.array(good["mask"])[..., 0] > 0.5) * 255)
+
+    pairs = answers([([1.0, 2.0], 5), ([3.0, 4.0], 6)], "`a.1` array<double>, b long", {"a": "a.1", "b": "b"}, "pair")
+    assert pairs == [{"sum": 3, "twice": 10}, {"sum": 7, "twice": 12}]
+    alone = answers([([1.0, 2.0],), ([3.0, 4.0],)], "a array<float>", "a", "centred")
+    assert alone == [{"centred": [0, 0], "total": 3}, {"centred": [0, 0], "total": 7}]
+    first, refused, last = answers([(0,), (9,), (2,)], "x int", "x", "lookup")
+    assert (first["found"], "refused" in refused, last["found"]) == (TABLE[0], True, TABLE[2])
+
+    Image.new("RGB", (5, 4), "blue").save(file := io.BytesIO(), "PNG")
+    (coloured,) = answers([(file.getvalue(),)], "x binary", "x", "coloured")
+    assert Image.open(io.BytesIO(coloured["mask"])).getcolors() == [(20, (0, 0, 255))]
+    with pytest.raises(FieldmodelError, match="takes arrays of numbers"):
+        answers([("1",)], "x string", "x", "lookup")
