@@ -117,8 +117,8 @@ class Calling:
         times, failures = [], []
         start = time.monotonic()
         end, backlog = start + seconds, 0.0
-        while (due := start + (len(times) + len(failures)) / rate) < end:
-            time.sleep(max(0, due - time.monotonic()))
+        while (now := time.monotonic()) < end:
+            time.sleep(max(0, start + (len(times) + len(failures)) / rate - now))
             try:
                 times.append(backlog + self._call())
             except Exception as error:

@@ -48,6 +48,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     for name, (whole, quick, meaning) in _LENGTHS.items():
         add(f"--{name}", type=positive(type(whole)), metavar="N", help=f"{meaning} ({whole:g}, or {quick:g} if quick)")
     add("--tensorflow-threads", type=positive(int), default=CORES, metavar="N", help="in the rivals (every core)")
+    add("--rate", type=positive(int), default=100, metavar="N", help="calls in a second around an update (100)")
     add("--rebuild", action="store_true", help="publish and build again, even if the code has not changed")
     add("--out", type=Path, default=REPO / "build/bench", metavar="FOLDER", help="for the results (build/bench)")
     add("--from", dest="earlier", type=Path, metavar="JSON", help="measure nothing, and report on an earlier run")

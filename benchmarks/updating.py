@@ -8,8 +8,6 @@ from benchmarks import footprint, stats
 from benchmarks.daemon import updated
 from benchmarks.rig import Rig
 
-# Calls in a second.
-RATE = 200
 _SUCCESSOR = "digits_tuned"
 
 
@@ -33,15 +31,21 @@ def update(options: Namespace) -> dict:
             caller = rig.caller(daemon.routes[0], daemon, successor=_SUCCESSOR)
             caller.do("first_answer")
             # The poll at start-up is over by then, and the next is most of a minute away.
-            caller.do("paced", RATE, options.rest)
-            quiet.append(caller.do("paced", RATE, options.quiet))
+            caller.do("paced", options.rate, options.rest)
+            quiet.append(caller.do("paced", options.rate, options.quiet))
             daemon.offer(store)
             began = time.monotonic()
-            caller.begin("paced", RATE, 600, 2)
+            caller.begin("paced", options.rate, 600, 2)
             daemon.poll()
             during.append(caller.result())
             lengths.append(time.monotonic() - began)
             caller.close()
             footprint.use(rig, daemon, _SUCCESSOR)
             weights[name] = footprint.weigh(daemon, options)
-    return {"rate": RATE, "quiet": _summary(quiet), "during": _summary(during), "seconds": lengths, "memory": weights}
+    return {
+        "rate": options.rate,
+        "quiet": _summary(quiet),
+        "during": _summary(during),
+        "seconds": lengths,
+        "memory": weights,
+    }

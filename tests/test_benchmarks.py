@@ -91,13 +91,13 @@ def test_a_stall_counts_against_the_calls_that_it_holds_up(reference):
         calls.append(rows)
         if len(calls) == 3:
             time.sleep(0.05)
-        if len(calls) == 15:
+        if len(calls) == 10:
             raise OSError("gone")
         return rows * 2, 1
 
     calling = Calling(Faulty("bare", "litert", "digits"), [reference], seed=0)
     calling.first_answer()
-    paced = calling.paced(200, 0.1)
+    paced = calling.paced(200, 0.4)
     assert sum(seconds >= 0.03 for seconds in paced["times"]) >= 4
     assert paced["failures"] == ["OSError('gone')"]
 
