@@ -1,11 +1,13 @@
 """What a device remembers of one model, and what it should do next. No I/O, no clocks."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from model_contracts.release import Manifest
+from model_contracts.shadow import Evidence, Terms
 
 # The lineage of releases from a model folder, which nobody signed.
 LOCAL = "local"
@@ -49,6 +51,22 @@ class Step(msgspec.Struct, frozen=True):
     interruptions: int = 0
 
 
+Outcome = Literal["running", "passed", "failed", "skipped", "abandoned"]
+
+
+class Trial(msgspec.Struct, frozen=True):
+    """A release's shadow trial."""
+
+    offer: Offer
+    terms: Terms
+    # Its build, until it is live or given up. It is apart from those that are kept, which may answer at any time.
+    installed: Installed | None
+    outcome: Outcome = "running"
+    note: str | None = None
+    against: Offer | None = None
+    evidence: Evidence = msgspec.field(default_factory=Evidence)
+
+
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     live: Installed | None = None
     # The version that was live before, and the last good one if that is another.
@@ -58,9 +76,23 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     step: Step | None = None
     # Starts in a row, on probation, that have neither lasted nor ended cleanly.
     short_runs: int = 0
+    # The latest one.
+    trial: Trial | None = None
 
     def kept(self) -> list[Installed]:
         return [*([self.live] if self.live else []), *self.earlier]
+
+    def on_disk(self) -> list[Installed]:
+        return [*self.kept(), *([self.trial.installed] if self.trial and self.trial.installed else [])]
+
+    def awaits_trial(self, offer: Offer) -> bool:
+        trial = self.trial
+        return trial is not None and trial.installed is not None and (trial.offer, trial.outcome) == (offer, "running")
+
+    def cleared(self, offer: Offer) -> Installed | None:
+        """Its build, if its trial is behind it and it has not been live yet."""
+        trial = self.trial
+        return trial.installed if trial and trial.offer == offer and trial.outcome in ("passed", "skipped") else None
 
     def installed(self, offer: Offer) -> Installed | None:
         return next((kept for kept in self.kept() if kept.offer.id == offer.id), None)
@@ -119,7 +151,13 @@ def switched(record: Record, live: Installed) -> Record:
     good = [kept for kept in others if not kept.probation_left]
     same = record.live is not None and record.live.offer == live.offer
     earlier = tuple(dict.fromkeys(others[:1] + good[:1]))
+    record = _without_trial_build(record, live.offer)
     return replace(record, live=live, earlier=earlier, step=None, short_runs=record.short_runs if same else 0)
+
+
+def _without_trial_build(record: Record, offer: Offer) -> Record:
+    trial = record.trial
+    return replace(record, trial=replace(trial, installed=None)) if trial and trial.offer == offer else record
 
 
 def served_probation(record: Record, offer: Offer, left: float) -> Record:
@@ -132,7 +170,7 @@ def rejected(record: Record, offer: Offer, reason: str, at: str) -> Record:
     if record.rejection(offer):
         return record
     return replace(
-        record,
+        _without_trial_build(record, offer),
         rejected=(*record.rejected, Rejection(offer, reason, at))[-_REJECTIONS_KEPT:],
         earlier=tuple(kept for kept in record.earlier if kept.offer.id != offer.id),
         pin=None if record.pin == offer else record.pin,
@@ -152,6 +190,40 @@ def restarted(record: Record) -> Record:
     step = record.step and replace(record.step, interruptions=record.step.interruptions + 1)
     on_probation = record.live is not None and record.live.probation_left > 0
     return replace(record, step=step, short_runs=record.short_runs + 1 if on_probation else 0)
+
+
+def trial_comes_last(record: Record, offer: Offer, is_candidate: bool, withdrawn: Collection[int]) -> bool:
+    """Whether the device should first be on the best of the other releases, to have that to compare `offer` with."""
+    live = record.live
+    if record.pin or record.installed(offer) or record.cleared(offer) or (live and offer.version < live.offer.version):
+        return False
+    return is_candidate or (live is not None and _is_unfit(record, live, withdrawn))
+
+
+def waiver(record: Record, live: Installed | None, withdrawn: Collection[int]) -> str | None:
+    """Why the release that awaits its trial goes live without one, if it does."""
+    assert record.trial is not None and record.trial.installed is not None
+    new = record.trial.installed
+    if record.pin == new.offer:
+        return "An operator pinned it."
+    if live is None or _is_unfit(record, live, withdrawn):
+        return "There was no fit version to compare it with."
+    if new.lineage == live.lineage and new.offer.version < live.offer.version:
+        return "The device was going back to it."
+    return None
+
+
+def is_obsolete(record: Record, offers: Collection[Offer]) -> bool:
+    """Whether a build is kept for a trial that is of no more use."""
+    new, live = record.trial and record.trial.installed, record.live
+    if new is None or record.pin == new.offer or not offers:
+        return False
+    passed_by = live is not None and live.offer in offers and live.offer.version > new.offer.version
+    return new.offer not in offers or (passed_by and not record.pin)
+
+
+def _is_unfit(record: Record, live: Installed, withdrawn: Collection[int]) -> bool:
+    return record.rejection(live.offer) is not None or live.offer.version in withdrawn
 
 
 def may_break_callers(new: Manifest, live: Installed, withdrawn: Collection[int]) -> bool:

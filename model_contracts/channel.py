@@ -19,9 +19,11 @@ class Ref(msgspec.Struct, frozen=True):
     manifest: Digest
 
 
-class Candidate(msgspec.Struct, frozen=True):
+class Candidate(msgspec.Struct, frozen=True, omit_defaults=True):
     release: Ref
     percent: float
+    # When the share was set, in Unix time; 0 if that was when the release was published.
+    since: int = 0
 
     def includes(self, device_id: str) -> bool:
         """The same for a device as the share widens, but a different draw for each release."""
@@ -45,11 +47,14 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
         return [*first, *([self.stable] if self.stable else []), *self.fallbacks]
 
     def with_stable(self, release: Ref) -> "Entry":
-        earlier = replace(self, candidate=None).releases()
+        earlier = [ref for ref in replace(self, candidate=None).releases() if ref != release]
         return self._followed_by(Entry(None, release, tuple(earlier[:_FALLBACKS])), self._candidate())
 
-    def with_candidate(self, release: Ref, percent: float) -> "Entry":
-        return self._followed_by(replace(self, candidate=Candidate(release, percent)), self._candidate())
+    def with_candidate(self, release: Ref, percent: float, since: int = 0) -> "Entry":
+        return self._followed_by(replace(self, candidate=Candidate(release, percent, since)), self._candidate())
+
+    def without_candidate(self) -> "Entry":
+        return self._followed_by(replace(self, candidate=None), self._candidate())
 
     def rolled_back_to(self, release: Ref) -> "Entry":
         older = tuple(ref for ref in replace(self, candidate=None).releases() if ref.version < release.version)

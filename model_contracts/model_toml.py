@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, get_args
 
-from model_contracts import views_toml
+from model_contracts import shadow_toml, views_toml
 from model_contracts.config import NAME, NAME_RULE, Acceptance, Dialect, Graph, Input, ModelConfig, Output
 from model_contracts.errors import ContractError, suggest
 from model_contracts.tensors import DTYPES, FREE, MAX_RANK, STRING, ImageSpec
@@ -27,6 +27,7 @@ _KEYS = {
     "outputs.NAME": Output.__struct_fields__[1:],
     "acceptance": Acceptance.__struct_fields__,
     **views_toml.KEYS,
+    **shadow_toml.KEYS,
 }
 _WANTED = {str: "text in quotes", bool: "true or false", dict: "a table", list: "a list", int: "a whole number"}
 
@@ -119,6 +120,7 @@ def parse_config(data: bytes, default_name: str) -> ModelConfig:
         tuple(Output(name, t.get("node", str), t.path("labels")) for name, t in _named_tables(values, "outputs")),
         _acceptance(_Table(values.get("acceptance", {}), "acceptance")),
         views_toml.parse_views(top),
+        shadow=shadow_toml.parse_terms(top),
     )
     _check_together(config)
     return config

@@ -12,6 +12,7 @@ from model_contracts.config import ModelConfig
 from model_contracts.errors import ContractError
 from model_contracts.images import layout_of
 from model_contracts.release import Contents
+from model_contracts.shadow_release import with_terms
 from model_contracts.tensors import ImageSpec, Signature
 from model_contracts.views import View, complete, presented
 
@@ -22,11 +23,12 @@ def with_views(contents: Contents) -> Contents:
     known = [view for view in config.signatures if graph and view.of in (None, *(each.name for each in graph))]
     images = [each.image for each in config.inputs if each.image]
     features = {"images": any(image != ImageSpec(image.range) for image in images), "signatures": config.signatures}
-    return replace(
+    viewed = replace(
         contents,
         signatures=presented(_completed(known, graph, config), graph),
         requires=(*contents.requires, *(name for name, used in features.items() if used)),
     )
+    return with_terms(viewed, config.shadow)
 
 
 def add_views(build: Build, contents: Contents, root: Path, folder: Path) -> Build:

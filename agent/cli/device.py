@@ -59,6 +59,9 @@ def status(socket: Socket = None, as_json: Json = False) -> None:
     lines = [("last good poll", store["last_good_poll"] or "none since the daemon started")]
     lines += [("downloaded", size(store["bytes_downloaded"]))] if store["bytes_downloaded"] else []
     say_pairs(lines + ([("problem", store["error"])] if store["error"] else []), "  ")
+    if reports := report.get("reports"):
+        captured = "" if reports["captured"] is None else f"; {reports['captured']} captures since the start"
+        say(f"Reports: {reports['location']}, last sent {reports['last_sent'] or 'not yet'}{captured}")
     for warning in report["warnings"]:
         say(f"Warning: {warning}")
 
@@ -74,10 +77,21 @@ def _show_model(name: str, model: dict[str, Any], *, skip_rejected: Any = ()) ->
     lines += [("restarts", model["worker_restarts"])] if model["worker_restarts"] else []
     if update := model["update"]:
         lines.append(("update", f"version {update['version']}: {update['step']}. {update['problem'] or ''}".strip()))
+    if (shadow := model.get("shadow")) and shadow["version"] in (model["version"], (update or {}).get("version")):
+        lines.append(("shadow", _trial(shadow)))
     lines += [
         ("rejected", f"version {r['version']}: {r['reason']}") for r in model["rejected"] if r not in skip_rejected
     ]
     say_pairs(lines, "  ")
+
+
+def _trial(shadow: dict[str, Any]) -> str:
+    words = [f"version {shadow['version']}: {shadow['outcome']}.", *filter(None, [shadow["note"]])]
+    if shadow["agreement"] is not None:
+        words.append(f"It agrees with version {shadow['against']} on {shadow['agreement']:.1%} of inputs.")
+    if shadow["outcome"] == "running":
+        words.append(f"It needs traffic; to take it untried, pin version {shadow['version']}.")
+    return " ".join(words)
 
 
 def _command(socket: Path | None, request: Request) -> None:

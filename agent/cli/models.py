@@ -101,6 +101,9 @@ def publish(
     ] = None,
     channel: Channel = DEFAULT_CHANNEL,
     percent: Annotated[float | None, typer.Option(metavar="N", help="Offer it to this share of devices.")] = None,
+    shadow: Annotated[
+        bool | None, typer.Option(help="Ask for a shadow trial, or for none. Default: as model.toml says.")
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
     **flags: Any,
@@ -110,6 +113,7 @@ def publish(
     from agent.publisher.keys import Keyring
     from agent.publisher.signing import Repository
     from agent.store.backend import open_writer
+    from model_contracts.shadow_release import asking
 
     if percent is not None and not 0 <= percent <= 100:
         raise UsageError("--percent must be from 0 to 100.")
@@ -125,7 +129,9 @@ def publish(
         packed = checking.pack(folder, work, check=not no_check, on_stage=on_stage, prebuild=exports)
         on_stage("uploading")
         terms = publishing.Terms(channel, percent, breaking)
-        done = publishing.publish(repository, packed.contents, packed.blobs, work, terms, packed.prebuilt)
+        done = publishing.publish(
+            repository, asking(packed.contents, shadow), packed.blobs, work, terms, packed.prebuilt
+        )
     name, version, proved = done.manifest.name, done.manifest.version, packed.proved
     for warning in proved.build.warnings if proved else ():
         complain(f"Warning: {warning}")
@@ -141,6 +147,8 @@ def publish(
         return
     share = "" if percent is None else f", for {percent:g}% of devices"
     say(f"Published {name} version {version} on channel {channel}{share}.")
+    if trial := done.manifest.contents.config.shadow:
+        say(f"Each device will first try it in shadow, on at least {trial.min_count} requests.")
     say(
         f"Proved on {proved.engine}. {proved.note or ''}".strip()
         if proved

@@ -20,7 +20,7 @@ _STARTING_SECONDS = 2.0
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
-def _channel(name: str | None) -> str | None:
+def checked_channel(name: str | None) -> str | None:
     if name is not None and not NAME.fullmatch(name):
         raise UsageError(f"A channel's name must be {NAME_RULE}.")
     return name
@@ -38,8 +38,8 @@ ModelDir = Annotated[Path, typer.Argument(metavar="MODEL_DIR", help="A model fol
 ModelName = Annotated[str, typer.Argument(metavar="NAME", help="The model's name.")]
 Store = Annotated[str, typer.Argument(metavar="STORE", help="A folder, or an s3://, az://, gs:// or SAS URL.")]
 Keys = Annotated[Path, typer.Option(metavar="KEY_DIR", help="The folder of keys.", envvar="FIELDMODEL_KEYS")]
-Channel = Annotated[str, typer.Option(metavar="NAME", help="The channel.", callback=_channel)]
-AnyChannel = Annotated[str | None, typer.Option(metavar="NAME", help="Only this channel.", callback=_channel)]
+Channel = Annotated[str, typer.Option(metavar="NAME", help="The channel.", callback=checked_channel)]
+AnyChannel = Annotated[str | None, typer.Option(metavar="NAME", help="Only this channel.", callback=checked_channel)]
 
 
 def connect(socket: Path | None, timeout: float = 60) -> Client:

@@ -34,7 +34,7 @@ class KeyName(StrEnum):
     spare = "spare"
 
 
-def _repository(store: str, keys: Path, flags: dict[str, Any], *extra_keys: Path) -> "Repository":
+def open_repository(store: str, keys: Path, flags: dict[str, Any], *extra_keys: Path) -> "Repository":
     from agent.publisher.keys import Keyring
     from agent.publisher.signing import Repository
     from agent.store.backend import open_writer
@@ -42,7 +42,7 @@ def _repository(store: str, keys: Path, flags: dict[str, Any], *extra_keys: Path
     return Repository(open_writer(store, access_from(flags)), Keyring(keys, extra_keys))
 
 
-def _catalog(store: str, root: Path | None, keys: Path | None, flags: dict[str, Any]) -> "Catalog":
+def open_catalog(store: str, root: Path | None, keys: Path | None, flags: dict[str, Any]) -> "Catalog":
     from agent.publisher.catalog import read_catalog
     from agent.store.backend import open_reader
     from agent.store.transfer import Link
@@ -58,7 +58,7 @@ def init(store: Store, keys: Keys, expires: Expires = None, **flags: Any) -> Non
     """Make a store, its keys, and KEY_DIR/root.json for the devices."""
     from agent.publisher import roots
 
-    repository = _repository(store, keys, flags)
+    repository = open_repository(store, keys, flags)
     location = repository.store.location
     if keys.resolve().is_relative_to(Path(location).resolve()):
         raise FieldmodelError(f"{keys} is inside the store, where every device could read it. Put --keys elsewhere.")
@@ -78,7 +78,7 @@ def list_releases(store: Store, root: Root = None, keys: AnyKeys = None, as_json
     """Show each release, and where the channels point."""
     from agent.publisher import upkeep
 
-    releases = upkeep.describe(_catalog(store, root, keys, flags))
+    releases = upkeep.describe(open_catalog(store, root, keys, flags))
     if as_json:
         print_json({"releases": releases})
         return
@@ -97,7 +97,7 @@ def verify(store: Store, root: Root = None, keys: AnyKeys = None, **flags: Any) 
     """Check every signature, and read every file."""
     from agent.publisher import upkeep
 
-    catalog = _catalog(store, root, keys, flags)
+    catalog = open_catalog(store, root, keys, flags)
     count, problems = upkeep.verify(catalog)
     for problem in problems:
         say(problem)
@@ -127,7 +127,7 @@ def prune(
     if not all(name and version.isdecimal() for name, _, version in named):
         raise UsageError("Write --drop as NAME:VERSION, such as digits:7.")
     unwanted = {(name, int(version)) for name, _, version in named}
-    pruned = upkeep.prune(_repository(store, keys, flags), keep, grace, unwanted, dry_run=dry_run)
+    pruned = upkeep.prune(open_repository(store, keys, flags), keep, grace, unwanted, dry_run=dry_run)
     releases = ", ".join(f"{name} {version}" for name, version in pruned.releases) or "none"
     say(f"Releases {'that would be ' * dry_run}dropped: {releases}.")
     say(f"Files {'that would be ' * dry_run}deleted: {pruned.files} ({size(pruned.bytes)}).")
@@ -146,7 +146,7 @@ def export(
     """Copy what devices need to a folder, under the same signatures."""
     from agent.publisher import upkeep
 
-    releases = upkeep.export(_catalog(store, root, keys, flags), destination.absolute(), channel)
+    releases = upkeep.export(open_catalog(store, root, keys, flags), destination.absolute(), channel)
     say(f"Exported {len(releases)} releases to {destination}. On a device, run `fieldmodel update --from FOLDER`.")
 
 
@@ -165,7 +165,7 @@ def rotate(
     from agent.publisher import roots
 
     names = [name.value for name in dict.fromkeys(replace or [KeyName.publish, KeyName.rollout])]
-    repository = _repository(store, keys, flags, *filter(None, [root_key]))
+    repository = open_repository(store, keys, flags, *filter(None, [root_key]))
     say(f"The store's root is now version {roots.rotate(repository, names)}. New keys:")
     for name in names:
         say(f"  {repository.keys.path(name)}")
@@ -178,7 +178,8 @@ def refresh(store: Store, keys: Keys, expires: Expires = None, **flags: Any) -> 
     """Sign the store again, to put off its expiry. Needs only the rollout key."""
     from agent.publisher import upkeep
 
-    say(f"The store is now good until {upkeep.refresh(_repository(store, keys, flags), expires):%Y-%m-%d %H:%M} UTC.")
+    until = upkeep.refresh(open_repository(store, keys, flags), expires)
+    say(f"The store is now good until {until:%Y-%m-%d %H:%M} UTC.")
 
 
 @app.command()
@@ -194,5 +195,5 @@ def rollback(
     """Send the whole fleet back to an earlier release. Needs only the rollout key."""
     from agent.publisher import upkeep
 
-    version = upkeep.roll_back(_repository(store, keys, flags), channel, name, to)
+    version = upkeep.roll_back(open_repository(store, keys, flags), channel, name, to)
     say(f"Version {version} of {name} is now stable on channel {channel}. Devices follow at their next poll.")

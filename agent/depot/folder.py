@@ -78,7 +78,7 @@ class Depot:
 
     def collect(self, wanted: Iterable[str]) -> None:
         """Delete all that neither a kept version nor a `wanted` release needs. No install may be under way."""
-        kept = [installed for record in self.ledger.records.values() for installed in record.kept()]
+        kept = [installed for record in self.ledger.records.values() for installed in record.on_disk()]
         _sweep(self.builds, {*self.held, *(installed.folder for installed in kept)})
         _sweep(self.work, ())
         releases = {*wanted, *(installed.offer.id for installed in kept)}

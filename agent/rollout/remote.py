@@ -68,6 +68,7 @@ class RemoteSource:
             name: Listing(
                 tuple(Offer(ref.manifest, ref.version) for ref in entry.releases(self._settings.device_id)),
                 entry.withdrawn,
+                Offer(new.release.manifest, new.release.version) if (new := entry.candidate) else None,
             )
             for name, entry in (view.channel.models if view else {}).items()
         }

@@ -15,6 +15,7 @@ class Listing:
 
     offers: tuple[Offer, ...] = ()
     withdrawn: tuple[int, ...] = ()
+    candidate: Offer | None = None
 
 
 class Source(Protocol):

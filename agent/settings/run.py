@@ -67,6 +67,8 @@ PLACE = Kind("STORE", "a path or URL", str)
 PATH = Kind("PATH", "a path", lambda text: Path(text).expanduser().absolute())
 SECONDS = Kind("SECONDS", "a number of seconds, 0 or more", lambda text: _number(text, 0))
 INTERVAL = Kind("SECONDS", "a number of seconds, 0.01 or more", lambda text: _number(text, 0.01))
+BEAT = Kind("SECONDS", "a number of seconds from 0.1 to 86400", lambda text: _number(text, 0.1, 86400))
+SHARE = Kind("SHARE", "a number from 0 to 1", lambda text: _number(text, 0, 1))
 FACTOR = Kind("TIMES", "a number above 1", lambda text: _number(text, 1.01, math.inf))
 COUNT = Kind("N", "a whole number from 1 to 1024", lambda text: int(_number(str(int(text)), 1, 1024)))
 SIZE = Kind("SIZE", "a number of bytes, such as 500k or 2GiB", _size)
@@ -137,6 +139,15 @@ class Settings:
     instance_identity: bool = _setting(SWITCH, False, "Get credentials from the cloud's metadata service.")
     ca_file: Path | None = _setting(PATH, None, "Also trust the certificate authorities in this PEM file.")
     proxy: str | None = _setting(TEXT, None, "Reach the store through this proxy.", "https_proxy, http_proxy")
+    reports: str | None = _setting(
+        PLACE, None, "Write status reports here: a folder or a bucket, not the store.", "off"
+    )
+    reports_credentials: Path | None = _setting(PATH, None, "A file of NAME=value lines for that.", "the environment")
+    heartbeat: float = _setting(BEAT, 3600, "The longest time between reports when nothing changes.")
+    capture: bool = _setting(SWITCH, False, "Upload some inputs that get an unsure answer, or disagree in shadow.")
+    capture_share: float = _setting(SHARE, 0.1, "The share of requests whose confidence is looked at.")
+    capture_below: float = _setting(SHARE, 0.6, "An answer is unsure if its top label's probability is below this.")
+    capture_limit: int = _setting(SIZE, 10**7, "The most bytes to capture in a day, and to keep unsent.", "10M")
     verbose: bool = _setting(SWITCH, False, "Log everything, including what builders and workers print.")
 
     @property
@@ -175,6 +186,8 @@ def load(
         raise UsageError("Give either --store STORE with --root FILE, or --model MODEL_DIR.")
     if settings.store and not settings.root:
         raise UsageError("--store needs --root FILE: the root.json that `fieldmodel store init` wrote beside the keys.")
+    if settings.capture and not settings.reports:
+        raise UsageError("--capture needs --reports LOCATION, which is where captures go.")
     for name, address in (("http", settings.http), ("grpc", settings.grpc)):
         if address and not address.is_local and not settings.allow_remote:
             raise UsageError(

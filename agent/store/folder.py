@@ -3,8 +3,9 @@
 import fcntl
 import os
 import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from agent.errors import StoreError
@@ -48,8 +49,10 @@ class FolderStore:
     def list(self, folder: str) -> Iterator[Listed]:
         with self._explained("list", folder):
             for path in sorted((self._root / folder).rglob("*")):
-                if path.is_file():
-                    yield Listed(path.relative_to(self._root).as_posix(), path.stat().st_size, path.stat().st_mtime)
+                # Another writer's temporary file may have gone since, or a link may lead nowhere.
+                with suppress(OSError):
+                    if stat.S_ISREG((about := path.stat()).st_mode):
+                        yield Listed(path.relative_to(self._root).as_posix(), about.st_size, about.st_mtime)
 
     def delete(self, path: str) -> None:
         with self._explained("delete", path):

@@ -67,6 +67,11 @@ class Daemon:
         self._listeners = Listeners(settings, self._plane, self.status, self._depot.scratch)
         self._keepers: dict[str, Keeper] = {}
         self._poller = Poller(self._poll, settings.poll_seconds, self._has_nothing)
+        self._outpost = None
+        if settings.reports:
+            from agent.fleet.outpost import Outpost
+
+            self._outpost = Outpost(settings, self.status)
 
     async def run(self) -> None:
         settings, stopping = self._settings, asyncio.Event()
@@ -89,11 +94,15 @@ class Daemon:
         unfinished = any(record.step for record in self._ledger.records.values())
         self._poller.start(at_once=self._has_nothing() or unfinished or settings.model is not None)
         service.start()
+        if self._outpost:
+            self._outpost.start()
         await self._configuration.remember()
         await stopping.wait()
         service.stop()
         log.info("Stopping")
         self._poller.stop()
+        if self._outpost:
+            self._outpost.stop()
         sockets.remove(path)
         await asyncio.gather(server.stop(_DRAIN_SECONDS), self._listeners.stop(_DRAIN_SECONDS))
         await asyncio.gather(*(keeper.stop(1) for keeper in self._keepers.values()))
@@ -103,6 +112,7 @@ class Daemon:
         store = self._source.describe() | status.of_polling(self._poller)
         extent, unconfined = status.of_confinement(self._settings.confinement)
         warnings = [*self._configuration.warnings(), *store.pop("warnings"), *unconfined, *self._ledger.warnings()]
+        warnings += self._outpost.warnings() if self._outpost else ()
         if self._poller.last_good_poll:
             absent = [name for name in self._settings.follow if name not in self._keepers]
             warnings += (f"The channel has no model {n!r}. {suggest(n, self._source.listings())}" for n in absent)
@@ -113,6 +123,7 @@ class Daemon:
         return {
             "models": {name: status.of_model(keeper) for name, keeper in sorted(self._keepers.items())},
             "store": store,
+            "reports": self._outpost and self._outpost.describe(),
             "device_id": self._settings.device_id,
             "listeners": {name: str(address) for name, address in self._listeners.addresses.items()},
             "confinement": extent,
@@ -124,6 +135,7 @@ class Daemon:
             slot = self._plane.slots[name] = Slot()
             live = Live(name, slot, self._ledger, self._installer, self._settings)
             keeper = self._keepers[name] = Keeper(live, self._ledger, self._installer, self._settings, self._windows)
+            keeper.trials.observer = self._outpost
             keeper.start(self._source.listings().get(name, Listing()))
         return self._keepers.get(name)
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ from agent.settings.window import Windows
 from agent.store.transfer import Stopped
 from agent.supervisor.holds import Holds
 from agent.supervisor.live import Live
+from agent.supervisor.trials import Trials
+from model_contracts.shadow import Terms
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,7 @@ class Keeper:
         self.listing = Listing()
         self.attempt: Attempt | None = None
         self.holds = Holds(live.name, settings.poll_seconds)
+        self.trials = Trials(live, ledger, installer, settings, self.holds)
         self._ledger, self._installer, self._settings, self._windows = ledger, installer, settings, windows
         self._wake, self._idle = asyncio.Event(), asyncio.Event()
         self._urgent = False
@@ -72,12 +76,14 @@ class Keeper:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
+        await self.trials.stop()
         await self.live.vacate(seconds)
         self._ledger.note(self.name, lambda record: replace(record, step=None, short_runs=0))
 
     def offer(self, listing: Listing) -> None:
         if listing != self.listing:
             self.listing = listing
+            self._urgent &= not self.trials.is_running
             self.wake()
 
     def hurry(self) -> None:
@@ -94,7 +100,9 @@ class Keeper:
             self.attempt.task.cancel()
 
     async def idle(self) -> None:
-        await self._idle.wait()
+        """A shadow trial is waited for only while requests keep coming."""
+        while not self._idle.is_set() or self.trials.is_moving:
+            await (asyncio.sleep(0.05) if self._idle.is_set() else self._idle.wait())
 
     async def recovered(self) -> None:
         """Wait until a version that is not rejected answers, or nothing more can be done about that."""
@@ -103,18 +111,27 @@ class Keeper:
 
     def next(self, *, ignoring_holds: bool = False) -> Offer | None:
         held = {} if ignoring_holds else {offer: hold.particular for offer, hold in self.holds.waiting().items()}
-        return lifecycle.next_release(self.live.record, self.listing.offers, self.live.offer, held, self._spoilt)
+
+        def first(offers: Sequence[Offer], held: dict[Offer, bool]) -> Offer | None:
+            return lifecycle.next_release(self.live.record, offers, self.live.offer, held, self._spoilt)
+
+        if (offer := first(self.listing.offers, held)) and self.trials.comes_last(offer, self.listing):
+            others = [other for other in self.listing.offers if other != offer]
+            hopeless = {other: True for other in held if self.holds.failures(other) > _PATIENT_RESTARTS}
+            return first(others, held) if first(others, hopeless) else offer
+        return offer
 
     def waits_for_window(self, offer: Offer) -> str | None:
-        """When the window opens, if this release has to wait for it. Going back never waits."""
+        """When the window opens, if this release has to wait for it. Neither going back nor a trial waits."""
         record, serving = self.live.record, self.live.offer
         unfit = serving is None or record.rejection(serving) or serving.version in self.listing.withdrawn
-        opening = None if unfit or self._urgent or record.installed(offer) else self._windows.next_opening()
+        here = record.installed(offer) or record.awaits_trial(offer)
+        opening = None if unfit or self._urgent or here else self._windows.next_opening()
         return f"{opening:%Y-%m-%d %H:%M}" if opening else None
 
     def _ready(self, offer: Offer) -> Installed | None:
         """Its build, if only a worker has to be started."""
-        known = self.live.record.installed(offer)
+        known = self.live.record.installed(offer) or self.live.record.cleared(offer)
         return known if known and known.folder not in self._spoilt else None
 
     async def _run(self) -> None:
@@ -122,7 +139,11 @@ class Keeper:
             self._wake.clear()
             # Taken first: a hold that ends just after `next` has looked must still wake us.
             due = [hold.until for hold in self.holds.waiting().values()]
-            if (offer := self.next()) and not self.waits_for_window(offer):
+            await self.trials.follow(offer := self.next(), self.listing)
+            if self._wake.is_set():
+                continue
+            offer = None if self.trials.is_running else offer
+            if offer and not self.waits_for_window(offer):
                 self._idle.clear()
                 await self._try(offer)
                 continue
@@ -134,7 +155,7 @@ class Keeper:
     def _rest(self) -> None:
         record, holds = self.live.record, self.holds
         holds.keep_only({*self.listing.offers, record.pin, *(kept.offer for kept in record.kept())})
-        self._urgent = False
+        self._urgent &= self.trials.is_running
         self._idle.set()
         soon = any(self._ready(offer) and holds.failures(offer) <= _PATIENT_RESTARTS for offer in holds.by_offer)
         if self.live.offer is None and not soon:
@@ -175,12 +196,18 @@ class Keeper:
         known = self.live.record.installed(offer)
         async with self._installer.installing():
             try:
-                installed, proved = await self._install(offer)
+                installed, proved, terms = await self._install(offer)
             except ReleaseFault as fault:
                 # It passed here before, and a release does not change.
                 raise DeviceFault(f"It could not be built again. {fault}") if known else fault from None
             if known:
                 installed = replace(installed, probation_left=known.probation_left)
+            elif terms:
+                # This worker runs at normal priority, so another stands the trial.
+                await proved.worker.stop()
+                trial = lifecycle.Trial(offer, terms, installed)
+                await self._ledger.commit(self.name, lambda record: replace(record, trial=trial))
+                return
             try:
                 await self._ledger.commit(self.name, lambda record: lifecycle.switched(record, installed))
             except BaseException:
@@ -191,8 +218,10 @@ class Keeper:
     def _switch(self, installed: Installed, proved: Proved) -> None:
         self._ledger.note(self.name, lambda record: lifecycle.switched(record, installed))
         self.live.switch(installed, proved)
+        if self.trials.observer and self.live.slot.live:
+            self.trials.observer.went_live(self.live.slot.live)
 
-    async def _install(self, offer: Offer) -> tuple[Installed, Proved]:
+    async def _install(self, offer: Offer) -> tuple[Installed, Proved, Terms | None]:
         attempt, source, live = self.attempt, self._installer.source, self.live
         assert attempt is not None
 
@@ -210,6 +239,10 @@ class Keeper:
             log.info("Taking %s version %d", self.name, offer.version)
         await step("downloading")
         manifest = await source.manifest(self.name, offer, stop)
+        if (terms := manifest.contents.config.shadow if manifest.lineage != lifecycle.LOCAL else None) is not None:
+            self.trials.asked.add(offer)
+            if self.next() != offer:
+                raise Stopped
         guarded = live.installed and not lifecycle.may_break_callers(manifest, live.installed, self.listing.withdrawn)
         promised = live.slot.live.build.signatures if guarded and live.slot.live else ()
         protect_callers(promised, manifest.contents.signatures)
@@ -220,7 +253,7 @@ class Keeper:
         protect_callers(promised, open_build(folder).signatures)
         await step("proving")
         await self._make_room()
-        return await self._installer.prove(folder, manifest, offer)
+        return *await self._installer.prove(folder, manifest, offer), terms
 
     async def _make_room(self) -> None:
         assert self.attempt is not None

@@ -4,6 +4,8 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
 from agent.host import confinement
 from agent.rollout.proving import describe_trials
 from agent.supervisor.keeper import Keeper
@@ -33,7 +35,10 @@ def of_model(keeper: Keeper) -> dict[str, Any]:
         "rejections": live.rejections,
         "rollbacks": live.rollbacks,
         "update": _update(keeper),
-        "rejected": [{"version": r.offer.version, "reason": r.reason, "at": r.at} for r in record.rejected],
+        "rejected": [
+            {"version": r.offer.version, "release": r.offer.id, "reason": r.reason, "at": r.at} for r in record.rejected
+        ],
+        "shadow": _shadow(keeper),
     }
 
 
@@ -52,11 +57,30 @@ def _update(keeper: Keeper) -> dict[str, Any] | None:
         return None
     hold, opening = keeper.holds.by_offer.get(offer), keeper.waits_for_window(offer)
     waiting = f"waiting for the window at {opening}" if opening else "waiting to try again" if hold else "starting"
+    if keeper.trials.is_running and (trial := keeper.trials.latest):
+        hold, waiting = None, f"in shadow, with {trial.evidence.requests} of {trial.terms.min_count} requests compared"
     return {
         "version": offer.version,
         "step": keeper.attempt.step if keeper.attempt else waiting,
         "problem": hold.problem if hold else None,
         "retry_in": round(max(hold.until - time.monotonic(), 0), 1) if hold and not keeper.attempt else None,
+    }
+
+
+def _shadow(keeper: Keeper) -> dict[str, Any] | None:
+    if (trial := keeper.trials.latest) is None:
+        return None
+    found = trial.evidence
+    return {
+        "version": trial.offer.version,
+        "against": trial.against and trial.against.version,
+        "outcome": trial.outcome,
+        "note": trial.note,
+        "min_count": trial.terms.min_count,
+        "timeout_in": round(max(trial.terms.timeout - found.seconds, 0), 1) if trial.outcome == "running" else None,
+        "agreement": min((round(each.agreed / each.inputs, 4) for each in found.agreement), default=None),
+        "outputs": [msgspec.structs.asdict(each) for each in found.agreement],
+        **{key: getattr(found, key) for key in ("requests", "errors", "live_ms", "shadow_ms")},
     }
 
 

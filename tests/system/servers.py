@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import hmac
+import json
 import os
 import shutil
 import signal
@@ -56,8 +57,11 @@ def running(command, folder, port, env=None):
 
 
 @contextmanager
-def seaweedfs(folder):
-    """Yields the variables with which s3://models can be reached."""
+def seaweedfs(folder, users=None):
+    """Yields the variables with which s3://models can be reached.
+
+    `users` gives the actions that each may take, there and in s3://field. Their names are their key ids.
+    """
     services = [f"{name}.port{kind}" for name in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = dict(zip(services, free_ports(len(services)), strict=True))
     command = [
@@ -65,11 +69,20 @@ def seaweedfs(folder):
         *("-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=32", "-s3.port.iceberg=0"),
         *(f"-{service}={port}" for service, port in ports.items()),
     ]
-    with running(command, folder, ports["s3.port"], S3_KEYS):
+    if users:
+        admin, secret = S3_KEYS.values()
+        identities = [
+            {"name": name, "credentials": [{"accessKey": name, "secretKey": secret}], "actions": actions}
+            for name, actions in (users | {admin: ["Admin", "Read", "Write", "List"]}).items()
+        ]
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "users.json").write_text(json.dumps({"identities": identities}))
+        command.append("-s3.config=users.json")
+    with running(command, folder, ports["s3.port"], None if users else S3_KEYS):
         endpoint, login = f"http://127.0.0.1:{ports['s3.port']}", ":".join(S3_KEYS.values())
         put = ["curl", "-sf", "--noproxy", "*", "--aws-sigv4", "aws:amz:us-east-1:s3", "-u", login, "-X", "PUT"]
         put += ["-H", f"x-amz-content-sha256: {hashlib.sha256().hexdigest()}"]
-        for path in ("models", "models/ready"):
+        for path in ("models", "models/ready", *["field", "field/ready"] * bool(users)):
             wait_for(
                 lambda path=path: subprocess.run([*put, f"{endpoint}/{path}"], capture_output=True).returncode == 0
             )

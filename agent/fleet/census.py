@@ -1,0 +1,88 @@
+"""Reads every device's report."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from agent.errors import StoreError
+from agent.fleet import reports
+from agent.fleet.reports import BadReport, Report
+from agent.store.backend import Listed, Missing, Writer
+from agent.store.transfer import Damaged, Link
+
+_READERS = 16
+_CLOCK_SLACK = 600
+# A report cannot keep itself fresh for ever by promising a slow heartbeat.
+_SLOWEST_HEARTBEAT = 86400
+_GRACE_SECONDS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    report: Report
+    # By the store's clock.
+    written: float
+    stale: bool
+
+    @property
+    def clock_error(self) -> float:
+        """Seconds that its clock is ahead, if that is enough to matter."""
+        return error if abs(error := self.report.sent - self.written) > _CLOCK_SLACK else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Broken:
+    folder: str
+    written: float
+    problem: str
+
+
+@dataclass(frozen=True)
+class Census:
+    location: str
+    taken: float
+    devices: list[Device]
+    broken: list[Broken]
+
+
+def take_census(store: Writer, stale_after: float | None = None) -> Census:
+    """With no `stale_after`, a device is stale once it has missed two heartbeats."""
+    link, listed = Link(store), [item for item in store.list(reports.FOLDER) if _folder(item)]
+    now = time.time()
+
+    def read(item: Listed) -> Device | Broken:
+        folder = _folder(item)
+        try:
+            report = reports.decode_report(_fetch(link, item), folder)
+        except BadReport as problem:
+            return Broken(reports.clip(folder, 200), item.modified, str(problem))
+        limit = stale_after or 2 * min(report.heartbeat, _SLOWEST_HEARTBEAT) + _GRACE_SECONDS
+        # On a shared folder the time may be the writer's, and one in the future would never grow old.
+        return Device(report, item.modified, not -_CLOCK_SLACK <= now - item.modified <= limit)
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        found = list(pool.map(read, sorted(listed)))
+    devices = [each for each in found if isinstance(each, Device)]
+    return Census(store.location, now, devices, [each for each in found if isinstance(each, Broken)])
+
+
+def _folder(item: Listed) -> str:
+    """Empty for anything but a report."""
+    parts = item.path.split("/")
+    return parts[1] if len(parts) == 3 and parts[2] == reports.FILE else ""
+
+
+def _fetch(link: Link, item: Listed) -> bytes:
+    too_large = BadReport(f"It is larger than {reports.MAX_BYTES} bytes.")
+    if item.size > reports.MAX_BYTES:
+        raise too_large
+    if not item.size:
+        raise BadReport("It is empty.")
+    try:
+        return link.fetch(item.path, reports.MAX_BYTES)
+    except Damaged:
+        raise too_large from None
+    except Missing:
+        raise BadReport("It is listed, but cannot be found.") from None
+    except StoreError as error:
+        raise BadReport(f"It cannot be read. {reports.clip(str(error))}") from None

@@ -1,0 +1,120 @@
+"""Decides from reports whether a rollout should widen, wait or be withdrawn. No I/O, no clocks."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
+
+from agent.fleet.census import Census, Device
+from agent.fleet.reports import Model, clip
+from model_contracts.channel import Candidate, Ref
+
+Health = Literal["healthy", "failed", "pending", "silent"]
+Action = Literal["hold", "widen", "finish", "roll back"]
+
+# A device that had been silent this long when a release was published is taken to be out of service.
+_RETIRED_SECONDS = 7 * 86400
+# One or two failed requests say little, however few there were in all.
+_FEW_FAILURES = 2
+
+
+@dataclass(frozen=True)
+class Policy:
+    steps: tuple[float, ...] = (1, 5, 25, 50, 100)
+    min_devices: int = 1
+    min_requests: int = 0
+    # Percentages: of devices, of devices, and of one device's requests.
+    min_healthy: float = 80
+    max_failed: float = 10
+    max_errors: float = 1
+    dwell: float = 0
+
+
+@dataclass(frozen=True)
+class Rollout:
+    name: str
+    channel: str
+    candidate: Candidate
+    published: float
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    # The share afterwards.
+    percent: float
+    reason: str
+    counts: Counter[Health]
+
+
+def decide(rollout: Rollout, census: Census, policy: Policy) -> Decision:
+    candidate, percent = rollout.candidate, rollout.candidate.percent
+    members = _members(rollout, census, policy)
+    counts: Counter[Health] = Counter(health for _, health, _ in members)
+    heard = counts.total() - counts["silent"]
+    if counts["failed"] * 100 > policy.max_failed * heard:
+        commonest = Counter(why for _, health, why in members if health == "failed").most_common(1)[0][0]
+        reason = (
+            f"It failed on {counts['failed']} of {heard} devices, which is over {policy.max_failed:g}%. {commonest}"
+        )
+        return Decision("roll back", 0, reason, counts)
+    # Devices that were healthy at the step before must not vouch for the ones that this step added.
+    before = replace(candidate, percent=max((step for step in policy.steps if step < percent), default=0))
+    added: Counter[Health] = Counter(health for device, health, _ in members if not before.includes(device))
+    if lack := _lacking(counts, added, policy):
+        return Decision("hold", percent, lack, counts)
+    if (left := (candidate.since or rollout.published) + policy.dwell - census.taken) > 0 and policy.dwell:
+        return Decision("hold", percent, f"This step has {left:.0f} s more to run.", counts)
+    reason = f"{counts['healthy']} of {counts.total()} devices in the share are healthy."
+    if percent >= 100:
+        return Decision("finish", 100, reason, counts)
+    return Decision("widen", min((step for step in policy.steps if step > percent), default=100), reason, counts)
+
+
+def _lacking(counts: Counter[Health], added: Counter[Health], policy: Policy) -> str | None:
+    if not counts:
+        return "No device in the share has reported. If the fleet is too small for this share, widen it with --percent."
+    for group, which in ((counts, "in the share"), (added, "that the last step added")):
+        if group["healthy"] * 100 < policy.min_healthy * group.total():
+            return (
+                f"{group['healthy']} of {group.total()} devices {which} are healthy, "
+                f"and {policy.min_healthy:g}% must be."
+            )
+    if counts["healthy"] < policy.min_devices:
+        return f"{counts['healthy']} devices are healthy, and {policy.min_devices} must be."
+    return None
+
+
+def _members(rollout: Rollout, census: Census, policy: Policy) -> list[tuple[str, Health, str]]:
+    """Each device that is offered the candidate, and why it failed if it did."""
+    includes, since = rollout.candidate.includes, rollout.published - _RETIRED_SECONDS
+    members: list[tuple[str, Health, str]] = [
+        (each.folder, "silent", "") for each in census.broken if each.written >= since and includes(each.folder)
+    ]
+    for device in census.devices:
+        report = device.report
+        here = report.channel == rollout.channel and device.written >= since and includes(report.device)
+        model = report.models.get(rollout.name, Model("empty"))
+        if here and not model.pinned and rollout.name in (report.follow or [rollout.name]):
+            members.append((report.device, *_health(device, model, rollout.candidate.release, policy)))
+    return members
+
+
+def _health(device: Device, model: Model, release: Ref, policy: Policy) -> tuple[Health, str]:
+    # Bad news does not go stale.
+    for rejected in model.rejected:
+        if rejected.release == release.manifest:
+            return "failed", clip(rejected.reason)
+    live = model.release == release.manifest
+    usage = next((usage for usage in model.usage if live and usage.version == release.version), None)
+    requests, failures = (usage.requests, usage.failures) if usage else (0, 0)
+    # What the version before failed on too is more likely the callers' doing.
+    usual = max((u.failures / u.requests for u in model.usage if u.requests and u is not usage), default=0)
+    erring = failures > (policy.max_errors / 100 + 2 * usual) * requests
+    if erring and failures > _FEW_FAILURES:
+        return "failed", f"The model failed on over {policy.max_errors:g}% of requests."
+    if device.stale:
+        return "silent", ""
+    proved = live and model.state == "good" and requests >= policy.min_requests and not erring
+    return "healthy" if proved else "pending", ""

@@ -1,0 +1,185 @@
+"""Sums a census up. The result is what `fleet --json` prints; the table and the page are drawn from it."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from statistics import median
+from typing import Any
+
+import msgspec
+
+from agent.fleet.census import Census, Device
+from agent.fleet.reports import Model, Shadow, Usage, clip
+from model_contracts.channel import Channel, Entry
+
+FORMAT = 1
+STAGES = ("good", "probation", "shadow", "updating", "rejected", "stale")
+_WORD = 40
+_FIGURE = re.compile(r"\b[0-9a-f]{12,}\b|\d+(?:[.,]\d+)*(?:e[-+]?\d+)?")
+
+_Member = tuple[Device, Model]
+
+
+def summarise(
+    census: Census, channels: Mapping[str, Channel], only_model: str | None = None, only_channel: str | None = None
+) -> dict[str, Any]:
+    """`channels` are the store's, if it was read. Without them, the goal is the newest version on offer."""
+    devices = [
+        device
+        for device in census.devices
+        if only_channel in (None, device.report.channel) and only_model in (None, *device.report.models)
+    ]
+    groups: defaultdict[tuple[str, str], list[_Member]] = defaultdict(list)
+    for device in devices:
+        for name, model in device.report.models.items():
+            if only_model in (None, name):
+                groups[name, device.report.channel].append((device, model))
+    stale = sum(device.stale for device in devices)
+    troubles = ((None, device.report.problem, device) for device in devices if device.report.problem)
+    return {
+        "format": FORMAT,
+        "location": census.location,
+        "taken": _moment(census.taken),
+        "counts": {
+            "devices": len(devices),
+            "fresh": len(devices) - stale,
+            "stale": stale,
+            "broken": len(census.broken),
+        },
+        "models": [
+            {"name": name, "channel": channel} | _model(members, channels.get(channel, Channel()).models.get(name))
+            for (name, channel), members in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0]))
+        ],
+        "problems": _by_reason(troubles),
+        "devices": [_device(device, census.taken, only_model) for device in devices],
+        "broken": [{"folder": each.folder, "problem": each.problem} for each in census.broken],
+    }
+
+
+def _model(members: list[_Member], entry: Entry | None) -> dict[str, Any]:
+    shadows: defaultdict[int, list[Shadow]] = defaultdict(list)
+    for _, model in members:
+        if model.shadow:
+            shadows[model.shadow.version].append(model.shadow)
+    stuck = ((m.update.version, m.update.problem, d) for d, m in members if m.update and m.update.problem)
+    return {
+        "devices": len(members),
+        "rollout": _rollout(members, entry),
+        "versions": _versions(members),
+        "shadow": [_trials(version, shadows[version]) for version in sorted(shadows, reverse=True)],
+        "rejections": _by_reason((r.version, r.reason, device) for device, m in members for r in m.rejected),
+        "problems": _by_reason(stuck),
+    }
+
+
+def _rollout(members: list[_Member], entry: Entry | None) -> dict[str, Any] | None:
+    following = [(device, model) for device, model in members if not model.pinned]
+    percent, candidate = None, entry and entry.candidate
+    if entry and entry.releases():
+        version, percent = entry.releases()[0].version, candidate.percent if candidate else 100
+        offered = [each for each in following if not candidate or candidate.includes(each[0].report.device)]
+    else:
+        # A stale report may still name a release that has been withdrawn since.
+        recent = [each for each in following if not each[0].stale] or following
+        version = max((model.offered or 0 for _, model in recent), default=0)
+        offered = [each for each in following if each[1].offered == version]
+    stages = Counter(_stage(device, model, version) for device, model in offered)
+    about = {"version": version, "candidate": bool(candidate) if entry else None, "percent": percent}
+    return about | {"offered": len(offered), "stages": {s: stages[s] for s in STAGES}} if version else None
+
+
+def _stage(device: Device, model: Model, version: int) -> str:
+    if any(rejected.version == version for rejected in model.rejected):
+        return "rejected"
+    if device.stale:
+        return "stale"
+    if model.version == version and model.state in ("good", "probation"):
+        return model.state
+    trying = model.shadow and (model.shadow.version, model.shadow.outcome) == (version, "running")
+    return "shadow" if trying else "updating"
+
+
+def _versions(members: list[_Member]) -> list[dict[str, Any]]:
+    running: defaultdict[int | None, list[_Member]] = defaultdict(list)
+    used: defaultdict[int | None, list[Usage]] = defaultdict(list)
+    for device, model in members:
+        running[model.version].append((device, model))
+        for usage in () if device.stale else model.usage:
+            used[usage.version].append(usage)
+    return [
+        {
+            "version": version,
+            "devices": len(running[version]),
+            "stale": sum(device.stale for device, _ in running[version]),
+            "engines": dict(Counter(clip(m.engine, _WORD) for _, m in running[version] if m.engine).most_common(5)),
+            "requests": sum(usage.requests for usage in used[version]),
+            "errors": sum(usage.errors for usage in used[version]),
+            "failures": sum(usage.failures for usage in used[version]),
+            "p50_ms": _middle(usage.p50_ms for usage in used[version]),
+            "p99_ms": _middle(usage.p99_ms for usage in used[version]),
+        }
+        for version in sorted({*running, *used}, key=lambda version: -(version or 0))
+    ]
+
+
+def _trials(version: int, trials: list[Shadow]) -> dict[str, Any]:
+    return {
+        "version": version,
+        "outcomes": dict(Counter(clip(trial.outcome, _WORD) for trial in trials).most_common(5)),
+        "requests": sum(trial.requests for trial in trials),
+        "errors": sum(trial.errors for trial in trials),
+        "agreement": _middle(trial.agreement for trial in trials),
+        "live_ms": _middle(trial.live_ms for trial in trials),
+        "shadow_ms": _middle(trial.shadow_ms for trial in trials),
+    }
+
+
+def _middle(values: Iterable[float | None]) -> float | None:
+    """The median, which a few wild or forged reports cannot move."""
+    known = [value for value in values if value is not None]
+    return round(median(known), 4) if known else None
+
+
+def _by_reason(complaints: Iterable[tuple[int | None, str, Device]]) -> list[dict[str, Any]]:
+    """Reasons that differ only in their figures are one."""
+    groups: dict[tuple[int | None, str], tuple[str, dict[str, None]]] = {}
+    for version, reason, device in complaints:
+        text = clip(reason)
+        groups.setdefault((version, _FIGURE.sub("#", text)), (text, {}))[1][_name(device)] = None
+    found = sorted(groups.items(), key=lambda group: (-len(group[1][1]), -(group[0][0] or 0)))
+    return [{"version": version, "reason": text, "devices": list(names)} for (version, _), (text, names) in found]
+
+
+def _device(device: Device, now: float, only_model: str | None) -> dict[str, Any]:
+    report = device.report
+    return {
+        "id": _name(device),
+        "channel": report.channel,
+        "agent": clip(report.agent, _WORD),
+        "stale": device.stale,
+        "age": round(now - device.written),
+        "clock_error": round(device.clock_error),
+        "problem": report.problem and clip(report.problem),
+        "models": {
+            name: {"version": None, "engine": None} | _clipped(msgspec.to_builtins(model))
+            for name, model in report.models.items()
+            if only_model in (None, name)
+        },
+    }
+
+
+def _clipped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _clipped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_clipped(item) for item in value]
+    return clip(value) if isinstance(value, str) else value
+
+
+def _name(device: Device) -> str:
+    return clip(device.report.device, 200)
+
+
+def _moment(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).isoformat(timespec="seconds")

@@ -1,0 +1,142 @@
+"""Draws an overview as one HTML page that loads nothing. Every string from a report passes through `_text`."""
+
+import base64
+import hashlib
+import html
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from agent.fleet import wording
+from agent.fleet.page_assets import SCRIPT, STYLE
+
+_MODELS, _VERSIONS, _REASONS, _BROKEN = 50, 12, 25, 200
+
+
+def render(overview: dict[str, Any]) -> str:
+    counts, models = overview["counts"], overview["models"]
+    tiles = (
+        f'<div class="tile {key if counts[key] else ""}"><b>{counts[key]:,}</b>{label}</div>'
+        for key, label in (("devices", "devices"), ("fresh", "fresh"), ("stale", "stale"), ("broken", "broken reports"))
+    )
+    script = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
+    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{script}'"
+    troubles = _reasons("Cannot poll the store", overview["problems"])
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,"><title>Fleet</title><style>{STYLE}</style></head>
+<body><header><div><h1>Fleet</h1><p class="soft">{_text(overview["location"])} at {_text(overview["taken"])}</p></div>
+<div class="tiles">{"".join(tiles)}</div></header>
+{"".join(map(_model, models[:_MODELS]))}{_more(models, _MODELS)}
+{troubles and f"<section>{troubles}</section>"}{_devices(overview["devices"])}{_broken(overview["broken"])}
+<script>{SCRIPT}</script></body></html>
+"""
+
+
+def _text(value: object) -> str:
+    return html.escape(wording.one_line(value))
+
+
+def _more(items: Sequence[object], shown: int) -> str:
+    return f'<p class="soft">And {len(items) - shown:,} more; --json has them all.</p>' if len(items) > shown else ""
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], kind: str) -> str:
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    head = "".join(f'<th scope="col">{head}</th>' for head in heads)
+    return f'<div class="wide"><table class="{kind}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+
+
+def _model(model: dict[str, Any]) -> str:
+    shadows = "".join(
+        f"<p><b>Version {each['version']}:</b> {_text(wording.trials(each))}</p>" for each in model["shadow"][:3]
+    )
+    return f"""<section class="model"><h2>{_text(model["name"])}
+<span class="soft">channel {_text(model["channel"])}, {wording.count(model["devices"])}</span></h2>
+{_progress(model)}{_versions(model["versions"], model["devices"])}{shadows and f"<h3>Shadow trials</h3>{shadows}"}
+{_reasons("Rejected", model["rejections"])}{_reasons("Held up", model["problems"])}</section>"""
+
+
+def _progress(model: dict[str, Any]) -> str:
+    if not (rollout := model["rollout"]):
+        return ""
+    stages = {stage: number for stage, number in rollout["stages"].items() if number}
+    stages |= {"not offered": rest} if (rest := model["devices"] - rollout["offered"]) else {}
+    parts = "".join(f'<i class="{stage}" style="flex:{number}"></i>' for stage, number in stages.items())
+    legend = "".join(f'<li><i class="{stage}"></i>{number:,} {stage}</li>' for stage, number in stages.items())
+    return f'<p>{wording.goal(rollout)}.</p><div class="progress">{parts}</div><ul class="legend">{legend}</ul>'
+
+
+def _versions(versions: list[dict[str, Any]], devices: int) -> str:
+    shown = sorted(versions, key=lambda each: -each["devices"])[:_VERSIONS]
+    slowest = max((each[key] or 0 for each in shown for key in ("p50_ms", "p99_ms")), default=0) or 1
+
+    def bars(each: dict[str, Any]) -> str:
+        widths = ((key, 100 * (each[f"{key}_ms"] or 0) / slowest) for key in ("p99", "p50"))
+        marks = "".join(f'<i class="{key}" style="width:{width:.1f}%"></i>' for key, width in widths)
+        return f'<div class="latency">{marks}</div>'
+
+    rows = (
+        (
+            f"<b>{each['version'] or 'none'}</b>",
+            f'{each["devices"]:,} <span class="soft">{each["devices"] / devices:.0%}</span>',
+            f"{each['stale']:,}",
+            f"{each['requests']:,}",
+            wording.rate(each["errors"], each["requests"]),
+            wording.milliseconds(each["p50_ms"]),
+            wording.milliseconds(each["p99_ms"]),
+            bars(each),
+            _text(", ".join(each["engines"])),
+        )
+        for each in versions
+        if each in shown
+    )
+    heads = (
+        "Version",
+        "Devices",
+        "Stale",
+        "Requests",
+        "Errors",
+        "p50",
+        "p99",
+        "Latency of the median device",
+        "Engines",
+    )
+    return _table(heads, rows, "versions") + _more(versions, _VERSIONS)
+
+
+def _reasons(title: str, groups: list[dict[str, Any]]) -> str:
+    items = (
+        f'<li><b class="count">{len(group["devices"]):,}</b><div>'
+        + (f"<b>Version {group['version']}:</b> " if group["version"] else "")
+        + f'{_text(group["reason"])}<br><span class="soft">{_text(wording.some(group["devices"], 6))}</span></div></li>'
+        for group in groups[:_REASONS]
+    )
+    return f'<h3>{title}</h3><ul class="reasons">{"".join(items)}</ul>{_more(groups, _REASONS)}' if groups else ""
+
+
+def _devices(devices: list[dict[str, Any]]) -> str:
+    """As data, since a browser is slow to lay out ten thousand rows. Those that need a look come first."""
+    rows = [
+        [
+            *map(wording.one_line, (device["id"], device["channel"], wording.running(device))),
+            f"{wording.span(device['age'])} ago" + ", stale" * device["stale"],
+            wording.one_line(wording.notes(device)),
+        ]
+        for device in devices
+    ]
+    rows.sort(key=lambda row: (not row[3].endswith("stale"), not row[4]))
+    data = json.dumps(rows, separators=(",", ":")).replace("<", "\\u003c")
+    return f"""<section id="devices"><h2>Devices <span class="soft" id="matches" role="status"></span></h2>
+<input id="filter" type="search" aria-label="Filter the devices" placeholder="Filter by id, version, reason or stale">
+{_table(("Device", "Channel", "Runs", "Reported", "Notes"), (), "devices")}
+<button id="more" type="button" hidden>Show more</button><noscript>This list needs JavaScript.</noscript>
+<script type="application/json" id="rows">{data}</script></section>"""
+
+
+def _broken(broken: list[dict[str, Any]]) -> str:
+    rows = ((_text(each["folder"]), _text(each["problem"])) for each in broken[:_BROKEN])
+    table = _table(("Folder", "Problem"), rows, "devices") + _more(broken, _BROKEN)
+    return f'<section id="broken"><h2>Broken reports</h2>{table}</section>' if broken else ""

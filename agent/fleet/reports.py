@@ -1,0 +1,134 @@
+"""The report that a device writes, and where. docs/formats.md describes it. Whoever reads one must distrust it."""
+
+import dataclasses
+import hashlib
+import re
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from agent.errors import FieldmodelError
+from agent.settings.access import Access
+from agent.store.backend import Writer, open_writer
+from model_contracts.config import NAME
+
+FORMAT = 1
+FOLDER, FILE = "reports", "status.json"
+MAX_BYTES = 1 << 17
+MAX_TEXT = 400
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+
+
+class BadReport(FieldmodelError):
+    """It is listed as broken, and nothing in it is believed."""
+
+
+class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One version's traffic since it last went live."""
+
+    version: Count
+    requests: Count = 0
+    # Requests that ended in any error, and those where the model was at fault.
+    errors: Count = 0
+    failures: Count = 0
+    p50_ms: Amount | None = None
+    p99_ms: Amount | None = None
+
+
+class Rejected(msgspec.Struct, frozen=True):
+    version: Count
+    release: str
+    reason: str
+
+
+class Update(msgspec.Struct, frozen=True, omit_defaults=True):
+    version: Count
+    step: str
+    problem: str | None = None
+
+
+class Shadow(msgspec.Struct, frozen=True, omit_defaults=True):
+    version: Count
+    outcome: str
+    requests: Count = 0
+    errors: Count = 0
+    # Of the output that agrees least.
+    agreement: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    live_ms: Amount | None = None
+    shadow_ms: Amount | None = None
+
+
+class Model(msgspec.Struct, frozen=True, omit_defaults=True):
+    state: str
+    version: Count | None = None
+    release: str | None = None
+    engine: str | None = None
+    offered: Count | None = None
+    pinned: Count | None = None
+    update: Update | None = None
+    rejected: Annotated[tuple[Rejected, ...], msgspec.Meta(max_length=100)] = ()
+    shadow: Shadow | None = None
+    # The live version's, and that of the one before it.
+    usage: Annotated[tuple[Usage, ...], msgspec.Meta(max_length=10)] = ()
+
+
+class Report(msgspec.Struct, frozen=True, omit_defaults=True):
+    format: int
+    device: str
+    channel: str
+    # By the device's clock, which decides nothing.
+    sent: Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
+    # Seconds until the next one is due.
+    heartbeat: Amount
+    agent: str = ""
+    problem: str | None = None
+    # The only models that it takes, if it does not take all.
+    follow: tuple[str, ...] = ()
+    models: dict[str, Model] = {}
+
+
+class _Preamble(msgspec.Struct):
+    format: int
+
+
+def open_location(location: str, access: Access, credentials: Path | None) -> Writer:
+    """Over the store's proxy and certificate authority, but never with its credentials file."""
+    return open_writer(location, dataclasses.replace(access, credentials=credentials, anonymous=False, rate_limit=None))
+
+
+def folder_of(device_id: str) -> str:
+    """An ordinary id is its own folder. Any other gets one that no ordinary id can have."""
+    if NAME.fullmatch(device_id):
+        return device_id
+    digest = hashlib.sha256(device_id.encode(errors="replace")).hexdigest()
+    return f"_{re.sub('[^A-Za-z0-9]+', '-', device_id)[:40]}-{digest[:32]}"
+
+
+def path_of(device_id: str) -> str:
+    return f"{FOLDER}/{folder_of(device_id)}/{FILE}"
+
+
+def clip(text: str, length: int = MAX_TEXT) -> str:
+    """Short enough, and fit to be encoded."""
+    text = text if len(text) <= length else text[: length - 3] + "..."
+    return text.encode(errors="replace").decode()
+
+
+def decode_report(data: bytes, folder: str) -> Report:
+    try:
+        if (found := msgspec.json.decode(data, type=_Preamble).format) != FORMAT:
+            raise BadReport(f"It has format {clip(str(found), 20)}, which this fieldmodel lacks. Upgrade it.")
+        report = msgspec.json.decode(data, type=Report)
+    except RecursionError:
+        raise BadReport("It is nested too deeply.") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise BadReport(f"It is malformed: {clip(str(error), 200)}.") from None
+    # Credentials can be tied to a folder, but not to what is written there.
+    if folder_of(report.device) != folder:
+        raise BadReport(f"It claims to come from another device, {clip(report.device, 100)!r}.")
+    if not all(map(NAME.fullmatch, (report.channel, *report.models))):
+        raise BadReport("It has a name that no model or channel can have.")
+    return report

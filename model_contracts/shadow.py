@@ -1,0 +1,55 @@
+"""A release's terms for a shadow trial, and what a device found in one. docs/fleet.md describes them."""
+
+from typing import Literal
+
+import msgspec
+
+Measure = Literal["label", "overlap", "distance", "ignore"]
+Quiet = Literal["wait", "accept", "reject"]
+
+
+class OutputTerms(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    # Default: chosen from the kind of output.
+    measure: Measure | None = None
+    min_agreement: float | None = None
+    # When one row agrees. Each belongs to one measure.
+    min_overlap: float | None = None
+    max_distance: float | None = None
+    tolerance: float | None = None
+
+
+class Terms(msgspec.Struct, frozen=True):
+    """Defaults are written out, so that a signed release means the same to every agent."""
+
+    share: float = 0.5
+    min_count: int = 100
+    min_agreement: float | None = None
+    # Seconds of running, and what to do if they bring fewer than `min_count` requests.
+    timeout: float = 86400
+    on_timeout: Quiet = "wait"
+    outputs: tuple[OutputTerms, ...] = ()
+
+    def of_output(self, name: str) -> OutputTerms:
+        return next((terms for terms in self.outputs if terms.name == name), OutputTerms(name))
+
+
+class Agreement(msgspec.Struct, frozen=True):
+    """Of one output. An input that comes again counts once."""
+
+    signature: str
+    output: str
+    measure: Measure
+    inputs: int
+    agreed: int
+
+
+class Evidence(msgspec.Struct, frozen=True):
+    # Those compared, and those that the new version did not answer.
+    requests: int = 0
+    errors: int = 0
+    seconds: float = 0
+    agreement: tuple[Agreement, ...] = ()
+    # Medians, on the same requests.
+    live_ms: float | None = None
+    shadow_ms: float | None = None

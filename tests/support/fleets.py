@@ -1,0 +1,77 @@
+"""Releases that ask for a shadow trial, and the reports of simulated devices."""
+
+import os
+import random
+import time
+
+from msgspec.structs import replace
+
+from agent.fleet import reporting, reports
+from agent.fleet.reports import Model, Rejected, Report, Shadow, Update, Usage
+from model_contracts.shadow import Terms
+from model_contracts.shadow_release import with_terms
+from tests.support.releases import Package
+
+# A twist for "line" that its samples do not show: far above them it changes sign, and far below it gives NaN.
+ODD = "y = tf.where(x > 500, -y, y) + (tf.sqrt(x + 500) - tf.sqrt(tf.abs(x + 500)))"
+
+
+def with_trial(package, **terms):
+    return Package(with_terms(package.contents, Terms(**terms)), package.blobs)
+
+
+def running(ref, *, state="good", requests=1000, failures=0, **more):
+    usage = (Usage(ref.version, requests, failures, failures, 0.5, 2.0),)
+    return Model(state, ref.version, ref.manifest, "litert", **{"offered": ref.version, "usage": usage} | more)
+
+
+def rejecting(stable, candidate, reason="It gave NaN."):
+    return running(
+        stable, offered=candidate.version, rejected=(Rejected(candidate.version, candidate.manifest, reason),)
+    )
+
+
+def write_report(folder, device, models, *, age=0, **more):
+    fields = {"channel": "default", "sent": time.time() - age, "heartbeat": 3600} | more
+    write_raw(folder, device, reporting.encode(Report(reports.FORMAT, device, models=models, **fields)), age)
+
+
+def write_raw(folder, device, data, age=0):
+    (path := folder / reports.path_of(device)).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+    os.utime(path, (time.time() - age,) * 2)
+
+
+def simulate(entry, count):
+    """Each device's id, models and age in seconds, part of the way through the rollout of `entry`'s candidate."""
+    draw, new, old = random.Random(0), entry.candidate.release, entry.stable
+
+    def usage(ref, typical):
+        requests, p50 = draw.randrange(2000, 90_000), round(typical * draw.lognormvariate(0, 0.3), 2)
+        return Usage(ref.version, requests, requests // draw.randrange(900, 9000), 0, p50, round(p50 * 2.6, 2))
+
+    for number in range(count):
+        device, fate = f"{draw.choice(['gate', 'dock', 'yard'])}-{number:05}", draw.random()
+        trial = Shadow(new.version, "passed", 100, 0, draw.randrange(93, 100) / 100, 1.9, 1.4)
+        if not entry.candidate.includes(device):
+            model = running(old, usage=(usage(old, 1.9),))
+        elif fate < 0.8:
+            state = "good" if fate < 0.68 else "probation"
+            model = running(new, state=state, shadow=trial, usage=(usage(new, 1.4), usage(old, 1.9)))
+        else:
+            model = running(old, offered=new.version, usage=(usage(old, 1.9),))
+            if fate < 0.92:
+                model = replace(model, shadow=replace(trial, outcome="running", requests=draw.randrange(100)))
+            elif fate < 0.975:
+                model = replace(model, update=Update(new.version, "downloading"))
+            else:
+                agreed = draw.randrange(55, 79)
+                reason = (
+                    f"In shadow it disagreed with the live version: 'scores' had the same top label for {agreed} of "
+                    f"100 different inputs ({agreed}.0%), and needs 80%."
+                    if fate < 0.995
+                    else "On probation its worker was lost 3 times. The worker crashed (Illegal instruction)."
+                )
+                failed = replace(trial, outcome="failed", agreement=agreed / 100) if fate < 0.995 else trial
+                model = replace(model, shadow=failed, rejected=(Rejected(new.version, new.manifest, reason),))
+        yield device, {"digits": model}, draw.uniform(3, 70) * 3600 if draw.random() < 0.02 else draw.uniform(0, 3600)

@@ -1,0 +1,167 @@
+"""Shadow trials, reports and captures on a real daemon. One build serves all of these: the inputs decide its fate."""
+
+import itertools
+import json
+import os
+import shutil
+from datetime import datetime, timedelta
+
+import numpy as np
+import psutil
+import pytest
+
+from agent import lifecycle
+from agent.fleet.census import take_census
+from agent.lifecycle import Installed, Offer, Record, Trial
+from agent.publisher import upkeep
+from agent.store.folder import FolderStore
+from model_contracts.shadow import Terms
+from tests.support.fleets import ODD, with_trial
+from tests.support.processes import Traffic, with_hook
+from tests.support.releases import Team
+
+SAME, DIFFERENT, FATAL = 0, 1000, -1000
+
+
+@pytest.fixture
+def trying(shelf, field, devices, tmp_path):
+    """Gives a team, and a device on version 1 that has version 2 in shadow."""
+    with shelf.once("trying") as (folder, fresh):
+        if fresh:
+            team, device = field(1)
+            team.publish(with_trial(shelf.line(1, twist=ODD), share=1, min_count=10), percent=100)
+            device.start().wait(lambda: device.model("line")["shadow"])
+            device.stop()
+            shutil.move(team.folder, folder)
+            shutil.move(device.state, folder)
+
+    def make(**settings):
+        device = devices(team := Team(folder / "team").copy_to(tmp_path / "team"), **settings)
+        shutil.copytree(folder / "state", device.state)
+        return team, start(device)
+
+    return make
+
+
+def start(device):
+    device.start().wait(lambda: "in shadow" in device.model("line")["update"]["step"])
+    return device
+
+
+def asker(device, base):
+    numbers = itertools.count()
+
+    def ask():
+        x = np.float32([[base + next(numbers) % 50, 1]])
+        answer = device.client.predict("line", x)
+        np.testing.assert_array_equal(answer.outputs["y"], x)
+        return answer.version
+
+    return ask
+
+
+def shadow(device):
+    return device.model("line")["shadow"]
+
+
+def test_a_trial_waits_for_traffic_outlives_a_restart_and_then_switches_in_its_window(trying):
+    closed = f"* * * {(datetime.now() + timedelta(days=180)).month} *"
+    _, device = trying(window=closed)
+    ask = asker(device, SAME)
+    assert "in shadow, with 0 of 10 requests" in device.run("update", "--wait", expect=1).stdout
+    assert [ask() for _ in range(4)] == [1] * 4
+    device.wait(lambda: shadow(device)["requests"] == 4)
+    second = [w for w in device.children("_worker") if w.pid != device.model("line")["worker_pid"]]
+    assert [os.sched_getscheduler(w.pid) == os.SCHED_IDLE or w.nice() > psutil.Process().nice() for w in second] == [
+        True
+    ]
+    device.stop()
+
+    assert shadow(start(device))["requests"] == 4
+    with Traffic(ask) as traffic:
+        device.wait(lambda: "window" in device.model("line")["update"]["step"])
+        assert (set(traffic.versions), shadow(device)["outcome"]) == ({1}, "passed")
+        device.run("update", "--wait")
+        traffic.wait_answer_from(2)
+    model = device.model("line")
+    assert (model["state"], model["shadow"]["agreement"], model["shadow"]["against"]) == ("probation", 1, 1)
+    assert min(model["shadow"]["live_ms"], model["shadow"]["shadow_ms"]) > 0
+    assert os.sched_getscheduler(model["worker_pid"]) == os.SCHED_OTHER
+
+
+def test_one_that_disagrees_never_answers_and_the_fleet_hears_of_it(trying, tmp_path):
+    # A file is in the way, so nothing can be sent at first.
+    (place := tmp_path / "field").touch()
+    _, device = trying(reports=place, capture=True, device_id="../odd id", swap="stop-first")
+    with Traffic(asker(device, DIFFERENT)) as traffic:
+        reason = device.wait(lambda: len(device.children("_worker")) > 1 or device.model("line")["rejected"])[0][
+            "reason"
+        ]
+        device.wait(lambda: len([w for w in device.status()["warnings"] if "cannot be sent" in w]) == 2)
+    assert set(traffic.versions) == {1}
+    assert "'y' had values near enough for 0 of 10 different inputs" in reason
+    device.wait(lambda: len(list((device.state / "builds").iterdir())) == 1)
+
+    place.unlink()
+    device.wait(lambda: not any("cannot be sent" in warning for warning in device.status()["warnings"]))
+    (told,) = take_census(FolderStore(place)).devices
+    line = told.report.models["line"]
+    assert (told.report.device, line.version, line.rejected[0].reason) == ("../odd id", 1, reason)
+    assert (line.shadow.outcome, line.usage[0].requests >= 10, line.usage[0].p50_ms > 0) == ("failed", True, True)
+    saved = np.load(min(place.glob("captures/*/line/1/*.npz")))
+    assert saved["outputs/y"][0, 0] == saved["inputs/x"][0, 0] == -saved["shadow/y"][0, 0]
+    assert (
+        json.loads(saved["about.json"]).items() >= {"version": 1, "shadow_version": 2, "reason": "disagreement"}.items()
+    )
+
+
+def test_a_nan_ends_a_trial_but_bad_input_and_a_killed_worker_do_not(trying):
+    _, device = trying()
+    device.client.predict("line", np.float32([[np.nan, -np.inf]]))
+    asker(device, SAME)()
+    device.wait(lambda: shadow(device)["requests"] == 1)
+    next(w for w in device.children("_worker") if w.pid != device.model("line")["worker_pid"]).kill()
+    asker(device, SAME)()
+    device.wait(lambda: shadow(device)["requests"] == 2)
+    assert asker(device, FATAL)() == 1
+    assert "NaN" in device.wait_rejected("line", 2)
+
+
+def test_a_pin_pauses_or_overrules_a_trial(trying):
+    _, device = trying()
+    device.run("pin", "line", "1")
+    assert device.model("line")["update"] is None
+    device.run("pin", "line", "2")
+    assert (device.model("line")["version"], shadow(device)["outcome"]) == (2, "skipped")
+
+
+def test_a_withdrawal_ends_a_trial_and_what_is_off_is_not_imported(trying, tmp_path):
+    team, device = trying()
+    upkeep.roll_back(team.repository, "default", "line", None)
+    device.wait(lambda: len(list((device.state / "builds").iterdir())) == 1)
+    assert (shadow(device)["outcome"], device.model("line")["rejected"]) == ("abandoned", [])
+    device.stop()
+    (tmp_path / "sitecustomize.py").write_text("import atexit, sys; atexit.register(lambda: print(*sys.modules))")
+    device.env = with_hook(tmp_path)
+    device.start().stop()
+    assert "agent.supervisor.keeper" in device.log
+    assert "agent.fleet" not in device.log
+
+
+def test_a_trial_is_run_against_a_fit_version():
+    one, two, three = (Installed(Offer(str(v), v), "lineage", "", "", "litert") for v in (1, 2, 3))
+    trial = Trial(two.offer, Terms(), two)
+    for live, candidate, withdrawn, last, waived in (
+        (one, False, (), False, False),
+        (one, True, (), True, False),
+        (None, True, (), True, True),
+        (None, False, (), False, True),
+        (one, False, (1,), True, True),
+        (three, False, (3,), False, True),
+        (three, False, (), False, True),
+    ):
+        record = Record(live, trial=trial)
+        assert lifecycle.trial_comes_last(record, two.offer, candidate, withdrawn) == last
+        assert bool(lifecycle.waiver(record, live, withdrawn)) == waived
+    assert lifecycle.next_release(Record(trial=trial), [], None, {}) is None
+    assert lifecycle.is_obsolete(Record(three, trial=trial), [three.offer, two.offer])
