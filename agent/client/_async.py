@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
-from agent.client._lanes import Key, Lane, Lanes
+from agent.client._lanes import Lane, Lanes
 from agent.client._pool import READ_SIZE, Call, Pool
+from agent.client._question import Key, Question
 from agent.client._terms import Terms
-from agent.client._values import Prediction, to_prediction, to_request, to_version
+from agent.client._values import Prediction, to_prediction, to_version
 from agent.errors import NotFound
 from agent.serving.lane import receive_with_descriptors
 from agent.wire.frames import Decoder, Frame, Reply, Request
@@ -31,7 +32,7 @@ class AsyncClient:
         signature: str | None = None,
         timeout: float | None = None,
     ) -> Prediction:
-        return await self._predict(Call(self._pool, *to_request(model, inputs, version, signature), timeout))
+        return await self._predict(Question(self._pool, (model, None), inputs, version, signature, timeout))
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         return await self._result(Request("status"), timeout)
@@ -60,8 +61,8 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _predict(self, call: Call) -> Prediction:
-        lanes, key = self._lanes, (call.request.model, call.request.lease)
+    async def _predict(self, call: Question) -> Prediction:
+        lanes, key = self._lanes, call.key
         for _ in range(2):
             if (lane := lanes.take(key) or await self._open_lane(key, call)) is None:
                 break
@@ -76,9 +77,7 @@ class AsyncClient:
                 return prediction
             if sent:
                 break
-        reply, outputs = await self._ask(call)
-        reply.raise_error()
-        return to_prediction(reply.model, reply.version, outputs)
+        return to_prediction(await self._ask(call))
 
     async def _open_lane(self, key: Key, call: Call) -> Lane | None:
         if (request := self._lanes.request(key)) is None:
@@ -87,7 +86,7 @@ class AsyncClient:
             return self._lanes.accept(key, (await self._ask(asking)).header, asking.passed)
 
     async def _result(self, request: Request, timeout: float | None) -> dict[str, Any]:
-        reply = (await self._ask(Call(self._pool, request, {}, timeout))).header
+        reply = (await self._ask(Call(self._pool, (request, {}), timeout))).header
         reply.raise_error()
         return dict(reply.result)
 

@@ -7,10 +7,11 @@ import time
 from contextlib import suppress
 from typing import Any, Self
 
-from agent.client._lanes import Key, Lane, Lanes
+from agent.client._lanes import Lane, Lanes
 from agent.client._pool import READ_SIZE, Call, Pool
+from agent.client._question import Key, Question
 from agent.client._terms import Terms
-from agent.client._values import Prediction, to_prediction, to_request, to_version
+from agent.client._values import Prediction, to_prediction, to_version
 from agent.errors import NotFound
 from agent.serving.lane import receive_with_descriptors
 from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors
@@ -32,7 +33,7 @@ class Client:
         timeout: float | None = None,
     ) -> Prediction:
         """`inputs` is an array, a list of encoded images, or a dict of those by input name."""
-        return self._predict(Call(self._pool, *to_request(model, inputs, version, signature), timeout))
+        return self._predict(Question(self._pool, (model, None), inputs, version, signature, timeout))
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The same dict as `fieldmodel status --json`."""
@@ -56,8 +57,8 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _predict(self, call: Call) -> Prediction:
-        lanes, key = self._lanes, (call.request.model, call.request.lease)
+    def _predict(self, call: Question) -> Prediction:
+        lanes, key = self._lanes, call.key
         # The first lane may lead to a worker that has gone.
         for _ in range(2):
             if (lane := lanes.take(key) or self._open_lane(key, call)) is None:
@@ -73,9 +74,7 @@ class Client:
                 return prediction
             if sent:
                 break
-        reply, outputs = self._ask(call)
-        reply.raise_error()
-        return to_prediction(reply.model, reply.version, outputs)
+        return to_prediction(self._ask(call))
 
     def _open_lane(self, key: Key, call: Call) -> Lane | None:
         if (request := self._lanes.request(key)) is None:
@@ -86,7 +85,7 @@ class Client:
     def _call(
         self, request: Request, timeout: float | None, tensors: Tensors | None = None, *, repeatable: bool = True
     ) -> Frame[Reply]:
-        frame = self._ask(Call(self._pool, request, tensors or {}, timeout, repeatable=repeatable))
+        frame = self._ask(Call(self._pool, (request, tensors or {}), timeout, repeatable=repeatable))
         frame.header.raise_error()
         return frame
 

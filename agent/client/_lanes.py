@@ -5,12 +5,18 @@ import select
 import socket
 import time
 from contextlib import suppress
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from agent.client._pool import Call
-from agent.client._values import Prediction, to_prediction
-from agent.errors import ProtocolError
+from agent.client._question import Key, Question
+from agent.client._values import Prediction, to_arrays
+from agent.errors import FieldmodelError, ProtocolError, from_code
 from agent.serving.lane import FORMAT, LaneEnd
 from agent.wire.frames import MAX_REPLY_BODY, Reply, Request, size_of
+from model_contracts.tensors import STRING
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
 
 # After the daemon has refused a lane, it is not asked again for this long.
 _REFUSAL_SECONDS = 0.5
@@ -18,27 +24,42 @@ _MAX_MODELS = 256
 # For one model. Those that a burst of calls opened beyond this are closed after it.
 _MAX_LANES = 32
 
-# A model, and the lease on it if there is one.
-Key = tuple[str, str | None]
-
 
 class Lane:
     def __init__(self, descriptor: int, version: int, ticket: int, max_request: int) -> None:
         self.version, self.ticket, self.max_request = version, ticket, max_request
         self.end = LaneEnd(socket.socket(fileno=descriptor), Reply, MAX_REPLY_BODY)
+        # Those of the latest request, and whether its reply held only numbers.
+        self._kind: object = None
+        self._numbers = False
+        self._ndarray = import_module("numpy").ndarray
         self._poller = select.poll()
         self._poller.register(descriptor, select.POLLIN)
 
-    def send(self, call: Call) -> bool:
+    def send(self, call: Question) -> bool:
         """False if the worker has not seen the request: the lane is closed, or does not suit it."""
-        request, tensors = call.request, call.tensors
-        if request.version not in (None, self.version) or size_of(tensors) > self.max_request:
-            return False
         try:
+            if call.kind and call.kind == self._kind and self.end.sent:
+                self.end.send_like(self.end.sent, call.arrays)
+                return True
+            request, tensors = call.message()
+            if request.version not in (None, self.version) or size_of(tensors) > self.max_request:
+                return False
+            self._kind = call.kind
             self.end.send(Request("predict", signature=request.signature), tensors)
         except OSError:
             return False
         return True
+
+    def receive(self) -> "dict[str, Array] | FieldmodelError":
+        """Copied out of the lane's memory. Raises OSError or ProtocolError if it has no answer."""
+        data, form = self.end.read(), self.end.received
+        if form and self._numbers and len(data) == form.size and data.startswith(form.head):
+            source, make = form.region or data, self._ndarray
+            return {name: make(shape, dtype, source, start).copy() for name, dtype, shape, start in form.places}
+        reply, tensors = self.end.parse(data)
+        self._numbers = not reply.error and all(tensor.dtype != STRING for tensor in tensors.values())
+        return from_code(reply.error.code, reply.error.message) if reply.error else to_arrays(tensors)
 
     def wait(self, seconds: float) -> bool:
         return bool(self._poller.poll(seconds * 1000))
@@ -63,26 +84,26 @@ class Lanes:
         except (KeyError, IndexError):
             return None
 
-    def finish(self, key: Key, lane: Lane, call: Call, *, sent: bool) -> Prediction | None:
+    def finish(self, key: Key, lane: Lane, call: Question, *, sent: bool) -> Prediction | None:
         """Read the answer and keep the lane. None if there is no answer, and the daemon must be asked."""
-        frame = None
+        outcome = None
         if sent:
-            with suppress(OSError, ProtocolError):
-                frame = lane.end.receive()
-        if frame is None:
-            call.request.lane = lane.ticket if sent else None
+            try:  # noqa: SIM105 (`suppress` costs three calls)
+                outcome = lane.receive()
+            except (OSError, ProtocolError):
+                pass
+        if outcome is None:
+            call.lane = lane.ticket if sent else None
             lane.end.close()
             self.drop(key)
             return None
-        try:
-            frame.header.raise_error()
-            # Copied out of the lane's memory before another thread can use that.
-            return to_prediction(key[0], lane.version, frame.tensors)
-        finally:
-            if self._closed or len(idle := self._idle.setdefault(key, [])) >= _MAX_LANES:
-                lane.end.close()
-            else:
-                idle.append(lane)
+        if self._closed or len(idle := self._idle.setdefault(key, [])) >= _MAX_LANES:
+            lane.end.close()
+        else:
+            idle.append(lane)
+        if isinstance(outcome, FieldmodelError):
+            raise outcome
+        return Prediction(outcome, lane.version, key[0])
 
     def request(self, key: Key) -> Request | None:
         """What to ask the daemon for a new one, unless it has just refused."""

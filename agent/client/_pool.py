@@ -77,8 +77,7 @@ class Call:
     def __init__(
         self,
         pool: Pool,
-        request: Request,
-        tensors: Tensors,
+        message: tuple[Request, Tensors] | None,
         timeout: float | None,
         *,
         repeatable: bool = True,
@@ -87,21 +86,26 @@ class Call:
         seconds = pool.timeout if timeout is None else timeout
         if not seconds > 0:
             raise InvalidInput("The timeout must be a positive number of seconds.")
-        self.request, self.tensors, self.keeps_connection = request, tensors, keeps_connection
+        self._message, self.keeps_connection = message, keeps_connection
         # Descriptors that came with the reply.
         self.passed: list[int] = []
         self._pool, self._repeatable = pool, repeatable
         self._seconds = min(float(seconds), _LONGEST_WAIT)
         self._deadline = time.monotonic() + self._seconds
 
+    def message(self) -> tuple[Request, Tensors]:
+        assert self._message is not None
+        return self._message
+
     def parts(self) -> list[Buffer]:
-        self.request.timeout = self._seconds
-        return encode(self.request, self.tensors)
+        request, tensors = self.message()
+        request.timeout = self._seconds
+        return encode(request, tensors)
 
     @contextmanager
     def beside(self, request: Request) -> Iterator["Call"]:
         """Another request, under the same deadline."""
-        other = Call(self._pool, request, {}, self._seconds)
+        other = Call(self._pool, (request, {}), self._seconds)
         other._deadline = self._deadline
         try:
             yield other

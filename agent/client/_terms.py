@@ -7,7 +7,7 @@ from typing import Any
 
 from agent.client._lanes import Lanes
 from agent.client._pool import Call, Pool
-from agent.client._values import to_request
+from agent.client._question import Question
 from agent.errors import InvalidInput
 from agent.wire.frames import Reply, Request
 
@@ -26,7 +26,7 @@ class Terms:
         self._renewed_at = time.monotonic()
 
     def application(self, timeout: float | None) -> Call:
-        return Call(self._pool, self._request, {}, timeout, keeps_connection=True)
+        return Call(self._pool, (self._request, {}), timeout, keeps_connection=True)
 
     def accept(self, application: Call, reply: Reply) -> None:
         reply.raise_error()
@@ -38,19 +38,17 @@ class Terms:
     def describe(self) -> dict[str, Any]:
         return copy.deepcopy(self._description)
 
-    def call(self, inputs: Any, signature: str | None, timeout: float | None) -> Call:
+    def call(self, inputs: Any, signature: str | None, timeout: float | None) -> Question:
         if self._id is None:
             raise InvalidInput("The lease is closed. Take a new one.")
         if (now := time.monotonic()) - self._renewed_at > _RENEWAL_SECONDS:
             self._renewed_at = now
             self._lanes.drop((self._request.model, self._id))
-        request, tensors = to_request(self._request.model, inputs, None, signature)
-        request.lease = self._id
-        return Call(self._pool, request, tensors, timeout)
+        return Question(self._pool, (self._request.model, self._id), inputs, None, signature, timeout)
 
-    def is_behind(self, call: Call) -> bool:
+    def is_behind(self, call: Question) -> bool:
         """False once another caller has taken the lease again."""
-        return call.request.lease == self._id
+        return call.key[1] == self._id
 
     def close(self) -> None:
         self._hang_up()

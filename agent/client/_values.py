@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from agent.errors import InvalidInput
-from agent.wire.frames import Request, Tensors
+from agent.wire.frames import Frame, Reply, Request, Tensors
 from model_contracts.errors import ContractError
 from model_contracts.tensors import Tensor
 
@@ -36,9 +36,15 @@ def to_version(model: str, version: int | None) -> int | None:
     return None if version is None else int(version)
 
 
-def to_prediction(model: str, version: int | None, outputs: Tensors) -> Prediction:
-    assert version is not None
-    return Prediction({name: tensor.to_array().copy() for name, tensor in outputs.items()}, version, model)
+def to_arrays(tensors: Tensors) -> dict[str, Array]:
+    return {name: tensor.to_array().copy() for name, tensor in tensors.items()}
+
+
+def to_prediction(frame: Frame[Reply]) -> Prediction:
+    reply, outputs = frame
+    reply.raise_error()
+    assert reply.version is not None
+    return Prediction(to_arrays(outputs), reply.version, reply.model)
 
 
 def _to_tensor(name: object, value: Any) -> Tensor:

@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
 class Batcher:
     def __init__(self, engine: Engine, findings: Mapping[str, Findings]) -> None:
-        self._engine, self._findings = engine, findings
+        self.engine, self._findings = engine, findings
         self._accelerated = bool(getattr(engine, "accelerated", False))
         self._fixed_shapes = bool(getattr(engine, "fixed_shapes", False))
         self._paces: dict[Hashable, Pace] = {}
@@ -45,6 +45,12 @@ class Batcher:
     def rows_at_once(self, signature: str) -> int:
         """Going by the latest request."""
         return pace.rows if (pace := self._latest.get(signature)) else 1
+
+    def takes_whole(self, signature: str, rows: int) -> bool:
+        """Whether the engine can be given this many rows as they are."""
+        if not self._findings[signature].rows_independent:
+            return True
+        return rows <= self.rows_at_once(signature) and self._size_for(signature, rows) == rows
 
     def cut(self, signature: str, inputs: Mapping[str, Array]) -> Generator[Run, Arrays, Arrays]:
         """Yields the runs that make up these inputs, is sent their outputs, and returns those joined."""
@@ -64,7 +70,7 @@ class Batcher:
     def run(self, run: Run) -> Arrays:
         signature, inputs, pace, rows = run
         if pace is None:
-            return self._engine.run(signature, inputs)
+            return self.engine.run(signature, inputs)
         started = time.perf_counter()
         outputs = self._padded(signature, inputs, rows)
         pace.note(rows, time.perf_counter() - started)
@@ -87,7 +93,7 @@ class Batcher:
 
         def run_piece(piece: Mapping[str, Array]) -> Arrays:
             rows = _rows_of(piece) if findings.rows_independent else None
-            outputs = self._engine.run(signature, piece) if rows is None else self._padded(signature, piece, rows)
+            outputs = self.engine.run(signature, piece) if rows is None else self._padded(signature, piece, rows)
             on_progress()
             return outputs
 
@@ -103,13 +109,14 @@ class Batcher:
             pace = self._paces[key] = Pace(row_bytes, accelerated=self._accelerated, baked=baked)
         return pace
 
+    def _size_for(self, signature: str, rows: int) -> int:
+        size = max(rows, 1)
+        return self._findings[signature].baked_batch or (1 << (size - 1).bit_length() if self._fixed_shapes else size)
+
     def _padded(self, signature: str, inputs: Mapping[str, Array], rows: int) -> Arrays:
-        size = self._findings[signature].baked_batch or max(rows, 1)
-        if self._fixed_shapes and not self._findings[signature].baked_batch:
-            size = 1 << (size - 1).bit_length()
-        if size == rows:
-            return self._engine.run(signature, inputs)
-        return _part(self._engine.run(signature, _pad(inputs, size)), 0, rows)
+        if (size := self._size_for(signature, rows)) == rows:
+            return self.engine.run(signature, inputs)
+        return _part(self.engine.run(signature, _pad(inputs, size)), 0, rows)
 
 
 def can_merge(run: Run) -> bool:

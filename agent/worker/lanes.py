@@ -4,23 +4,24 @@ import random
 import select
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 import msgspec
 
 from agent.errors import FieldmodelError, ProtocolError
-from agent.serving.board import OPEN, REVOKED, Board
+from agent.serving.board import IDLE, OPEN, REVOKED, Board
 from agent.serving.inputs import check_inputs, find_signature
 from agent.serving.lane import LaneEnd, receive_with_descriptors
-from agent.serving.taps import is_slow
+from agent.serving.taps import NOTICEABLE_SECONDS, is_slow
 from agent.wire.frames import Reply, Request, Tensors
 from agent.wire.lines import Grant, join_seen
-from agent.worker.model import Answer
+from agent.worker.model import Answer, Model
 from agent.worker.replies import reply_to
 from agent.worker.schedule import Job, Schedule
-from model_contracts.tensors import Signature, Tensor
+from agent.worker.shortcuts import Shortcut, learn
+from model_contracts.tensors import Tensor
 
 IDLE_SECONDS = 60
 
@@ -30,6 +31,7 @@ class _Lane:
         self.end, self.ticket = LaneEnd(connection, Request, grant.max_request), grant.ticket
         self.done = partial(done, self)
         self.job: Job | None = None
+        self.shortcut: Shortcut | None = None
         self.asked_at = time.monotonic()
 
 
@@ -39,12 +41,12 @@ class Lanes:
         poller: select.epoll,
         schedule: Schedule,
         board: Board,
-        signatures: Sequence[Signature],
+        model: Model,
         show: Callable[[Reply, Tensors], None],
     ) -> None:
         """`show` sends the supervisor a copy of a request."""
         self._poller, self._schedule, self._board = poller, schedule, board
-        self._signatures, self._show = signatures, show
+        self._model, self._show = model, show
         self.by_descriptor: dict[int, _Lane] = {}
 
     def admit(self, door: socket.socket) -> None:
@@ -59,18 +61,18 @@ class Lanes:
         self.by_descriptor[passed[0]] = _Lane(connection, msgspec.json.decode(data, type=Grant), self._done)
         self._poller.register(connection, select.EPOLLIN)
 
-    def on_ready(self, lane: _Lane, events: int) -> None:
+    def on_ready(self, lane: _Lane, events: int, *, only: bool) -> None:
+        """`only`: the worker has nothing else to do."""
         # A lane takes one request at a time, so news on a busy one means that its client has gone or is wrong.
         if lane.job or events != select.EPOLLIN or self._board.access != OPEN:
             self._close(lane)
             return
         lane.asked_at = time.monotonic()
         try:
-            request, tensors = lane.end.receive()
-            if request.op != "predict":
-                raise ProtocolError("A lane takes only `predict`.")
-            signature = find_signature(self._signatures, request.signature)
-            tensors = check_inputs(signature, tensors)
+            data = lane.end.read()
+            if only and lane.shortcut and lane.shortcut.suits(data) and self._cut_short(lane, lane.shortcut, data):
+                return
+            lane.job = self._job(lane, data)
         except FieldmodelError as error:
             self._send(lane, Reply.of_error(error), {})
         except BlockingIOError:
@@ -78,7 +80,6 @@ class Lanes:
         except OSError:
             self._close(lane)
         else:
-            lane.job = Job(lane.ticket, signature.name, tensors, lane.done)
             self._schedule.add(lane.job)
 
     def close_idle(self, seconds: float) -> None:
@@ -86,24 +87,54 @@ class Lanes:
         for lane in [lane for lane in self.by_descriptor.values() if not lane.job and lane.asked_at <= since]:
             self._close(lane)
 
+    def _job(self, lane: _Lane, data: bytes) -> Job:
+        lane.shortcut = None
+        request, tensors = lane.end.parse(data)
+        if request.op != "predict":
+            raise ProtocolError("A lane takes only `predict`.")
+        signature = find_signature(self._model.signatures, request.signature)
+        return Job(lane.ticket, signature.name, check_inputs(signature, tensors), lane.done)
+
+    def _cut_short(self, lane: _Lane, shortcut: Shortcut, data: bytes) -> bool:
+        """False if the request must go the usual way after all."""
+        board = self._board
+        board.ticket = lane.ticket
+        outputs = shortcut.run(data)
+        board.ticket = IDLE
+        board.beats += 1
+        if outputs is None:
+            return False
+        seconds, tapped = time.monotonic() - lane.asked_at, board.tapped_share and random.random() < board.tapped_share
+        if tapped or seconds > NOTICEABLE_SECONDS or board.access == REVOKED:
+            job = self._job(lane, data)
+            job.seconds = seconds
+            self._answer(lane, job, Answer(shortcut.named(outputs), False), tapped=bool(tapped))
+        else:
+            board.count("ok", seconds)
+            shortcut.reply(outputs)
+        return True
+
     def _done(self, lane: _Lane, job: Job, outcome: Answer | Exception) -> None:
-        board, lane.job = self._board, None
-        reply, outputs = reply_to(outcome)
+        lane.job = None
+        self._answer(lane, job, outcome, tapped=random.random() < self._board.tapped_share)
+
+    def _answer(self, lane: _Lane, job: Job, outcome: Answer | Exception, *, tapped: bool) -> None:
+        board, (reply, outputs) = self._board, reply_to(outcome)
         if board.access == REVOKED or (reply.suspect and board.refereed):
             # The client will ask the supervisor, which can get another version's answer.
             self._close(lane)
-            return
-        if reply.suspect:
-            board.failures += 1
-        elif not reply.error and (board.refereed or board.tapped_share):
-            tapped = random.random() < board.tapped_share
-            if tapped or (board.refereed and is_slow(job.tensors, job.seconds, board.cleared_pace)):
-                # Copied first: once it has its answer, the client may write over its inputs.
-                inputs = {name: Tensor(t.dtype, t.shape, bytes(t.data)) for name, t in job.tensors.items()}
-                self._send(lane, reply, outputs)
-                self._show(Reply(seen=job.signature, tapped=tapped, seconds=job.seconds), join_seen(inputs, outputs))
-                return
-        self._send(lane, reply, outputs)
+        elif reply.error or reply.suspect:
+            board.failures += reply.suspect
+            self._send(lane, reply, outputs)
+        elif tapped or (board.refereed and is_slow(job.tensors, job.seconds, board.cleared_pace)):
+            # Copied first: once it has its answer, the client may write over its inputs.
+            inputs = {name: Tensor(t.dtype, t.shape, bytes(t.data)) for name, t in job.tensors.items()}
+            self._send(lane, reply, outputs)
+            self._show(Reply(seen=job.signature, tapped=tapped, seconds=job.seconds), join_seen(inputs, outputs))
+        else:
+            self._send(lane, reply, outputs)
+            if job.seconds < NOTICEABLE_SECONDS and not self._schedule:
+                lane.shortcut = learn(self._model, job, lane.end)
 
     def _send(self, lane: _Lane, reply: Reply, outputs: Tensors) -> None:
         # Counted first, so that a caller who has its answer finds it in the metrics.

@@ -54,21 +54,23 @@ def _serve(model: Model, board: Board, channel: socket.socket, other: socket.soc
         if wide.backlog < _MAX_BACKLOG:
             wide.send(reply, tensors)
 
-    lanes, swept_at = Lanes(poller, schedule, board, model.signatures, show), time.monotonic()
+    lanes, swept_at = Lanes(poller, schedule, board, model, show), time.monotonic()
     open_lanes, door_descriptor = lanes.by_descriptor, door.fileno()
+    busy = False
     while True:
         knocked = False
-        for descriptor, events in poller.poll(0 if schedule else IDLE_SECONDS / 2 if open_lanes else -1, 64):
+        ready = poller.poll(0 if busy else IDLE_SECONDS / 2 if open_lanes else -1, 64)
+        for descriptor, events in ready:
             if lane := open_lanes.get(descriptor):
-                lanes.on_ready(lane, events)
+                lanes.on_ready(lane, events, only=not busy and len(ready) == 1)
             elif descriptor == door_descriptor:
                 knocked = True
             elif line := lines.get(descriptor):
                 line.on_ready(events)
         if knocked:
             lanes.admit(door)
-        if schedule:
-            schedule.turn()
+        if busy := bool(schedule):
+            busy = schedule.turn()
         if narrow.drains:
             lanes.close_idle(0)
             while narrow.drains and not open_lanes:

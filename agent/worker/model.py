@@ -80,9 +80,13 @@ class Model:
     def steps(self, signature: str, tensors: Tensors) -> Steps:
         """`answer`, for a caller that runs the engine itself, and so can merge runs or do others in between."""
         view = self._views[signature]
-        if signature in self._plain and all(tensors[each.name].dtype == each.dtype for each in view.inputs):
-            return self._plain_steps(view, tensors)
-        return self._shaped_steps(view, tensors)
+        return (self._plain_steps if self.plain_view(signature, tensors) else self._shaped_steps)(view, tensors)
+
+    def plain_view(self, signature: str, tensors: Tensors) -> View | None:
+        """Its view, if these tensors need only pass through the graph."""
+        view = self._views[signature]
+        plain = signature in self._plain and all(tensors[each.name].dtype == each.dtype for each in view.inputs)
+        return view if plain else None
 
     def rows_at_once(self, signature: str) -> int | None:
         """None if a request cannot be cut."""

@@ -69,8 +69,8 @@ class Schedule:
                 queue.remove(job)
         job.over, job.steps, job.run = True, None, None
 
-    def turn(self) -> None:
-        """Do one short piece of work. It never waits for company: it merges only what has already queued."""
+    def turn(self) -> bool:
+        """Do one short piece of work, and say whether there is more. It merges only what has already queued."""
         board, started = self._board, time.perf_counter()
         board.queued = len(self) - 1
         if self._small and (not self._large or self._owed_to_small > 0):
@@ -82,6 +82,7 @@ class Schedule:
             self._owed_to_small = share * (time.perf_counter() - started)
         board.ticket, board.queued = IDLE, len(self)
         board.beats += 1
+        return bool(self)
 
     def _serve_small(self, started: float) -> None:
         job = self._small.popleft()
