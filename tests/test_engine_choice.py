@@ -63,6 +63,7 @@ def trial(engine, threads, ms, cpu_ms=None, disturbed=False):
         ([Trial("litert", problem="no"), trial("tensorflow", 8, 0.3, cpu_ms=0.35)], 4, ("tensorflow", 1)),
         # On a busy device: one thread is judged by CPU time, and more by what served before.
         ([trial("litert", 1, 900, 100, True), trial("tensorflow", 2, 58)], 1, ("litert", 1)),
+        ([trial("litert", 1, 900, 100, True)], 2, ("litert", 2)),
         ([trial("litert", 1, 900, 100, True), trial("litert", 2, 950, None, True)], 2, ("litert", 2)),
         ([trial("litert", 1, 900, 100, True), trial("litert", 2, 950, None, True)], 1, ("litert", 1)),
     ],

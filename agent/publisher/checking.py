@@ -44,6 +44,7 @@ def pack(
     # A mistake in model.toml should not have to wait for TensorFlow.
     read_config(folder)
     prebuilding.require_engines(prebuild)
+    candidates.require_engine(wishes or Wishes())
     return asyncio.run(_pack(folder.absolute(), work / "pack", check, on_stage, wishes, prebuild))
 
 

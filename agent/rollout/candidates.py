@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agent.errors import DeviceFault
 from agent.host import gpu
-from model_contracts.engines import ENGINES, EXPORTS, Wishes
+from model_contracts.engines import AUTO, ENGINES, EXPORTS, Wishes
 
 _DISTRIBUTIONS = ("fieldmodel-", "ai_edge_litert-", "tensorflow", "onnxruntime", "jax", "tensorrt-")
 
@@ -49,6 +49,12 @@ def absence(engine: str) -> str | None:
 def engines_for(wishes: Wishes) -> list[str]:
     """The lightest first."""
     return [engine for engine in ENGINES if wishes.admits(engine) and not absence(engine)]
+
+
+def require_engine(wishes: Wishes) -> None:
+    """Before a build, which would be wasted."""
+    if wishes.engine != AUTO and not engines_for(wishes):
+        raise DeviceFault(f"The setting engine = {wishes.engine} allows no other. {absence(wishes.engine)}")
 
 
 def exports_for(wishes: Wishes) -> tuple[str, ...]:

@@ -46,7 +46,9 @@ class Contest:
         """Trials run at `priority`. The worker that serves is another, since no process can leave the idle class."""
         self._folder, self._limits, self._wishes = folder, limits, wishes
         self._priority = priority or limits.priority
-        self._usual = min(usual_threads or usage.default_threads(), usage.cores())
+        self._starved = False
+        self._counts = ranking.thread_counts(usage.cores())
+        self._usual = min(usual_threads or usage.default_threads(), self._counts[-1])
         self._build = open_build(folder)
         self._among = candidates.engines_for(wishes)
         self._trials: list[Trial] = []
@@ -65,7 +67,7 @@ class Contest:
         if len(light) > 1 or not reference or reference.seconds > _TRIVIAL_SECONDS:
             for engine in light:
                 await self._try(engine)
-            order = [(engine, self._wishes.threads or threads) for _, engine, threads in self._ranked()]
+            order = [(engine, self._wishes.threads or min(n, self._counts[-1])) for _, engine, n in self._ranked()]
             if "tensorflow" in entrants and not reference:
                 order.append(("tensorflow", self._wishes.threads or self._usual))
         for engine, threads in order:
@@ -96,11 +98,12 @@ class Contest:
     async def _try(self, engine: str) -> None:
         """Prove it, and then give it more threads for as long as they pay."""
         fixed = 1 if ENGINES[engine].gpu else self._wishes.threads
-        first, *more = [fixed] if fixed else ranking.thread_counts(usage.cores())
+        first, *more = [fixed] if fixed else self._counts
         if not (proof := await self._trial(engine, first)) or not proof.timing:
             return
         single = ranking.alone(proof.timing)
-        for threads in more:
+        # With no core to spare, more threads would show nothing, and would only slow the live version.
+        for threads in () if self._starved and proof.timing.disturbed else more:
             if ranking.cost(engine, threads, single / threads) >= self._ranked()[0][0]:
                 continue
             if not await self._trial(engine, threads) or (engine, threads) not in (each[1:] for each in self._ranked()):
@@ -150,15 +153,16 @@ class Contest:
             hunger = usage.Hunger(_STARVED_SECONDS)
             try:
                 while not (await asyncio.wait([starting], timeout=0.5))[0]:
-                    meters[0].sample()
-                    if hunger.is_starved(meters[0]):
+                    for meter in meters:
+                        meter.sample()
+                    if any(map(hunger.is_starved, meters)):
                         break
                 else:
                     return starting.result()
             finally:
                 if starting.cancel():
                     await asyncio.wait([starting])
-            self._priority = "low"
+            self._priority, self._starved = "low", True
             limits = replace(limits, priority="low")
         return await Worker.start(self._folder, engine, limits, thorough=thorough)
 

@@ -72,6 +72,7 @@ class Installer:
         work, folder = self._depot.fresh_work(), self._depot.builds / f"{manifest.name}-{secrets.token_hex(6)}"
         try:
             if built is None:
+                candidates.require_engine(self._settings.wishes)
                 async with self._building:
                     work.mkdir()
                     (contents := work / "contents.json").write_bytes(msgspec.json.encode(manifest.contents))

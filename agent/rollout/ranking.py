@@ -47,6 +47,8 @@ def ranked(trials: Sequence[Trial], usual_threads: int, fixed_threads: int | Non
             options = {1: timing.seconds}
         elif timing.threads == 1:
             options = {1: singles[engine]}
+            if timing.disturbed and not fixed_threads and [name for name, _ in timed].count(engine) == 1:
+                options[usual_threads] = _scaled(singles[engine], usual_threads)
         elif timing.disturbed and timing.threads <= usual_threads:
             options = {timing.threads: min(timing.seconds, _scaled(singles.get(engine, math.inf), timing.threads))}
         else:

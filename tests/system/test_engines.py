@@ -160,8 +160,9 @@ def test_an_index_out_of_range_is_never_answered(rig, make_tiny):
         rig, make_tiny("return tf.gather(w, x)", toml=toml, x=np.int32([0, 2, 1])), "onnx", "xla"
     )
     assert "out of range" in problems["xla"]
-    bad, good = ask(built, "onnx", {"x": np.int32([3])}, {"x": np.int32([2])})
-    assert InvalidInput.code in str(bad) and good["y"].tolist() == [tiny.W[2].tolist()]
+    *bad, good = ask(built, "onnx", *({"x": np.int32([index])} for index in (3, -1, 2)))
+    assert all(InvalidInput.code in str(error) for error in bad)
+    assert good["y"].tolist() == [tiny.W[2].tolist()]
 
 
 def test_operations_that_a_converter_lacks_are_named(rig, make_tiny):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
+import tensorflow as tf
 from tf2onnx import optimizer, tfonnx
 
 from agent.builder import graphs
@@ -20,6 +21,8 @@ _LARGE = 1024
 
 def write_onnx(signatures: Iterable[Frozen], folder: Path) -> None:
     for index, frozen in enumerate(signatures):
+        if any("int" in str(spec.dtype) for spec in frozen.signature.inputs):
+            _refuse_negative_indices(frozen.graph)
         # tf2onnx copies the graph for each of its passes, which takes 7 GB for ResNet-50 with its weights in it.
         weights = frozen.lift(lambda shape: len(shape) > 1 and math.prod(shape) >= _LARGE)
         inputs = [*frozen.inputs, *map(graphs.tensor_name, weights)]
@@ -44,6 +47,19 @@ def write_onnx(signatures: Iterable[Frozen], folder: Path) -> None:
         model.graph.ClearField("input")
         model.graph.input.extend(kept)
         (folder / onnx_file(index)).write_bytes(model.SerializeToString(deterministic=True))
+
+
+def _refuse_negative_indices(graph: graphs.GraphDef) -> None:
+    """ONNX would count them from the end, where TensorFlow fails. So they become too large instead."""
+    nodes = graphs.by_name(graph)
+    for node in [node for node in graph.node if node.op in ("Gather", "GatherV2", "GatherNd")]:
+        if nodes[graphs.node_name(indices := node.input[1])].op != "Const":
+            name, dtype = f"{graphs.OURS}/index/{node.name}", tf.as_dtype(node.attr["Tindices"].type)
+            graphs.make_constant(graph.node.add(name=f"{name}/zero"), 0, dtype)
+            graphs.make_constant(graph.node.add(name=f"{name}/far"), tf.int32.max, dtype)
+            graphs.add_node(graph, f"{name}/less", "Less", [indices, f"{name}/zero"], T=dtype)
+            graphs.add_node(graph, name, "SelectV2", [f"{name}/less", f"{name}/far", indices], T=dtype)
+            node.input[1] = name
 
 
 def _is_foreign(node: graphs.Node) -> bool:
