@@ -71,6 +71,11 @@ def test_a_slim_device_takes_only_what_is_prebuilt_and_right(team, devices, pack
     assert device.start(threads=2).wait_live("line", 2)["threads"] == 2
     np.testing.assert_allclose(device.client.predict("line", X).outputs["y"], X)
 
+    # An engine that is asked for and absent does not stop the answers.
+    device.stop()
+    device.start(engine="onnx").wait_problem("line", "onnxruntime is not installed")
+    assert device.client.predict("line", X).version == 2
+
 
 def test_a_full_device_can_prefer_the_export_and_falls_back_on_building(team, devices, package):
     (export,) = package.prebuilt.exports

@@ -57,6 +57,8 @@ class Keeper:
         self._urgent = False
         # The folders of kept builds that must be made again.
         self._spoilt: set[str] = set()
+        # By folder: whether the settings call for another engine. Such a build serves until it has been made again.
+        self._outdated: dict[str, bool] = {}
         live.on_change = self.wake
 
     def start(self, listing: Listing) -> None:
@@ -119,6 +121,9 @@ class Keeper:
             others = [other for other in self.listing.offers if other != offer]
             hopeless = {other: True for other in held if self.holds.failures(other) > _PATIENT_RESTARTS}
             return first(others, held) if first(others, hopeless) else offer
+        live = self.live.installed
+        if offer is None and live and self._outdated.get(live.folder) and not self.live.record.rejection(live.offer):
+            return None if live.offer in held else live.offer
         return offer
 
     def waits_for_window(self, offer: Offer) -> str | None:
@@ -132,7 +137,7 @@ class Keeper:
     def _ready(self, offer: Offer) -> Installed | None:
         """Its build, if only a worker has to be started."""
         known = self.live.record.installed(offer) or self.live.record.cleared(offer)
-        return known if known and known.folder not in self._spoilt else None
+        return known if known and known.folder not in self._spoilt and offer != self.live.offer else None
 
     async def _run(self) -> None:
         while True:
@@ -188,6 +193,7 @@ class Keeper:
         await self._make_room()
         try:
             self._switch(*await self._installer.reopen(known))
+            self._outdated.setdefault(known.folder, self._installer.is_outdated(known))
         except (ReleaseFault, EngineUnusable) as fault:
             log.warning("%s version %d will be built again. %s", self.name, known.offer.version, fault)
             self._spoilt.add(known.folder)
@@ -259,4 +265,7 @@ class Keeper:
         assert self.attempt is not None
         self.attempt.cancellable = False
         if self._settings.swap == "stop-first":
+            if self.live.installed and self.live.offer == self.attempt.offer:
+                # Once only, since each try keeps callers waiting.
+                self._outdated[self.live.installed.folder] = False
             await self.live.vacate()
