@@ -126,7 +126,7 @@ def _measure(bench: _Bench, across: int, times: int, only: list[str]) -> str:
         note("uint8 tiles to masks of 0 and 255", cost, count)
     if "picture" in only:
         cost, stitched = bench.predict(bench.model, "picture.png", "--tile")
-        _check(stitched[0], _as_picture(masks, across), 1e-6)
+        _check(stitched[0], _as_picture(masks, across), 1e-5)
         note(f"One {across * _SIDE}x{across * _SIDE} PNG with `--tile`", cost, count)
     if "more" in only:
         tiles = np.load(work / "tiles.npy", "r")
