@@ -2,8 +2,12 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -q
+BUNDLES = fieldmodel fieldmodel-slim
+EXTRAS =
+COMPRESSION = 3
+REVISION = 1
 
-.PHONY: demo test test-system soak bench lint pin
+.PHONY: demo test test-system soak bench lint pin bundle deb test-arm
 
 demo: $(READY)
 	$(BIN)/fieldmodel demo
@@ -23,10 +27,23 @@ soak: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(BENCH)
 
+# Needs root and micromamba, and emulates: about five minutes.
+test-arm: $(READY)
+	tests/arm/install
+	$(PYTEST) tests/arm
+
+# These two use no .venv. docs/install.md explains the variables.
+bundle:
+	$(PYTHON) packaging/bundle.py --extras "$(EXTRAS)" $(BUNDLES)
+
+deb: bundle
+	$(PYTHON) packaging/package.py --compression $(COMPRESSION) --revision $(REVISION) $(BUNDLES)
+
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy packaging
 	$(BIN)/lint-imports
 
 # Rewrites constraints.txt from what is installed.

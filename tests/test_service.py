@@ -101,6 +101,14 @@ def test_callers_wait_through_a_restart_and_a_bad_file_does_not_stop_the_service
     assert manager.client.status()["store"]["location"] == str(team.store)
 
 
+def test_a_service_whose_root_file_comes_late_takes_it_up_unasked(manager, team, tmp_path):
+    manager.config.write_text(f"store = '{team.store}'\nroot = 'late.json'\npoll = 0.1\n")
+    assert "No models yet. Cannot read the root file" in manager.start(tmp_path / "state")
+    team.root.rename(tmp_path / "late.json")
+    wait_for(lambda: manager.client.status()["store"]["last_good_poll"], lambda: manager.journal, 30)
+    assert not manager.client.status()["warnings"]
+
+
 def test_a_reload_applies_what_it_can_and_keeps_the_old_settings_if_the_new_are_wrong(manager, field, tmp_path):
     team, device = field(1)
     manager.config.write_text("# Nothing is set yet.\n")

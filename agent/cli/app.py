@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from agent.cli import device, fleet, models, predict, stores
+from agent.cli import device, doctor, fleet, models, predict, stores
 from agent.cli.terminal import complain, say
 from agent.errors import FieldmodelError, UsageError
 from model_contracts.errors import ContractError
@@ -36,7 +36,7 @@ def _main(_: bool = typer.Option(False, "--version", callback=_show_version, hel
 for command in (
     *(models.demo, models.scaffold, models.check, models.publish, device.run, predict.predict),
     *(device.status, device.update, device.rollback, device.pin, device.unpin, device.retry, device.reload),
-    *(fleet.promote, fleet.rollout, fleet.fleet),
+    *(doctor.doctor, fleet.promote, fleet.rollout, fleet.fleet),
 ):
     app.command()(command)
 app.add_typer(stores.app, name="store")

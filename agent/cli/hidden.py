@@ -24,6 +24,10 @@ def run_child(subcommand: str, descriptor: str, sandbox: str, orders: str) -> No
         from agent.frontends import converter
 
         converter.main(msgspec.json.decode(orders, type=converter.Orders), channel)
+    elif subcommand == "_probe":
+        from agent.doctor import probe
+
+        probe.main(msgspec.json.decode(orders, type=probe.Orders), channel)
     else:
         from agent.builder.main import main as build
         from agent.wire.jobs import Job

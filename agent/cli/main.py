@@ -4,7 +4,7 @@ import sys
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["_builder"], ["_worker"], ["_converter"]):
+    if sys.argv[1:2] in (["_builder"], ["_worker"], ["_converter"], ["_probe"]):
         from agent.cli.hidden import run_child
 
         run_child(*sys.argv[1:])
@@ -12,6 +12,11 @@ def main() -> None:
         from agent.demo.training import train
 
         train(*sys.argv[2:])
+        return
+    if sys.argv[1:] == ["_settings"]:
+        from agent.settings.template import commented
+
+        print(commented(), end="")
         return
     from agent.cli.app import run
 

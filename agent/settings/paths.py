@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _SYSTEM_SOCKET = Path("/run/fieldmodel/fieldmodel.sock")
+SYSTEM_STATE = Path("/var/lib/fieldmodel")
 _LONGEST_ADDRESS = 107
 
 
 def default_state() -> Path:
     if os.geteuid() == 0:
-        return Path("/var/lib/fieldmodel")
+        return SYSTEM_STATE
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fieldmodel"
 
 

@@ -21,6 +21,8 @@ from model_contracts.errors import ContractError, suggest
 from model_contracts.text import parse_toml
 
 FORMAT = 1
+# Unless they are set, these are the files of the same names that `LoadCredential` passed.
+PASSED_BY_SYSTEMD = ("credentials", "reports_credentials")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 _YEAR = 365 * 24 * 3600
 
@@ -175,8 +177,9 @@ def load(
 ) -> Settings:
     """Flags first, then FIELDMODEL_* variables, then the file, or the `content` that stands for it."""
     values = gather(flags, config, content)
-    if (folder := os.environ.get("CREDENTIALS_DIRECTORY")) and (passed := Path(folder, "credentials")).is_file():
-        values.setdefault("credentials", passed)
+    for name in PASSED_BY_SYSTEMD:
+        if (folder := os.environ.get("CREDENTIALS_DIRECTORY")) and os.access(passed := Path(folder, name), os.R_OK):
+            values.setdefault(name, passed)
     if flags.get("store") and not flags.get("model"):
         values.pop("model", None)
     elif flags.get("model") and not flags.get("store"):

@@ -66,6 +66,16 @@ class Configuration:
                 return replace(read(False)[0], store=None, model=None, window=())
         return self._read(False, b"")[0]
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.settings.store or self.settings.model)
+
+    def offers_a_store(self) -> bool:
+        """Whether a reload would now succeed, and name one."""
+        with suppress(UsageError):
+            return bool(self._read(True)[0].store)
+        return False
+
     def reload(self) -> list[str]:
         """Returns the settings that changed. Raises, having changed none, if the new ones are wrong."""
         try:
@@ -90,7 +100,7 @@ class Configuration:
 
     async def remember(self) -> None:
         """Keep a copy, for a start at which the file is wrong."""
-        if self._last_good and self._content is not None and (self.settings.store or self.settings.model):
+        if self._last_good and self._content is not None and not self.is_idle:
             with suppress(OSError):
                 if not self._last_good.exists() or self._last_good.read_bytes() != self._content:
                     await in_thread(files.write, self._last_good, self._content, 0o600)
@@ -99,7 +109,7 @@ class Configuration:
         found = [self._problem] if self._problem else []
         if self.needs_restart:
             found.append(f"Restart the daemon to apply: {', '.join(self.needs_restart)}.")
-        if not (found or self.settings.store or self.settings.model):
+        if self.is_idle and not found:
             found.append(f"No store is set. Name one in {self._file}, and run `systemctl reload fieldmodel`.")
         return found
 

@@ -77,7 +77,7 @@ class Daemon:
         settings, stopping = self._settings, asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        service = Service(self.status, self._reload)
+        service = Service(self._configuration, self.status, self._reload)
         path = native_socket(settings)
         listener = sockets.listen(path)
         # From the disk first: this needs no network, clock or builder.

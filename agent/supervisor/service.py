@@ -13,10 +13,12 @@ from typing import Any
 from agent.errors import FieldmodelError
 from agent.host import sockets, systemd
 from agent.settings.run import Settings
+from agent.supervisor.configuration import Configuration
 
 # A version that has to be built again must not hold up the boot.
 _LONGEST_START = 30
 _SETTLE_SECONDS = 0.05
+_LOOK_AGAIN_SECONDS = 15
 _LONGEST_LINE = 600
 
 
@@ -58,8 +60,13 @@ class _News(logging.Handler):
 
 
 class Service:
-    def __init__(self, status: Callable[[], dict[str, Any]], reload: Callable[[], Awaitable[object]]) -> None:
-        self._status, self._reload = status, reload
+    def __init__(
+        self,
+        configuration: Configuration,
+        status: Callable[[], dict[str, Any]],
+        reload: Callable[[], Awaitable[object]],
+    ) -> None:
+        self._configuration, self._status, self._reload = configuration, status, reload
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: self._spawn(self._on_hangup()))
@@ -68,6 +75,7 @@ class Service:
         self._started.set()
         if systemd.is_service():
             self._spawn(self._report())
+            self._spawn(self._wait_for_a_store())
         if seconds := systemd.watchdog_seconds():
             # The watchdog sends SIGABRT, and the journal then shows where we were stuck.
             faulthandler.enable()
@@ -84,6 +92,13 @@ class Service:
         # It is in the log and the status by now.
         with suppress(FieldmodelError):
             await self._reload()
+
+    async def _wait_for_a_store(self) -> None:
+        """What it lacks may be a file on a disk that is mounted late, and nobody will come to reload."""
+        while self._configuration.is_idle:
+            await asyncio.sleep(min(self._configuration.settings.poll_seconds, _LOOK_AGAIN_SECONDS))
+            if self._configuration.is_idle and self._configuration.offers_a_store():
+                await self._on_hangup()
 
     async def _feed(self, interval: float) -> None:
         """On the event loop, never in a thread: it must stop when the loop does."""

@@ -36,8 +36,8 @@ def without(folder, *modules):
     return with_hook(folder)
 
 
-def fieldmodel(*arguments, expect=0, env=None, **options):
-    command = [*COMMAND, *map(str, arguments)]
+def fieldmodel(*arguments, expect=0, env=None, program=COMMAND, **options):
+    command = [*map(str, program), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment(env), timeout=PATIENCE, **options)
     assert done.returncode == expect, f"{arguments} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
     assert "Traceback" not in done.stderr
@@ -62,18 +62,18 @@ def flags(**settings):
 class Device:
     """One daemon, which can be stopped and started again on the same state."""
 
-    def __init__(self, folder, env=None, wrapper=(), **settings):
+    def __init__(self, folder, env=None, wrapper=(), program=COMMAND, **settings):
         folder.mkdir(parents=True, exist_ok=True)
         self.settings = {"state": folder / "state", "socket": folder / "sock", "poll": 0.2} | settings
         self.state, self.socket = Path(self.settings["state"]), self.settings["socket"]
-        self.env, self.wrapper = env, wrapper
+        self.env, self.wrapper, self.program = env, wrapper, program
         self._log = folder / "log"
         self.process = None
         self.client = Client(self.socket)
 
     def launch(self, **changes):
         self.settings |= changes
-        command = [*map(str, self.wrapper), *COMMAND, "run", *flags(**self.settings)]
+        command = [*map(str, (*self.wrapper, *self.program)), "run", *flags(**self.settings)]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment(self.env))
 
@@ -113,7 +113,7 @@ class Device:
         return found
 
     def run(self, *arguments, **options):
-        return fieldmodel(*arguments, "--socket", self.socket, **options)
+        return fieldmodel(*arguments, "--socket", self.socket, program=self.program, **options)
 
     def status(self):
         return self.client.status()

@@ -1,0 +1,125 @@
+"""Disk, memory, confinement and engines."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from agent.doctor import probe
+from agent.doctor.findings import Finding, Patient
+from agent.errors import DeviceFault
+from agent.host import gpu, usage
+from agent.rollout import candidates
+from model_contracts.engines import AUTO, ENGINES
+
+_MB = 10**6
+_LEAST_DISK, _SPARE_DISK = 5 * _MB, 100 * _MB
+_FOR_BUILDER, _FOR_WORKER = 700 * _MB, 100 * _MB
+# The package itself loads no native code.
+_MODULES = {"ai_edge_litert": "ai_edge_litert.interpreter"}
+
+
+def disk(patient: Patient) -> Iterator[Finding]:
+    state = patient.settings.state
+    there = next(path for path in (state, *state.parents) if os.path.exists(path))  # noqa: PTH110
+    read_only = os.statvfs(there).f_flag & os.ST_RDONLY
+    if not there.is_dir() or read_only or not (patient.is_service or os.access(there, os.W_OK | os.X_OK)):
+        fix = "Check the disk for errors, and mount it for writing." if read_only else "Choose another `state`."
+        yield Finding("failed", f"{state} cannot be written to.", fix)
+        return
+    free, held = shutil.disk_usage(there).free, _size_of(state / "blobs")
+    text = f"{free // _MB} MB are free for {state}."
+    # A release on its way takes three times its weights, and the next is likely to be as large as the last.
+    if free < (wanted := max(_SPARE_DISK, 3 * held)):
+        yield Finding("failed" if free < _LEAST_DISK else "warning", text, f"Free {wanted // _MB} MB, for updates.")
+    else:
+        yield Finding("ok", text)
+    if _file_system(there) in ("tmpfs", "ramfs"):
+        text = f"{state} is in memory, so after a power cut nothing answers until the store is reached."
+        yield Finding("warning", text, "Put it on a disk.")
+
+
+def _size_of(folder: Path) -> int:
+    with suppress(OSError):
+        return sum(path.stat().st_size for path in folder.iterdir())
+    return 0
+
+
+def _file_system(path: Path) -> str | None:
+    device = path.stat().st_dev
+    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+            return line.partition(" - ")[2].split()[0]
+    return None
+
+
+def memory(patient: Patient) -> Iterator[Finding]:
+    if (available := usage.available_memory()) is None:
+        yield Finding("warning", "/proc/meminfo cannot be read.", "Mount /proc, or no build is stopped in time.")
+        return
+    text, cap = f"{available // _MB} MB are available", patient.settings.build_memory
+    slim = "Use fieldmodel-slim, with releases that were published with --prebuild."
+    if available < _FOR_WORKER:
+        fix = 'Free some, or set `swap = "stop-first"`.'
+        yield Finding("failed", f"{text}, and a swap starts a second worker of some {_FOR_WORKER // _MB} MB.", fix)
+    elif candidates.can_build() and available < _FOR_BUILDER:
+        yield Finding("warning", f"{text}, and a build needs {_FOR_BUILDER // _MB} MB or more.", f"Free some. {slim}")
+    elif candidates.can_build() and cap and cap < _FOR_BUILDER:
+        yield Finding("warning", f"A build needs {_FOR_BUILDER // _MB} MB or more.", "Raise `build_memory`.")
+    else:
+        yield Finding("ok", f"{text}.")
+
+
+def confinement(patient: Patient) -> Iterator[Finding]:
+    setting = patient.settings.confinement
+    if setting == "off":
+        yield Finding("warning", "It is switched off.", 'Set `confinement = "auto"`.')
+        return
+    try:
+        outcome = probe.attempt(None, confined=True)
+    except DeviceFault as fault:
+        fix = 'Allow the landlock, seccomp and capset system calls, or set `confinement = "off"`.'
+        yield Finding("failed", f"A confined process {fault}.", fix)
+        return
+    level: Any = "failed" if setting == "require" else "warning"
+    if outcome.reads_outside:
+        fix = "Use Linux 5.13 or later, with landlock in the `lsm=` list of its command line."
+        yield Finding(level, "Landlock does not work here, so a model's code can read all that the daemon can.", fix)
+    if outcome.opens_sockets:
+        fix = "Use a 64-bit kernel that was built with CONFIG_SECCOMP_FILTER."
+        yield Finding(level, "seccomp does not work here, so a model's code can use the network.", fix)
+    if not (outcome.reads_outside or outcome.opens_sockets):
+        yield Finding("ok", "A confined process could neither read a file outside its folder nor open a socket.")
+
+
+def engines(patient: Patient) -> Iterator[Finding]:
+    settings = patient.settings
+    usable = candidates.engines_for(settings.wishes)
+    if not usable:
+        absent = candidates.absence("litert" if settings.engine == AUTO else settings.engine)
+        yield Finding("failed", f"No engine can run. {absent}", "Install it, or change `engine`.")
+    runtimes = [*(ENGINES[name].runtime for name in usable), *["tensorflow"] * candidates.can_build()]
+    for runtime in dict.fromkeys(runtimes):
+        try:
+            outcome = probe.attempt(_MODULES.get(runtime, runtime), confined=settings.confinement != "off")
+        except DeviceFault as fault:
+            yield Finding("failed", f"A process that imported {runtime} {fault}.", _fix_for(str(fault)))
+            continue
+        names = ", ".join(name for name in usable if ENGINES[name].runtime == runtime) or "building"
+        yield Finding("ok", f"{runtime} {outcome.version} loads, for {names}.")
+    if not candidates.can_build():
+        level: Any = "failed" if settings.model else "ok"
+        text = "There is no TensorFlow, so this device takes only releases that were published with --prebuild."
+        yield Finding(level, text, "Install the full fieldmodel." if settings.model else None)
+    if gpu.is_present() and settings.gpu != "off" and not any(ENGINES[name].gpu for name in usable):
+        yield Finding("warning", "There is a GPU, but no engine for it.", "docs/engines.md says what to install.")
+    elif gpu.is_present() and patient.is_service and not any(Path("/etc/systemd/system").glob("fieldmodel*/gpu.conf")):
+        yield Finding("warning", "The service cannot see the GPU.", "Install the gpu.conf that came with it.")
+
+
+def _fix_for(ending: str) -> str:
+    if "Illegal instruction" in ending:
+        return "This CPU is too old for it. If it is TensorFlow, use fieldmodel-slim."
+    return "Free some memory, or use fieldmodel-slim." if "memory" in ending else "Install fieldmodel again."

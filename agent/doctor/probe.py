@@ -1,0 +1,60 @@
+"""Tries a thing in a child that is shut in as a worker is. What a kernel or a package claims may not be so."""
+
+import asyncio
+import importlib
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from agent.errors import DeviceFault
+from agent.host.children import Child
+from agent.host.sandbox import Sandbox
+
+_PATIENCE = 300
+
+
+class Orders(msgspec.Struct, frozen=True):
+    # To import; or else a file that it should not be able to read.
+    module: str | None
+    outside: str
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    version: str = ""
+    reads_outside: bool = False
+    opens_sockets: bool = False
+
+
+def attempt(module: str | None, *, confined: bool) -> Outcome:
+    """Raises DeviceFault with how the child ended, if it gave no answer."""
+    with tempfile.TemporaryDirectory() as folder:
+        (scratch := Path(folder, "scratch")).mkdir()
+        (outside := Path(folder, "outside")).touch()
+        sandbox = Sandbox((), str(scratch), confined, "low", oom_score=1000)
+        return asyncio.run(_ask(Orders(module, str(outside)), sandbox))
+
+
+async def _ask(orders: Orders, sandbox: Sandbox) -> Outcome:
+    child = Child("_probe", orders, sandbox)
+    with child.channel:
+        await asyncio.wait([child.ended], timeout=_PATIENCE)
+        await child.stop()
+        if answer := child.channel.recv(4096):
+            return msgspec.json.decode(answer, type=Outcome)
+    raise DeviceFault(child.epitaph())
+
+
+def main(orders: Orders, channel: socket.socket) -> None:
+    reads = opens = False
+    with suppress(OSError), Path(orders.outside).open():
+        reads = True
+    with suppress(OSError), socket.socket():
+        opens = True
+    if orders.module:
+        importlib.import_module(orders.module)
+    version = getattr(sys.modules.get((orders.module or "").partition(".")[0]), "__version__", "")
+    channel.sendall(msgspec.json.encode(Outcome(str(version), reads, opens)))

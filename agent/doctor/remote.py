@@ -1,0 +1,118 @@
+"""The store, whether it can be trusted, and the clock by which that is judged."""
+
+import asyncio
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypeVar
+
+from agent.depot.document import Document
+from agent.depot.ledger import Ledger
+from agent.doctor.findings import Finding, Patient, of_error
+from agent.errors import FieldmodelError, StoreError
+from agent.host.threads import in_thread
+from agent.store import layout
+from agent.store.backend import open_reader
+from agent.store.transfer import Link
+from agent.store.trust import Trust, Verifier, View, absent_channel, read_root
+from model_contracts.errors import ContractError, suggest
+from model_contracts.folder import read_config
+
+_T = TypeVar("_T")
+_PATIENCE = 40
+_DAY = 86400
+_EXPIRY_NOTICE = 14 * _DAY
+_SET_CLOCK = "Set it, as with `timedatectl set-ntp true`. TLS, expiry and update windows depend on it."
+
+
+def _in_time(work: Callable[[], _T]) -> _T:
+    async def wait() -> _T:
+        return await asyncio.wait_for(in_thread(work), _PATIENCE)
+
+    try:
+        return asyncio.run(wait())
+    except TimeoutError:
+        raise StoreError(f"The store did not answer in {_PATIENCE} s.") from None
+
+
+def _link(patient: Patient) -> Link:
+    return Link(open_reader(patient.settings.store or "", patient.settings.access))
+
+
+def store(patient: Patient) -> Iterator[Finding]:
+    settings = patient.settings
+    try:
+        if settings.model:
+            yield Finding("ok", f"{settings.model} holds the model {read_config(settings.model).name!r}.")
+        elif settings.store:
+            link = _link(patient)
+            _in_time(lambda: link.fetch(layout.TIMESTAMP, layout.METADATA_LIMIT))
+            yield Finding("ok", f"{link.reader.location} answers.")
+        else:
+            yield Finding("skipped", "None is named.")
+    except (FieldmodelError, ContractError) as error:
+        yield of_error(error, "Check the store's location, the network, `proxy` and the credentials.")
+
+
+def trust(patient: Patient, *, reachable: bool) -> Iterator[Finding]:
+    settings = patient.settings
+    if not (settings.store and settings.root):
+        yield Finding("skipped", "A model folder is not signed." if settings.model else "No store is named.")
+        return
+    try:
+        saved, ledger = _remembered(settings.state)
+        verifier = Verifier(read_root(settings.root), settings.channel, saved)
+        patient.signed_at = verifier.view.signed_at if verifier.view else None
+        if not reachable:
+            yield Finding("skipped", f"{settings.root} is a root file, but the store could not be asked.")
+            return
+        view = _in_time(lambda: verifier.refresh(_link(patient), ledger.floor(verifier.trust.anchor)))
+    except FieldmodelError as error:
+        patient.has_expired = "have expired" in str(error)
+        yield of_error(error, "Check that `root` is the root.json of this store.")
+        return
+    patient.signed_at = view.signed_at
+    yield from _of_view(view, settings.follow)
+
+
+def _remembered(state: Path) -> tuple[Trust | None, Ledger]:
+    """From a copy, since reading these mends them, and they are the daemon's."""
+    with tempfile.TemporaryDirectory() as copy:
+        for name in ("trust.json", "trust.copy.json", "state.json", "state.copy.json"):
+            with suppress(OSError):
+                shutil.copyfile(state / name, Path(copy, name))
+        return Document(Path(copy, "trust.json"), Trust).read(), Ledger(Path(copy, "state.json"))
+
+
+def _of_view(view: View, follow: tuple[str, ...]) -> Iterator[Finding]:
+    models = view.channel.models
+    yield Finding("ok", f"The signatures are good. Channel {view.channel_name} has {', '.join(models) or 'no model'}.")
+    if absent := absent_channel(view):
+        yield of_error(absent, "Correct `channel`.")
+    for name in follow:
+        if name not in models:
+            yield Finding("failed", f"The channel has no model {name!r}. {suggest(name, models)}", "Correct `follow`.")
+    if view.expires - time.time() < _EXPIRY_NOTICE:
+        fix = "Have the publisher run `fieldmodel store refresh`, or updates stop then."
+        yield Finding("warning", f"The signatures expire at {_shown(view.expires)}.", fix)
+
+
+def clock(patient: Patient) -> Iterator[Finding]:
+    now = time.time()
+    reads = f"It reads {_shown(now)}"
+    if patient.signed_at and now < patient.signed_at - _DAY:
+        yield Finding("failed", f"{reads}, before the store was signed at {_shown(patient.signed_at)}.", _SET_CLOCK)
+    elif now < Path(__file__).stat().st_mtime - _DAY:
+        yield Finding("failed", f"{reads}, before this fieldmodel was made.", _SET_CLOCK)
+    elif patient.has_expired:
+        yield Finding("warning", f"{reads}, by which the store's signatures have expired.", f"If wrong: {_SET_CLOCK}")
+    else:
+        yield Finding("ok", f"{reads}.")
+
+
+def _shown(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC"

@@ -1,0 +1,44 @@
+"""The configuration file that a package installs: every setting, explained and commented out."""
+
+import json
+import textwrap
+from dataclasses import Field, fields
+from typing import Any
+
+from agent.settings import run
+
+_HEADING = """\
+# fieldmodel's settings. Set `store` and `root`, run `systemctl restart fieldmodel`, and check with `fieldmodel doctor`.
+# After a later change, `systemctl reload fieldmodel` is enough unless `fieldmodel status` then says otherwise.
+# A relative path starts from this folder. The service cannot see /home, /root or /tmp.
+"""
+# The unit gives these.
+_LEFT_OUT = ("state", "socket", *run.PASSED_BY_SYSTEMD)
+_EXAMPLES = {
+    "store": "https://example.com/models",
+    "root": "/etc/fieldmodel/root.json",
+    "http": "127.0.0.1:8501",
+    "grpc": "127.0.0.1:8500",
+    "reports": "s3://example-reports",
+    "poll": 60,
+    "device_id": "pump-17",
+    "window": ["* 2-4 * * *"],
+    "proxy": "http://proxy.example.com:3128",
+    "max_request": "256MiB",
+    "rate_limit": "500k",
+}
+_EXAMPLES_OF_KINDS = {run.PATH: "/srv/example", run.SIZE: "1GiB", run.COUNT: 2, run.LABELS: ["name"]}
+
+
+def commented() -> str:
+    return "\n".join([_HEADING, *(_entry(item) for item in fields(run.Settings) if item.name not in _LEFT_OUT)])
+
+
+def _entry(item: Field[Any]) -> str:
+    kind, shown = item.metadata["kind"], item.metadata["shown"]
+    text = item.metadata["help"].replace(" Repeatable.", "").replace(" Repeat it for more.", " List any number.")
+    plain = isinstance(item.default, int | float | str | tuple) and item.default != ()
+    example = _EXAMPLES.get(item.name, item.default if plain else _EXAMPLES_OF_KINDS.get(kind, kind.metavar))
+    text += f" Default: {shown}." if shown else "" if plain else " Default: none."
+    comment = textwrap.fill(text, 120, initial_indent="# ", subsequent_indent="# ")
+    return f"{comment}\n#{item.name} = {json.dumps(example)}\n"

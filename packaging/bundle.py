@@ -1,0 +1,113 @@
+"""Makes dist/fieldmodel and dist/fieldmodel-slim. All that is slow is kept in build/bundle until its pins change."""
+
+import argparse
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import licences
+import wheels
+from wheels import CACHE, HERE, REPO, fingerprint, run
+
+# The most bytes that each may hold, with no extras.
+LIMITS = {"fieldmodel": 10**9, "fieldmodel-slim": 200 * 10**6}
+_CLEAN = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+
+
+def tools() -> Path:
+    """An environment that holds PyInstaller and no package of ours, so that it can freeze nothing by chance."""
+    pinned = wheels.pins()
+    folder = CACHE / f"tools-{fingerprint(HERE / 'constraints.txt', pinned['hatchling'])}"
+    if not (folder / "ready").exists():
+        run(sys.executable, "-m", "venv", "--clear", "--without-pip", folder)
+        pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--quiet", "--no-compile"]
+        run(*pip, "-c", wheels.PINS[0], "-c", wheels.PINS[1], "pyinstaller", "hatchling", env=_CLEAN)
+        (folder / "ready").touch()
+    return folder
+
+
+def freeze(environment: Path, packages: Sequence[Path]) -> Path:
+    """The executable, which holds the modules of the standard library and of `packages`, and the interpreter."""
+    recipe = fingerprint(environment.name, *(HERE / name for name in ("fieldmodel.spec", "entry.py", "licences.py")))
+    folder = CACHE / f"frozen-{fingerprint(recipe, [package.name for package in packages])}"
+    if not (folder / "ready").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        # Shared, so that the standard library is analysed once for all bundles.
+        work = CACHE / f"work-{recipe}"
+        command = [environment / "bin/pyinstaller", "--distpath", folder, "--workpath", work, "--log-level", "ERROR"]
+        variables = _CLEAN | {"PYINSTALLER_CONFIG_DIR": str(work), "PYTHONWARNINGS": "ignore"}
+        # Old definitions import distutils, and setuptools would put its own in the standard one's place.
+        variables["SETUPTOOLS_USE_DISTUTILS"] = "stdlib"
+        run(*command, HERE / "fieldmodel.spec", "--", *(p / "modules" for p in packages), env=variables, cwd=CACHE)
+        libraries = (folder / "libraries.txt").read_text().splitlines()
+        licences.of_interpreter(environment, libraries, folder / "bundle/licences")
+        (folder / "ready").touch()
+    return folder / "bundle"
+
+
+def ours(environment: Path, scratch: Path) -> Path:
+    """From a wheel, so that a bundle holds what an installation does. Not frozen, so that a change costs little."""
+    build = [environment / "bin/python", "-m", "hatchling", "build", "--target", "wheel", "--directory", scratch]
+    run(*build, cwd=REPO, env=_CLEAN)
+    wheels.unpack(next(scratch.glob("*.whl")), scratch / "ours")
+    wheels.compile_in_place(scratch / "ours")
+    return scratch / "ours"
+
+
+def link_tree(source: Path, target: Path) -> None:
+    def link(old: str, new: str) -> None:
+        Path(new).unlink(missing_ok=True)
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copy2(old, new)
+
+    shutil.copytree(source, target, symlinks=True, copy_function=link, dirs_exist_ok=True)
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.lstat().st_size for path in folder.rglob("*"))
+
+
+def make(names: Sequence[str], extras: Sequence[str], dist: Path) -> None:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        environment = tools()
+        agent = pool.submit(ours, environment, Path(scratch))
+        for name in names:
+            wanted = wheels.download(wheels.requirements(name.endswith("-slim"), extras, platform.machine()))
+            packages = list(pool.map(wheels.prepared, sorted(wanted, key=lambda wheel: -wheel.stat().st_size)))
+            shutil.rmtree(bundle := dist / name, ignore_errors=True)
+            link_tree(freeze(environment, packages), bundle)
+            for folder in (*(package / "files" for package in packages), agent.result()):
+                link_tree(folder, bundle / "_internal")
+            licences.of_packages(bundle / "_internal", bundle / "licences")
+            run(bundle / "fieldmodel", "--version", env={})
+            print(f"{bundle}: {(size := size_of(bundle)) / 1e6:.0f} MB", flush=True)
+            if size > LIMITS[name] and not extras:
+                sys.exit(f"That is over its limit of {LIMITS[name] / 1e6:.0f} MB. packaging/wheels.py can trim it.")
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    def bundle(name: str) -> str:
+        if name not in LIMITS:
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(LIMITS)}")
+        return name
+
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", type=bundle, default=list(LIMITS), metavar="BUNDLE")
+    parser.add_argument("--dist", type=lambda text: Path(text).absolute(), default=REPO / "dist")
+    return parser
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("--extras", default="", help="of pyproject.toml, with commas between")
+    given = parser.parse_args()
+    os.umask(0o022)
+    make(given.names, given.extras.replace(",", " ").split(), given.dist)

@@ -1,0 +1,54 @@
+# PyInstaller's part of bundle.py. Definitions arrive after freezing, so no imports can be traced from them: this takes
+# the whole standard library, and every module in the folders that are its arguments.
+import os
+import pkgutil
+import sys
+import sysconfig
+from pathlib import Path
+
+# Desktop programs, tests, installers, and what would bring in a library under the GPL.
+LEFT_OUT = {
+    "antigravity", "this", "idlelib", "tkinter", "_tkinter", "turtle", "turtledemo", "test", "lib2to3", "ensurepip",
+    "venv", "pydoc_data", "readline", "_gdbm", "_dbm", "nis",
+}
+# The system's own, which a GPU's driver may need to be newer than ours.
+SYSTEM_LIBRARIES = ("libstdc++.so", "libgcc_s.so")
+
+
+def standard_modules(folder, prefix=""):
+    for found in pkgutil.iter_modules([folder]):
+        name = prefix + found.name
+        if found.name not in ("test", "tests", "__main__") and name not in LEFT_OUT:
+            if name.partition(".")[0] in sys.stdlib_module_names:
+                yield name
+                if found.ispkg:
+                    yield from standard_modules(os.path.join(folder, found.name), f"{name}.")
+
+
+def given_modules():
+    found = {}
+    for folder in map(Path, sys.argv[1:]):
+        for file in sorted(folder.rglob("*.py")):
+            parts = file.relative_to(folder).with_suffix("").parts
+            for depth in range(1, len(parts)):
+                # A namespace package, unless its __init__.py turns up.
+                found.setdefault(".".join(parts[:depth]), "-")
+            found[".".join(parts).removesuffix(".__init__")] = str(file)
+    return [(name, source, "PYMODULE") for name, source in found.items()]
+
+
+standard = [name for key in ("LIBDEST", "DESTSHARED") for name in standard_modules(sysconfig.get_config_var(key))]
+analysis = Analysis(
+    [os.path.join(SPECPATH, "entry.py")],
+    hiddenimports=standard,
+    excludes=[*LEFT_OUT, "setuptools", "pkg_resources", "_distutils_hack", "packaging"],
+)
+# As children.py sets them through variables, which a frozen interpreter ignores.
+options = [(option, None, "OPTION") for option in ("X utf8", "hash_seed=0")]
+# That hook would import multiprocessing into every worker, and our children start by subcommands.
+scripts = [script for script in analysis.scripts if script[0] != "pyi_rth_multiprocessing"]
+executable = EXE(PYZ(analysis.pure, given_modules()), scripts, options, exclude_binaries=True, name="fieldmodel")
+binaries = [each for each in analysis.binaries if not each[0].startswith(SYSTEM_LIBRARIES)]
+COLLECT(executable, binaries, analysis.datas, strip=True, name="bundle")
+with open(os.path.join(DISTPATH, "libraries.txt"), "w") as origins:
+    origins.writelines(f"{source}\n" for _, source, kind in binaries if kind == "BINARY")

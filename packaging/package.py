@@ -1,0 +1,131 @@
+"""Makes a Debian package and a tarball of each bundle in dist/."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from bundle import arguments, link_tree, size_of
+from wheels import HERE, PROJECT, REPO, is_elf, run
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_SUMMARIES = {
+    "fieldmodel": "It holds TensorFlow, and builds each release on the device.",
+    "fieldmodel-slim": "It holds no TensorFlow, and takes only releases published with --prebuild.",
+}
+_FILES = {
+    "systemd/fieldmodel.service": "lib/systemd/system/fieldmodel.service",
+    "systemd/fieldmodel.socket": "lib/systemd/system/fieldmodel.socket",
+    "systemd/sysusers.conf": "lib/sysusers.d/fieldmodel.conf",
+    "systemd/gpu.conf": "share/fieldmodel/gpu.conf",
+    "packaging/setup": "share/fieldmodel/setup",
+    "packaging/credentials": "share/fieldmodel/credentials",
+    "docs/install.md": "share/fieldmodel/install.md",
+}
+_COMPLETIONS = {
+    "bash": "bash-completion/completions/fieldmodel",
+    "zsh": "zsh/site-functions/_fieldmodel",
+    "fish": "fish/vendor_completions.d/fieldmodel.fish",
+}
+
+
+def _output(*command: object, **variables: str) -> str:
+    return subprocess.run(list(map(str, command)), env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def _put(path: Path, text: str, *, executable: bool = False) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755 if executable else 0o644)
+
+
+def _copy(source: Path, target: Path) -> None:
+    _put(target, text := source.read_text(), executable=text.startswith("#!"))
+
+
+def glibc_needed(bundle: Path) -> str:
+    """The newest symbol version that any of its libraries asks for."""
+    libraries = [path for path in (bundle / "fieldmodel", *bundle.rglob("*.so*")) if is_elf(path)]
+    headers = _output(shutil.which("objdump"), "--private-headers", *libraries)
+    return "2." + str(max(map(int, re.findall(r"\bGLIBC_2\.(\d+)", headers))))
+
+
+def lay_out(bundle: Path, usr: Path) -> None:
+    link_tree(bundle, usr / "lib/fieldmodel")
+    (usr / "bin").mkdir()
+    (usr / "bin/fieldmodel").symlink_to("../lib/fieldmodel/fieldmodel")
+    for source, target in _FILES.items():
+        _copy(REPO / source, usr / target)
+    # Both from the bundle, so that they cannot be out of step with it.
+    _put(usr / "share/fieldmodel/fieldmodel.toml", _output(bundle / "fieldmodel", "_settings"))
+    for shell, target in _COMPLETIONS.items():
+        _put(usr / "share" / target, _output(bundle / "fieldmodel", _FIELDMODEL_COMPLETE=f"source_{shell}"))
+
+
+def make_tarball(root: Path, glibc: str, file: Path, level: int) -> None:
+    _copy(HERE / "install", root / "install")
+    _put(root / "needs", f"Linux on {platform.machine()}, glibc {glibc} or later, and libstdc++\n")
+    # gzip, because every distribution can open it.
+    packer = [f"--use-compress-program=gzip -{min(level, 9)}"] if level else []
+    run("tar", "--create", *packer, "--owner=0", "--group=0", "--sort=name", "-f", file, "-C", root.parent, root.name)
+    for name in ("install", "needs"):
+        (root / name).unlink()
+
+
+def make_deb(root: Path, name: str, version: str, glibc: str, file: Path, level: int) -> None:
+    # Debian's zsh looks here.
+    (root / "usr/share/zsh/site-functions").rename(root / "usr/share/zsh/vendor-completions")
+    notice = "What this package bundles has its licences in /usr/lib/fieldmodel/licences.\n"
+    _put(root / "usr/share/doc" / name / "copyright", notice)
+    (other,) = _SUMMARIES.keys() - {name}
+    control = {
+        "Package": name,
+        "Version": version,
+        "Architecture": _ARCHITECTURES[platform.machine()],
+        "Maintainer": os.environ.get("DEBEMAIL", "fieldmodel maintainers <root@localhost>"),
+        "Installed-Size": size_of(root) // 1024,
+        "Depends": f"libc6 (>= {glibc}), libgcc-s1, libstdc++6, systemd (>= 247), ca-certificates",
+        "Conflicts": other,
+        "Replaces": other,
+        "Section": "science",
+        "Priority": "optional",
+        "Description": f"keeps TensorFlow models fresh on a device, and serves them\n {_SUMMARIES[name]}",
+    }
+    _put(root / "DEBIAN/control", "".join(f"{key}: {value}\n" for key, value in control.items()))
+    for script in (HERE / "debian").iterdir():
+        _copy(script, root / "DEBIAN" / script.name)
+    # xz, because dpkg reads zstd only from Debian 12.
+    packer = ["-Zxz", f"-z{level}"] if level else ["-Znone"]
+    run("dpkg-deb", "--root-owner-group", *packer, "--build", root, file, stdout=subprocess.DEVNULL)
+
+
+def make(bundle: Path, version: str, kinds: list[str], level: int) -> None:
+    if not bundle.is_dir():
+        sys.exit(f"There is no {bundle}. Run `make bundle` first.")
+    name, machine, glibc = bundle.name, platform.machine(), glibc_needed(bundle)
+    with tempfile.TemporaryDirectory(dir=bundle.parent) as scratch:
+        lay_out(bundle, (root := Path(scratch, f"{name}-{version}")) / "usr")
+        if "tar" in kinds:
+            file = bundle.with_name(f"{root.name}-{machine}.tar{'.gz' if level else ''}")
+            make_tarball(root, glibc, file, level)
+            print(f"{file}: {file.stat().st_size / 1e6:.0f} MB, for glibc {glibc}", flush=True)
+        if "deb" in kinds:
+            file = bundle.with_name(f"{name}_{version}_{_ARCHITECTURES[machine]}.deb")
+            make_deb(root, name, version, glibc, file, level)
+            print(f"{file}: {file.stat().st_size / 1e6:.0f} MB, for glibc {glibc}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("--only", choices=["deb", "tar"])
+    parser.add_argument("--compression", type=int, choices=range(10), default=3, help="0 is none")
+    parser.add_argument("--revision", default="1", help="raise it to package the same version again")
+    given = parser.parse_args()
+    os.umask(0o022)
+    for each in given.names:
+        kinds = [given.only] if given.only else ["deb", "tar"]
+        make(given.dist / each, f"{PROJECT['version']}-{given.revision}", kinds, given.compression)

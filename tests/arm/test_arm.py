@@ -1,0 +1,58 @@
+"""aarch64, as far as an emulator can show it. It has neither Landlock nor seccomp, and says nothing about speed."""
+
+import runpy
+import subprocess
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.processes import REPO, fieldmodel
+from tests.support.releases import MODELS
+
+pytestmark = pytest.mark.timeout(1800)
+
+PYTHON = REPO / ".tools/arm-python/bin/emulated"
+# Debian 12 and older.
+PLATFORMS = ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor in range(17, 37))]
+recipe = runpy.run_path(str(REPO / "packaging/wheels.py"))
+
+
+def wheels(slim):
+    flags = ["--python-version=3.11", *(f"--platform={platform}" for platform in PLATFORMS)]
+    return recipe["download"](recipe["requirements"](slim, (), "aarch64"), flags)
+
+
+@pytest.fixture(scope="module")
+def slim_install(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("packages")
+    for wheel in wheels(slim=True):
+        recipe["unpack"](wheel, folder)
+    recipe["compile_in_place"](folder)
+    return {"PYTHONPATH": f"{REPO}:{folder}"}
+
+
+def test_the_pins_of_the_full_bundle_resolve():
+    names = [wheel.name for wheel in wheels(slim=False)]
+    assert any(name.startswith("tensorflow-") for name in names)
+    assert all("aarch64" in name or name.endswith("-any.whl") for name in names)
+
+
+@pytest.mark.parametrize("name", ["digits", "segment_slim", "sensor_tf2"])
+def test_the_slim_daemon_gives_the_samples_answers(slim_install, team, web, devices, name):
+    machine = subprocess.check_output([PYTHON, "-c", "import platform; print(platform.machine())"], text=True)
+    assert machine == "aarch64\n"
+    fieldmodel("publish", MODELS / name, "--store", team.store, "--keys", team.keys, "--prebuild")
+    device = devices(store=web.url, root=team.root, env=slim_install, program=[PYTHON, "-P", "-m", "agent"]).start()
+    (served,) = device.wait(lambda: device.status()["models"])
+    model = device.wait_live(served, 1)
+    assert model["engine"] == "litert"
+    assert Path(f"/proc/{model['worker_pid']}/exe").resolve().name == "qemu-aarch64"
+
+    config, samples = tomllib.loads((MODELS / name / "model.toml").read_text()), np.load(MODELS / name / "samples.npz")
+    outputs = device.client.predict(served, {key: samples[key] for key in config["inputs"]}).outputs
+    assert list(outputs) == list(config["outputs"])
+    for key, answer in outputs.items():
+        np.testing.assert_allclose(answer, samples[key], atol=1e-4 * max(1, np.abs(samples[key]).max()))
+    device.stop()

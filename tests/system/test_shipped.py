@@ -1,0 +1,287 @@
+"""The bundles and packages, as `make deb` makes them. In one file, so that one process makes them while others work."""
+
+import importlib.util
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+import tomllib
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import pytest
+
+from agent.client import Client
+from model_contracts.imports import STANDARD
+from tests.support.processes import REPO, Traffic, fieldmodel, wait_for
+from tests.support.releases import MODELS, X, ask_line
+from tests.system.debian import Debian
+
+pytestmark = pytest.mark.timeout(1800)
+
+PUBLIC = REPO.parent / "shared/public"
+CONFIG = "/etc/fieldmodel/fieldmodel.toml"
+
+
+def make(script, dist, *arguments):
+    command = [sys.executable, REPO / "packaging" / script, "--dist", dist, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    make("bundle.py", folder := tmp_path_factory.mktemp("dist"))
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def full(dist):
+    return ["env", "-i", dist / "fieldmodel/fieldmodel"]
+
+
+@pytest.fixture
+def serve(full, team, web, devices):
+    def publish_and_serve(folder):
+        if not folder.exists():
+            pytest.skip("Other people's models are not part of the project.")
+        fieldmodel("publish", folder, "--store", team.store, "--keys", team.keys, program=full)
+        device = devices(store=web.url, root=team.root, program=full).start()
+        (name,) = device.wait(lambda: device.status()["models"])
+        device.wait_live(name, 1)
+        assert device.status()["confinement"] == "full"
+        return device.client, name
+
+    return publish_and_serve
+
+
+@pytest.mark.parametrize(
+    "folder", [*sorted(MODELS.iterdir()), PUBLIC / "emotion", PUBLIC / "upscale"], ids=lambda f: f.name
+)
+def test_a_model_gives_its_samples_answers(serve, folder):
+    client, name = serve(folder)
+    config, samples = tomllib.loads((folder / "model.toml").read_text()), np.load(folder / "samples.npz")
+    # Where rows depend on their neighbours, only the whole batch has a known answer.
+    for rows in [slice(None)] if name == "fusion" else [slice(None), slice(1)]:
+        outputs = client.predict(name, {key: samples[key][rows] for key in config["inputs"]}).outputs
+        assert list(outputs) == list(config["outputs"])
+        for key, answer in outputs.items():
+            np.testing.assert_allclose(answer, samples[key][rows], atol=1e-4 * max(1, np.abs(samples[key]).max()))
+
+
+@pytest.mark.parametrize(("folder", "offset"), [("half_plus_two", 2), ("half_plus_three", 3)])
+def test_a_bare_saved_model_gives_its_known_answers(serve, folder, offset):
+    client, name = serve(PUBLIC / "tfserving" / folder)
+    x = np.array([[1], [2], [5]], np.float32)
+    assert name == folder
+    np.testing.assert_allclose(client.predict(name, x).outputs["y"], x / 2 + offset)
+
+
+def test_the_bundle_runs_the_demo(full, tmp_path):
+    story = fieldmodel("demo", tmp_path / "demo", program=full).stdout
+    assert "shapes: version 2 on litert" in story
+    assert "failed requests: 0" in story
+
+
+def test_the_bundles_keep_to_their_sizes_and_carry_their_licences(dist):
+    for name, limit in (("fieldmodel", 1e9), ("fieldmodel-slim", 200e6)):
+        assert int(subprocess.check_output(["du", "-sB1", dist / name]).split()[0]) <= limit
+        licensed = {path.name for path in (dist / name / "licences").iterdir()}
+        assert licensed >= {"python", "pyinstaller", "numpy", "ai-edge-litert"}
+    assert not (dist / "fieldmodel-slim/_internal/tensorflow").exists()
+
+
+def import_everything():
+    """Source that imports all that a definition may. Within `try`, nothing stands in for what is missing."""
+    public = [name for name in sorted(STANDARD) if not name.startswith("_")]
+    names = [name for name in public if importlib.util.find_spec(name)]
+    names += ["xml.etree.ElementTree", "unittest.mock", "numpy.ma", "numpy.polynomial", "h5py", "six.moves.urllib"]
+    names += ["absl.flags", "google.protobuf.text_format", "tf_slim.nets.resnet_v2", "keras.applications.mobilenet"]
+    names += ["distutils.version"] if "distutils" in names else []
+    as_installed = "assert exit and sys.flags.utf8_mode and not sys.flags.hash_randomization"
+    return f"try:\n    import {', '.join(names)}\nexcept ZeroDivisionError:\n    raise\n{as_installed}"
+
+
+@pytest.fixture
+def debian(tmp_path):
+    machine = Debian(tmp_path / "root")
+    try:
+        machine.boot()
+        yield machine
+    finally:
+        machine.cut_power()
+        shutil.rmtree(machine.root)
+
+
+@contextmanager
+def inside(debian, *command):
+    """A program of this machine's, on the other's network."""
+    with subprocess.Popen(
+        ["nsenter", f"--target={debian.pid}", "--net", *command], stderr=subprocess.DEVNULL
+    ) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+class Installed:
+    """The steps of one device's life. Each goes on from the one before."""
+
+    def __init__(self, debian, dist, team):
+        self.debian, self.run, self.dist, self.team = debian, debian.run, dist, team
+
+    @property
+    def client(self):
+        return Client(self.debian.path("/run/fieldmodel/fieldmodel.sock"), timeout=200)
+
+    def status(self):
+        return json.loads(self.run("fieldmodel status --json"))
+
+    def wait_status_line(self, words):
+        def says_so():
+            assert int(self.debian.show("NRestarts")) < 4, self.debian.journal("-n60")
+            return words in self.debian.show("StatusText") or time.sleep(0.3)
+
+        wait_for(says_so, lambda: self.debian.show("StatusText") + self.debian.journal("-n60"))
+
+    def processes(self):
+        family = psutil.Process(self.debian.pid).children(recursive=True)
+        return [process for process in family if process.name() == "fieldmodel"]
+
+    def package(self, name, kind, revision):
+        make("package.py", self.dist, name, f"--only={kind}", "--compression=0", f"--revision={revision}")
+        shutil.move(next(self.dist.glob(f"*.{kind}")), self.debian.root / f"root/package.{kind}")
+
+    def install(self, name, revision=1):
+        self.package(name, "deb", revision)
+        return self.run("dpkg --install /root/package.deb </dev/null; rm /root/package.deb")
+
+    def starts_unconfigured(self):
+        assert self.run("find / -xdev -name 'python*' -type f -perm /111") == ""
+        assert "Name the store and its root file" in self.install("fieldmodel")
+        self.wait_status_line("No models yet. No store is set.")
+        assert "names no store" in self.run("fieldmodel doctor configuration", expect=1)
+        self.run("systemd-analyze verify --recursive-errors=no --man=no fieldmodel.service fieldmodel.socket")
+        self.run("systemd-analyze security --threshold=20 fieldmodel.service")
+        self.run("install -D /usr/share/fieldmodel/gpu.conf -t /run/systemd/system/fieldmodel.service.d -m 644")
+        self.run("systemctl daemon-reload; systemd-analyze verify --recursive-errors=no --man=no fieldmodel.service")
+        self.run("systemctl restart fieldmodel; systemd-analyze security --threshold=20 fieldmodel.service")
+        self.run("rm -r /run/systemd/system/fieldmodel.service.d")
+        complete = "COMP_WORDS=(fieldmodel doc) COMP_CWORD=1; _fieldmodel_completion fieldmodel; echo $COMPREPLY"
+        assert self.run(f"bash -c '. /usr/share/bash-completion/completions/fieldmodel; {complete}'") == "doctor"
+
+    def is_configured(self):
+        shutil.copy(self.team.root, self.debian.root / "etc/fieldmodel/root.json")
+        settings = "store = 's3://store'\nroot = 'root.json'\npoll = 0.5\nprobation = 0\nhttp = '8501'\ngrpc = '8500'\n"
+        # Only the credentials say where the store is, and only root can read them.
+        secrets = "AWS_ACCESS_KEY_ID=made\nAWS_SECRET_ACCESS_KEY=up\nAWS_ENDPOINT_URL=http://127.0.0.1:8000\n"
+        for file, text in ((CONFIG, settings), ("/etc/fieldmodel/credentials", secrets)):
+            with self.debian.path(file).open("a") as end:
+                end.write(text)
+        self.run("mkdir /etc/systemd/system/fieldmodel.service.d /etc/systemd/system/fieldmodel.socket.d")
+        self.debian.path("/etc/systemd/system/fieldmodel.service.d/a.conf").write_text("[Service]\nWatchdogSec=12\n")
+        listen = "[Socket]\nListenStream=127.0.0.1:8501\n"
+        self.debian.path("/etc/systemd/system/fieldmodel.socket.d/a.conf").write_text(listen)
+        self.run("systemctl daemon-reload; systemctl restart fieldmodel.socket fieldmodel.service")
+
+    def answers_over_http(self, slope, *flags):
+        url, body = "http://127.0.0.1:8501/v1/models/line:predict", json.dumps({"instances": X.tolist()})
+        curl = ["nsenter", f"--target={self.debian.pid}", "--net", "curl", "-sS", "--noproxy", "*", "-d", body, url]
+        assert json.loads(subprocess.check_output([*curl, *flags]))["predictions"] == (X * slope).tolist()
+
+    def is_confined_and_healthy(self):
+        assert self.status()["confinement"] == "full"
+        assert {process.uids().effective for process in self.processes()} == {int(self.run("id -u fieldmodel"))}
+        report = json.loads(self.run("fieldmodel doctor --json"))
+        assert {finding["level"] for finding in report["findings"]} == {"ok"}, report
+        nobody = "setpriv --reuid=nobody --regid=nogroup"
+        assert "may not open" in self.run(f"{nobody} --clear-groups fieldmodel status", expect=1)
+        member = f"{nobody} --groups=fieldmodel-clients"
+        assert "line: version" in self.run(f"{member} fieldmodel status")
+        assert "Only root" in self.run(f"{member} fieldmodel rollback line", expect=1)
+        assert "Permission denied" in self.run(f"{member} cat {CONFIG}", expect=1)
+
+    def recovers(self, traffic, version):
+        worker = self.status()["models"]["line"]["worker_pid"]
+        self.run(f"kill -KILL {worker}")
+        wait_for(lambda: self.status()["models"]["line"]["worker_pid"] not in (worker, None))
+        traffic.wait_answer_from(version)
+        for blow in ("kill -STOP {}", "kill -KILL {}", "systemctl restart fieldmodel"):
+            before, family = self.debian.show("MainPID"), self.processes()
+            self.run(blow.format(before))
+            # This waits in the socket. But systemd thaws a frozen daemon to end it, and it may just take the call.
+            self.answers_over_http(version, *["--retry", "1", "--retry-all-errors"] * ("STOP" in blow))
+            assert self.debian.show("MainPID") != before
+            assert len(family) > 1
+            assert not any(process.is_running() for process in family)
+            traffic.wait_answer_from(version)
+            wait_for(lambda: self.debian.show("ActiveState") == "active")
+        assert self.debian.journal("--unit=fieldmodel").count("Watchdog timeout") == 1
+
+    def reloads(self):
+        before = self.debian.show("MainPID")
+        self.run(f"echo 'rate_limit = \"quick\"' >> {CONFIG}")
+        self.run("systemctl reload fieldmodel", expect=1)
+        self.wait_status_line("The configuration was not reloaded")
+        assert re.search("^/etc.*rate_limit must be", self.debian.journal("--priority=err"), re.MULTILINE)
+        self.run(f"sed -i s/quick/10M/ {CONFIG}; systemctl reload fieldmodel")
+        assert (self.status()["warnings"], self.debian.show("MainPID")) == ([], before)
+
+
+def test_the_life_of_a_device_under_systemd(debian, dist, full, team, shelf):
+    device = Installed(debian, dist, team)
+    store = (sys.executable, "-m", "http.server", "--bind=127.0.0.1", f"--directory={team.folder}", "8000")
+    device.starts_unconfigured()
+    team.publish(shelf.line(1))
+    with inside(debian, *store):
+        device.is_configured()
+        device.wait_status_line("line version 1 on litert, good")
+        device.is_confined_and_healthy()
+        with device.client as client, Traffic(lambda: ask_line(client), pause=0.02) as traffic:
+            team.publish(shelf.line(2, on_import=import_everything()))
+            debian.run("fieldmodel update --wait")
+            traffic.wait_answer_from(2)
+            device.recovers(traffic, 2)
+            device.reloads()
+
+    # Offline, and with a mistake in the file.
+    debian.run(f"cp {CONFIG} /root/good; echo mistake >> {CONFIG}")
+    debian.cut_power()
+    debian.boot()
+    device.wait_status_line("line version 2 on litert, good")
+    device.answers_over_http(2)
+    debian.run(f"cat /root/good > {CONFIG}")
+
+    # The slim package takes over, and is then upgraded under load.
+    device.install("fieldmodel-slim")
+    debian.run("dpkg --purge fieldmodel")
+    with device.client as client, Traffic(lambda: ask_line(client), pause=0.02) as traffic:
+        traffic.wait_answer_from(2)
+        before = debian.show("MainPID")
+        device.install("fieldmodel-slim", revision=2)
+        assert debian.show("MainPID") != before
+        traffic.wait_answer_from(2)
+    debian.run(f"cmp /root/good {CONFIG}")
+    with inside(debian, *store):
+        team.publish(shelf.line(3))
+        assert "--prebuild" in debian.run("fieldmodel update --wait", expect=1)
+        fieldmodel(
+            "publish", shelf.line_folder(), "--store", team.store, "--keys", team.keys, "--prebuild", program=full
+        )
+        assert "line: version 4 on litert" in debian.run("fieldmodel update --wait")
+    device.answers_over_http(1)
+
+    # So does the tarball.
+    debian.run("dpkg --remove fieldmodel-slim")
+    assert not device.processes()
+    device.package("fieldmodel-slim", "tar", 1)
+    debian.run("cd /root; tar -xf package.tar; fieldmodel-slim-*/install; fieldmodel-slim-*/install")
+    device.answers_over_http(1)
+    debian.run("systemctl reload fieldmodel; /root/fieldmodel-slim-*/install --remove; dpkg --purge fieldmodel-slim")
+    assert "Traceback" not in debian.journal()
+    assert debian.run("find /usr /var/lib /etc/fieldmodel* -name '*fieldmodel*' 2>/dev/null || true") == ""
