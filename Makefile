@@ -7,7 +7,7 @@ EXTRAS =
 COMPRESSION = 3
 REVISION = 1
 
-.PHONY: demo test test-system soak bench lint pin bundle deb test-arm
+.PHONY: demo test test-system soak bench bench-bulk bench-spark lint pin bundle deb test-arm
 
 demo: $(READY)
 	$(BIN)/fieldmodel demo
@@ -38,6 +38,14 @@ bundle:
 
 deb: bundle
 	$(PYTHON) packaging/package.py --compression $(COMPRESSION) --revision $(REVISION) $(BUNDLES)
+
+# docs/bulk.md describes these two.
+bench-bulk: $(READY)
+	$(BIN)/python -m benchmarks.bulk $(BENCH)
+
+bench-spark: $(READY)
+	tests/system/install-spark
+	$(BIN)/python -m benchmarks.bulk_spark $(BENCH)
 
 lint: $(READY)
 	$(BIN)/ruff check
