@@ -77,7 +77,6 @@ def main() -> None:
     _install([] if options.earlier else options.servers)
     run = _read(options.earlier) if options.earlier else _measure(options, raw)
     raw.write_text(json.dumps(run, indent=1))
-    print(f"\n{report.markdown(run, None)}")
     picture.unlink(missing_ok=True)
     subprocess.run([TOOLS / "plot/bin/python", "-m", "benchmarks.plot", raw, picture], cwd=REPO, check=True)
     (options.out / "results.md").write_text(report.markdown(run, picture.name if picture.exists() else None))
@@ -85,6 +84,7 @@ def main() -> None:
         page = REPO / "docs/performance.md"
         page.write_text(report.splice(page.read_text(), report.markdown(run, "performance.png")))
         shutil.copyfile(picture, page.with_suffix(".png"))
+    print(f"\n{report.markdown(run, None)}")
     print(f"The results are in {options.out}.", file=sys.stderr)
 
 

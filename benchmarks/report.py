@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from benchmarks.models import MODELS
+from benchmarks.stats import middle_half
 from benchmarks.targets import Verdict, judge, megabytes, milliseconds, per_second, percent, whole_seconds
 
 SERVER_TITLES = {
@@ -43,8 +44,8 @@ def _verdict_row(verdict: Verdict) -> list[str]:
 def spread(figure: dict | None, show) -> str:
     if not figure:
         return ""
-    low, high = (show(pick(figure["rounds"])).split()[0].removesuffix("/s") for pick in (min, max))
-    return f"{show(figure['median'])} ({low} to {high})"
+    low, high = (show(end).split()[0].removesuffix("/s") for end in middle_half(figure))
+    return show(figure["median"]) + (f" ({low} to {high})" if low != high else "")
 
 
 def _speed(run: dict) -> list[str]:
@@ -60,7 +61,7 @@ def _speed(run: dict) -> list[str]:
         for name, each in run.get("latency", {}).items()
         if each["engine"]
     ]
-    note = "The median of the rounds, and in brackets their range."
+    note = "The median of the rounds, and in brackets their middle half."
     note += f" Our engines and their threads: {'; '.join(engines)}." if engines else ""
     if any(each.get("disturbed") for each in run.get("latency", {}).values()):
         note += " **The daemon chose them while the machine was busy; `--rebuild` makes it choose again.**"

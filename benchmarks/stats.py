@@ -26,3 +26,8 @@ def of_calls(rounds: Sequence[Sequence[float]]) -> dict:
 
 def of_rounds(figures: Sequence[float]) -> dict:
     return {"median": statistics.median(figures), "rounds": list(figures)}
+
+
+def middle_half(figure: dict) -> tuple[float, float]:
+    rounds = figure.get("rounds", [figure["median"]])
+    return quantile(rounds, 0.25), quantile(rounds, 0.75)
