@@ -6,8 +6,11 @@ import json
 import imageio.v3 as iio
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 
-from agent.fleet import capture
+from agent.fleet import capture, measures
 from agent.fleet.comparing import Plan, Rule, compare, make_plans
 from agent.fleet.scoring import Score
 from agent.fleet.spool import Spool
@@ -100,10 +103,11 @@ def planes(shift):
         ({"labelled": True}, "label", [[5.0, 3.0]], [[2.0, 1.0]], [[3.0, 5.0]]),
         ({"name": "probability"}, "label", [0.001], [0.3], [0.7]),
         ({}, "label", [3], [3], [4]),
+        ({"name": "class"}, "label", [3.0], [3.0], [4.0]),
         ({}, "label", [b"cat"], [b"cat"], [b"dog"]),
         ({"kind": "classes"}, "label", [[b"cat", b"dog"]], [[b"cat", b"fox"]], [[b"dog", b"cat"]]),
         ({"name": "mask"}, "overlap", square(0)[..., None], square(1, 0.7)[..., None], square(6)[..., None]),
-        ({"name": "mask"}, "overlap", square(0), square(1), square(0, 0)),
+        ({}, "overlap", square(0), square(1), square(0, 0)),
         ({}, "overlap", planes(0), planes(1), planes(6)),
         ({"channels_first": True}, "overlap", *(np.moveaxis(planes(shift), -1, 1) for shift in (0, 1, 6))),
         ({}, "overlap", square(0, 2, "int64"), square(1, 2, "int64"), square(0, 1, "int64")),
@@ -119,6 +123,19 @@ def planes(shift):
 def test_each_kind_of_output_gets_a_measure_that_suits_it(rule, measure, old, near, far):
     found = [next(iter(compared([[0]], old, new, **rule).marks.values())) for new in (near, far)]
     assert [(marks.measure, marks.agrees) for marks in found] == [(measure, [True]), (measure, [False])]
+
+
+answers = arrays(st.sampled_from(["bool", "uint8", "int64", "float16", "float32"]), array_shapes(min_dims=0, min_side=0, max_dims=4, max_side=3))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@given(answers, answers, st.sampled_from([None, "label", "overlap", "distance"]), st.booleans(), st.booleans())
+def test_any_answers_can_be_compared_and_each_agrees_with_itself(old, new, measure, labelled, channels_first):
+    x, rule = np.zeros(old.shape[:1]), {"terms": {"measure": measure}, "labelled": labelled, "channels_first": channels_first}
+    assert False not in compared(x, old, old, **rule).marks["y"].agrees
+    found = compared(x, old, new, **rule)
+    assert len(found.marks["y"].agrees) == len(found.keys)
+    assert 0 <= (measures.confidence(Rule(OutputTerms("y"), labelled=labelled), old) or 0) <= 1.01
 
 
 def test_what_cannot_be_compared_is_left_out():

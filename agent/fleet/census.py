@@ -10,7 +10,8 @@ from agent.fleet.reports import BadReport, Report
 from agent.store.backend import Listed, Missing, Writer
 from agent.store.transfer import Damaged, Link
 
-_READERS = 16
+# Enough to hide the round trips to a distant bucket.
+_READERS = 32
 _CLOCK_SLACK = 600
 # A report cannot keep itself fresh for ever by promising a slow heartbeat.
 _SLOWEST_HEARTBEAT = 86400

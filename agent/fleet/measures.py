@@ -38,14 +38,18 @@ def compare(
     rows = [] if count is None else _spread(count)
 
     def split(array: Array) -> list[Array]:
-        if count is None:
-            return [array]
         return [array[row, ...] for row in rows] if array.shape[:1] == (count,) else []
 
     marks = {}
     for rule in plan.rules:
         name = rule.terms.name
-        marks[name] = _mark(rule, split(old[name]), split(new[name].to_array()) if name in new else [])
+        answers = [new[name].to_array()] if name in new else []
+        if old[name].shape[:1] == (count,):
+            marks[name] = _mark(rule, split(old[name]), [row for answer in answers for row in split(answer)])
+        else:
+            # It is of the whole request, and so stands for each row.
+            marks[name] = whole = _mark(rule, [old[name]], answers)
+            whole.agrees *= 1 if count is None else len(rows)
     return Compared(rows, [key_of(given, count, row) for row in ([0] if count is None else rows)], marks)
 
 
@@ -55,10 +59,9 @@ def _spread(count: int) -> list[int]:
 
 
 def count_rows(inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> int | None:
-    """None unless every output has a row for each of an input's."""
-    sizes = {array.shape[:1] for array in outputs.values()}
-    size = sizes.pop() if len(sizes) == 1 else ()
-    return int(size[0]) if size and any(array.shape[:1] == size for array in inputs.values()) else None
+    """None unless an output has a row for each of an input's."""
+    sizes = {len(array) for array in inputs.values() if array.ndim}
+    return next((len(array) for array in outputs.values() if array.ndim and len(array) in sizes), None)
 
 
 def key_of(inputs: Mapping[str, Array], count: int | None, row: int) -> bytes:
@@ -70,7 +73,7 @@ def key_of(inputs: Mapping[str, Array], count: int | None, row: int) -> bytes:
 
 def _mark(rule: Rule, old: list[Array], new: list[Array]) -> Marks:
     sound = [row for row in old if is_finite(row)]
-    measure = rule.measure or (choose(rule, sound) if sound else "ignore")
+    measure = rule.measure or (choose(rule, sound) if sound else "distance")
     if measure == "ignore":
         return Marks(measure, [None] * len(old))
     numeric = measure == "distance" and sound and sound[0].dtype != object
@@ -88,13 +91,15 @@ def choose(rule: Rule, rows: list[Array]) -> Measure:
         return _OF_KIND[rule.kind]
     row, name = _channels_last(rule, rows[0]), rule.terms.name
     classes: Measure = "overlap" if sum(size > 1 for size in row.shape) > 1 else "label"
-    if row.dtype == object:
-        return "label"
+    if row.dtype == object or not row.size:
+        return "label" if row.dtype == object else "distance"
     if rule.labelled or _CLASS_WORDS.search(name):
         return classes
     if row.dtype.kind != "f":
         is_picture = row.dtype == np.uint8 and row.shape[2:] in ((3,), (4,))
         return "distance" if is_picture else classes
+    if classes == "overlap" and row.shape[2:] in ((), (1,)) and all(map(_is_nearly_binary, rows)):
+        return classes
     has_choices = row.ndim > 0 and row.shape[-1] > 1
     shares = has_choices and all(_are_shares(_channels_last(rule, each)) for each in rows)
     return classes if shares or (has_choices and "score" in name.lower()) else "distance"
@@ -102,6 +107,15 @@ def choose(rule: Rule, rows: list[Array]) -> Measure:
 
 def _are_shares(scores: Array) -> bool:
     return bool((scores >= 0).all() and (np.abs(scores.sum(-1, dtype=np.float64) - 1) < 0.01).all())
+
+
+def _is_nearly_binary(values: Array) -> bool:
+    return bool(0 <= values.min() <= values.max() <= 1 and np.mean(np.abs(values - 0.5) > 0.4) > 0.8)
+
+
+def _are_class_numbers(values: Array) -> bool:
+    """Some graphs give them as floats."""
+    return bool(values.min() >= 0 and values.max() > 1 and (values == values.round()).all())
 
 
 def _channels_last(rule: Rule, row: Array) -> Array:
@@ -119,8 +133,10 @@ def _agree(rule: Rule, measure: Measure, old: Array, new: Array, scale: float) -
         return np.array_equal(old, new)
     if measure == "distance":
         return _is_near(rule, old, new, scale)
+    if _are_class_numbers(np.stack([old, new]).astype(np.float64)) and rule.kind == "tensor":
+        old, new = old.astype(np.int64), new.astype(np.int64)
     before, after = _classes(rule, old), _classes(rule, new)
-    if measure == "label":
+    if measure == "label" or before.shape != after.shape:
         return np.array_equal(before, after)
     either, speck = (before != 0) | (after != 0), _SPECK * before.size
     overlap = (np.count_nonzero(either & (before == after)) + speck) / (np.count_nonzero(either) + speck)
@@ -172,7 +188,7 @@ def unsure_rows(
     found = []
     for row in [0] if count is None else _spread(count):
         answers = ((rule, outputs[rule.terms.name]) for rule in rules)
-        known = (confidence(rule, array if count is None else array[row, ...]) for rule, array in answers)
+        known = (confidence(rule, a[row, ...] if a.shape[:1] == (count,) else a) for rule, a in answers)
         if (sureness := next((each for each in known if each is not None), 1)) < below:
             found.append((row, sureness))
     return sorted(found, key=lambda each: each[1])
@@ -184,7 +200,7 @@ def confidence(rule: Rule, row: Array) -> float | None:
         return None
     if rule.kind == "scores":
         return float(row.max()) if 0 <= row.min() <= row.max() <= 1 and row.sum() < 1.01 else None
-    if choose(rule, [row]) not in ("label", "overlap"):
+    if _are_class_numbers(row) or choose(rule, [row]) not in ("label", "overlap"):
         return None
     scores = np.atleast_1d(_channels_last(rule, row)).astype(np.float64)
     if scores.shape[-1] == 1 or (scores.ndim == 2 and len(scores) > 1 and not (rule.labelled or _are_shares(scores))):

@@ -15,7 +15,9 @@ from agent.serving.version import ServedVersion
 from agent.wire.frames import Frame, Reply, Tensors, size_of
 from model_contracts.shadow import Evidence, Terms
 
-_QUEUE, _QUEUE_BYTES = 8, 32 << 20
+_QUEUE, _QUEUE_BYTES = 128, 32 << 20
+# Between requests, since handing them on takes the supervisor's time, which is not at idle priority.
+_PACE_SECONDS = 0.02
 # Where callers wait while the queue is replayed: the most work in it, and how long it is kept at most.
 _PAUSE_SECONDS, _GATHER_SECONDS = 5, 3600
 # Its worker's memory is given back after this long with no request.
@@ -99,7 +101,7 @@ class Trial:
             return True
         if not self._alone:
             return len(self._queue) >= _QUEUE
-        wanted = min(self._terms.min_count - self._score.requests % self._terms.min_count, 1000)
+        wanted = min(self._terms.min_count - self._score.requests % self._terms.min_count, 8 * _QUEUE)
         return len(self._queue) >= wanted or sum(seen.seconds for seen in self._queue) >= _PAUSE_SECONDS
 
     def _is_due(self) -> bool:
@@ -133,6 +135,7 @@ class Trial:
             frames = [await self._answer(batch[0])]
         for seen, frame in zip(batch, frames, strict=True):
             await self._judge(seen, frame)
+            await asyncio.sleep(_PACE_SECONDS)
         self._working, self._replayed = False, time.monotonic()
         self._last_seen = max(self._last_seen, self._replayed - _LULL_SECONDS / 2)
 
