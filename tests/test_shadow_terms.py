@@ -125,13 +125,19 @@ def test_each_kind_of_output_gets_a_measure_that_suits_it(rule, measure, old, ne
     assert [(marks.measure, marks.agrees) for marks in found] == [(measure, [True]), (measure, [False])]
 
 
-answers = arrays(st.sampled_from(["bool", "uint8", "int64", "float16", "float32"]), array_shapes(min_dims=0, min_side=0, max_dims=4, max_side=3))
+answers = arrays(
+    st.sampled_from(["bool", "uint8", "int64", "float16", "float32"]),
+    array_shapes(min_dims=0, min_side=0, max_dims=4, max_side=3),
+)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @given(answers, answers, st.sampled_from([None, "label", "overlap", "distance"]), st.booleans(), st.booleans())
 def test_any_answers_can_be_compared_and_each_agrees_with_itself(old, new, measure, labelled, channels_first):
-    x, rule = np.zeros(old.shape[:1]), {"terms": {"measure": measure}, "labelled": labelled, "channels_first": channels_first}
+    x, rule = (
+        np.zeros(old.shape[:1]),
+        {"terms": {"measure": measure}, "labelled": labelled, "channels_first": channels_first},
+    )
     assert False not in compared(x, old, old, **rule).marks["y"].agrees
     found = compared(x, old, new, **rule)
     assert len(found.marks["y"].agrees) == len(found.keys)

@@ -76,7 +76,9 @@ def rule_for(terms: Terms, build: Build, signature: Signature, output: str) -> R
     image = next((spec for spec in signature.inputs if spec.image and spec.shape), None)
     channels_first = result.kind == "tensor" and image is not None and layout_of(image).axes == "nchw"
     # Samples with a truth show that the first output is of classes, even if they have no names.
-    graded = any(case.samples.truth for case in build.cases) and output == build.of_graph().signatures[0].outputs[0].name
+    graded = (
+        any(case.samples.truth for case in build.cases) and output == build.of_graph().signatures[0].outputs[0].name
+    )
     own, labelled = terms.of_output(output), graded or output in build.labels_of(signature.name)
     return Rule(own, own.measure, result.kind, labelled, channels_first, (*result.palette, (0, 0, 0))[0])
 

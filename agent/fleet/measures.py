@@ -133,7 +133,8 @@ def _agree(rule: Rule, measure: Measure, old: Array, new: Array, scale: float) -
         return np.array_equal(old, new)
     if measure == "distance":
         return _is_near(rule, old, new, scale)
-    if _are_class_numbers(np.stack([old, new]).astype(np.float64)) and rule.kind == "tensor":
+    may_be_numbers = rule.kind == "tensor" and old.dtype.kind == "f" and (old.size == 1 or not rule.labelled)
+    if may_be_numbers and _are_class_numbers(np.stack([old, new])):
         old, new = old.astype(np.int64), new.astype(np.int64)
     before, after = _classes(rule, old), _classes(rule, new)
     if measure == "label" or before.shape != after.shape:
