@@ -7,7 +7,7 @@ EXTRAS =
 COMPRESSION = 3
 REVISION = 1
 
-.PHONY: demo test test-system soak bench bench-bulk bench-spark lint pin bundle deb test-arm
+.PHONY: bench-fleet demo test test-system soak bench bench-bulk bench-spark lint pin bundle deb test-arm
 
 demo: $(READY)
 	$(BIN)/fieldmodel demo
@@ -46,6 +46,11 @@ bench-bulk: $(READY)
 bench-spark: $(READY)
 	tests/system/install-spark
 	$(BIN)/python -m benchmarks.bulk_spark $(BENCH)
+
+# Needs root, as test-system does. FLEET=--shadow measures a shadow trial instead.
+bench-fleet: $(READY)
+	tests/system/install-components && tests/system/install-browser
+	$(BIN)/python -m benchmarks.fleet $(FLEET)
 
 lint: $(READY)
 	$(BIN)/ruff check
