@@ -58,6 +58,9 @@ class Lane:
             source, make = form.region or data, self._ndarray
             return {name: make(shape, dtype, source, start).copy() for name, dtype, shape, start in form.places}
         reply, tensors = self.end.parse(data)
+        if reply.error and reply.error.code == ProtocolError.code:
+            # Such as a worker with no descriptor left for our memory. The supervisor can still answer.
+            raise ProtocolError(reply.error.message)
         self._numbers = not reply.error and all(tensor.dtype != STRING for tensor in tensors.values())
         return from_code(reply.error.code, reply.error.message) if reply.error else to_arrays(tensors)
 

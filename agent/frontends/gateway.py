@@ -3,8 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
 from agent.errors import Busy, DeadlineExceeded, FieldmodelError, InvalidInput, NotFound, TooLarge
@@ -12,7 +11,7 @@ from agent.frontends.converter import Converter
 from agent.serving.inputs import find_signature
 from agent.serving.plane import DEFAULT_TIMEOUT, Answer, DataPlane
 from agent.serving.version import ServedVersion
-from agent.wire.frames import Tensors
+from agent.wire.frames import Tensors, size_of
 from model_contracts.build import Build
 from model_contracts.errors import suggest
 from model_contracts.tensors import DEFAULT_SIGNATURE, Signature
@@ -75,6 +74,8 @@ class Gateway:
                 f"There is no version label {target.label[:100]!r}. The live version goes by "
                 f"{', '.join(self._labels)}; the version_label setting names others."
             )
+        if (slot := self.plane.slots.get(target.model)) and slot.live and target.version in (None, slot.live.version):
+            return slot.live
         try:
             async with asyncio.timeout(min(target.timeout or DEFAULT_TIMEOUT, DEFAULT_TIMEOUT)):
                 return await self.plane.lease(target.model, target.version)
@@ -93,7 +94,7 @@ class Gateway:
 
     async def predict(self, target: Target, signature: Signature, tensors: Tensors) -> Answer:
         # A small message can stand for large tensors.
-        if (size := sum(len(tensor.data) for tensor in tensors.values())) > self.max_request:
+        if (size := size_of(tensors)) > self.max_request:
             raise TooLarge(f"The tensors pass {self.max_request} bytes. Send fewer rows at once, or raise max_request.")
         with self.budget() as share:
             share.add(size)
@@ -112,14 +113,9 @@ class Gateway:
     def all_are_ready(self) -> bool:
         return bool(self.plane.slots) and all(map(self.is_ready, self.plane.slots))
 
-    @contextmanager
-    def budget(self) -> Iterator["Share"]:
+    def budget(self) -> "Share":
         """Bounds the memory that all requests together hold."""
-        share = Share(self)
-        try:
-            yield share
-        finally:
-            self._held -= share.size
+        return Share(self)
 
     def hold(self, size: int) -> bool:
         """False if that is more than there is room for."""
@@ -140,6 +136,12 @@ class Share:
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway, self.size = gateway, 0
+
+    def __enter__(self) -> "Share":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._gateway.hold(-self.size)
 
     def add(self, size: int) -> None:
         self.size += size

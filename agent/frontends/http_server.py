@@ -130,7 +130,9 @@ class HttpServer:
 
 async def _next_piece(request: web.BaseRequest) -> bytes:
     try:
-        async with asyncio.timeout(None if request.content.is_eof() else STALL_SECONDS):
+        if request.content.is_eof():
+            return request.content.read_nowait()
+        async with asyncio.timeout(STALL_SECONDS):
             return await request.content.readany()
     except TimeoutError:
         raise DeadlineExceeded(f"No more of the body came for {STALL_SECONDS} s.") from None

@@ -59,10 +59,11 @@ class Crew:
             raise NotFound(self._ending or f"The workers of version {self.version} of {self.name!r} have stopped.")
         return min(working, key=lambda member: member.load)
 
-    async def run(self, signature: str, tensors: Tensors, *, lane: int | None) -> Outputs:
+    async def run(self, signature: str, tensors: Tensors, *, deadline: float, lane: int | None) -> Outputs:
         while True:
             try:
-                return await self._least_loaded().run(signature, tensors, bulk=self._recruit is None, lane=lane)
+                member = self._least_loaded()
+                return await member.run(signature, tensors, deadline=deadline, bulk=self._recruit is None, lane=lane)
             except Retired:
                 continue
 

@@ -4,13 +4,13 @@ import asyncio
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from agent.errors import DeadlineExceeded, FieldmodelError, InvalidInput, NotFound, Unavailable
 from agent.serving.inputs import check_inputs, find_signature
-from agent.serving.leases import Crew, Lease, Leases
+from agent.serving.leases import Lease, Leases
 from agent.serving.tally import Tally
 from agent.serving.version import Outputs, Retired, ServedVersion
 from agent.wire.frames import Tensors
@@ -75,12 +75,15 @@ class DataPlane:
 
     async def hold(self, model: str, version: int | None, timeout: float | None) -> Lease:
         """The live version, for a whole job."""
-        with _deadline(model, timeout) as seconds:
+        seconds = _seconds(timeout)
+        try:
             async with asyncio.timeout(seconds):
                 while True:
                     with suppress(Retired):
                         return await self._slot(model).leases.take(await self.lease(model, version))
                     await asyncio.sleep(0)
+        except TimeoutError:
+            raise _too_late(model, seconds) from None
 
     def open_lane(self, model: str, lease: str | None, max_request: int) -> tuple[int, int, socket.socket] | None:
         """The version, and a lane's ticket and socket, if there is one to be had now."""
@@ -101,31 +104,36 @@ class DataPlane:
         lane: int | None = None,
     ) -> Answer:
         """`lane`: the one on which this request was sent first, to no avail."""
-        started, code = time.perf_counter(), "abandoned"
+        started, code = time.monotonic(), "abandoned"
         try:
-            with _deadline(model, timeout) as seconds:
-                async with asyncio.timeout(seconds):
-                    while True:
-                        source = await self._source(model, version, lease)
-                        chosen = find_signature(source.build.signatures, signature)
-                        with suppress(Retired):
-                            outputs = await source.run(chosen.name, check_inputs(chosen, tensors), lane=lane)
-                            code = "ok"
-                            return Answer(source.version, outputs)
-                        await asyncio.sleep(0)
+            deadline = started + (seconds := _seconds(timeout))
+            while True:
+                slot = self._slot(model)
+                source = slot.leases.find(lease).crew if lease else slot.live
+                try:
+                    if source is None or (version not in (None, source.version) and not lease):
+                        source = await asyncio.wait_for(self.lease(model, version), deadline - time.monotonic())
+                    chosen = find_signature(source.build.signatures, signature)
+                    outputs = await source.run(chosen.name, check_inputs(chosen, tensors), deadline=deadline, lane=lane)
+                except Retired:
+                    await asyncio.sleep(0)
+                    if time.monotonic() > deadline:
+                        raise _too_late(model, seconds) from None
+                except TimeoutError:
+                    raise _too_late(model, seconds) from None
+                else:
+                    code = "ok"
+                    return Answer(source.version, outputs)
         except FieldmodelError as error:
             code = error.code
             raise
         finally:
-            tally = slot.tally if (slot := self.slots.get(model)) else self._strays
-            tally.count(code, time.perf_counter() - started)
+            tally = self.slots[model].tally if model in self.slots else self._strays
+            tally.count(code, time.monotonic() - started)
 
     async def close_lanes(self) -> None:
         """Wait until they have answered what they have taken."""
         await asyncio.gather(*(served.finish() for served in self._all_served()))
-
-    async def _source(self, model: str, version: int | None, lease: str | None) -> ServedVersion | Crew:
-        return self._slot(model).leases.find(lease).crew if lease else await self.lease(model, version)
 
     def _all_served(self) -> Iterator[ServedVersion]:
         for slot in self.slots.values():
@@ -140,12 +148,13 @@ class DataPlane:
         raise NotFound(f"The device has no model {model[:100]!r}. {suggest(model[:100], self.slots)}")
 
 
-@contextmanager
-def _deadline(model: str, timeout: float | None) -> Iterator[float]:
-    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
+def _seconds(timeout: float | None) -> float:
+    if timeout is None:
+        return DEFAULT_TIMEOUT
     if not timeout > 0:
         raise InvalidInput("The timeout must be a positive number of seconds.")
-    try:
-        yield min(timeout, _MAX_TIMEOUT)
-    except TimeoutError:
-        raise DeadlineExceeded(f"{model!r} did not answer within {timeout:g} s.") from None
+    return min(timeout, _MAX_TIMEOUT)
+
+
+def _too_late(model: str, seconds: float) -> DeadlineExceeded:
+    return DeadlineExceeded(f"{model!r} did not answer within {seconds:g} s.")

@@ -121,22 +121,36 @@ class ServedVersion:
             self.lane_tally.add(counted)
         return self._tally
 
-    async def run(self, signature: str, tensors: Tensors, *, bulk: bool = False, lane: int | None = None) -> Outputs:
+    async def run(
+        self,
+        signature: str,
+        tensors: Tensors,
+        *,
+        deadline: float | None = None,
+        bulk: bool = False,
+        lane: int | None = None,
+    ) -> Outputs:
+        """Raises TimeoutError at `deadline`, a monotonic time."""
         if self.closed:
             raise Retired
         if len(self._calls) >= MAX_QUEUE:
             raise Busy(f"{MAX_QUEUE} requests are already waiting for {self.name!r}. Try again shortly.")
-        call = _Call(signature, tensors, asyncio.get_running_loop().create_future(), time.monotonic(), bulk, lane)
+        loop, now = asyncio.get_running_loop(), time.monotonic()
+        call = _Call(signature, tensors, loop.create_future(), now, bulk, lane)
         self._calls[call] = None
         if lane and self._last_loss and self._last_loss.ticket == lane:
             self._outlive(call, self._last_loss)
         else:
             self._send(call)
+        # Set after sending, so that the worker need not wait for this.
+        timer = None if deadline is None else loop.call_later(deadline - now, _settle, call.answer, TimeoutError())
         try:
             return await call.answer
         finally:
             del self._calls[call]
-            if call.answer.cancelled() and not call.survived:
+            if timer:
+                timer.cancel()
+            if (call.ticket or self._held) and not call.survived:
                 self._withdraw(call)
 
     def open_lane(self, max_request: int) -> tuple[int, socket.socket] | None:
@@ -349,7 +363,7 @@ class ServedVersion:
 
     def _deliver(self, call: _Call, outcome: Outputs | FieldmodelError) -> None:
         code = outcome.code if isinstance(outcome, FieldmodelError) else "ok"
-        self._tally.count("abandoned" if call.answer.cancelled() else code, time.monotonic() - call.asked_at)
+        self._tally.count("abandoned" if call.answer.done() else code, time.monotonic() - call.asked_at)
         _settle(call.answer, outcome)
 
 

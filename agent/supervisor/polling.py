@@ -1,4 +1,4 @@
-"""Polls the source on APScheduler, with jitter, whatever the wall clock does."""
+"""Polls the source, with jitter, whatever the wall clock does."""
 
 import asyncio
 import logging
@@ -6,11 +6,7 @@ import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
-
-from apscheduler.schedulers.asyncio import AsyncIOScheduler
-from apscheduler.triggers.base import BaseTrigger
 
 from agent.errors import FieldmodelError
 
@@ -20,16 +16,6 @@ _T = TypeVar("_T")
 _JITTER = 0.2
 # A device with nothing to serve does not wait a whole interval, at first.
 _EAGER_SECONDS = 10
-
-
-class _FromNow(BaseTrigger):  # type: ignore[misc]
-    """Never computes from the last run, so a clock that leaps ahead leaves no missed runs to list."""
-
-    def __init__(self, delay: Callable[[], float]) -> None:
-        self._delay = delay
-
-    def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
-        return now + timedelta(seconds=self._delay())
 
 
 class Poller:
@@ -47,13 +33,11 @@ class Poller:
         self.last_good_poll: float | None = None
 
     def start(self, *, at_once: bool) -> None:
+        # Only now, while the workers are starting.
+        from agent.supervisor.timetable import Timetable
+
         # Spread out, since a fleet that lost power together starts together.
-        first = datetime.now(UTC) + timedelta(seconds=0 if at_once else random.uniform(0, self._seconds))
-        self._scheduler = AsyncIOScheduler(timezone=UTC)
-        self._job = self._scheduler.add_job(
-            self._fire, _FromNow(self._delay), next_run_time=first, misfire_grace_time=None, coalesce=True
-        )
-        self._scheduler.start()
+        self._timetable = Timetable(self._fire, 0 if at_once else random.uniform(0, self._seconds), self._delay)
         self._guarding = self._spawn(self._guard())
 
     def set_interval(self, seconds: float) -> None:
@@ -62,7 +46,7 @@ class Poller:
         self._guarding = self._spawn(self._guard())
 
     def poll_soon(self) -> None:
-        self._job.modify(next_run_time=datetime.now(UTC))
+        self._timetable.run_now()
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
@@ -73,7 +57,7 @@ class Poller:
             yield
 
     def stop(self) -> None:
-        self._scheduler.shutdown(wait=False)
+        self._timetable.stop()
         for task in self._tasks:
             task.cancel()
 

@@ -6,6 +6,7 @@ from agent.wire.frames import Tensors
 
 # Frames with more bytes than this take the wide line, so that small ones never wait behind them.
 WIDE_BYTES = 1 << 18
+# Each holds up to three of the worker's 1024 descriptors.
 MAX_LANES = 256
 _INPUT, _OUTPUT = "<", ">"
 

@@ -7,11 +7,9 @@ import socket
 import time
 from contextlib import suppress
 
-from agent.host.sockets import allow_descriptors
 from agent.serving.board import Board
 from agent.serving.lane import receive_with_descriptors
 from agent.wire.frames import Reply, Tensors, encode
-from agent.wire.lines import MAX_LANES
 from agent.wire.workers import Greeting, WorkerOrders
 from agent.worker import loading
 from agent.worker.lanes import IDLE_SECONDS, Lanes
@@ -35,8 +33,6 @@ def main(orders: WorkerOrders, channel: socket.socket) -> None:
     except Exception as error:
         channel.sendall(b"".join(encode(Reply(result=Greeting(unproved=loading.unproved(error))))))
         return
-    # A lane holds its socket and two regions.
-    allow_descriptors(3 * MAX_LANES + 256)
     # What is loaded stays, so no collection need spend a caller's time on it.
     gc.freeze()
     channel.sendall(b"".join(encode(Reply(result=Greeting(proof)))))

@@ -22,7 +22,7 @@ def rolling_back(max_request=100):
     """Version 2 is rolled back while it is asked, and version 1 answers. Each has a label of its own."""
 
     def version(number):
-        async def run(signature, tensors, lane):
+        async def run(signature, tensors, **_):
             if number == 2:
                 slot.set(version(1))
                 raise Retired
