@@ -46,20 +46,22 @@ class Batcher:
         """Going by the latest request."""
         return pace.rows if (pace := self._latest.get(signature)) else 1
 
-    def takes_whole(self, signature: str, rows: int) -> bool:
-        """Whether the engine can be given this many rows as they are."""
-        if not self._findings[signature].rows_independent:
-            return True
-        return rows <= self.rows_at_once(signature) and self._size_for(signature, rows) == rows
+    def whole(self, signature: str, inputs: Mapping[str, Array]) -> Run:
+        """All of these inputs as one run, however long that would be."""
+        if not self._findings[signature].rows_independent or (rows := _rows_of(inputs)) is None:
+            return Run(signature, inputs)
+        pace = self._latest[signature] = self._pace(signature, inputs, rows)
+        return Run(signature, inputs, pace, rows)
+
+    def suits_engine(self, run: Run) -> bool:
+        """Whether it needs neither cutting nor padding."""
+        return run.pace is None or self._size_for(run.signature, run.rows) == run.rows <= run.pace.rows
 
     def cut(self, signature: str, inputs: Mapping[str, Array]) -> Generator[Run, Arrays, Arrays]:
         """Yields the runs that make up these inputs, is sent their outputs, and returns those joined."""
-        findings = self._findings[signature]
-        if not findings.rows_independent or (rows := _rows_of(inputs)) is None:
-            return (yield Run(signature, inputs))
-        pace = self._latest[signature] = self._pace(signature, inputs, rows)
-        if rows <= pace.rows:
-            return (yield Run(signature, inputs, pace, rows))
+        _, _, pace, rows = whole = self.whole(signature, inputs)
+        if pace is None or rows <= pace.rows:
+            return (yield whole)
         pieces, start = [], 0
         while start < rows:
             count = min(pace.rows, rows - start)

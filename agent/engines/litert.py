@@ -17,6 +17,8 @@ from model_contracts.tensors import Signature
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
 
+_LARGE_BYTES = 1 << 16
+
 
 class _Runner:
     """One signature's interpreter."""
@@ -39,10 +41,14 @@ class _Runner:
             if shapes != self._shapes:
                 self._resize(shapes)
             for name, index in self._inputs:
-                interpreter.set_tensor(index, inputs[name])
+                if (array := inputs[name]).nbytes < _LARGE_BYTES:
+                    interpreter.set_tensor(index, array)
+                else:
+                    # `set_tensor` would copy a read-only array twice.
+                    np.copyto(interpreter.tensor(index)(), array, casting="no")
             interpreter.invoke()
             return {name: np.asarray(interpreter.get_tensor(index)) for name, index in self._outputs}
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             # A failure can leave the interpreter half prepared, and nothing short of a new one mends that.
             self._open()
             given = ", ".join(f"{name} {list(inputs[name].shape)}" for name, _ in self._inputs)

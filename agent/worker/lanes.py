@@ -11,7 +11,7 @@ from functools import partial
 import msgspec
 
 from agent.errors import FieldmodelError, ProtocolError
-from agent.serving.board import IDLE, OPEN, REVOKED, Board
+from agent.serving.board import IDLE, MERGED, OPEN, REVOKED, Board
 from agent.serving.inputs import check_inputs, find_signature
 from agent.serving.lane import LaneEnd, receive_with_descriptors
 from agent.serving.taps import NOTICEABLE_SECONDS, is_slow
@@ -20,7 +20,7 @@ from agent.wire.lines import Grant, join_seen
 from agent.worker.model import Answer, Model
 from agent.worker.replies import reply_to
 from agent.worker.schedule import Job, Schedule
-from agent.worker.shortcuts import Shortcut, learn
+from agent.worker.shortcuts import Outputs, Shortcut, learn
 from model_contracts.tensors import Tensor
 
 IDLE_SECONDS = 60
@@ -48,6 +48,8 @@ class Lanes:
         self._poller, self._schedule, self._board = poller, schedule, board
         self._model, self._show = model, show
         self.by_descriptor: dict[int, _Lane] = {}
+        # Requests that have just come, and are like their lanes' last.
+        self.repeats: list[tuple[_Lane, Shortcut, bytes]] = []
 
     def admit(self, door: socket.socket) -> None:
         data, passed = receive_with_descriptors(door, 1024)
@@ -61,8 +63,7 @@ class Lanes:
         self.by_descriptor[passed[0]] = _Lane(connection, msgspec.json.decode(data, type=Grant), self._done)
         self._poller.register(connection, select.EPOLLIN)
 
-    def on_ready(self, lane: _Lane, events: int, *, only: bool) -> None:
-        """`only`: the worker has nothing else to do."""
+    def on_ready(self, lane: _Lane, events: int) -> None:
         # A lane takes one request at a time, so news on a busy one means that its client has gone or is wrong.
         if lane.job or events != select.EPOLLIN or self._board.access != OPEN:
             self._close(lane)
@@ -70,17 +71,36 @@ class Lanes:
         lane.asked_at = time.monotonic()
         try:
             data = lane.end.read()
-            if only and lane.shortcut and lane.shortcut.suits(data) and self._cut_short(lane, lane.shortcut, data):
-                return
-            lane.job = self._job(lane, data)
         except FieldmodelError as error:
             self._send(lane, Reply.of_error(error), {})
-        except BlockingIOError:
-            pass
         except OSError:
             self._close(lane)
         else:
-            self._schedule.add(lane.job)
+            if lane.shortcut and lane.shortcut.suits(data):
+                self.repeats.append((lane, lane.shortcut, data))
+            else:
+                self._queue(lane, data)
+
+    def serve_repeats(self) -> None:
+        """By their shortcuts, unless others are waiting too."""
+        board, repeats, self.repeats = self._board, self.repeats, []
+        alone = len(repeats) == 1
+        while repeats and not self._schedule:
+            (lane, shortcut, data), started = repeats[0], time.monotonic()
+            if alone:
+                board.ticket = lane.ticket
+                group, answers = repeats, [shortcut.run(data)]
+            else:
+                group = repeats[: 1 + shortcut.company([other for _, other, _ in repeats[1:]])]
+                board.ticket = MERGED if len(group) > 1 else lane.ticket
+                board.merged += len(group) if len(group) > 1 else 0
+                answers = Shortcut.run_merged([each[1:] for each in group])
+            board.ticket, repeats, seconds = IDLE, repeats[len(group) :], (time.monotonic() - started) / len(group)
+            board.beats += 1
+            for (lane, shortcut, data), outputs in zip(group, answers, strict=True):
+                self._finish_repeat(lane, shortcut, data, outputs, seconds)
+        for lane, _, data in repeats:
+            self._queue(lane, data)
 
     def close_idle(self, seconds: float) -> None:
         since = time.monotonic() - seconds
@@ -95,24 +115,29 @@ class Lanes:
         signature = find_signature(self._model.signatures, request.signature)
         return Job(lane.ticket, signature.name, check_inputs(signature, tensors), lane.done)
 
-    def _cut_short(self, lane: _Lane, shortcut: Shortcut, data: bytes) -> bool:
-        """False if the request must go the usual way after all."""
+    def _queue(self, lane: _Lane, data: bytes) -> None:
+        try:
+            lane.job = self._job(lane, data)
+        except FieldmodelError as error:
+            self._send(lane, Reply.of_error(error), {})
+        else:
+            self._schedule.add(lane.job)
+
+    def _finish_repeat(self, lane: _Lane, shortcut: Shortcut, data: bytes, outputs: Outputs, seconds: float) -> None:
         board = self._board
-        board.ticket = lane.ticket
-        outputs = shortcut.run(data)
-        board.ticket = IDLE
-        board.beats += 1
+        tapped = bool(board.tapped_share) and random.random() < board.tapped_share
         if outputs is None:
-            return False
-        seconds, tapped = time.monotonic() - lane.asked_at, board.tapped_share and random.random() < board.tapped_share
-        if tapped or seconds > NOTICEABLE_SECONDS or board.access == REVOKED:
+            self._queue(lane, data)
+        elif tapped or seconds > NOTICEABLE_SECONDS or board.access == REVOKED:
             job = self._job(lane, data)
             job.seconds = seconds
-            self._answer(lane, job, Answer(shortcut.named(outputs), False), tapped=bool(tapped))
+            self._answer(lane, job, Answer(shortcut.named(outputs), False), tapped=tapped)
         else:
-            board.count("ok", seconds)
-            shortcut.reply(outputs)
-        return True
+            board.count("ok", time.monotonic() - lane.asked_at)
+            try:
+                shortcut.reply(outputs)
+            except OSError:
+                self._close(lane)
 
     def _done(self, lane: _Lane, job: Job, outcome: Answer | Exception) -> None:
         lane.job = None
@@ -133,7 +158,7 @@ class Lanes:
             self._show(Reply(seen=job.signature, tapped=tapped, seconds=job.seconds), join_seen(inputs, outputs))
         else:
             self._send(lane, reply, outputs)
-            if job.seconds < NOTICEABLE_SECONDS and not self._schedule:
+            if job.seconds < NOTICEABLE_SECONDS:
                 lane.shortcut = learn(self._model, job, lane.end)
 
     def _send(self, lane: _Lane, reply: Reply, outputs: Tensors) -> None:

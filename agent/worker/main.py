@@ -55,14 +55,15 @@ def _serve(model: Model, board: Board, channel: socket.socket, other: socket.soc
     busy = False
     while True:
         knocked = False
-        ready = poller.poll(0 if busy else IDLE_SECONDS / 2 if open_lanes else -1, 64)
-        for descriptor, events in ready:
+        for descriptor, events in poller.poll(0 if busy else IDLE_SECONDS / 2 if open_lanes else -1, 64):
             if lane := open_lanes.get(descriptor):
-                lanes.on_ready(lane, events, only=not busy and len(ready) == 1)
+                lanes.on_ready(lane, events)
             elif descriptor == door_descriptor:
                 knocked = True
             elif line := lines.get(descriptor):
                 line.on_ready(events)
+        if lanes.repeats:
+            lanes.serve_repeats()
         if knocked:
             lanes.admit(door)
         if busy := bool(schedule):
