@@ -1,5 +1,7 @@
 """Tells a process that is slow from one that is stuck, by what /proc says of it."""
 
+import ctypes
+import gc
 import os
 import time
 from contextlib import suppress
@@ -8,7 +10,7 @@ from pathlib import Path
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 # Fields of /proc/PID/stat, counted from the one after the name.
-_STATE, _GROUP, _CPU, _RESIDENT = 0, 2, slice(11, 15), 21
+_STATE, _CPU, _RESIDENT = 0, slice(11, 15), 21
 _STARVED_SHARE = 0.15
 
 
@@ -31,12 +33,15 @@ class Meter:
         cpu = sum(int(ticks) for fields in members.values() for ticks in fields[_CPU]) / _TICKS
         worked, self.cpu = max(cpu - self.cpu, 0), max(cpu, self.cpu)
         self.memory = max((int(fields[_RESIDENT]) * _PAGE for fields in members.values()), default=0)
-        if not any(state in self._excused for pid in members for state in _thread_states(pid)):
+        if worked < elapsed / 2 and not any(state in self._excused for pid in members for state in _thread_states(pid)):
             self.blocked += max(elapsed - worked, 0)
 
     def _member(self, entry: str) -> list[str]:
-        fields = _stat(Path("/proc", entry)) if entry.isdigit() else []
-        return fields if fields and int(fields[_GROUP]) == self._group else []
+        # Reading every process's file would take milliseconds from callers, twice a second.
+        try:
+            return _stat(Path("/proc", entry)) if entry.isdigit() and os.getpgid(int(entry)) == self._group else []
+        except OSError:
+            return []
 
 
 class Hunger:
@@ -87,6 +92,13 @@ def available_memory() -> int | None:
 def memory_is_low() -> bool:
     """True shortly before the kernel would start to thrash, or pick a process to kill."""
     return (available := available_memory()) is not None and available < 32 << 20
+
+
+def give_back_memory() -> None:
+    """glibc keeps what has been freed in the middle of its heaps, unless it is asked."""
+    gc.collect()
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def own_memory() -> int:

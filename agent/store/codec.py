@@ -67,7 +67,19 @@ def _subtract(new: bytes, old: bytes, width: int) -> bytes:
 
 
 def _add(zigzag: bytearray, old: bytes, width: int) -> bytes:
-    import numpy as np
+    """All the numbers at once, side by side in one integer. Importing numpy would cost the supervisor 10 MB for good."""
+    if len(old) != len(zigzag):
+        raise ValueError("its base has another size")
+    coded, base = int.from_bytes(zigzag, "little"), int.from_bytes(old, "little")
+    lowest, highest, others = _masks(len(old), width)
+    negative = coded & lowest
+    step = ((coded >> 1) & others) ^ ((negative << 8 * width) - negative)
+    # The highest bits are added apart, so that no number carries into the next.
+    return (((base & others) + (step & others)) ^ ((base ^ step) & highest)).to_bytes(len(old), "little")
 
-    coded = np.frombuffer(zigzag, f"<u{width}")
-    return bytes(np.frombuffer(old, f"<u{width}") + ((coded >> 1) ^ -(coded & 1)))
+
+def _masks(size: int, width: int) -> tuple[int, int, int]:
+    """Of each number: its lowest bit, its highest, and all but that."""
+    lowest = int.from_bytes(b"\1".ljust(width, b"\0") * (size // width), "little")
+    highest = lowest << 8 * width - 1
+    return lowest, highest, highest - lowest

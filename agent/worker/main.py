@@ -7,6 +7,7 @@ import socket
 import time
 from contextlib import suppress
 
+from agent.host.usage import give_back_memory
 from agent.serving.board import Board
 from agent.serving.lane import receive_with_descriptors
 from agent.wire.frames import Reply, Tensors, encode
@@ -33,6 +34,7 @@ def main(orders: WorkerOrders, channel: socket.socket) -> None:
     except Exception as error:
         channel.sendall(b"".join(encode(Reply(result=Greeting(unproved=loading.unproved(error))))))
         return
+    give_back_memory()
     # What is loaded stays, so no collection need spend a caller's time on it.
     gc.freeze()
     channel.sendall(b"".join(encode(Reply(result=Greeting(proof)))))
