@@ -1,28 +1,27 @@
-"""One version being served: the calls that it owes, and a worker that is replaced when it dies."""
+"""One version being served: the calls that it owes, and who is to blame when one fails."""
 
 import asyncio
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from agent.errors import Busy, FieldmodelError, ModelFailure, ReleaseFault, from_code
-from agent.serving.board import CLOSING, IDLE, MERGED, OPEN, REVOKED
+from agent.errors import Busy, FieldmodelError, ModelFailure, from_code
+from agent.serving.board import CLOSING, IDLE, MERGED, REVOKED
 from agent.serving.link import Outcome, Worker, WorkerLost
+from agent.serving.station import Restart, Station
 from agent.serving.tally import Tally
-from agent.serving.taps import Audience, Referee, Seen, Tap
+from agent.serving.taps import Referee, Seen, Tap
 from agent.wire.frames import Frame, Reply, Request, Tensors
-from agent.wire.lines import split_seen
 from model_contracts.build import Build
 from model_contracts.tensors import Tensor
 
 log = logging.getLogger(__name__)
 
 MAX_QUEUE = 1024
-_RESTART_TRIES, _RESTART_DELAY = 4, 0.25
 # A call that has seen this many workers die may be the cause in some way that does not show.
 _MAX_LOSSES = 8
 
@@ -51,74 +50,54 @@ class _Call:
 
 
 class ServedVersion:
-    def __init__(
-        self, name: str, version: int, build: Build, worker: Worker, restart: Callable[[], Awaitable[Worker]]
-    ) -> None:
+    def __init__(self, name: str, version: int, build: Build, worker: Worker, restart: Restart) -> None:
         """`restart` starts another worker. If it keeps failing, or raises ReleaseFault, `on_broken` is called."""
-        self.name, self.version, self.build = name, version, build
+        self.name, self.version, self.build, self.proof = name, version, build, worker.proof
         self.on_broken: Callable[[str], None] = lambda _: None
-        # What lanes answer is added to this too.
-        self.lane_tally = Tally()
-        self.restarts, self.proof = 0, worker.proof
         self.closed = False
-        self._restart = restart
-        self._audience, self._tally = Audience(), Tally()
-        # In the order in which they came.
-        self._calls: dict[_Call, None] = {}
+        # What lanes answer is added to `lane_tally` too.
+        self._tally, self.lane_tally = Tally(), Tally()
+        self._calls: set[_Call] = set()
+        # Those that wait for a worker.
         self._held: list[_Call] = []
         self._hearings: set[asyncio.Task[None]] = set()
-        self._revival: asyncio.Task[None] | None = None
-        self._access, self._paused, self._merged = OPEN, False, 0
         # On probation, after a death that no call may own: no lanes and no merging, so that the next is explained.
         self._cautious = False
         self._last_loss: WorkerLost | None = None
-        self._worker: Worker | None = None
-        self._adopt(worker)
+        self.station = Station(self, worker, restart)
 
     @property
     def pid(self) -> int | None:
-        return self._worker.pid if self._worker else None
+        return self.station.worker.pid if self.station.worker else None
 
     @property
     def queued(self) -> int:
-        return len(self._held) + (max(self._worker.board.queued, 0) if self._worker else 0)
-
-    @property
-    def lanes(self) -> int:
-        return self._worker.lanes if self._worker else 0
-
-    @property
-    def merged(self) -> int:
-        """Requests that shared a run of the engine."""
-        return self._merged + (self._worker.board.merged if self._worker else 0)
+        return len(self._held) + (max(self.station.worker.board.queued, 0) if self.station.worker else 0)
 
     @property
     def load(self) -> int:
-        return len(self._calls) + self.lanes
+        return len(self._calls) + (self.station.worker.lanes if self.station.worker else 0)
 
     @property
     def referee(self) -> Referee | None:
-        return self._audience.referee
+        return self.station.audience.referee
 
     @referee.setter
     def referee(self, referee: Referee | None) -> None:
-        self._audience.referee, self._cautious = referee, False
-        self._post()
+        self.station.audience.referee, self._cautious = referee, False
+        self.station.post()
 
     def watch(self, tap: Tap) -> None:
-        self._audience.add(tap)
-        self._post()
+        self.station.audience.add(tap)
+        self.station.post()
 
     def unwatch(self, tap: Tap) -> None:
-        self._audience.remove(tap)
-        self._post()
+        self.station.audience.remove(tap)
+        self.station.post()
 
     def tally(self) -> Tally:
         """Since this version went live."""
-        if self._worker:
-            counted = self._worker.newly_counted()
-            self._tally.add(counted)
-            self.lane_tally.add(counted)
+        self.station.count_lanes()
         return self._tally
 
     async def run(
@@ -137,7 +116,7 @@ class ServedVersion:
             raise Busy(f"{MAX_QUEUE} requests are already waiting for {self.name!r}. Try again shortly.")
         loop, now = asyncio.get_running_loop(), time.monotonic()
         call = _Call(signature, tensors, loop.create_future(), now, bulk, lane)
-        self._calls[call] = None
+        self._calls.add(call)
         if lane and self._last_loss and self._last_loss.ticket == lane:
             self._outlive(call, self._last_loss)
         else:
@@ -147,28 +126,26 @@ class ServedVersion:
         try:
             return await call.answer
         finally:
-            del self._calls[call]
+            self._calls.remove(call)
             if timer:
                 timer.cancel()
             if (call.ticket or self._held) and not call.survived:
                 self._withdraw(call)
 
     def open_lane(self, max_request: int) -> tuple[int, socket.socket] | None:
-        usable = self._access == OPEN and not self._cautious and not self._paused
-        return self._worker.open_lane(max_request) if self._worker and usable else None
+        return None if self._cautious else self.station.open_lane(max_request)
 
     def close_lanes(self) -> None:
         """From this moment they take no request."""
-        self._access = max(self._access, CLOSING)
-        self._post()
+        self.station.restrict(CLOSING)
 
     async def finish(self) -> None:
         """Close the lanes, and wait until all that has been asked is answered."""
         self.close_lanes()
         if self._calls:
             await asyncio.wait([call.answer for call in self._calls])
-        if self._worker:
-            await self._worker.finish()
+        if self.station.worker:
+            await self.station.worker.finish()
 
     async def drain(self, seconds: float) -> None:
         """Finish what has been asked, then close."""
@@ -180,109 +157,63 @@ class ServedVersion:
 
     def retire(self) -> None:
         """Give no more answers, from this moment."""
-        self.closed, self._access = True, REVOKED
-        self._post()
+        self.closed = True
+        self.station.restrict(REVOKED)
         for call in self._calls:
             _settle(call.answer, Retired())
 
     async def close(self) -> None:
         self.retire()
-        if self._revival:
-            self._revival.cancel()
-            await asyncio.wait([self._revival])
-        await self._dismiss()
+        await self.station.close()
 
-    @asynccontextmanager
-    async def paused(self) -> AsyncIterator[None]:
+    def paused(self) -> AbstractAsyncContextManager[None]:
         """Give up the worker's memory for a while. Requests wait."""
-        self._paused = True
-        try:
-            if self._revival:
-                await asyncio.wait([self._revival])
-            self._post()
-            if self._worker:
-                await self._worker.finish()
-            await self._dismiss()
-            yield
-        finally:
-            self._paused = False
-            self._resume()
+        return self.station.paused()
 
     async def time_of(self, signature: str, tensors: Tensors) -> float | None:
         """Run a call again, for its time alone."""
-        if self._revival:
-            await asyncio.wait([self._revival])
+        await self.station.revived()
         with suppress(WorkerLost):
-            return (await self._worker.call(signature, tensors)).header.seconds if self._worker else None
+            return (await worker.call(signature, tensors)).header.seconds if (worker := self.station.worker) else None
         return None
 
-    def _adopt(self, worker: Worker) -> None:
-        self._worker = worker
-        worker.on_lost, worker.on_seen = self._on_lost, self._on_seen
-        self._post()
-        if worker.lost:
-            self._on_lost()
+    def worker_lost(self, lost: WorkerLost) -> None:
+        log.warning("%s version %d: %s Starting another.", self.name, self.version, lost)
+        self._last_loss = lost
+        self._tally.failures += not lost.killed and not lost.memory
+        if self.referee and not lost.memory:
+            self._cautious |= lost.ticket not in (IDLE, *(call.ticket for call in self._calls))
+            if lost.ticket == IDLE or (lost.ticket == MERGED and lost.killed):
+                self.referee.died(str(lost))
 
-    async def _dismiss(self) -> None:
-        if worker := self._let_go():
-            await worker.stop()
-
-    def _let_go(self) -> Worker | None:
-        self.tally()
-        self._merged, worker, self._worker = self.merged, self._worker, None
-        return worker
-
-    def _post(self) -> None:
-        if self._worker:
-            board, referee = self._worker.board, self.referee
-            board.access = max(self._access, CLOSING if self._paused else OPEN)
-            board.refereed, board.tapped_share = referee is not None, self._audience.share
-            board.cleared_pace = referee.cleared_pace if referee else 0
-
-    def _send(self, call: _Call) -> None:
-        if call.answer.done() and not call.survived:
-            return
-        if self._worker is None or self._paused:
-            self._held.append(call)
-            return
-        alone = call.alone or self._cautious
-        request = Request("predict", signature=call.signature, alone=alone, bulk=call.bulk)
-        call.ticket = self._worker.submit(request, call.tensors, partial(self._on_outcome, call))
-
-    def _withdraw(self, call: _Call) -> None:
-        if call.ticket and self._worker:
-            self._worker.cancel(call.ticket)
-        elif call in self._held:
-            # Its inputs must not stay in memory behind a worker that is slow to come back.
-            self._held.remove(call)
-
-    def _resume(self) -> None:
-        if self.closed or self._paused:
-            return
-        if self._worker is None:
-            if self._revival is None:
-                self._revival = asyncio.create_task(self._revive())
-            return
-        self._post()
+    def worker_ready(self) -> None:
         held, self._held = self._held, []
         for call in held:
             self._send(call)
 
-    async def _revive(self) -> None:
-        for tries_left in reversed(range(_RESTART_TRIES)):
-            try:
-                worker = await self._restart()
-            except Exception as error:
-                if isinstance(error, ReleaseFault) or not tries_left:
-                    self.on_broken(str(error))
-                    self.retire()
-                    return
-                await asyncio.sleep(_RESTART_DELAY)
-            else:
-                self._revival = None
-                self._adopt(worker)
-                self._resume()
-                return
+    def worker_unstartable(self, reason: str) -> None:
+        self.on_broken(reason)
+        self.retire()
+
+    def lanes_counted(self, tally: Tally) -> None:
+        self._tally.add(tally)
+        self.lane_tally.add(tally)
+
+    def _send(self, call: _Call) -> None:
+        if call.answer.done() and not call.survived:
+            return
+        if worker := self.station.ready:
+            request = Request("predict", signature=call.signature, alone=call.alone or self._cautious, bulk=call.bulk)
+            call.ticket = worker.submit(request, call.tensors, partial(self._on_outcome, call))
+        else:
+            self._held.append(call)
+
+    def _withdraw(self, call: _Call) -> None:
+        if call.ticket and self.station.worker:
+            self.station.worker.cancel(call.ticket)
+        elif call in self._held:
+            # Its inputs must not stay in memory behind a worker that is slow to come back.
+            self._held.remove(call)
 
     def _on_outcome(self, call: _Call, outcome: Outcome) -> None:
         ticket, call.ticket = call.ticket, None
@@ -309,30 +240,8 @@ class ServedVersion:
             self._doubt(call, str(outcome) if reply.error else "Its answer held NaN or infinity.", outcome)
             return
         self._deliver(call, outcome)
-        if not reply.error and not call.bulk and self._audience.is_present:
-            self._tell(Seen(call.signature, call.tensors, frame.tensors, reply.seconds), self._audience.draw())
-
-    def _on_seen(self, frame: Frame[Reply]) -> None:
-        self._tell(Seen(frame.header.seen or "", *split_seen(frame.tensors), frame.header.seconds), frame.header.tapped)
-
-    def _tell(self, seen: Seen, tapped: bool) -> None:
-        self._audience.tell(seen, tapped=tapped)
-        self._post()
-
-    def _on_lost(self) -> None:
-        worker = self._let_go()
-        assert worker is not None and worker.lost is not None
-        self._last_loss = lost = worker.lost
-        if self.closed:
-            return
-        log.warning("%s version %d: %s Starting another.", self.name, self.version, lost)
-        self.restarts += 1
-        self._tally.failures += not lost.killed and not lost.memory
-        if self.referee and not lost.memory:
-            self._cautious |= lost.ticket not in (IDLE, *(call.ticket for call in self._calls))
-            if lost.ticket == IDLE or (lost.ticket == MERGED and lost.killed):
-                self.referee.died(str(lost))
-        self._resume()
+        if not reply.error and not call.bulk and (audience := self.station.audience).is_present:
+            self.station.tell(Seen(call.signature, call.tensors, frame.tensors, reply.seconds), tapped=audience.draw())
 
     def _outlive(self, call: _Call, lost: WorkerLost) -> None:
         """The worker died while it ran this call."""

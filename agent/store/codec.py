@@ -67,7 +67,7 @@ def _subtract(new: bytes, old: bytes, width: int) -> bytes:
 
 
 def _add(zigzag: bytearray, old: bytes, width: int) -> bytes:
-    """All the numbers at once, side by side in one integer. Importing numpy would cost the supervisor 10 MB for good."""
+    """The numbers lie side by side in one integer, since importing numpy would cost the supervisor 10 MB."""
     if len(old) != len(zigzag):
         raise ValueError("its base has another size")
     coded, base = int.from_bytes(zigzag, "little"), int.from_bytes(old, "little")
