@@ -7,7 +7,7 @@ EXTRAS =
 COMPRESSION = 3
 REVISION = 1
 
-.PHONY: bench-fleet demo test test-system soak bench bench-bulk bench-spark lint pin bundle deb test-arm
+.PHONY: bench-fleet demo test test-system soak bench bench-gpu bench-bulk bench-spark lint pin bundle deb test-arm
 
 demo: $(READY)
 	$(BIN)/fieldmodel demo
@@ -26,6 +26,9 @@ soak: $(READY)
 # docs/performance.md lists the options: make bench BENCH="--only latency --models digits"
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(BENCH)
+
+bench-gpu: $(READY)
+	$(BIN)/python -m benchmarks.gpu $(BENCH)
 
 # Needs root and micromamba, and emulates: about five minutes.
 test-arm: $(READY)
