@@ -27,7 +27,7 @@ _ON_DIGITS = {
 def _install(servers: list[str]) -> None:
     tools = {name.split("-")[0] for name in servers} - {"fieldmodel"}
     if subprocess.run([REPO / "benchmarks/install", *sorted(tools), "plot"]).returncode:
-        raise BenchError("Installing failed. For Triton, Python must be 3.11 or 3.12.")
+        raise BenchError("Installing failed. The rivals are pinned for Python 3.11 on x86-64.")
 
 
 def _prepare(options: Namespace, models: list[str]) -> None:
