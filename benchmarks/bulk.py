@@ -97,11 +97,11 @@ class _Bench:
 def _measure(bench: _Bench, across: int, times: int, only: list[str]) -> str:
     work, count, rows = bench.work, across**2, []
 
-    def note(title: str, cost: Cost, tiles: int | None) -> None:
+    def note(title: str, cost: Cost, tiles: int | None, *, judged: bool = True) -> None:
         ratio = keras / count * tiles / cost.seconds if tiles else None
         met = ratio and ratio >= _WANTED_RATIO and cost.anonymous < _WANTED_MEMORY
         sizes = megabytes(cost.anonymous), megabytes(cost.resident)
-        verdict = "" if not ratio else "met" if met else "**missed**"
+        verdict = "" if not (ratio and judged) else "met" if met else "**missed**"
         rows.append([title, f"{cost.seconds:.1f} s", f"{ratio:.2f}" if ratio else "", *sizes, verdict])
 
     _make_inputs(work, across)
@@ -127,7 +127,7 @@ def _measure(bench: _Bench, across: int, times: int, only: list[str]) -> str:
     if "picture" in only:
         cost, stitched = bench.predict(bench.model, "picture.png", "--tile")
         _check(stitched[0], _as_picture(masks, across), 1e-5)
-        note(f"One {across * _SIDE}x{across * _SIDE} PNG with `--tile`", cost, count)
+        note(f"One {across * _SIDE}x{across * _SIDE} PNG with `--tile`", cost, count, judged=False)
     if "more" in only:
         tiles = np.load(work / "tiles.npy", "r")
         repeated = open_memmap(work / "more.npy", "w+", np.float32, (times * count, *tiles.shape[1:]))

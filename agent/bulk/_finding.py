@@ -39,15 +39,15 @@ class Finder:
 
     def _named(self, name: str) -> list[Item]:
         if os.path.isdir(name):
-            return self._chosen(name, list(self._walk(name, ())), "It holds no images and no numpy files.")
+            return self._chosen(name, name, list(self._walk(name, ())), "It holds no images and no numpy files.")
         if os.path.lexists(name) or not _WILD.search(name):
             return [self._file(name)]
-        found = {path for match in self._matches(os.path.expanduser(name)) for path in self._walk(match, ())}
-        return self._chosen(name, list(found), "No image or numpy file matches it.")
+        start = os.path.dirname(_WILD.split(pattern := os.path.expanduser(name))[0])
+        found = {path for match in self._matches(pattern, start) for path in self._walk(match, ())}
+        return self._chosen(name, start or ".", list(found), "No image or numpy file matches it.")
 
-    def _matches(self, pattern: str) -> Iterator[str]:
+    def _matches(self, pattern: str, start: str) -> Iterator[str]:
         """As in a shell, ** follows no links. `glob.glob` would go round a loop of them."""
-        start = os.path.dirname(_WILD.split(pattern)[0])
         parts = [
             part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern[len(start) :].split("/") if part
         ]
@@ -63,13 +63,15 @@ class Finder:
             if not is_hidden and not is_covered and (beside or not self._is_output(str(match))):
                 yield os.path.join(start, below)
 
-    def _chosen(self, name: str, paths: list[str], otherwise: str) -> list[Item]:
+    def _chosen(self, name: str, base: str, paths: list[str], otherwise: str) -> list[Item]:
         """Arrays beside images are their labels or earlier results, so they count only where there are no images."""
         shut = [path for path in paths if path.endswith("/")]
         wanted = [path for path in paths if _is_image(path)] or [p for p in paths if p.lower().endswith(_ARRAYS)]
         self.passed_over += len(paths) - len(wanted) - len(shut)
         items = [self._file(path) for path in sorted(wanted + shut, key=_natural)]
-        return items or [Item(name, rows=None, problem=otherwise)]
+        for item in items:
+            item.base = base
+        return items or [Item(name, base=base, rows=None, problem=otherwise)]
 
     def _walk(self, path: str, above: tuple[str, ...]) -> Iterator[str]:
         """The files at or below `path`. A folder that cannot be listed is given with a slash at its end."""

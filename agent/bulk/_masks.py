@@ -75,7 +75,8 @@ def _masks_of(span: Span, task: Task) -> dict[str, Array]:
 def _stems(items: Sequence[Item]) -> dict[Item, str]:
     """Each item's path below the folder that they share. Where two would meet, both keep their suffixes."""
     paths = {item: os.path.abspath(item.name) for item in items}  # noqa: PTH100 - it also takes out ".."
-    top = os.path.commonpath({path.rpartition("/")[0] or "/" for path in paths.values()} or "/").rstrip("/")
+    bases = {item.base or path.rpartition("/")[0] or "/" for item, path in paths.items()}
+    top = os.path.commonpath([*map(os.path.abspath, bases)] or "/").rstrip("/")
     stems = {item: os.path.splitext(path)[0] for item, path in paths.items()}  # noqa: PTH122
     # An array's masks are numbered in a folder, which must not be one that pictures use.
     folders = {str(up) for folder in {path.rpartition("/")[0] for path in paths.values()} for up in _upwards(folder)}

@@ -104,10 +104,7 @@ class Pool:
             self._calls -= 1
 
     async def _try(self, signature: str, tensors: Tensors) -> Frame[Reply]:
-        self._grow()
-        if isinstance(worker := await self._idle.get(), FieldmodelError):
-            self._idle.put_nowait(worker)
-            raise DeviceFault(f"No worker can be started. {worker}")
+        worker = await self._next_idle()
         try:
             frame = await worker.call(signature, tensors)
         except WorkerLost:
@@ -116,6 +113,16 @@ class Pool:
             raise
         self._idle.put_nowait(worker)
         return frame
+
+    async def _next_idle(self) -> Worker:
+        while True:
+            self._grow()
+            if isinstance(worker := await self._idle.get(), FieldmodelError):
+                self._idle.put_nowait(worker)
+                raise DeviceFault(f"No worker can be started. {worker}")
+            if not worker.lost:
+                return worker
+            self._workers.discard(worker)
 
     def _grow(self) -> None:
         if len(self._workers) + len(self._starting) < min(self._calls, self._most):

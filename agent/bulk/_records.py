@@ -109,7 +109,7 @@ class _Document:
         self._scalars: Arrays = {}
         self._errors: list[dict[str, Any]] = []
         self._owed = self._results = 0
-        self.answered = False
+        self._answered = False
 
     def add(self, span: Span) -> None:
         if span.outputs is None:
@@ -137,14 +137,23 @@ class _Document:
                 _dump_items(rows, spool)
         self._owed = 0
 
+    def _opening(self) -> bytes:
+        """It waits for the first result, so that a job which is refused prints nothing."""
+        return f'{{"model": {json.dumps(self._task.model)}, "results": [\n'.encode()
+
+    def finish(self) -> None:
+        self._file.write(b"" if self._results else self._opening())
+        self._file.write(f'\n], "version": {self._task.version if self._answered else "null"}}}\n'.encode())
+        self._file.flush()
+
     def _write_result(self, name: str) -> None:
         file = self._file
-        file.write(b",\n" if self._results else b"\n")
+        file.write(b",\n" if self._results else self._opening())
         self._results += 1
         if not self._spools and not self._scalars:
             _dump({"file": name, "error": self._errors[0]["error"]}, file)
             return
-        self.answered = True
+        self._answered = True
         file.write(f'{{"file": {json.dumps(name)}, "version": {self._task.version}'.encode())
         for part in ("outputs", "top"):
             scalars = self._scalars if part == "outputs" else {}
@@ -164,8 +173,6 @@ class _Document:
 
 @contextmanager
 def to_json(file: IO[bytes], task: Task, top: int) -> Iterator[_Document]:
-    file.write(f'{{"model": {json.dumps(task.model)}, "results": ['.encode())
     with ExitStack() as stack:
         yield (document := _Document(file, task, top, stack))
-    file.write(f'\n], "version": {task.version if document.answered else "null"}}}\n'.encode())
-    file.flush()
+    document.finish()

@@ -84,6 +84,8 @@ class Item:
     name: str
     # Where to read it, which for a pipe is not where it came from.
     path: str | None = None
+    # The folder that the user named, if it was found in one.
+    base: str | None = None
     size: int = 0
     is_array: bool = False
     # An image, or arrays by input name, that are in memory.
