@@ -21,6 +21,13 @@ from tests.support.processes import Traffic, with_hook
 from tests.support.releases import Team
 
 SAME, DIFFERENT, FATAL = 0, 1000, -1000
+# Aborts a worker whose answer is negative, as only version 2's can be.
+CRASH = """
+import os, sys
+if "_worker" in sys.orig_argv:
+    from agent.worker.model import Model
+    Model.is_finite = staticmethod(lambda outputs: outputs["y"].min() > -500 or os.abort())
+"""
 
 
 @pytest.fixture
@@ -92,7 +99,7 @@ def test_a_trial_waits_for_traffic_outlives_a_restart_and_then_switches_in_its_w
 def test_one_that_disagrees_never_answers_and_the_fleet_hears_of_it(trying, tmp_path):
     # A file is in the way, so nothing can be sent at first.
     (place := tmp_path / "field").touch()
-    _, device = trying(reports=place, capture=True, device_id="../odd id", swap="stop-first")
+    _, device = trying(reports=place, capture=True, capture_share=1, device_id="../odd id", swap="stop-first")
     with Traffic(asker(device, DIFFERENT)) as traffic:
         reason = device.wait(lambda: len(device.children("_worker")) > 1 or device.model("line")["rejected"])[0][
             "reason"
@@ -114,6 +121,13 @@ def test_one_that_disagrees_never_answers_and_the_fleet_hears_of_it(trying, tmp_
         json.loads(saved["about.json"]).items() >= {"version": 1, "shadow_version": 2, "reason": "disagreement"}.items()
     )
 
+    # These two read as the scores of a sure answer and of an unsure one.
+    def unsure():
+        device.client.predict("line", np.float32([[0.05, 0.95], [0.45, 0.55]]))
+        return [saved for saved in map(np.load, place.glob("captures/*/line/1/*.npz")) if "shadow/y" not in saved]
+
+    assert json.loads(device.wait(unsure)[0]["about.json"])["confidence"] == [0.55]
+
 
 def test_a_nan_ends_a_trial_but_bad_input_and_a_killed_worker_do_not(trying):
     _, device = trying()
@@ -125,6 +139,13 @@ def test_a_nan_ends_a_trial_but_bad_input_and_a_killed_worker_do_not(trying):
     device.wait(lambda: shadow(device)["requests"] == 2)
     assert asker(device, FATAL)() == 1
     assert "NaN" in device.wait_rejected("line", 2)
+
+
+def test_a_crash_on_one_request_ends_a_trial(trying, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(CRASH)
+    _, device = trying(env=with_hook(tmp_path))
+    assert asker(device, DIFFERENT)() == 1
+    assert "crashed (Aborted)" in device.wait_rejected("line", 2)
 
 
 def test_a_pin_pauses_or_overrules_a_trial(trying):

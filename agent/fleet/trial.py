@@ -85,7 +85,7 @@ class Trial:
     async def run(self) -> Verdict:
         """Raises FieldmodelError, but not ReleaseFault, if the device cannot go on with it for now."""
         try:
-            while (verdict := None if self._is_due() and self._alone else self._score.verdict(self._seconds)) is None:
+            while (verdict := self._verdict()) is None:
                 self._tap()
                 await (self._work() if self._is_due() else self._wait())
             return verdict
@@ -95,6 +95,11 @@ class Trial:
         finally:
             self._served.unwatch(self)
             await asyncio.shield(self._understudy.close())
+
+    def _verdict(self) -> Verdict | None:
+        """Traffic is not too little while some of it is still to be compared."""
+        behind = self._is_due() and self._score.requests < self._terms.min_count
+        return None if behind else self._score.verdict(self._seconds)
 
     def _is_full(self) -> bool:
         if sum(size_of(seen.inputs) + size_of(seen.outputs) for seen in self._queue) >= _QUEUE_BYTES:

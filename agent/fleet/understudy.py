@@ -35,10 +35,10 @@ class Understudy:
         self._priority: Priority = "idle"
         self._worker: Worker | None = None
         self._converter = Converter(replace(sandbox, priority=self._priority))
-        self._losses = 0
+        self._losses = self._crashes = 0
 
     async def answer(self, signature: str, seen: Seen) -> Frame[Reply]:
-        """Raises ReleaseFault if the request kills it, or DeviceFault if something else keeps doing so."""
+        """Raises ReleaseFault if it keeps crashing, or DeviceFault if something else keeps killing it."""
 
         async def ask() -> Frame[Reply]:
             if self._worker is None or self._worker.lost:
@@ -52,7 +52,8 @@ class Understudy:
                 return await (ask() if self._alone else self._gently(ask, seen.seconds))
             except WorkerLost as lost:
                 own = not lost.killed and not lost.memory
-                if lost.spun or (own and crashed):
+                self._crashes += own
+                if lost.spun or (own and crashed) or self._crashes >= _MAX_LOSSES:
                     raise ReleaseFault(str(lost)) from None
                 crashed, self._losses = own, self._losses + 1
                 if self._losses > _MAX_LOSSES:
