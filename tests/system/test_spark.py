@@ -3,6 +3,7 @@
 import io
 import runpy
 import sys
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -58,7 +59,12 @@ def test_the_command_agrees_with_the_daemon(site):
 
 
 def _workers():
-    return {child.pid: child.ppid() for child in psutil.Process().children(True) if "_worker" in child.cmdline()}
+    """Each of our workers, and the Python worker of Spark's that started it."""
+    found = {}
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            found |= {child.pid: child.ppid()} if "_worker" in child.cmdline() else {}
+    return found
 
 
 def test_the_example_writes_parquet_that_equals_the_daemons_answers(spark, site, tmp_path, monkeypatch):
@@ -73,7 +79,7 @@ def test_the_example_writes_parquet_that_equals_the_daemons_answers(spark, site,
     deltalake.write_deltalake(tmp_path / "delta", table.slice(0, 5))
     deltalake.write_deltalake(tmp_path / "delta", table, mode="overwrite")
     sources = {"images": folder / "pictures", "parquet": tmp_path / "table.parquet", "delta": tmp_path / "delta"}
-    labels, workers = (MODELS / "digits/labels.txt").read_text().split(), []
+    labels, workers = (MODELS / "digits/labels.txt").read_text().split(), {}
     for kind, source in sources.items():
         arguments = ["digits", source, tmp_path / kind / "out", "--format", kind, "--store", team.store]
         monkeypatch.setattr(sys, "argv", ["score.py", *map(str, arguments), "--root", str(team.root)])
@@ -86,9 +92,9 @@ def test_the_example_writes_parquet_that_equals_the_daemons_answers(spark, site,
             np.testing.assert_allclose(prediction["outputs"]["scores"], answers[number], atol=1e-6)
             assert prediction["top"]["scores"][0]["label"] == labels[answers[number].argmax()]
             assert (prediction["error"], prediction["version"]) == (None, 1)
-        workers.append(_workers())
-    assert len(set(workers[0].values())) == 2
-    assert workers[0] == workers[-1]
+        workers |= _workers()
+    # Spark may end a Python worker that has been idle, but none loads the model twice.
+    assert len(workers) == len(set(workers.values())) >= 2
 
 
 def test_arrays_and_bad_rows(spark, kit_folder):  # noqa: F811
