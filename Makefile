@@ -30,7 +30,7 @@ bench: $(READY)
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu $(BENCH)
 
-# Needs root and micromamba, and emulates: about five minutes.
+# Needs root and micromamba, for an emulator and a Python for aarch64.
 test-arm: $(READY)
 	tests/arm/install
 	$(PYTEST) tests/arm

@@ -56,7 +56,7 @@ class Debian:
     def boot(self):
         self._cgroup = _own_cgroup() / f"fieldmodel-test-{secrets.token_hex(4)}"
         self._cgroup.mkdir()
-        join = ["sh", "-ec", 'echo $$ > "$0/cgroup.procs"; exec "$@"', self._cgroup]
+        join = ["sh", "-ec", 'echo $$ > "$0/cgroup.procs"; exec setpriv --pdeathsig=KILL "$@"', self._cgroup]
         private = ["unshare", "--fork", "--kill-child", "--pid", "--mount", "--net", "--uts", "--ipc", "--cgroup"]
         self._process = subprocess.Popen(
             [*join, *private, "sh", "-ec", _BOOT, self.root], stdin=subprocess.DEVNULL, env={"PATH": _PATH[5:]}
