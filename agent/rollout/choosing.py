@@ -12,7 +12,7 @@ from agent.serving.launch import WorkerLimits
 from agent.serving.link import EngineUnusable, Worker
 from agent.wire.workers import Proof
 from model_contracts.build import Build, read_build
-from model_contracts.engines import AUTO, ENGINES, Choice, Trial, Wishes
+from model_contracts.engines import AUTO, ENGINES, Choice, Timing, Trial, Wishes
 from model_contracts.errors import ContractError
 
 # If TensorFlow answers this quickly, threads cannot pay, and a lone engine needs no trial before it serves.
@@ -60,7 +60,7 @@ class Contest:
         """The worker's `proof` is a thorough one."""
         entrants = self._entrants()
         light = [engine for engine in entrants if engine != "tensorflow"]
-        reference = next((export.timing for export in self._build.exports if export.engine == "tensorflow"), None)
+        reference = self._reference()
         order = [(engine, self._wishes.threads or 1) for engine in entrants]
         if "tensorflow" in entrants:
             self._trials.append(Trial("tensorflow", reference, error=0.0))
@@ -78,6 +78,13 @@ class Contest:
         if self._wishes.engine != AUTO:
             problems.append(f"The setting engine = {self._wishes.engine} allows no other.")
         raise self._blame(" ".join(problems) or "No engine is installed that can run this build.")
+
+    def _reference(self) -> Timing | None:
+        """TensorFlow's time, from the builder. That was for one row, so for more it errs on the slow side."""
+        timing = next((export.timing for export in self._build.exports if export.engine == "tensorflow"), None)
+        findings = self._build.of_graph().findings[self._build.cases[0].samples.signature]
+        rows = self._wishes.rows if findings.rows_independent else 1
+        return timing and Timing(timing.threads, timing.seconds * rows, timing.cpu_seconds * rows, timing.disturbed)
 
     def _entrants(self) -> list[str]:
         exports, entrants = {export.engine: export for export in self._build.exports}, []
