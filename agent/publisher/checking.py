@@ -13,6 +13,7 @@ from agent.rollout.building import BuildLimits, run_builder
 from agent.rollout.proving import Proved, prove
 from agent.serving.launch import WorkerLimits
 from agent.wire.jobs import BLOBS_FOLDER, BUILD_FOLDER, CONTENTS_FILE, SCAFFOLD_FILE, Done, PackJob, ScaffoldJob
+from model_contracts.build import read_build, write_build
 from model_contracts.engines import Wishes
 from model_contracts.folder import read_config
 from model_contracts.release import Contents, Prebuilt
@@ -64,6 +65,11 @@ async def _pack(
         return Packed(contents, blobs, left_out, None)
     on_stage("proving")
     prebuilt = await prebuilding.prebuild(build, prebuild, blobs, limits) if prebuild else None
+    if prebuilt and not wishes:
+        # The others have just been proved, and need not be timed as well.
+        whole = read_build(build)
+        plain = tuple(export for export in whole.exports if export.engine in ("litert", "tensorflow"))
+        write_build(build, msgspec.structs.replace(whole, exports=plain))
     proved = await prove(build, limits, wishes or Wishes(threads=1))
     await proved.worker.stop()
     return Packed(contents, blobs, left_out, proved, prebuilt)
