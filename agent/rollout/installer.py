@@ -15,7 +15,7 @@ from agent.errors import DeviceFault, ReleaseFault
 from agent.host import files
 from agent.host.sandbox import Priority
 from agent.host.threads import in_thread
-from agent.host.usage import cores, default_threads
+from agent.host.usage import cores, default_threads, give_back_memory
 from agent.lifecycle import Installed, Offer
 from agent.rollout import candidates
 from agent.rollout.building import BuildLimits, run_builder
@@ -64,6 +64,7 @@ class Installer:
             if not self._installs:
                 with suppress(OSError):
                     await in_thread(self._depot.collect, self.wanted())
+                await in_thread(give_back_memory)
 
     async def build(
         self, manifest: Manifest, built: Path | None, on_stage: Callable[[str], None], *, patient: bool
