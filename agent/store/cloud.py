@@ -1,5 +1,6 @@
 """A store in S3 or a compatible, Azure Blob or GCS."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -117,4 +118,6 @@ class CloudStore:
             ) from None
 
     def _summary(self, error: Exception) -> str:
-        return redact(str(error).partition("\n")[0], self._secrets)[:400].rstrip(".") + "."
+        # Without how long it took, or an offline device would log the same fault anew at every poll.
+        first = re.sub(r" in [\d.]+\w?s\b", "", str(error).partition("\n")[0])
+        return redact(first, self._secrets)[:400].rstrip(".") + "."

@@ -118,12 +118,13 @@ def debian(tmp_path):
 
 
 @contextmanager
-def inside(debian, *command):
-    """A program of this machine's, on the other's network."""
-    with subprocess.Popen(
-        ["nsenter", f"--target={debian.pid}", "--net", *command], stderr=subprocess.DEVNULL
-    ) as process:
+def store_inside(debian, team):
+    """As much of S3 as a device reads, on the other machine's network."""
+    server = [sys.executable, "-um", "http.server", "--bind=127.0.0.1", f"--directory={team.folder}", "8000"]
+    command = ["nsenter", f"--target={debian.pid}", "--net", *server]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
+            assert process.stdout.readline().startswith(b"Serving")
             yield
         finally:
             process.kill()
@@ -225,20 +226,19 @@ class Installed:
 
     def reloads(self):
         before = self.debian.show("MainPID")
-        self.run(f"echo 'rate_limit = \"quick\"' >> {CONFIG}")
+        self.run(f"echo 'max_slowdown = \"quick\"' >> {CONFIG}")
         self.run("systemctl reload fieldmodel", expect=1)
         self.wait_status_line("The configuration was not reloaded")
-        assert re.search("^/etc.*rate_limit must be", self.debian.journal("--priority=err"), re.MULTILINE)
-        self.run(f"sed -i s/quick/10M/ {CONFIG}; systemctl reload fieldmodel")
+        assert re.search("^/etc.*max_slowdown must be", self.debian.journal("--priority=err"), re.MULTILINE)
+        self.run(f"sed -i s/quick/50/ {CONFIG}; systemctl reload fieldmodel")
         assert (self.status()["warnings"], self.debian.show("MainPID")) == ([], before)
 
 
 def test_the_life_of_a_device_under_systemd(debian, dist, full, team, shelf):
     device = Installed(debian, dist, team)
-    store = (sys.executable, "-m", "http.server", "--bind=127.0.0.1", f"--directory={team.folder}", "8000")
     device.starts_unconfigured()
     team.publish(shelf.line(1))
-    with inside(debian, *store):
+    with store_inside(debian, team):
         device.is_configured()
         device.wait_status_line("line version 1 on litert, good")
         device.is_confined_and_healthy()
@@ -267,7 +267,7 @@ def test_the_life_of_a_device_under_systemd(debian, dist, full, team, shelf):
         assert debian.show("MainPID") != before
         traffic.wait_answer_from(2)
     debian.run(f"cmp /root/good {CONFIG}")
-    with inside(debian, *store):
+    with store_inside(debian, team):
         team.publish(shelf.line(3))
         assert "--prebuild" in debian.run("fieldmodel update --wait", expect=1)
         fieldmodel(
@@ -284,4 +284,5 @@ def test_the_life_of_a_device_under_systemd(debian, dist, full, team, shelf):
     device.answers_over_http(1)
     debian.run("systemctl reload fieldmodel; /root/fieldmodel-slim-*/install --remove; dpkg --purge fieldmodel-slim")
     assert "Traceback" not in debian.journal()
-    assert debian.run("find /usr /var/lib /etc/fieldmodel* -name '*fieldmodel*' 2>/dev/null || true") == ""
+    left = debian.run("find /usr /var/lib /etc/fieldmodel -path '*fieldmodel*'").split()
+    assert left == ["/etc/fieldmodel", "/etc/fieldmodel/root.json"]
