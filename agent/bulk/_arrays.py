@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from model_contracts.tensors import Array
 
 Source = Stored | Held
+IN_GROUPS = "If its rows may go in groups, say how many with --batch."
 
 
 class Feed:
@@ -100,10 +101,7 @@ def examine(item: Item, task: Task, batch: int | None) -> None:
         raise InvalidInput(f"All inputs must have the same number of rows, but they have {counts}.")
     size = sum(feed.row_bytes * counts.get(name, 0) for name, feed in feeds.items())
     if not task.independent and not batch and size > MAX_CALL_BYTES:
-        raise TooLarge(
-            f"This model takes its rows together, and these are over {MAX_CALL_BYTES >> 30} GiB. "
-            "If they may go in groups, say how many with --batch."
-        )
+        raise TooLarge(f"It is over {MAX_CALL_BYTES >> 30} GiB, and this model takes it whole. {IN_GROUPS}")
     shapes = {name: feed.shape for name, feed in feeds.items()}
     shapes |= {name: (min(batch, count), *shapes[name][1:]) for name, count in counts.items() if batch}
     check_inputs(task.signature, {name: _hollow(feed.dtype, shapes[name]) for name, feed in feeds.items()})

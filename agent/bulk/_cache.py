@@ -39,7 +39,7 @@ def fingerprint(model: Path) -> list[tuple[str, object]]:
     paths = [model]
     for parent, folders, names in os.walk(model):
         folders[:] = [f for f in folders if f[0] != "." and f != "__pycache__" and not _is_venv(Path(parent, f))]
-        paths += (Path(parent, name) for name in names if name[0] != ".")
+        paths += (Path(parent, name) for name in (*names, *folders) if name[0] != ".")
     found: list[tuple[str, object]] = []
     for path in sorted(paths):
         with suppress(OSError):
@@ -48,6 +48,9 @@ def fingerprint(model: Path) -> list[tuple[str, object]]:
                 stamp = about.st_size, about.st_mtime_ns, about.st_ctime_ns
                 known = files.file_digest(path) if about.st_size <= _HASHED_BYTES else stamp
                 found.append((str(path.relative_to(model)), known))
+            elif path != model and path.is_symlink():
+                # Such as `latest`, which leads to one run's checkpoints and later to another's.
+                found.append((str(path.relative_to(model)), os.path.relpath(os.path.realpath(path), model.resolve())))
     return found
 
 

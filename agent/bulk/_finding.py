@@ -38,12 +38,16 @@ class Finder:
         return [item for name in names for item in self._named(name)]
 
     def _named(self, name: str) -> list[Item]:
+        name = name if os.path.lexists(name) else os.path.expanduser(name)
         if os.path.isdir(name):
             return self._chosen(name, name, list(self._walk(name, ())), "It holds no images and no numpy files.")
         if os.path.lexists(name) or not _WILD.search(name):
             return [self._file(name)]
-        start = os.path.dirname(_WILD.split(pattern := os.path.expanduser(name))[0])
-        found = {path for match in self._matches(pattern, start) for path in self._walk(match, ())}
+        # A folder that exists is meant as it stands, even "scans [2024]".
+        start = name
+        while _WILD.search(start) and not os.path.isdir(start):
+            start = os.path.dirname(start)
+        found = {path for match in self._matches(name, start) for path in self._walk(match, ())}
         return self._chosen(name, start or ".", list(found), "No image or numpy file matches it.")
 
     def _matches(self, pattern: str, start: str) -> Iterator[str]:

@@ -44,8 +44,9 @@ class Target:
     @classmethod
     def named(cls, name: str | os.PathLike[str]) -> Target:
         """A link is written through, and stays a link."""
+        name = os.path.expanduser(name)  # noqa: PTH111 - it keeps a slash at the end
         path, kind = Path(os.path.realpath(name)), Path(name).suffix.lower().replace(".ndjson", ".jsonl")
-        if os.fspath(name).endswith("/") or path.is_dir():
+        if name.endswith("/") or path.is_dir():
             kind = ""
         if kind and kind not in _FILE_KINDS:
             raise UsageError(f"--output must end in {', '.join(_FILE_KINDS)}, or in / for a folder of masks.")
@@ -114,7 +115,7 @@ class Job:
             if spans is None:
                 spans = self.spans(target.folder if target else Path(tempfile.gettempdir()))
             answered = self._deliver(spans, sinks)
-            if target and target.kind in (*_ALIGNED, "") and self.failures and not answered:
+            if target and self.failures and not answered:
                 raise NothingToWrite
             self.wrote = target is not None
 

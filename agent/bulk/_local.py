@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -166,6 +166,8 @@ def _items(inputs: Any, task: Task, finder: Finder) -> list[Item]:
 
     file_like = (str, os.PathLike, bytes, bytearray, memoryview)
     if not isinstance(inputs, Mapping) and not hasattr(inputs, "__array__"):
+        if not isinstance(inputs, (*file_like, Iterable)):
+            raise InvalidInput(f"Give arrays, paths, patterns or images' bytes, not {type(inputs).__name__}.")
         inputs = [inputs] if isinstance(inputs, file_like) else list(inputs)
         if all(isinstance(each, file_like) for each in inputs):
             items = []

@@ -37,12 +37,6 @@ _GPU_CALL_BYTES = 64 << 20
 WISHES = Wishes(threads=1, rows=16)
 
 
-class _Contest(Contest):
-    def _ranked(self) -> list[tuple[float, str, int]]:
-        """TensorFlow comes last: it was timed on one row, not on ours, and would take 600 MB for each core."""
-        return sorted(super()._ranked(), key=lambda entry: entry[1] == "tensorflow")
-
-
 class Pool:
     """Starts with one worker, and adds more only while calls are waiting."""
 
@@ -75,7 +69,7 @@ class Pool:
                 with suppress(FieldmodelError):
                     self.engine = engine
                     return self._loop.run(Worker.start(folder, engine, self._limits, thorough=False))
-            choice, worker = self._loop.run(_Contest(folder, self._limits, WISHES).run())
+            choice, worker = self._loop.run(Contest(folder, self._limits, WISHES).run())
             self.engine = choice.engine
             note.truncate(0)
             note.write(choice.engine.encode())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agent.bulk._arrays import converted
+from agent.bulk._arrays import IN_GROUPS, converted
 from agent.bulk._pacing import Pacer
 from agent.bulk._terms import MAX_CALL_BYTES, Arrays, Item, Span, Task
 from agent.errors import FieldmodelError, InvalidInput, ModelFailure, TooLarge
@@ -106,7 +106,8 @@ class _Rows:
             return [span._replace(outputs=self._predict(ready, span.rows))]
         except (InvalidInput, ModelFailure) as error:
             if span.rows == 1 or not self._task.independent:
-                return [span._replace(error=str(error))]
+                hint = f" {IN_GROUPS}" if isinstance(error, TooLarge) and span.rows > 1 and not self._may_cut else ""
+                return [span._replace(error=f"{error}{hint}")]
         half, spans = span.rows // 2, []
         for first, last in ((0, half), (half, span.rows)):
             part = {name: array if feeds[name].shared else array[first:last] for name, array in inputs.items()}

@@ -35,15 +35,19 @@ class _Stack:
         self.shape = (0, *(max(size, 0) for size in (spec.shape or ())[1:]))
         # Tiles leave out an output that is not a map of the picture.
         self.is_known = self.is_left_out = False
-        self._owed = 0
+        # The rows of each call that failed, and the length that a call gives if that is not its count of rows.
+        self._owed: list[int] = []
+        self._of_call: int | None = None
 
     def add(self, span: Span) -> None:
         if span.outputs is None:
-            self._owed += span.rows
+            self._owed.append(span.rows)
         elif span.rows and self._name not in span.outputs:
             self.is_left_out = True
         elif span.rows:
-            array = np.atleast_1d(span.outputs[self._name])
+            array = np.atleast_1d(given := span.outputs[self._name])
+            if given.shape[:1] != (span.rows,):
+                self._of_call = len(array)
             if not self.is_known:
                 self.dtype, self.shape, self.is_known = array.dtype, (0, *array.shape[1:]), True
             if array.shape[1:] != self.shape[1:]:
@@ -57,9 +61,9 @@ class _Stack:
     def settle(self) -> None:
         blank = {"f": np.nan, "O": b""}.get(self.dtype.kind, 0)
         step = max(_BLOCK_BYTES // max(math.prod(self.shape[1:]) * self.dtype.itemsize, 1), 1)
-        while count := min(self._owed, step):
-            self._put(np.broadcast_to(np.array(blank, self.dtype), (count, *self.shape[1:])))
-            self._owed -= count
+        owed, self._owed = sum(self._owed) if self._of_call is None else len(self._owed) * self._of_call, []
+        for start in range(0, owed, step):
+            self._put(np.broadcast_to(np.array(blank, self.dtype), (min(step, owed - start), *self.shape[1:])))
 
     def _put(self, array: Array) -> None:
         self.shape = (self.shape[0] + len(array), *self.shape[1:])

@@ -72,6 +72,11 @@ def test_rows_that_depend_on_one_another_are_neither_split_nor_merged(model, tmp
     np.testing.assert_allclose(outputs["centred"], np.concatenate([part - part.mean(0) for part in parts]), atol=1e-2)
     assert outputs["total"].tolist() == [part.sum() for part in parts]
     assert model.predict(parts[1], signature="centred", batch=3).outputs["total"].tolist() == [15, 13]
+    np.save(tmp_path / "0", np.full((5, 2), (1 << 24) + 1))
+    with pytest.warns(UserWarning, match="cannot hold"):
+        outputs = model.predict(tmp_path, signature="centred").outputs
+    assert outputs["centred"].shape == (9, 2)
+    np.testing.assert_array_equal(outputs["total"], [np.nan, parts[1].sum()])
 
 
 def test_a_bad_row_costs_only_itself(model, tmp_path):

@@ -115,6 +115,11 @@ def test_the_cache_follows_content_and_drops_only_what_is_not_in_use(tmp_path, m
     assert _cache.fingerprint(tmp_path / "a") == _cache.fingerprint(tmp_path / "b")
     (tmp_path / "b/weights").write_text("2")
     assert _cache.fingerprint(tmp_path / "a") != _cache.fingerprint(tmp_path / "b")
+    (tmp_path / "latest").symlink_to("a")
+    before = _cache.fingerprint(tmp_path)
+    (tmp_path / "latest").unlink()
+    (tmp_path / "latest").symlink_to("b")
+    assert _cache.fingerprint(tmp_path) != before
 
     monkeypatch.setattr(_cache, "MAX_BUILDS", 1)
     with ExitStack() as held:

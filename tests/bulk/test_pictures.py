@@ -78,6 +78,22 @@ def test_lines_and_tables(model, album, monkeypatch):
             assert row["label_1"] == ["'=1+1", "'007", "grün"][SCORES[index].argmax()]
 
 
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.json"])
+def test_a_mistyped_input_leaves_the_earlier_output_alone(model, tmp_path, name):
+    (tmp_path / name).write_text("earlier")
+    with pytest.raises(InvalidInput, match="No such file"):
+        model.predict(tmp_path / "phots", output=tmp_path / name)
+    assert (tmp_path / name).read_text() == "earlier"
+
+
+def test_paths_may_start_at_home_and_have_brackets(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = save(tmp_path / "scans [2024]/a/1.png", PIXELS[0])
+    names = ["~/scans [2024]", "~/scans [2024]/*/[0-9].png", "~/s*/", "~/scans [2024]/a/1.png"]
+    assert model.predict(names, output="~/out.npy").files == [str(path)] * 4
+    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), SCORES[[0] * 4], atol=1e-5)
+
+
 def test_what_a_spreadsheet_would_change_is_marked_as_text():
     changed = ["=A1", " +1", "-x", "@x", "\tx", "'x", "7", "1e5", "1,5", "50%", "1-2", "3/4", "MARCH1", "9 am", "TRUE"]
     assert [as_text(text) for text in changed] == ["'" + text for text in changed]
