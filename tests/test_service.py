@@ -99,6 +99,18 @@ def test_callers_wait_through_a_restart_and_a_bad_file_does_not_stop_the_service
     assert "'stroe' is not a setting" in ready
     assert "The last good configuration is in use" in ready
     assert manager.client.status()["store"]["location"] == str(team.store)
+    manager.stop()
+
+    # Mistakes that show only when they are acted on.
+    with socket.create_server(("127.0.0.1", 0)) as rival:
+        manager.config.write_text(f"model = 'folder'\nhttp = '{rival.getsockname()[1]}'\npoll = 0.1\n")
+        manager.start(device.state)
+        assert ask_line(manager.client) == 1
+        unsuited, taken = manager.client.status()["warnings"]
+        assert "holds a store's releases" in unsuited
+        assert "Address already in use" in taken
+    wait_for(lambda: "http" in manager.client.status()["listeners"], lambda: manager.journal, 30)
+    assert manager.client.status()["warnings"] == [unsuited]
 
 
 def test_a_service_whose_root_file_comes_late_takes_it_up_unasked(manager, team, tmp_path):

@@ -1,9 +1,9 @@
 """Opens the HTTP and gRPC listeners that the settings ask for. Each imports its library only then."""
 
+import asyncio
 import importlib
 import logging
 import socket
-from asyncio import gather
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # Enough for the connection limits of all three listeners.
 _DESCRIPTORS = 4096
+_TRY_AGAIN_SECONDS = 5
 
 
 class Listeners:
@@ -33,23 +34,48 @@ class Listeners:
         self._stops: list[Callable[[float], Awaitable[None]]] = []
         # As bound, so with the real port where 0 was asked for.
         self.addresses: dict[str, Address] = {}
+        self.problems: dict[str, str] = {}
+        self._trying: asyncio.Task[None] | None = None
 
-    async def start(self) -> None:
-        settings = self._settings
+    async def start(self, *, patient: bool) -> None:
+        """If `patient`, an address that is taken, or not up yet, is tried again and keeps no other from answering."""
         try:
-            for name, address, start in (("http", settings.http, self._http), ("grpc", settings.grpc, self._grpc)):
-                if address:
-                    sockets.allow_descriptors(_DESCRIPTORS)
-                    # In a thread, so that the workers start meanwhile.
-                    await in_thread(importlib.import_module, f"agent.frontends.{name}_server")
-                    self.addresses[name] = await start(address)
-                    log.info("Listening for %s at %s", name, self.addresses[name])
+            await self._open(patient)
         except BaseException:
             await self.stop(0)
             raise
+        if self.problems:
+            self._trying = asyncio.create_task(self._keep_trying())
+
+    async def _open(self, patient: bool) -> None:
+        settings = self._settings
+        for name, address, start in (("http", settings.http, self._http), ("grpc", settings.grpc, self._grpc)):
+            if not address or name in self.addresses:
+                continue
+            sockets.allow_descriptors(_DESCRIPTORS)
+            # In a thread, so that the workers start meanwhile.
+            await in_thread(importlib.import_module, f"agent.frontends.{name}_server")
+            try:
+                self.addresses[name] = await start(address)
+            except FieldmodelError as error:
+                if not patient:
+                    raise
+                if self.problems.get(name) != (problem := f"{error} Until it can be used, `{name}` is off."):
+                    self.problems[name] = problem
+                    log.error("%s", problem)
+            else:
+                self.problems.pop(name, None)
+                log.info("Listening for %s at %s", name, self.addresses[name])
+
+    async def _keep_trying(self) -> None:
+        while self.problems:
+            await asyncio.sleep(min(self._settings.poll_seconds, _TRY_AGAIN_SECONDS))
+            await self._open(True)
 
     async def stop(self, seconds: float) -> None:
-        await gather(*(stop(seconds) for stop in self._stops))
+        if self._trying:
+            self._trying.cancel()
+        await asyncio.gather(*(stop(seconds) for stop in self._stops))
         await self._gateway.converter.stop()
         for address in self.addresses.values():
             if address.path:

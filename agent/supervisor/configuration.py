@@ -28,6 +28,7 @@ RELOADABLE = OF_THE_STORE | _OF_BUILDS | {
     "follow", "poll", "device_id", "window", "probation", "max_slowdown", "swap", "verbose",
 }  # fmt: skip
 LAST_GOOD = "last-good.toml"
+_NO_UPDATES = "No updates are taken until that is mended."
 
 
 class Configuration:
@@ -59,12 +60,18 @@ class Configuration:
             settings = self._read(True, last_good.read_bytes())[0]
             self._problem = f"{problem} The last good configuration is in use."
             return settings
-        self._problem = f"{problem} No updates are taken until that is mended."
+        self._problem = f"{problem} {_NO_UPDATES}"
         # With its root file lost, say, a device must still listen where it used to.
         for read in (self._read, lambda check: self._read(check, last_good.read_bytes())):
             with suppress(OSError, UsageError):
                 return replace(read(False)[0], store=None, model=None, window=())
         return self._read(False, b"")[0]
+
+    def do_without_source(self, problem: str) -> None:
+        """For a store or model folder that turns out not to suit the state, whose versions must still answer."""
+        for name in ("store", "model"):
+            object.__setattr__(self.settings, name, None)
+        self._problem = f"{problem} {_NO_UPDATES}"
 
     @property
     def is_idle(self) -> bool:

@@ -9,7 +9,7 @@ from agent.depot.folder import Depot
 from agent.errors import FieldmodelError, NotFound
 from agent.frontends.listeners import Listeners
 from agent.frontends.native import NativeServer
-from agent.host import confinement, sockets
+from agent.host import confinement, sockets, systemd
 from agent.rollout.installer import Installer, build_limits
 from agent.rollout.source import Listing, Source
 from agent.serving.plane import DataPlane, Slot
@@ -60,7 +60,13 @@ class Daemon:
         self._windows = Windows(settings.window)
         self._depot = Depot(settings.state)
         self._ledger = self._depot.ledger
-        self._source = _open_source(settings, self._depot)
+        try:
+            self._source = _open_source(settings, self._depot)
+        except FieldmodelError as error:
+            if not (systemd.is_service() and any(record.live for record in self._ledger.records.values())):
+                raise
+            configuration.do_without_source(str(error))
+            self._source = NoSource()
         self._installer = Installer(settings, self._depot, self._source)
         self._installer.wanted = self._wanted
         self._plane = DataPlane()
@@ -85,7 +91,7 @@ class Daemon:
             self._follow(name)
         self._hand_out_offers()
         server = NativeServer(self._plane, self.status, self._control, settings.max_request)
-        await self._listeners.start()
+        await self._listeners.start(patient=systemd.is_service())
         await server.start(listener)
         log.info("Listening at %s", path)
         for warning in (*status.of_confinement(settings.confinement)[1], *self._configuration.warnings()):
@@ -112,6 +118,7 @@ class Daemon:
         store = self._source.describe() | status.of_polling(self._poller)
         extent, unconfined = status.of_confinement(self._settings.confinement)
         warnings = [*self._configuration.warnings(), *store.pop("warnings"), *unconfined, *self._ledger.warnings()]
+        warnings += self._listeners.problems.values()
         warnings += self._outpost.warnings() if self._outpost else ()
         if self._poller.last_good_poll:
             absent = [name for name in self._settings.follow if name not in self._keepers]
