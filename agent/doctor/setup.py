@@ -48,10 +48,12 @@ def configuration(flags: Mapping[str, Any], config: Path | None) -> tuple[Patien
 
 
 def _out_of_reach(settings: run.Settings) -> Iterator[Finding]:
-    store = settings.store and settings.store.removeprefix("file://")
+    places = [place.removeprefix("file://") for place in (settings.store, settings.reports) if place]
+    folders = [Path(place) for place in places if "://" not in place]
+    sockets = [address.path for address in (settings.http, settings.grpc) if address]
     own = settings.credentials if settings.credentials != SERVICE_CONFIG.with_name("credentials") else None
-    folder = Path(store) if store and "://" not in store else None
-    for path in filter(None, (SERVICE_CONFIG, settings.root, settings.model, settings.ca_file, own, folder)):
+    files = (SERVICE_CONFIG, settings.root, settings.model, settings.ca_file, own, settings.reports_credentials)
+    for path in filter(None, (*files, *folders, *sockets)):
         if hidden := next((top for top in _HIDDEN_FROM_SERVICE if path.resolve().is_relative_to(top)), None):
             fix = "Move it, as to /etc/fieldmodel or /srv."
             yield Finding("failed", f"The service cannot see {path}, since it is in {hidden}.", fix)
@@ -96,5 +98,7 @@ def daemon(patient: Patient) -> Iterator[Finding]:
             if each["version"] == model["offered"] or not model["version"]:
                 fix = f"Publish a better one, or run `fieldmodel retry {name}` if the cause has passed."
                 yield Finding(level, f"{name} version {each['version']} was rejected. {each['reason']}", fix)
-    for warning in (*filter(None, [report["store"]["error"]]), *report["warnings"]):
-        yield Finding("warning", warning)
+    if trouble := report["store"]["location"] and report["store"]["error"]:
+        fix = "If `store` below is ok, the service lacks what this shell has, such as a proxy or credentials."
+        yield Finding("warning" if live else "failed", f"Its last poll failed. {trouble}", fix)
+    yield from (Finding("warning", warning) for warning in report["warnings"])

@@ -100,7 +100,7 @@ async def _convert(folder: Path, name: str, limits: BuildLimits, on_stage: Calla
     """However the converter ends, only its export is lost."""
     kind, out = EXPORTS[name], folder.with_name("convert")
     if not candidates.is_installed(kind.converter):
-        return Export(name, f"{kind.converter} is not installed. Install the extra: pip install 'fieldmodel[{name}]'.")
+        return Export(name, f"{kind.converter} is not installed. {candidates.how_to_add(name)}")
     spare = int(_SPARE_MEMORY * (usage.available_memory() or 0))
     limits = replace(limits, memory=min(filter(None, (limits.memory, spare)), default=None))
     on_stage(f"converting to {kind.title}")

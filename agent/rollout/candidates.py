@@ -31,13 +31,17 @@ def require_builder(doing: str) -> None:
         )
 
 
+def how_to_add(extra: str) -> str:
+    if getattr(sys, "frozen", False):
+        return f"Install a package that was made with `make deb EXTRAS={extra}`."
+    return f"Install the extra: pip install 'fieldmodel[{extra}]'."
+
+
 def absence(engine: str) -> str | None:
     """Why this machine cannot run the engine, as far as can be told without trying."""
     kind = ENGINES[engine]
     if not is_installed(kind.runtime):
-        fix = (
-            f"Install the extra: pip install 'fieldmodel[{kind.extra}]'." if kind.extra else "Install fieldmodel again."
-        )
+        fix = how_to_add(kind.extra) if kind.extra else "Install fieldmodel again."
         return f"{kind.runtime} is not installed. {fix}"
     if kind.gpu and not gpu.is_present():
         return "No NVIDIA GPU is visible."
