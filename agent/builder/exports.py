@@ -14,6 +14,7 @@ from tensorflow.python.grappler.tf_optimizer import OptimizeGraph
 
 from agent.builder import graphs
 from agent.builder.blobs import Blobs
+from agent.builder.deconvolutions import settle_deconvolutions
 from agent.builder.faults import is_device_fault, listed
 from agent.builder.network import Network
 from agent.engines.plan import ASSETS_FOLDER, GRAPH_FILE, PLAN_FILE, VALUES_FOLDER, Plan, litert_file
@@ -64,7 +65,7 @@ def _convert(network: Network, signature: Signature, findings: Findings) -> byte
     with session:
         ends = [[session.graph.get_tensor_by_name(name) for name in names] for names in (inputs, outputs)]
         converter = tf.compat.v1.lite.TFLiteConverter.from_session(session, *ends)
-    return bytes(converter.convert())
+    return settle_deconvolutions(bytes(converter.convert()))
 
 
 def isolate(network: Network, signature: Signature, findings: Findings) -> tuple[Any, list[str], list[str]]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 
 from tests.builder.rig import MODELS, PUBLIC
 
@@ -47,6 +48,10 @@ def test_model_is_served_by_litert(rig, name):
     rig.assert_serves(packed, "litert", MODELS / name)
     assert packed.findings.rows_independent
     assert not [tensor.name for tensor in packed.contents.weights if "Adam" in tensor.name]
+    if name == "tiles_keras":
+        model = schema.ModelT.InitFromPackedBuf((packed.out / "build/litert/0.tflite").read_bytes())
+        used = {model.operatorCodes[each.opcodeIndex].builtinCode for each in model.subgraphs[0].operators}
+        assert schema.BuiltinOperator.TRANSPOSE_CONV in used and schema.BuiltinOperator.SHAPE not in used
 
 
 def test_batch_statistics_are_never_split_and_go_to_tensorflow(rig):
