@@ -46,6 +46,10 @@ def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A label may hold letters that a device's locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # typer would otherwise build every command's options first, and the daemon's start is timed in tenths of a second.
+    if sys.argv[1:2] == ["run"]:
+        app.registered_commands = [each for each in app.registered_commands if each.callback is device.run]
+        app.registered_groups = []
     try:
         app(prog_name="fieldmodel")
     except (FieldmodelError, ContractError) as error:

@@ -18,6 +18,10 @@ def main() -> None:
 
         print(commented(), end="")
         return
+    if sys.argv[1:2] == ["run"]:
+        from agent.host.spawning import start_early_worker
+
+        start_early_worker()
     from agent.cli.app import run
 
     run()

@@ -15,7 +15,7 @@ from pathlib import Path
 from agent.client import Client
 from agent.demo import shapes
 from agent.errors import FieldmodelError
-from agent.host.children import own_command
+from agent.host.spawning import own_command
 
 _PUBLISH = "--store store --keys keys"
 _SOCKET = "--socket device.sock"

@@ -4,60 +4,39 @@ import asyncio
 import logging
 import os
 import signal
-import socket
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from agent.host import gpu, usage
+from agent.host import gpu, spawning, usage
 from agent.host.sandbox import Sandbox
 from agent.host.threads import in_thread
 
 log = logging.getLogger(__name__)
 
-# A child gets nothing else, so no credential can reach a model's code.
-_INHERITED = ("PATH", "LANG", "TZ", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
-_FIXED = {
-    "PYTHONUTF8": "1",
-    "PYTHONDONTWRITEBYTECODE": "1",
-    "PYTHONHASHSEED": "0",
-    "ORT_DISABLE_TELEMETRY": "1",
-    # numpy's pool would only hold threads and memory: the engines bring their own.
-    "OPENBLAS_NUM_THREADS": "1",
-}
 _TAIL_BYTES = 2000
-
-
-def own_command() -> list[str]:
-    """How to run `fieldmodel` again."""
-    return [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "agent"]
 
 
 class Child:
     """A process group, and a socket to its leader."""
 
     def __init__(self, subcommand: str, orders: msgspec.Struct, sandbox: Sandbox) -> None:
-        self.channel, theirs = socket.socketpair()
         self._tail = b""
         self._oom_kills = usage.oom_kills()
         scratch = Path(sandbox.writable, "tmp")
         if not scratch.is_dir():
             scratch = scratch.parent
-        arguments = [str(theirs.fileno()), *(msgspec.json.encode(part).decode() for part in (sandbox, orders))]
-        with theirs:
-            self._process = subprocess.Popen(
-                [*own_command(), subcommand, *arguments],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                cwd=scratch,
-                env=_environment(scratch, sandbox),
-                process_group=0,
-            )
+        arguments = [msgspec.json.encode(part).decode() for part in (sandbox, orders)]
+        variables = _variables(scratch, sandbox)
+        # A GPU's libraries are found through variables that must be there at the exec.
+        if subcommand == "_worker" and not sandbox.gpu and (early := spawning.take_early_worker()):
+            self._process, self.channel = early
+            late = msgspec.json.encode([arguments, str(scratch), variables])
+            with suppress(OSError):
+                self.channel.sendall(len(late).to_bytes(4) + late)
+        else:
+            self._process, self.channel = spawning.spawn(subcommand, arguments, str(scratch), variables)
         self.pid = self._process.pid
         assert self._process.stdout is not None
         self._output = self._process.stdout.fileno()
@@ -114,10 +93,7 @@ class Child:
             self._process.__exit__(None, None, None)
 
 
-def _environment(scratch: Path, sandbox: Sandbox) -> dict[str, str]:
-    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    environment |= gpu.environment() if sandbox.gpu else {}
-    # A new HOME must not hide packages that were installed with --user.
-    environment.setdefault("PYTHONUSERBASE", os.path.expanduser("~/.local"))  # noqa: PTH111
+def _variables(scratch: Path, sandbox: Sandbox) -> dict[str, str]:
     noise = "0" if log.isEnabledFor(logging.DEBUG) else "3"
-    return environment | _FIXED | {"HOME": str(scratch), "TMPDIR": str(scratch), "TF_CPP_MIN_LOG_LEVEL": noise}
+    places = {"HOME": str(scratch), "TMPDIR": str(scratch), "TF_CPP_MIN_LOG_LEVEL": noise}
+    return (gpu.environment() if sandbox.gpu else {}) | places

@@ -9,7 +9,7 @@ from agent.depot.folder import Depot
 from agent.errors import FieldmodelError, NotFound
 from agent.frontends.listeners import Listeners
 from agent.frontends.native import NativeServer
-from agent.host import confinement, sockets, systemd
+from agent.host import confinement, sockets, spawning, systemd
 from agent.rollout.installer import Installer, build_limits
 from agent.rollout.source import Listing, Source
 from agent.serving.plane import DataPlane, Slot
@@ -27,6 +27,7 @@ from model_contracts.errors import suggest
 log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 20
+_HEAD_START_SECONDS = 5
 
 
 def run(configuration: Configuration) -> None:
@@ -90,6 +91,9 @@ class Daemon:
         for name in list(self._ledger.records):
             self._follow(name)
         self._hand_out_offers()
+        if self._has_nothing():
+            spawning.dismiss_early_worker()
+        asyncio.get_running_loop().call_later(_HEAD_START_SECONDS, spawning.dismiss_early_worker)
         server = NativeServer(self._plane, self.status, self._control, settings.max_request)
         await self._listeners.start(patient=systemd.is_service())
         await server.start(listener)

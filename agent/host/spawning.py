@@ -1,0 +1,64 @@
+"""Starts `fieldmodel` again as a child. It imports little, so that the first worker can have a head start."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+# A child gets nothing else, so no credential can reach a model's code.
+_INHERITED = ("PATH", "LANG", "TZ", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
+_FIXED = {
+    "PYTHONUTF8": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "PYTHONHASHSEED": "0",
+    "ORT_DISABLE_TELEMETRY": "1",
+    # numpy's pool would only hold threads and memory: the engines bring their own.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+Spawned = tuple[subprocess.Popen[bytes], socket.socket]
+_early: list[Spawned] = []
+
+
+def own_command() -> list[str]:
+    """How to run `fieldmodel` again."""
+    return [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "agent"]
+
+
+def spawn(subcommand: str, arguments: list[str], folder: str, variables: dict[str, str]) -> Spawned:
+    """In a process group of its own. Its first argument is the descriptor of a socket to us."""
+    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    # A new HOME must not hide packages that were installed with --user.
+    environment.setdefault("PYTHONUSERBASE", os.path.expanduser("~/.local"))  # noqa: PTH111
+    channel, theirs = socket.socketpair()
+    with theirs:
+        return subprocess.Popen(
+            [*own_command(), subcommand, str(theirs.fileno()), *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[theirs.fileno()],
+            cwd=folder,
+            env=environment | variables | _FIXED,
+            process_group=0,
+        ), channel
+
+
+def start_early_worker() -> None:
+    """It loads its code while the supervisor loads its own, and then waits for its arguments on the socket."""
+    with suppress(OSError):
+        _early.append(spawn("_worker", [], "/", {}))
+
+
+def take_early_worker() -> Spawned | None:
+    if _early and _early[0][0].poll() is None:
+        return _early.pop()
+    return None
+
+
+def dismiss_early_worker() -> None:
+    while _early:
+        process, channel = _early.pop()
+        with process, channel:
+            process.kill()
