@@ -74,8 +74,10 @@ def main() -> None:
     options = parse()
     options.out.mkdir(parents=True, exist_ok=True)
     raw, picture = (options.out.absolute() / name for name in ("results.json", "results.png"))
-    _install([] if options.earlier else options.servers)
+    _install([] if options.earlier and not options.again else options.servers)
     run = _read(options.earlier) if options.earlier else _measure(options, raw)
+    if options.again:
+        run = report.overlaid(run, _measure(options, raw.with_name("again.json")))
     raw.write_text(json.dumps(run, indent=1))
     picture.unlink(missing_ok=True)
     subprocess.run([TOOLS / "plot/bin/python", "-m", "benchmarks.plot", raw, picture], cwd=REPO, check=True)

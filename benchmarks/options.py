@@ -52,11 +52,15 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add("--rebuild", action="store_true", help="publish and build again, even if the code has not changed")
     add("--out", type=Path, default=REPO / "build/bench", metavar="FOLDER", help="for the results (build/bench)")
     add("--from", dest="earlier", type=Path, metavar="JSON", help="measure nothing, and report on an earlier run")
+    add("--again", action="store_true", help="with --from: take the measures of --only again, and keep the rest")
     add("--update-docs", action="store_true", help="also write the table and the plot into docs/performance.md")
     options = parser.parse_args(arguments)
     for name, (whole, quick, _) in _LENGTHS.items():
         if getattr(options, name) is None:
             setattr(options, name, quick if options.quick else whole)
-    if options.update_docs and any(getattr(options, name) != list(every) for name, every in _LISTS.items()):
+    if options.again and not options.earlier:
+        parser.error("--again needs --from")
+    partial = [name for name, every in _LISTS.items() if getattr(options, name) != list(every)]
+    if options.update_docs and partial and (not options.again or "servers" in partial):
         parser.error("--update-docs needs a whole run: leave out --only, --models and --servers")
     return options

@@ -96,6 +96,19 @@ def _update(run: dict) -> list[str]:
     return [table([f"digits at {update['rate']} calls a second", "Median", "p99", "Worst", "Calls", "Failed"], rows)]
 
 
+def overlaid(run: dict, later: dict) -> dict:
+    """Every ratio still comes from one run, since a measure is replaced whole, for all servers."""
+    measures = {name: each for name, each in later.items() if name not in ("format", "machine", "settings", "latency")}
+    names = [*(f"latency of {model}" for model in later.get("latency", ())), *measures]
+    machine, settings = later["machine"], later["settings"]
+    note = f"Measured again on {machine['date']} at commit {machine['commit']}, in {settings['rounds']} rounds"
+    note += f": {', '.join(names)}."
+    if machine["busy_cores"] > 0.2:
+        note += " **The machine was busy.**"
+    latency = run.get("latency", {}) | later.get("latency", {})
+    return run | measures | {"again": [*run.get("again", []), note]} | ({"latency": latency} if latency else {})
+
+
 def _machine(run: dict) -> list[str]:
     machine, settings = run["machine"], run["settings"]
     commit = f" at commit {machine['commit']}" if machine["commit"] else ""
@@ -104,6 +117,7 @@ def _machine(run: dict) -> list[str]:
         f"{machine['cores']} cores of {machine['cpu']}, {machine['memory'] / 2**30:.0f} GiB, {machine['system']}, "
         f"Python {machine['python']}.",
     ]
+    lines += run.get("again", [])
     if machine["busy_cores"] > 0.2:
         lines.append(f"**Other programs were using {machine['busy_cores']:.1f} cores, so these figures are rough.**")
     versions = [

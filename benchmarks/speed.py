@@ -23,7 +23,7 @@ def _start_all(rig: Rig, names: list[str], model: str, batching: bool = False) -
         if name == "fieldmodel":
             (server := rig.server("fieldmodel-ports", model)).start()
             status = server.wait_good()
-            disturbed = any(trial["disturbed"] for trial in status["engines"])
+            disturbed = any(trial["disturbed"] for trial in status["engines"] if trial["engine"] == status["engine"])
             engine = {"engine": status["engine"], "threads": status["threads"], "disturbed": disturbed}
         else:
             (server := rig.server(name, model, engine["threads"], batching)).start()
