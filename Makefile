@@ -7,7 +7,8 @@ EXTRAS =
 COMPRESSION = 3
 REVISION = 1
 
-.PHONY: bench-fleet demo test test-system soak bench bench-gpu bench-bulk bench-spark lint pin bundle deb test-arm
+.PHONY: demo test test-system servers extras soak test-arm bundle deb lint pin
+.PHONY: bench bench-gpu bench-bulk bench-spark bench-fleet
 
 demo: $(READY)
 	$(BIN)/fieldmodel demo
@@ -16,9 +17,14 @@ test: $(READY)
 	$(PYTEST) -n 2 --dist loadfile
 
 # Needs root, for mounts and for Debian's packages.
-test-system: $(READY)
-	for installer in tests/system/install-*; do $$installer || exit; done
-	$(PYTEST) -n 2 --dist loadfile tests/system
+test-system: servers extras
+	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder --durations 15 tests/system
+
+servers:
+	for part in components browser debian-root; do tests/system/install-$$part || exit; done
+
+extras: $(READY)
+	for part in clients engines spark; do tests/system/install-$$part || exit; done
 
 soak: $(READY)
 	$(PYTEST) -s tests/soak
@@ -70,4 +76,5 @@ $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fieldmodel needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q agent model_contracts
 	touch $@

@@ -1,5 +1,6 @@
 """The builder's entry: does one job in this process, and reports how it went."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -34,12 +35,17 @@ def import_runtime() -> None:
     os.environ.update(ENABLE_RUNTIME_UPTIME_TELEMETRY="0", ORT_DISABLE_TELEMETRY="1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     sys.dont_write_bytecode = True
+    # The import makes a million objects that stay, and collections would walk them again and again.
+    gc.disable()
     try:
         import agent.builder.packing.pack  # noqa: F401
     except MemoryError:
         raise
     except Exception as error:
         raise DeviceFault(f"TensorFlow cannot be imported ({error}). Install fieldmodel again.") from error
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _do(job: Job, out: Path, work: Path, report: Callable[[Event], None]) -> Done:

@@ -8,6 +8,13 @@ import pytest
 
 from tests.system import servers
 
+# Started first, so that none of them is left running alone at the end.
+LONGEST = ["test_shipped", "test_spark", "test_probation", "test_engines", "test_links", "test_installed"]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))
+
 
 @pytest.fixture
 def nginx(tmp_path):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,10 +22,14 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     for source in (next(tmp_path.glob("*.whl")), f"git+file://{REPO}"):
         run(tmp_path / "venv/bin/pip", "uninstall", "--yes", "fieldmodel")
         run(*pip, source)
-        assert run(tmp_path / "venv/bin/python", "-c", "import agent; print(agent.__file__)").startswith(str(tmp_path))
-        # Compiled as it is used, and once: our children write no bytecode.
-        run(tmp_path / "venv/bin/python", "-c", "import tensorflow, tf_keras, tf_slim")
-        story = run(tmp_path / "venv/bin/fieldmodel", "demo")
-        assert "shapes: version 2 on litert" in story
-        assert "third_wide" in story
-        assert "failed requests: 0" in story
+        package = Path(run(tmp_path / "venv/bin/python", "-Bc", "import agent; print(*agent.__path__)").strip())
+        assert package.is_relative_to(tmp_path)
+        # Both hold every file, so one demo does for both.
+        tracked = run("git", "-C", REPO / "agent", "ls-files").split()
+        assert [name for name in tracked if not (package / name).is_file()] == []
+    # Compiled as it is used, and once: our children write no bytecode.
+    run(tmp_path / "venv/bin/python", "-c", "import tensorflow, tf_keras, tf_slim")
+    story = run(tmp_path / "venv/bin/fieldmodel", "demo")
+    assert "shapes: version 2 on litert" in story
+    assert "third_wide" in story
+    assert "failed requests: 0" in story
