@@ -17,7 +17,7 @@ from agent.fleet.overview import summarise
 from agent.publisher import rollouts, roots
 from agent.store.folder import FolderStore
 from tests.support.fleets import ODD, with_trial
-from tests.support.processes import REPO, Device, fieldmodel
+from tests.support.processes import REPO, Device, fieldmodel, without
 from tests.support.releases import Shelf, Team, X, ask_line
 
 FORMATS = REPO / "tests/formats"
@@ -57,6 +57,20 @@ def test_a_trial_a_report_and_a_capture_still_open(written, tmp_path, devices):
     (capture,) = device.wait(lambda: list(copy.glob("field/captures/kept/line/1/*.npz")))
     assert np.load(capture)["shadow/y"].tolist() == [[-1000, 1]]
     device.wait(lambda: device.client.predict("line", X).version == 2)
+
+
+@pytest.mark.parametrize("written", sorted(FORMATS.glob("*/prebuilt")), ids=lambda folder: folder.parent.name)
+def test_a_prebuilt_release_still_serves_without_tensorflow(written, tmp_path, devices):
+    device = devices(Team(written), env=without(tmp_path / "slim", "tensorflow")).start()
+    assert device.wait_live("line", 1)["engine"] == "litert"
+    assert ask_line(device.client) == 1
+
+
+def write_prebuilt(folder, scratch):
+    shelf, team = Shelf(scratch / "shelf"), Team(folder).init()
+    team.publish(shelf.pack(shelf.line_folder(), prebuild=["litert"]))
+    for key in team.keys.rglob("*.key"):
+        key.unlink()
 
 
 def write_fleet(folder, scratch):
@@ -100,4 +114,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as work:
         if not (FORMATS / sys.argv[1]).exists():
             write(FORMATS / sys.argv[1], Path(work))
-        write_fleet(FORMATS / sys.argv[1] / "fleet", Path(work))
+        for name, write_part in (("fleet", write_fleet), ("prebuilt", write_prebuilt)):
+            if not (part := FORMATS / sys.argv[1] / name).exists():
+                write_part(part, Path(work))
