@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+import tensorflow as tf
+
 from agent.builder import graphs
 from agent.builder.network import Network
 from agent.builder.probes import Probed
@@ -41,8 +43,16 @@ def _xla_obstacle(network: Network, probed: Probed) -> str | None:
     for spec in signature.inputs:
         if FREE in (spec.shape or ())[probed.findings.rows_independent :]:
             return f"Input {spec.name!r} has a free size that cannot be padded, and StableHLO is made for fixed sizes."
-    route = network.plan.routes[signature.name]
-    numbers = {graphs.node_name(route.inputs[spec.name]) for spec in signature.inputs if "int" in str(spec.dtype)}
-    if numbers and any("Gather" in node.op for node in network.nodes(signature.name)):
+    nodes = network.nodes(signature.name)
+    # Keras takes the indices of an embedding as floats, unless it is told otherwise.
+    numbers = any("int" in str(spec.dtype) for spec in signature.inputs) or any(map(_makes_integers, nodes))
+    constants = {node.name for node in nodes if node.op == "Const"}
+    if numbers and any("Gather" in node.op and node.input[1].partition(":")[0] not in constants for node in nodes):
         return "The graph may look rows up by an input, and XLA would answer to an index that is out of range."
     return None
+
+
+def _makes_integers(node: graphs.Node) -> bool:
+    if node.op != "Cast":
+        return False
+    return bool(tf.as_dtype(node.attr["SrcT"].type).is_floating and tf.as_dtype(node.attr["DstT"].type).is_integer)

@@ -27,13 +27,6 @@ def open_build(folder: Path) -> Build:
         raise ReleaseFault(f"The builder left no usable build: {error}") from None
 
 
-async def choose(folder: Path, limits: WorkerLimits, wishes: Wishes) -> Choice:
-    """Changes nothing in `folder`, and leaves no worker. Raises ReleaseFault or DeviceFault."""
-    choice, worker = await Contest(folder, limits, wishes).run()
-    await worker.stop()
-    return choice
-
-
 class Contest:
     def __init__(
         self,

@@ -17,12 +17,13 @@ from model_contracts.errors import ContractError
 
 _OPSET = 17
 _LARGE = 1024
+# Operations that take indices: which input that is, and the attribute that holds its type.
+_INDEXED = {"Gather": (1, "Tindices"), "GatherV2": (1, "Tindices"), "GatherNd": (1, "Tindices"), "OneHot": (0, "TI")}
 
 
 def write_onnx(signatures: Iterable[Frozen], folder: Path) -> None:
     for index, frozen in enumerate(signatures):
-        if any("int" in str(spec.dtype) for spec in frozen.signature.inputs):
-            _refuse_negative_indices(frozen.graph)
+        _refuse_negative_indices(frozen.graph)
         # tf2onnx copies the graph for each of its passes, which takes 7 GB for ResNet-50 with its weights in it.
         weights = frozen.lift(lambda shape: len(shape) > 1 and math.prod(shape) >= _LARGE)
         inputs = [*frozen.inputs, *map(graphs.tensor_name, weights)]
@@ -50,16 +51,18 @@ def write_onnx(signatures: Iterable[Frozen], folder: Path) -> None:
 
 
 def _refuse_negative_indices(graph: graphs.GraphDef) -> None:
-    """ONNX would count them from the end, where TensorFlow fails. So they become too large instead."""
+    """ONNX would count them from the end, where TensorFlow fails or gives zeros. So they become too large instead."""
     nodes = graphs.by_name(graph)
-    for node in [node for node in graph.node if node.op in ("Gather", "GatherV2", "GatherNd")]:
-        if nodes[graphs.node_name(indices := node.input[1])].op != "Const":
-            name, dtype = f"{graphs.OURS}/index/{node.name}", tf.as_dtype(node.attr["Tindices"].type)
+    for node in [node for node in graph.node if node.op in _INDEXED]:
+        place, attribute = _INDEXED[node.op]
+        indices, dtype = node.input[place], tf.as_dtype(node.attr[attribute].type)
+        if nodes[graphs.node_name(indices)].op != "Const" and dtype in (tf.int32, tf.int64):
+            name = f"{graphs.OURS}/index/{node.name}"
             graphs.make_constant(graph.node.add(name=f"{name}/zero"), 0, dtype)
             graphs.make_constant(graph.node.add(name=f"{name}/far"), tf.int32.max, dtype)
             graphs.add_node(graph, f"{name}/less", "Less", [indices, f"{name}/zero"], T=dtype)
             graphs.add_node(graph, name, "SelectV2", [f"{name}/less", f"{name}/far", indices], T=dtype)
-            node.input[1] = name
+            node.input[place] = name
 
 
 def _is_foreign(node: graphs.Node) -> bool:
