@@ -44,7 +44,8 @@ class Desk:
         self.now += len(inputs["x"]) * 1e-4
         if (inputs["x"] < 0).any():
             raise InvalidInput("negative")
-        return {"y": 2 * inputs["x"] + inputs.get("bias", 0)}
+        # The last term matters only if a row is NaN.
+        return {"y": 2 * inputs["x"] + inputs.get("bias", 0) + 0 * inputs["x"].max()}
 
     def add(self, ticket, x, bias=None, **options):
         arrays = {"x": x} | ({} if bias is None else {"bias": bias})
@@ -103,6 +104,30 @@ def test_one_bad_request_does_not_fail_its_batch(desk):
         at.add(ticket, [[value]])
     assert at.finish() == {1: [[2]], 2: "negative", 3: [[6]]}
     assert at.tickets == [MERGED, 1, 2, 3]
+
+
+def test_one_requests_nan_does_not_spread_to_its_batch(desk):
+    at = desk()
+    for ticket, value in enumerate((1, np.nan, 3), 1):
+        at.add(ticket, [[value]])
+    np.testing.assert_equal(at.finish(), {1: [[2]], 2: [[np.nan]], 3: [[6]]})
+
+
+def test_callers_whose_pictures_are_slow_to_decode_all_get_their_turn(desk, monkeypatch):
+    at, steps = desk(), Model.steps
+
+    def decoding(*arguments):
+        for _ in range(3):
+            at.now += SLICE_SECONDS
+            yield None
+        return (yield from steps(*arguments))
+
+    monkeypatch.setattr(Model, "steps", decoding)
+    for ticket in range(1, 100):
+        at.add(ticket, [[1]])
+        while len(at.schedule) == 10:
+            at.schedule.turn()
+    assert set(range(1, 70)) <= set(at.outcomes)
 
 
 def test_large_and_small_requests_do_not_starve_each_other(desk):

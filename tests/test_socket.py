@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -142,11 +143,31 @@ def test_a_deadline_leaves_no_stale_answer(device):
     assert ask_line(device.client, X * 5) == 1
 
 
+def test_requests_that_were_given_up_are_not_kept_for_the_worker(device):
+    ask_line(device.client)
+    worker, supervisor = device.model("line")["worker_pid"], psutil.Process(device.process.pid)
+    os.kill(worker, signal.SIGSTOP)
+    before = supervisor.memory_info().rss
+    for rows in [25_000, 500_000] * 20:
+        tensor = {"dtype": "float32", "shape": [rows, 2], "size": 8 * rows}
+        with connect(device) as connection:
+            header = {"op": "predict", "model": "line", "timeout": 0.001, "tensors": [tensor]}
+            connection.sendall(frame(header, bytes(8 * rows)))
+            assert next(replies(connection))[0]["error"]["code"] == "deadline_exceeded"
+    assert supervisor.memory_info().rss - before < 30 << 20
+    os.kill(worker, signal.SIGCONT)
+    with connect(device) as connection:
+        connection.sendall(predict_frame(data := np.ones(100_000, np.float32).tobytes()))
+        assert next(replies(connection))[1] == data
+
+
 def test_the_async_client_is_a_twin(device):
     async def use():
+        before = psutil.Process().num_fds()
         async with AsyncClient(device.socket) as client:
-            answers = await asyncio.gather(*(client.predict("line", X * n) for n in range(50)))
-            assert [answer.outputs["y"].tolist() for answer in answers] == [(X * n).tolist() for n in range(50)]
+            answers = await asyncio.gather(*(client.predict("line", X * n) for n in range(1500)))
+            assert [answer.outputs["y"].tolist() for answer in answers] == [(X * n).tolist() for n in range(1500)]
+            assert psutil.Process().num_fds() - before <= 64
             with pytest.raises(TooLarge):
                 await client.predict("line", np.zeros((2_000_000, 2), np.float32))
             worker = (await client.status())["models"]["line"]["worker_pid"]

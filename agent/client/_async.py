@@ -16,12 +16,20 @@ from agent.errors import NotFound
 from agent.serving.lane import receive_with_descriptors
 from agent.wire.frames import Decoder, Frame, Reply, Request
 
+# Calls to one model beyond this wait their turn in the client, since each in flight takes descriptors and memory.
+_IN_FLIGHT = 64
+
+
+class _Turns(asyncio.Semaphore):
+    callers = 0
+
 
 class AsyncClient:
     """The twin of `Client`. Any number of tasks can share one."""
 
     def __init__(self, socket_path: str | os.PathLike[str] | None = None, *, timeout: float = 60.0) -> None:
         self._pool, self._lanes = Pool(socket_path, timeout), Lanes()
+        self._turns: dict[Key, _Turns] = {}
 
     async def predict(
         self,
@@ -62,6 +70,28 @@ class AsyncClient:
         await self.close()
 
     async def _predict(self, call: Question) -> Prediction:
+        if (turns := self._turns.get(call.key)) is None:
+            turns = self._turns[call.key] = _Turns(_IN_FLIGHT)
+        turns.callers += 1
+        try:
+            if turns.locked():
+                async with asyncio.timeout(call.remaining()):
+                    await turns.acquire()
+            else:
+                await turns.acquire()
+            try:
+                return await self._predict_now(call)
+            finally:
+                turns.release()
+        except TimeoutError:
+            raise call.too_late() from None
+        finally:
+            turns.callers -= 1
+            if not turns.callers:
+                # It would tie the client to this event loop.
+                del self._turns[call.key]
+
+    async def _predict_now(self, call: Question) -> Prediction:
         lanes, key = self._lanes, call.key
         for _ in range(2):
             if (lane := lanes.take(key) or await self._open_lane(key, call)) is None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from agent.client._question import Key, Question
 from agent.client._values import Prediction, to_arrays
 from agent.errors import FieldmodelError, ProtocolError, from_code
-from agent.serving.lane import FORMAT, LaneEnd
+from agent.serving.lane import FORMAT, IDLE_SECONDS, LaneEnd
 from agent.wire.frames import MAX_REPLY_BODY, Reply, Request, size_of
 from model_contracts.tensors import STRING
 
@@ -32,6 +32,7 @@ class Lane:
         # Those of the latest request, and whether its reply held only numbers.
         self._kind: object = None
         self._numbers = False
+        self.used_at = 0.0
         self._ndarray = import_module("numpy").ndarray
         self._poller = select.poll()
         self._poller.register(descriptor, select.POLLIN)
@@ -103,6 +104,13 @@ class Lanes:
         if self._closed or len(idle := self._idle.setdefault(key, [])) >= _MAX_LANES:
             lane.end.close()
         else:
+            lane.used_at = call.began
+            try:
+                # The latest is always taken, so those that a burst left behind would keep their memory for ever.
+                if idle and idle[0].used_at < call.began - IDLE_SECONDS:
+                    idle.pop(0).end.close()
+            except IndexError:
+                pass
             idle.append(lane)
         if isinstance(outcome, FieldmodelError):
             raise outcome

@@ -15,6 +15,8 @@ from model_contracts.tensors import Buffer
 _RESTART_SECONDS = 10.0
 _RETRY_SECONDS = 0.05
 _LONGEST_WAIT = 7 * 24 * 3600.0
+# Connections that a burst of calls opened beyond this are closed after it.
+_MAX_IDLE = 32
 READ_SIZE = 1 << 16
 
 
@@ -55,8 +57,10 @@ class Pool:
             connection.close()
         elif call.keeps_connection:
             call.connection = connection
-        else:
+        elif len(self._idle) < _MAX_IDLE:
             self._idle.append(connection)
+        else:
+            connection.close()
 
     def drop_idle(self) -> None:
         with suppress(IndexError):
@@ -91,7 +95,8 @@ class Call:
         self.passed: list[int] = []
         self._pool, self._repeatable = pool, repeatable
         self._seconds = min(float(seconds), _LONGEST_WAIT)
-        self._deadline = time.monotonic() + self._seconds
+        self.began = time.monotonic()
+        self._deadline = self.began + self._seconds
 
     def message(self) -> tuple[Request, Tensors]:
         assert self._message is not None
@@ -135,9 +140,10 @@ class Call:
         self._away_since = self._away_since or now
         # A full backlog means that the daemon is there.
         patience = _RESTART_SECONDS if isinstance(error, BlockingIOError) else pool.patience * self._repeatable
-        if now + _RETRY_SECONDS >= min(self._away_since + patience, self._deadline):
+        pause = 0 if now == self._away_since else _RETRY_SECONDS
+        if now + pause >= min(self._away_since + patience, self._deadline):
             raise Unavailable(
                 f"No daemon answers at {pool.path} ({error.strerror or error}). "
                 "Start one with `fieldmodel run`, or name its socket."
             ) from None
-        return 0 if now == self._away_since else _RETRY_SECONDS
+        return pause

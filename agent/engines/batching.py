@@ -10,6 +10,7 @@ import numpy as np
 
 from agent.engines.pacing import Pace
 from agent.errors import InvalidInput
+from model_contracts.acceptance import is_finite
 from model_contracts.build import Findings
 
 if TYPE_CHECKING:
@@ -79,11 +80,14 @@ class Batcher:
         return outputs
 
     def run_merged(self, runs: Sequence[Run]) -> list[Arrays]:
-        """They have one pace, and no scalar among their inputs."""
+        """They have one pace, and no scalar among their inputs. If this raises, run each alone."""
         first, rows = runs[0], sum(run.rows for run in runs)
         outputs = self.run(Run(first.signature, _joined([run.inputs for run in runs]), first.pace, rows))
         if any(array.shape[:1] != (rows,) for array in outputs.values()):
             raise ValueError("the outputs do not have a row for each input row")
+        # A step such as subtracting the batch's largest value passes the probes, yet spreads one row's NaN to all.
+        if self._findings[first.signature].finite and not all(map(is_finite, outputs.values())):
+            raise ValueError("one request may have spoilt the others")
         parts, start = [], 0
         for run in runs:
             parts.append(_part(outputs, start, run.rows))

@@ -18,6 +18,7 @@ from model_contracts.tensors import Buffer
 
 MAX_CONNECTIONS = 1024
 STALL_SECONDS = 30
+_FLUSH_SECONDS = 2
 # A frame this small is taken even when large ones have used up the budget.
 _SMALL = 1 << 20
 _SPARE_DESCRIPTORS = 256
@@ -47,6 +48,10 @@ class NativeServer:
         self._server.close()
         working = [connection.task for connection in self.connections if connection.task]
         await asyncio.wait([*working, asyncio.create_task(self.operations.plane.close_lanes())], timeout=seconds)
+        # A large reply may still be on its way out.
+        until = time.monotonic() + _FLUSH_SECONDS
+        while time.monotonic() < until and any(c.transport.get_write_buffer_size() for c in self.connections):
+            await asyncio.sleep(0.01)
         for connection in list(self.connections):
             connection.transport.close()
 

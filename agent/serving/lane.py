@@ -15,6 +15,8 @@ from model_contracts.tensors import Tensor
 
 FORMAT = 1
 MAX_MESSAGE = 1 << 16
+# The worker closes a lane that is unused for this long.
+IDLE_SECONDS = 60
 # A larger region serves one message, so that one huge request does not hold memory for ever.
 MAX_KEPT_REGION = 1 << 25
 # Engines can use a tensor in place only if it is aligned, and their kernels read a little past its end.

@@ -55,8 +55,11 @@ class Crew:
         self.members.append(member)
 
     def _least_loaded(self) -> ServedVersion:
-        if self._ending or not (working := [member for member in self.members if not member.closed]):
-            raise NotFound(self._ending or f"The workers of version {self.version} of {self.name!r} have stopped.")
+        if not (working := [member for member in self.members if not member.closed]):
+            # So that taking the lease again starts new ones.
+            self.end(f"The workers of version {self.version} of {self.name!r} have stopped.")
+        if self._ending:
+            raise NotFound(self._ending)
         return min(working, key=lambda member: member.load)
 
     async def run(self, signature: str, tensors: Tensors, *, deadline: float, lane: int | None) -> Outputs:

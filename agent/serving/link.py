@@ -7,23 +7,25 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import cast
 
 import msgspec
 
-from agent.errors import DeviceFault, FieldmodelError, ModelFailure, ReleaseFault
+from agent.errors import DeadlineExceeded, DeviceFault, ModelFailure, ReleaseFault
 from agent.host.children import Child
 from agent.serving.board import IDLE, Board
 from agent.serving.launch import WorkerLimits, launch
+from agent.serving.line import Line
 from agent.serving.tally import Tally
 from agent.serving.watchdog import Watchdog
-from agent.wire.frames import Decoder, Frame, Reply, Request, Tensors, encode, size_of
+from agent.wire.frames import Frame, Reply, Request, Tensors, size_of
 from agent.wire.lines import MAX_LANES, WIDE_BYTES, Grant
 from agent.wire.workers import Greeting, Proof
 
 _TICK = 0.5
 # Loading may mean importing TensorFlow on a small board.
 _LOAD_CPU_SECONDS = 600
+# How many calls a worker is given at once on each line. Further large ones wait in our memory alone.
+_NARROW_CALLS, _WIDE_CALLS = 4096, 8
 # Each call and each lane has a ticket, which no other worker uses.
 _tickets = itertools.count(1)
 
@@ -49,27 +51,6 @@ _FAULTS = {"release": ReleaseFault, "device": DeviceFault, "engine": EngineUnusa
 Outcome = Frame[Reply] | WorkerLost
 
 
-class _Line(asyncio.Protocol):
-    transport: asyncio.Transport
-
-    def __init__(self, on_frame: Callable[[Frame[Reply]], None], on_nonsense: Callable[[], None]) -> None:
-        self._decoder, self._on_frame, self._on_nonsense = Decoder(Reply), on_frame, on_nonsense
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        try:
-            for frame in self._decoder.feed(data):
-                self._on_frame(frame)
-        except FieldmodelError:
-            self._on_nonsense()
-
-    def send(self, request: Request, tensors: Tensors | None = None) -> None:
-        if not self.transport.is_closing():
-            self.transport.writelines(encode(request, tensors))
-
-
 class Worker:
     """A proved worker, which queues the calls that it is sent. Only `Worker.start` makes one."""
 
@@ -82,9 +63,9 @@ class Worker:
         self.on_seen: Callable[[Frame[Reply]], None] = lambda _: None
         self._child, self._door = child, door
         self._loop = asyncio.get_running_loop()
-        self._narrow, self._wide = (_Line(self._on_frame, child.kill) for _ in range(2))
+        self._narrow, self._wide = (Line(self._on_frame, child.kill, room) for room in (_NARROW_CALLS, _WIDE_CALLS))
         self._greeted: asyncio.Future[Outcome] = self._loop.create_future()
-        self._pending: dict[int, tuple[_Line, Callable[[Outcome], None]]] = {0: (self._narrow, _setter(self._greeted))}
+        self._pending: dict[int, tuple[Line, Callable[[Outcome], None]]] = {0: (self._narrow, _setter(self._greeted))}
         self._watchdog = Watchdog(child.pid, hang_seconds, max(hang_seconds, _LOAD_CPU_SECONDS))
         self._timer: asyncio.TimerHandle | None = self._loop.call_later(_TICK, self._watch)
         self._beats = self._lanes_opened = 0
@@ -133,6 +114,10 @@ class Worker:
     def lanes(self) -> int:
         return int(self._lanes_opened - self.board.lanes_closed)
 
+    @property
+    def queued(self) -> int:
+        return max(int(self.board.queued), 0) + len(self._narrow.waiting) + len(self._wide.waiting)
+
     def submit(self, request: Request, tensors: Tensors, done: Callable[[Outcome], None]) -> int:
         """`done` is called once, later, even after `cancel`. Returns the call's ticket."""
         request.ticket = ticket = next(_tickets)
@@ -146,8 +131,9 @@ class Worker:
         return ticket
 
     def cancel(self, ticket: int) -> None:
-        if pending := self._pending.get(ticket):
-            pending[0].send(Request("cancel", ticket=ticket))
+        if (pending := self._pending.get(ticket)) and pending[0].withdraw(ticket):
+            del self._pending[ticket]
+            self._loop.call_soon(pending[1], Frame(Reply.of_error(DeadlineExceeded("The caller has gone.")), {}))
 
     async def call(self, signature: str, tensors: Tensors) -> Frame[Reply]:
         """One call, merged with no other. Raises WorkerLost."""
@@ -234,7 +220,8 @@ class Worker:
         self.lost.ticket = self.board.ticket
         self.on_lost()
         pending, self._pending = self._pending, {}
-        for _, done in pending.values():
+        for line, done in pending.values():
+            line.waiting.clear()
             done(self.lost)
 
 

@@ -7,10 +7,11 @@ from contextlib import asynccontextmanager
 from typing import Protocol
 
 from agent.errors import ReleaseFault
+from agent.serving.audience import Audience
 from agent.serving.board import CLOSING, OPEN, REVOKED
 from agent.serving.link import Worker, WorkerLost
 from agent.serving.tally import Tally
-from agent.serving.taps import Audience, Seen
+from agent.serving.taps import Seen
 from agent.wire.frames import Frame, Reply
 from agent.wire.lines import split_seen
 

@@ -72,7 +72,7 @@ class ServedVersion:
 
     @property
     def queued(self) -> int:
-        return len(self._held) + (max(self.station.worker.board.queued, 0) if self.station.worker else 0)
+        return len(self._held) + (self.station.worker.queued if self.station.worker else 0)
 
     @property
     def load(self) -> int:
@@ -131,6 +131,8 @@ class ServedVersion:
                 timer.cancel()
             if (call.ticket or self._held) and not call.survived:
                 self._withdraw(call)
+            # An error's traceback leads here, and from the call back to the error. That would keep the inputs.
+            del call
 
     def open_lane(self, max_request: int) -> tuple[int, socket.socket] | None:
         return None if self._cautious else self.station.open_lane(max_request)

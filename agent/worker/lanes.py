@@ -23,7 +23,8 @@ from agent.worker.schedule import Job, Schedule
 from agent.worker.shortcuts import Outputs, Shortcut, learn
 from model_contracts.tensors import Tensor
 
-IDLE_SECONDS = 60
+# A shortcut that misses costs a second run, so none is learnt for this many requests after that.
+_REST = 32
 
 
 class _Lane:
@@ -32,6 +33,7 @@ class _Lane:
         self.done = partial(done, self)
         self.job: Job | None = None
         self.shortcut: Shortcut | None = None
+        self.rest = 0
         self.asked_at = time.monotonic()
 
 
@@ -127,6 +129,7 @@ class Lanes:
         board = self._board
         tapped = bool(board.tapped_share) and random.random() < board.tapped_share
         if outputs is None:
+            lane.rest = _REST
             self._queue(lane, data)
         elif tapped or seconds > NOTICEABLE_SECONDS or board.access == REVOKED:
             job = self._job(lane, data)
@@ -158,7 +161,9 @@ class Lanes:
             self._show(Reply(seen=job.signature, tapped=tapped, seconds=job.seconds), join_seen(inputs, outputs))
         else:
             self._send(lane, reply, outputs)
-            if job.seconds < NOTICEABLE_SECONDS:
+            if lane.rest:
+                lane.rest -= 1
+            elif job.seconds < NOTICEABLE_SECONDS:
                 lane.shortcut = learn(self._model, job, lane.end)
 
     def _send(self, lane: _Lane, reply: Reply, outputs: Tensors) -> None:
@@ -178,4 +183,6 @@ class Lanes:
         with suppress(OSError):
             self._poller.unregister(lane.end.socket)
         lane.end.close()
+        # They hold the client's memory, which must not wait for a collection.
+        lane.job = lane.shortcut = None
         self._board.lanes_closed += 1

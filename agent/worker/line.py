@@ -15,10 +15,9 @@ _READ_BYTES = 1 << 18
 
 
 class Line:
-    def __init__(self, connection: socket.socket, poller: select.epoll, schedule: Schedule, most_jobs: int) -> None:
-        """With `most_jobs` under way it reads no more, and the rest wait in the supervisor's memory alone."""
+    def __init__(self, connection: socket.socket, poller: select.epoll, schedule: Schedule) -> None:
         connection.setblocking(False)
-        self._socket, self._poller, self._schedule, self._most_jobs = connection, poller, schedule, most_jobs
+        self._socket, self._poller, self._schedule = connection, poller, schedule
         self._decoder = Decoder(Request)
         self._jobs: dict[int, Job] = {}
         self._unsent: deque[memoryview] = deque()
@@ -75,7 +74,7 @@ class Line:
                     self.backlog -= sent
                     if rest := unsent.popleft()[sent:]:
                         unsent.appendleft(rest)
-        wanted = (select.EPOLLIN if len(self._jobs) < self._most_jobs else 0) | (select.EPOLLOUT if unsent else 0)
+        wanted = select.EPOLLIN | (select.EPOLLOUT if unsent else 0)
         if wanted != self._events:
             self._events = wanted
             self._poller.modify(self._socket, wanted)

@@ -9,16 +9,15 @@ from contextlib import suppress
 
 from agent.host.usage import give_back_memory
 from agent.serving.board import Board
-from agent.serving.lane import receive_with_descriptors
+from agent.serving.lane import IDLE_SECONDS, receive_with_descriptors
 from agent.wire.frames import Reply, Tensors, encode
 from agent.wire.workers import Greeting, WorkerOrders
 from agent.worker import loading
-from agent.worker.lanes import IDLE_SECONDS, Lanes
+from agent.worker.lanes import Lanes
 from agent.worker.line import Line
 from agent.worker.model import Model
 from agent.worker.schedule import Schedule
 
-_NARROW_JOBS, _WIDE_JOBS = 4096, 8
 # Copies of requests are dropped while this much is waiting for the supervisor to read it.
 _MAX_BACKLOG = 16 << 20
 
@@ -44,7 +43,7 @@ def main(orders: WorkerOrders, channel: socket.socket) -> None:
 
 def _serve(model: Model, board: Board, channel: socket.socket, other: socket.socket, door: socket.socket) -> None:
     poller, schedule = select.epoll(), Schedule(model, board)
-    narrow, wide = Line(channel, poller, schedule, _NARROW_JOBS), Line(other, poller, schedule, _WIDE_JOBS)
+    narrow, wide = Line(channel, poller, schedule), Line(other, poller, schedule)
     lines = {channel.fileno(): narrow, other.fileno(): wide}
     poller.register(door, select.EPOLLIN)
 

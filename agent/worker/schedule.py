@@ -18,6 +18,8 @@ _SMALL_ROW_BYTES = 1 << 20
 _INTERLEAVED = 4
 # After a slice of a large request, small ones may have this many times as long.
 _SMALL_SHARE, _SMALL_SHARE_OF_BULK = 3, 20
+# A request that looked small counts as large once it has taken this long.
+_SMALL_SECONDS = 0.1
 _LOOKAHEAD = 128
 
 
@@ -78,7 +80,8 @@ class Schedule:
             self._owed_to_small -= time.perf_counter() - started
         else:
             share = _SMALL_SHARE_OF_BULK if self._large[0].bulk else _SMALL_SHARE
-            self._work_on(self._large.popleft(), started)
+            if not self._work_on(job := self._large.popleft(), started):
+                self._large.insert(_INTERLEAVED - 1, job)
             self._owed_to_small = share * (time.perf_counter() - started)
         board.ticket, board.queued = IDLE, len(self)
         board.beats += 1
@@ -94,7 +97,8 @@ class Schedule:
             group = [job]
         # After a merged run that failed, each is run alone here, and only the bad one fails.
         for job in group:
-            self._work_on(job, time.perf_counter())
+            if not self._work_on(job, time.perf_counter()):
+                (self._small if job.seconds < _SMALL_SECONDS else self._large).append(job)
 
     def _company(self, first: Job, started: float) -> list[Job]:
         """It, and the waiting jobs that can share its run."""
@@ -128,13 +132,13 @@ class Schedule:
             job.seconds += share
             self._advance(job, outputs)
 
-    def _work_on(self, job: Job, started: float) -> None:
-        """Until it is over, or has had its slice and goes behind the other large ones that are under way."""
+    def _work_on(self, job: Job, started: float) -> bool:
+        """Until it is over, or has had its slice. True if it is over."""
         while not job.over:
             self._advance(job)
-            if not job.over and time.perf_counter() - started > SLICE_SECONDS / 2:
-                self._large.insert(min(len(self._large), _INTERLEAVED - 1), job)
+            if time.perf_counter() - started > SLICE_SECONDS / 2:
                 break
+        return job.over
 
     def _advance(self, job: Job, outputs: Arrays | None = None) -> None:
         """Give it what it waits for, and take it to its next run or its end."""

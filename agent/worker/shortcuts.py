@@ -101,6 +101,9 @@ def learn(model: Model, job: Job, end: LaneEnd[Request]) -> Shortcut | None:
     asked, answered, view = end.received, end.sent, model.plain_view(job.signature, job.tensors)
     if not (asked and answered and view and asked.places) or any(dtype == STRING for _, dtype, *_ in answered.places):
         return None
+    if not model.build.findings[str(view.of)].repeatable:
+        # A miss is run again, which would update its variables twice.
+        return None
     last = model.batcher.whole(str(view.of), {each.to: job.tensors[each.name].to_array() for each in view.inputs})
     return Shortcut(model.batcher, view, last, end) if model.batcher.suits_engine(last) else None
 
