@@ -195,9 +195,14 @@ def restarted(record: Record) -> Record:
 def trial_comes_last(record: Record, offer: Offer, is_candidate: bool, withdrawn: Collection[int]) -> bool:
     """Whether the device should first be on the best of the other releases, to have that to compare `offer` with."""
     live = record.live
-    if record.pin or record.installed(offer) or record.cleared(offer) or (live and offer.version < live.offer.version):
+    if record.pin or record.installed(offer) or record.cleared(offer):
         return False
-    return is_candidate or (live is not None and _is_unfit(record, live, withdrawn))
+    if is_candidate or live is None:
+        return is_candidate
+    if offer.version < live.offer.version:
+        # Going back is urgent, so only a version that is at hand will do.
+        return any(k.offer.version < offer.version and not _is_unfit(record, k, withdrawn) for k in record.earlier)
+    return _is_unfit(record, live, withdrawn)
 
 
 def waiver(record: Record, live: Installed | None, withdrawn: Collection[int]) -> str | None:

@@ -118,5 +118,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if options.shadow:
-            sys.exit(fleet_shadow.measure(Path(scratch)))
+            sys.exit(not fleet_shadow.measure(Path(scratch)))
         sys.exit(not main(Path(scratch), options.devices, options.picture))

@@ -1,57 +1,44 @@
 """`digits_tuned` in shadow beside `digits`: what a caller notices, and whether it passes the default terms."""
 
 import itertools
-import statistics
 import time
 
 import numpy as np
 
-from tests.support.fleets import with_trial
-from tests.support.processes import Device, Traffic
-from tests.support.releases import MODELS, Shelf, Team
+from tests.support.processes import Device, fieldmodel
+from tests.support.releases import MODELS, Team
 
-_ROUNDS, _SECONDS = 4, 2
-
-
-def prepare(work):
-    """A device on `digits`, with a trial that never ends. It comes back stopped."""
-    shelf, team = Shelf(work / "shelf"), Team(work / "team").init()
-    device = Device(work / "device", store=team.store, root=team.root, probation=0, poll=1)
-    team.publish(shelf.pack(MODELS / "digits", check=False))
-    team.publish(with_trial(shelf.pack(MODELS / "digits_tuned", check=False), min_count=10**6), percent=100)
-    try:
-        device.start().wait(lambda: device.model("digits").get("shadow"))
-    finally:
-        device.stop()
-    return shelf, team, device
+_USUAL_SECONDS, _LONGEST_TRIAL = 4, 60
 
 
-def latencies(device, images):
-    """One caller with no pauses. Pinning the live version stops the trial, so rounds can alternate."""
-    rounds = {"no trial": [], "in a trial": []}
-    for _, (name, found) in itertools.product(range(_ROUNDS), rounds.items()):
-        device.run(*(("pin", "digits", 1) if name == "no trial" else ("unpin", "digits")))
-        for seconds in (1, _SECONDS):
-            times, until = [], time.monotonic() + seconds
-            while time.monotonic() < until:
-                started = time.perf_counter()
-                device.client.predict("digits", images[len(times) % len(images)][None])
-                times.append(time.perf_counter() - started)
-        found.append(np.percentile(times, (50, 99)) * 1000)
-    for name, found in rounds.items():
-        p50, p99 = map(statistics.median, zip(*found, strict=True))
-        print(f"A caller, {name}: p50 {p50:.2f} ms, p99 {p99:.2f} ms")
-    print(f"  {device.model('digits')['shadow']['requests']} requests were compared")
+def call(device, seconds):
+    """One caller with no pauses, for as long as version 1 answers. Returns what it saw, in words."""
+    images = itertools.cycle(np.load(MODELS / "digits/samples.npz")["images"][:, None])
+    times, until = [], time.perf_counter() + seconds
+    while (started := time.perf_counter()) < until and device.client.predict("digits", next(images)).version == 1:
+        times.append(time.perf_counter() - started)
+    p50, p99 = np.percentile(times, (50, 99)) * 1000
+    return f"p50 {p50:.2f} ms, p99 {p99:.2f} ms, over {len(times)} requests in {sum(times):.1f} s"
 
 
 def measure(work):
-    shelf, team, device = prepare(work)
-    images, numbers = np.load(MODELS / "digits/samples.npz")["images"], itertools.count()
+    """Returns whether it passed."""
+    team = Team(work / "team").init()
+    places = ("--store", team.store, "--keys", team.keys, "--no-check")
+    fieldmodel("publish", MODELS / "digits", *places)
+    fieldmodel("publish", MODELS / "digits_tuned", *places, "--percent", 100, "--shadow")
+    device = Device(work / "device", store=team.store, root=team.root, probation=0, poll=60)
     try:
-        device.start()
-        latencies(device, images)
-        team.publish(with_trial(shelf.pack(MODELS / "digits_tuned", check=False)), percent=100)
-        with Traffic(lambda: device.client.predict("digits", images[next(numbers) % 200][None]).version, threads=1):
-            print("On the default terms:", device.wait_live("digits", 3)["shadow"])
+        device.start().wait(lambda: (model := device.model("digits")).get("shadow") or model["rejected"])
+        # A pin on the live version pauses the trial.
+        device.run("pin", "digits", 1)
+        print("A caller, with no trial:", call(device, _USUAL_SECONDS))
+        device.run("unpin", "digits")
+        print("A caller, from the trial's start to the switch:", call(device, _LONGEST_TRIAL))
+        trial = device.model("digits")["shadow"]
     finally:
-        device.stop()
+        device.kill()
+    print(f"On the default terms: {trial['outcome']}. {trial['note']}")
+    for each in trial["outputs"]:
+        print(f"  {each['output']}: {each['agreed']} of {each['inputs']} different inputs agreed, by {each['measure']}")
+    return trial["outcome"] == "passed"

@@ -1,6 +1,7 @@
 """Moving releases between channels and across a fleet, with simulated reports."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -128,6 +129,24 @@ def test_failures_in_the_share_withdraw_the_candidate(fleet, failure):
     else:
         assert fleet.step().action == "roll back"
     assert (fleet.entry.releases(), fleet.entry.withdrawn) == ([fleet.old], (2,))
+
+
+def test_pinning_the_devices_that_it_failed_on_hides_nothing(fleet):
+    share = fleet.share
+    fleet.report(share, running(fleet.new))
+    fleet.report(share[:5], replace(rejecting(fleet.old, fleet.new), pinned=1))
+    fleet.report(share[5:15], running(fleet.old, offered=2, pinned=1, usage=(Usage(1, 9), Usage(2, 100, 50, 50))))
+    fleet.report(share[15:17], running(fleet.old, offered=2, pinned=1))
+    step = fleet.step()
+    assert (step.action, step.counts) == ("roll back", {"failed": 15, "healthy": len(share) - 17})
+
+
+def test_a_fleet_too_small_for_the_share_is_told_which_would_do(fleet):
+    outsider = min(set(IDS) - set(fleet.share))
+    shutil.rmtree(fleet.folder)
+    fleet.report([outsider], running(fleet.old))
+    least = int(re.search(r"--percent (\d+)", fleet.step().reason)[1])
+    assert [replace(fleet.entry.candidate, percent=p).includes(outsider) for p in (least - 1, least)] == [False, True]
 
 
 def test_two_runs_at_once_take_one_step(fleet):

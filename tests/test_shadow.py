@@ -180,9 +180,11 @@ def test_a_trial_is_run_against_a_fit_version():
         (one, False, (1,), True, True),
         (three, False, (3,), False, True),
         (three, False, (), False, True),
+        (three, True, (3,), True, True),
     ):
         record = Record(live, trial=trial)
         assert lifecycle.trial_comes_last(record, two.offer, candidate, withdrawn) == last
         assert bool(lifecycle.waiver(record, live, withdrawn)) == waived
+    assert lifecycle.trial_comes_last(Record(three, earlier=(one,)), two.offer, False, (3,))
     assert lifecycle.next_release(Record(trial=trial), [], None, {}) is None
     assert lifecycle.is_obsolete(Record(three, trial=trial), [three.offer, two.offer])

@@ -71,7 +71,8 @@ def test_stated_terms_are_exact_and_one_odd_input_is_given_time():
 
 
 @pytest.mark.parametrize(
-    ("action", "misses", "passed"), [("wait", 0, None), ("accept", 0, True), ("accept", 3, False), ("reject", 0, False)]
+    ("action", "misses", "passed"),
+    [("wait", 0, None), ("accept", 0, True), ("accept", 2, None), ("accept", 3, False), ("reject", 0, False)],
 )
 def test_too_little_traffic(action, misses, passed):
     score = Score(Terms(timeout=60, on_timeout=action), Evidence())
@@ -114,6 +115,8 @@ def planes(shift):
         ({"kind": "png"}, "overlap", png(square(0, 255)), png(square(1, 255)), png(square(6, 255))),
         ({"kind": "picture"}, "distance", png(square(0, 255)), png(square(0, 240)), png(square(0, 100))),
         ({}, "distance", [[10.0, -20.0]], [[11.0, -21.0]], [[20.0, -20.0]]),
+        ({"name": "segment_length"}, "distance", [35.2], [36.0], [90.0]),
+        ({"name": "probe_temperatures"}, "distance", [[20.5, 30.0]], [[21.0, 31.0]], [[70.0, 90.0]]),
         ({"scale": 10}, "distance", [[0.0]], [[1.0]], [[5.0]]),
         ({"terms": {"tolerance": 0.1}}, "distance", [[100.0]], [[100.05]], [[100.2]]),
         ({}, "distance", [[1.0]], [[1.0]], [[np.nan]]),

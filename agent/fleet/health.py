@@ -1,5 +1,6 @@
 """Decides from reports whether a rollout should widen, wait or be withdrawn. No I/O, no clocks."""
 
+import dataclasses
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
@@ -59,6 +60,8 @@ def decide(rollout: Rollout, census: Census, policy: Policy) -> Decision:
             f"It failed on {counts['failed']} of {heard} devices, which is over {policy.max_failed:g}%. {commonest}"
         )
         return Decision("roll back", 0, reason, counts)
+    if not counts:
+        return Decision("hold", percent, _nobody(rollout, census, policy), counts)
     # Devices that were healthy at the step before must not vouch for the ones that this step added.
     before = replace(candidate, percent=max((step for step in policy.steps if step < percent), default=0))
     added: Counter[Health] = Counter(health for device, health, _ in members if not before.includes(device))
@@ -72,9 +75,18 @@ def decide(rollout: Rollout, census: Census, policy: Policy) -> Decision:
     return Decision("widen", min((step for step in policy.steps if step > percent), default=100), reason, counts)
 
 
+def _nobody(rollout: Rollout, census: Census, policy: Policy) -> str:
+    def share(percent: float) -> Candidate:
+        return replace(rollout.candidate, percent=percent)
+
+    everyone = _members(dataclasses.replace(rollout, candidate=share(100)), census, policy)
+    if not (heard := [device for device, health, _ in everyone if health != "silent"]):
+        return "No device in the share has reported, nor has any other lately. Check --reports and --channel."
+    least = next(percent for percent in range(1, 101) if any(map(share(percent).includes, heard)))
+    return f"No device in the share has reported. In a fleet this small, `rollout --percent {least}` reaches the first."
+
+
 def _lacking(counts: Counter[Health], added: Counter[Health], policy: Policy) -> str | None:
-    if not counts:
-        return "No device in the share has reported. If the fleet is too small for this share, widen it with --percent."
     for group, which in ((counts, "in the share"), (added, "that the last step added")):
         if group["healthy"] * 100 < policy.min_healthy * group.total():
             return (
@@ -96,8 +108,11 @@ def _members(rollout: Rollout, census: Census, policy: Policy) -> list[tuple[str
         report = device.report
         here = report.channel == rollout.channel and device.written >= since and includes(report.device)
         model = report.models.get(rollout.name, Model("empty"))
-        if here and not model.pinned and rollout.name in (report.follow or [rollout.name]):
-            members.append((report.device, *_health(device, model, rollout.candidate.release, policy)))
+        if here and rollout.name in (report.follow or [rollout.name]):
+            health, why = _health(device, model, rollout.candidate.release, policy)
+            # An operator who pins a device that the release failed on must not hide the failure.
+            if health == "failed" or not model.pinned:
+                members.append((report.device, health, why))
     return members
 
 
@@ -107,7 +122,8 @@ def _health(device: Device, model: Model, release: Ref, policy: Policy) -> tuple
         if rejected.release == release.manifest:
             return "failed", clip(rejected.reason)
     live = model.release == release.manifest
-    usage = next((usage for usage in model.usage if live and usage.version == release.version), None)
+    ours = live or model.offered == release.version
+    usage = next((usage for usage in model.usage if ours and usage.version == release.version), None)
     requests, failures = (usage.requests, usage.failures) if usage else (0, 0)
     # What the version before failed on too is more likely the callers' doing.
     usual = max((u.failures / u.requests for u in model.usage if u.requests and u is not usage), default=0)

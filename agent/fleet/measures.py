@@ -25,7 +25,7 @@ _OF_KIND: dict[str, Measure] = {
     "classes": "label", "indices": "label", "scores": "ignore",
     "threshold": "overlap", "argmax": "overlap", "png": "overlap", "picture": "distance",
 }  # fmt: skip
-_CLASS_WORDS = re.compile("logit|prob|softmax|sigmoid|class|label|mask|seg", re.IGNORECASE)
+_CLASS_WORDS = re.compile("logit|prob(?![el])|softmax|sigmoid|class|label|mask|seg", re.IGNORECASE)
 
 
 def compare(
@@ -93,7 +93,7 @@ def choose(rule: Rule, rows: list[Array]) -> Measure:
     classes: Measure = "overlap" if sum(size > 1 for size in row.shape) > 1 else "label"
     if row.dtype == object or not row.size:
         return "label" if row.dtype == object else "distance"
-    if rule.labelled or _CLASS_WORDS.search(name):
+    if rule.labelled or (_CLASS_WORDS.search(name) and not _is_quantity(name, rows)):
         return classes
     if row.dtype.kind != "f":
         is_picture = row.dtype == np.uint8 and row.shape[2:] in ((3,), (4,))
@@ -103,6 +103,14 @@ def choose(rule: Rule, rows: list[Array]) -> Measure:
     has_choices = row.ndim > 0 and row.shape[-1] > 1
     shares = has_choices and all(_are_shares(_channels_last(rule, each)) for each in rows)
     return classes if shares or (has_choices and "score" in name.lower()) else "distance"
+
+
+def _is_quantity(name: str, rows: list[Array]) -> bool:
+    """Such as "segment_length". Read as yes or no, any two of its values would agree."""
+    if rows[0].size > 1 or rows[0].dtype.kind != "f" or "logit" in name.lower():
+        return False
+    values = np.concatenate([row.reshape(-1) for row in rows])
+    return bool(values.max() > 1.001) and not _are_class_numbers(values)
 
 
 def _are_shares(scores: Array) -> bool:

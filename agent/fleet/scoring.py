@@ -73,7 +73,11 @@ class Score:
         few = f"Only {self.requests} of {terms.min_count} requests came in {terms.timeout:g} s"
         if terms.on_timeout == "reject":
             return Verdict(False, f"In shadow it had too little traffic. {few}, and shadow.on_timeout is 'reject'.")
-        return self._failure(plain[0]) if plain else Verdict(True, f"{few}, and shadow.on_timeout is 'accept'.")
+        if plain:
+            return self._failure(plain[0])
+        # Too little to reject it on, but nothing to accept it on either.
+        doubtful = failing or self.errors > self.requests
+        return None if doubtful else Verdict(True, f"{few}, and shadow.on_timeout is 'accept'.")
 
     def _stated(self, each: Agreement) -> float | None:
         own = self._terms.of_output(each.output).min_agreement

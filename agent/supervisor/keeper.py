@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -121,6 +121,9 @@ class Keeper:
             others = [other for other in self.listing.offers if other != offer]
             hopeless = {other: True for other in held if self.holds.failures(other) > _PATIENT_RESTARTS}
             return first(others, held) if first(others, hopeless) else offer
+        if offer and self.live.record.awaits_trial(offer) and self._is_restarting(self.holds.waiting()):
+            # One failure to start a worker is no reason to skip a trial.
+            return None
         live = self.live.installed
         if offer is None and live and self._outdated.get(live.folder) and not self.live.record.rejection(live.offer):
             return None if live.offer in held else live.offer
@@ -138,6 +141,11 @@ class Keeper:
         """Its build, if only a worker has to be started."""
         known = self.live.record.installed(offer) or self.live.record.cleared(offer)
         return known if known and known.folder not in self._spoilt and offer != self.live.offer else None
+
+    def _is_restarting(self, held: Iterable[Offer]) -> bool:
+        """Nothing answers, but a build that is here is soon to be started again."""
+        soon = (offer for offer in held if self.holds.failures(offer) <= _PATIENT_RESTARTS)
+        return self.live.offer is None and any(map(self._ready, soon))
 
     async def _run(self) -> None:
         while True:
@@ -162,8 +170,7 @@ class Keeper:
         holds.keep_only({*self.listing.offers, record.pin, *(kept.offer for kept in record.kept())})
         self._urgent &= self.trials.is_running
         self._idle.set()
-        soon = any(self._ready(offer) and holds.failures(offer) <= _PATIENT_RESTARTS for offer in holds.by_offer)
-        if self.live.offer is None and not soon:
+        if self.live.offer is None and not self._is_restarting(holds.by_offer):
             reasons = [hold.problem for hold in holds.by_offer.values()] or [r.reason for r in record.rejected[-1:]]
             self.live.slot.set(None, " ".join([f"{self.name!r} has no proved version on this device.", *reasons[:1]]))
 
