@@ -8,7 +8,7 @@ import numpy as np
 from tests.support.processes import Device, fieldmodel
 from tests.support.releases import MODELS, Team
 
-_USUAL_SECONDS, _LONGEST_TRIAL = 4, 60
+_USUAL_SECONDS, _LONGEST_TRIAL = 4, 240
 
 
 def call(device, seconds):

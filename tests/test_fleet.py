@@ -85,7 +85,10 @@ def test_an_empty_or_wrong_location_is_explained(tmp_path):
     assert "0</b>devices" in page.render(summarise(take_census(FolderStore(tmp_path)), {}))
 
 
-@given(st.text(min_size=1) | st.sampled_from([".", "..", "a/../b", "a" * 300, "_a", "a\n"]), st.text(min_size=1))
+ids = st.text("aZ0._-/\\ \n\0é中", min_size=1)
+
+
+@given(ids | st.sampled_from([".", "..", "a/../b", "a" * 300, "_a", "a\n"]), ids)
 def test_any_device_id_gets_one_plain_folder_of_its_own(one, other):
     assert re.fullmatch(r"\w[\w.-]{0,99}", reports.folder_of(one), re.ASCII)
     assert (reports.folder_of(one) == reports.folder_of(other)) == (one == other)

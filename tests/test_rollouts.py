@@ -68,7 +68,12 @@ def test_a_healthy_rollout_goes_to_all_one_step_at_a_time(fleet):
         assert fleet.step().entry.candidate.percent == percent
     fleet.report(IDS, running(fleet.new))
     done = json.loads(fieldmodel("rollout", *fleet.flags, "--auto", "--reports", fleet.folder, "--json").stdout)
-    assert (done["action"], done["stable"], done["candidate"], done["devices"]["healthy"]) == ("finish", 2, None, 200)
+    assert (done["action"], done["stable"], done["candidate"], done["devices"]["healthy"]) == (
+        "finish",
+        2,
+        None,
+        len(IDS),
+    )
     assert (fleet.entry.fallbacks, fleet.entry.withdrawn) == ((fleet.old,), ())
     assert fleet.step().reason == "No rollout is under way."
 
@@ -92,7 +97,9 @@ def test_nothing_but_fresh_good_news_from_the_share_widens_it(fleet):
         fleet.report(share, model, **more)
         assert fleet.step().action == "hold", why
     fleet.report(share, good)
-    assert {fleet.step(**p).action for p in ({"min_requests": 1001}, {"min_devices": 199}, {"dwell": 600})} == {"hold"}
+    assert {fleet.step(**p).action for p in ({"min_requests": 1001}, {"min_devices": len(IDS)}, {"dwell": 600})} == {
+        "hold"
+    }
     for device in share[5:]:
         write_raw(fleet.folder, device, b"{")
     assert fleet.step().counts == {"healthy": 5, "silent": len(share) - 5}
@@ -134,11 +141,11 @@ def test_failures_in_the_share_withdraw_the_candidate(fleet, failure):
 def test_pinning_the_devices_that_it_failed_on_hides_nothing(fleet):
     share = fleet.share
     fleet.report(share, running(fleet.new))
-    fleet.report(share[:5], replace(rejecting(fleet.old, fleet.new), pinned=1))
-    fleet.report(share[5:15], running(fleet.old, offered=2, pinned=1, usage=(Usage(1, 9), Usage(2, 100, 50, 50))))
-    fleet.report(share[15:17], running(fleet.old, offered=2, pinned=1))
+    fleet.report(share[:2], replace(rejecting(fleet.old, fleet.new), pinned=1))
+    fleet.report(share[2:15], running(fleet.old, offered=2, pinned=1, usage=(Usage(1, 9), Usage(2, 100, 50, 50))))
+    fleet.report(share[15:16], running(fleet.old, offered=2, pinned=1))
     step = fleet.step()
-    assert (step.action, step.counts) == ("roll back", {"failed": 15, "healthy": len(share) - 17})
+    assert (step.action, step.counts) == ("roll back", {"failed": 15, "healthy": len(share) - 16})
 
 
 def test_a_fleet_too_small_for_the_share_is_told_which_would_do(fleet):

@@ -1,14 +1,11 @@
-"""Shadow trials, reports and captures on a real daemon. One build serves all of these: the inputs decide its fate."""
+"""Shadow trials, reports and captures on a real daemon. tests/system has the rarer fates, and whole rollouts."""
 
-import itertools
 import json
 import os
-import shutil
 from datetime import datetime, timedelta
 
 import numpy as np
 import psutil
-import pytest
 
 from agent import lifecycle
 from agent.fleet.census import take_census
@@ -16,64 +13,13 @@ from agent.lifecycle import Installed, Offer, Record, Trial
 from agent.publisher import upkeep
 from agent.store.folder import FolderStore
 from model_contracts.shadow import Terms
-from tests.support.fleets import ODD, with_trial
 from tests.support.processes import Traffic, with_hook
-from tests.support.releases import Team
-
-SAME, DIFFERENT, FATAL = 0, 1000, -1000
-# Aborts a worker whose answer is negative, as only version 2's can be.
-CRASH = """
-import os, sys
-if "_worker" in sys.orig_argv:
-    from agent.worker.model import Model
-    Model.is_finite = staticmethod(lambda outputs: outputs["y"].min() > -500 or os.abort())
-"""
+from tests.support.trials import DIFFERENT, SAME, asker, shadow, start, trying
 
 
-@pytest.fixture
-def trying(shelf, field, devices, tmp_path):
-    """Gives a team, and a device on version 1 that has version 2 in shadow."""
-    with shelf.once("trying") as (folder, fresh):
-        if fresh:
-            team, device = field(1)
-            team.publish(with_trial(shelf.line(1, twist=ODD), share=1, min_count=10), percent=100)
-            device.start().wait(lambda: device.model("line")["shadow"])
-            device.stop()
-            shutil.move(team.folder, folder)
-            shutil.move(device.state, folder)
-
-    def make(**settings):
-        device = devices(team := Team(folder / "team").copy_to(tmp_path / "team"), **settings)
-        shutil.copytree(folder / "state", device.state)
-        return team, start(device)
-
-    return make
-
-
-def start(device):
-    device.start().wait(lambda: "in shadow" in device.model("line")["update"]["step"])
-    return device
-
-
-def asker(device, base):
-    numbers = itertools.count()
-
-    def ask():
-        x = np.float32([[base + next(numbers) % 50, 1]])
-        answer = device.client.predict("line", x)
-        np.testing.assert_array_equal(answer.outputs["y"], x)
-        return answer.version
-
-    return ask
-
-
-def shadow(device):
-    return device.model("line")["shadow"]
-
-
-def test_a_trial_waits_for_traffic_outlives_a_restart_and_then_switches_in_its_window(trying):
+def test_a_trial_waits_for_traffic_outlives_a_restart_and_then_switches_in_its_window(field):
     closed = f"* * * {(datetime.now() + timedelta(days=180)).month} *"
-    _, device = trying(window=closed)
+    _, device = trying(field, window=closed)
     ask = asker(device, SAME)
     assert "in shadow, with 0 of 10 requests" in device.run("update", "--wait", expect=1).stdout
     assert [ask() for _ in range(4)] == [1] * 4
@@ -96,10 +42,10 @@ def test_a_trial_waits_for_traffic_outlives_a_restart_and_then_switches_in_its_w
     assert os.sched_getscheduler(model["worker_pid"]) == os.SCHED_OTHER
 
 
-def test_one_that_disagrees_never_answers_and_the_fleet_hears_of_it(trying, tmp_path):
+def test_one_that_disagrees_never_answers_and_the_fleet_hears_of_it(field, tmp_path):
     # A file is in the way, so nothing can be sent at first.
     (place := tmp_path / "field").touch()
-    _, device = trying(reports=place, capture=True, capture_share=1, device_id="../odd id", swap="stop-first")
+    _, device = trying(field, reports=place, capture=True, capture_share=1, device_id="../odd id", swap="stop-first")
     with Traffic(asker(device, DIFFERENT)) as traffic:
         reason = device.wait(lambda: len(device.children("_worker")) > 1 or device.model("line")["rejected"])[0][
             "reason"
@@ -116,7 +62,7 @@ def test_one_that_disagrees_never_answers_and_the_fleet_hears_of_it(trying, tmp_
     assert (told.report.device, line.version, line.rejected[0].reason) == ("../odd id", 1, reason)
     assert (line.shadow.outcome, line.usage[0].requests >= 10, line.usage[0].p50_ms > 0) == ("failed", True, True)
     saved = np.load(min(place.glob("captures/*/line/1/*.npz")))
-    assert saved["outputs/y"][0, 0] == saved["inputs/x"][0, 0] == -saved["shadow/y"][0, 0]
+    assert saved["outputs/y"][0, 0] == saved["inputs/x"][0, 0] == saved["shadow/y"][0, 0] / 2
     assert (
         json.loads(saved["about.json"]).items() >= {"version": 1, "shadow_version": 2, "reason": "disagreement"}.items()
     )
@@ -129,35 +75,8 @@ def test_one_that_disagrees_never_answers_and_the_fleet_hears_of_it(trying, tmp_
     assert json.loads(device.wait(unsure)[0]["about.json"])["confidence"] == [0.55]
 
 
-def test_a_nan_ends_a_trial_but_bad_input_and_a_killed_worker_do_not(trying):
-    _, device = trying()
-    device.client.predict("line", np.float32([[np.nan, -np.inf]]))
-    asker(device, SAME)()
-    device.wait(lambda: shadow(device)["requests"] == 1)
-    next(w for w in device.children("_worker") if w.pid != device.model("line")["worker_pid"]).kill()
-    asker(device, SAME)()
-    device.wait(lambda: shadow(device)["requests"] == 2)
-    assert asker(device, FATAL)() == 1
-    assert "NaN" in device.wait_rejected("line", 2)
-
-
-def test_a_crash_on_one_request_ends_a_trial(trying, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(CRASH)
-    _, device = trying(env=with_hook(tmp_path))
-    assert asker(device, DIFFERENT)() == 1
-    assert "crashed (Aborted)" in device.wait_rejected("line", 2)
-
-
-def test_a_pin_pauses_or_overrules_a_trial(trying):
-    _, device = trying()
-    device.run("pin", "line", "1")
-    assert device.model("line")["update"] is None
-    device.run("pin", "line", "2")
-    assert (device.model("line")["version"], shadow(device)["outcome"]) == (2, "skipped")
-
-
-def test_a_withdrawal_ends_a_trial_and_what_is_off_is_not_imported(trying, tmp_path):
-    team, device = trying()
+def test_a_withdrawal_ends_a_trial_and_what_is_off_is_not_imported(field, tmp_path):
+    team, device = trying(field)
     upkeep.roll_back(team.repository, "default", "line", None)
     device.wait(lambda: len(list((device.state / "builds").iterdir())) == 1)
     assert (shadow(device)["outcome"], device.model("line")["rejected"]) == ("abandoned", [])
