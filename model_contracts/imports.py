@@ -2,7 +2,7 @@
 
 import sys
 
-# Parts of the standard library that the bundles leave out.
+# What the bundles leave out: desktop programs, tests, installers, and what would bring in a library under the GPL.
 LEFT_OUT = frozenset({
     "antigravity", "this", "idlelib", "tkinter", "_tkinter", "turtle", "turtledemo", "test", "lib2to3", "ensurepip",
     "venv", "pydoc_data", "readline", "_gdbm", "_dbm", "nis",

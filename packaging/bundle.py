@@ -33,7 +33,8 @@ def tools() -> Path:
 
 def freeze(environment: Path, packages: Sequence[Path]) -> Path:
     """The executable, which holds the modules of the standard library and of `packages`, and the interpreter."""
-    recipe = fingerprint(environment.name, *(HERE / name for name in ("fieldmodel.spec", "entry.py", "licences.py")))
+    sources = ("fieldmodel.spec", "entry.py", "licences.py", "../model_contracts/imports.py")
+    recipe = fingerprint(environment.name, *(HERE / name for name in sources))
     folder = CACHE / f"frozen-{fingerprint(recipe, [package.name for package in packages])}"
     if not (folder / "ready").exists():
         shutil.rmtree(folder, ignore_errors=True)
@@ -59,17 +60,6 @@ def ours(environment: Path, scratch: Path) -> Path:
     return scratch / "ours"
 
 
-def link_tree(source: Path, target: Path) -> None:
-    def link(old: str, new: str) -> None:
-        Path(new).unlink(missing_ok=True)
-        try:
-            os.link(old, new)
-        except OSError:
-            shutil.copy2(old, new)
-
-    shutil.copytree(source, target, symlinks=True, copy_function=link, dirs_exist_ok=True)
-
-
 def size_of(folder: Path) -> int:
     return sum(path.lstat().st_size for path in folder.rglob("*"))
 
@@ -83,9 +73,10 @@ def make(names: Sequence[str], extras: Sequence[str], dist: Path) -> None:
             wanted = wheels.download(wheels.requirements(name.endswith("-slim"), extras, platform.machine()))
             packages = list(pool.map(wheels.prepared, sorted(wanted, key=lambda wheel: -wheel.stat().st_size)))
             shutil.rmtree(bundle := dist / name, ignore_errors=True)
-            link_tree(freeze(environment, packages), bundle)
+            # Not linked, or whoever changed a bundle would change the cache.
+            shutil.copytree(freeze(environment, packages), bundle, symlinks=True)
             for folder in (*(package / "files" for package in packages), agent.result()):
-                link_tree(folder, bundle / "_internal")
+                shutil.copytree(folder, bundle / "_internal", symlinks=True, dirs_exist_ok=True)
             licences.of_packages(bundle / "_internal", bundle / "licences")
             run(bundle / "fieldmodel", "--version", env={})
             print(f"{bundle}: {(size := size_of(bundle)) / 1e6:.0f} MB", flush=True)

@@ -2,15 +2,12 @@
 # the whole standard library, and every module in the folders that are its arguments.
 import os
 import pkgutil
+import runpy
 import sys
 import sysconfig
 from pathlib import Path
 
-# Desktop programs, tests, installers, and what would bring in a library under the GPL.
-LEFT_OUT = {
-    "antigravity", "this", "idlelib", "tkinter", "_tkinter", "turtle", "turtledemo", "test", "lib2to3", "ensurepip",
-    "venv", "pydoc_data", "readline", "_gdbm", "_dbm", "nis",
-}
+LEFT_OUT = runpy.run_path(os.path.join(SPECPATH, "../model_contracts/imports.py"))["LEFT_OUT"]
 # The system's own, which a GPU's driver may need to be newer than ours.
 SYSTEM_LIBRARIES = ("libstdc++.so", "libgcc_s.so")
 

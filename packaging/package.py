@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bundle import arguments, link_tree, size_of
+from bundle import arguments, size_of
 from wheels import HERE, PROJECT, REPO, is_elf, run
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -55,7 +55,7 @@ def glibc_needed(bundle: Path) -> str:
 
 
 def lay_out(bundle: Path, usr: Path) -> None:
-    link_tree(bundle, usr / "lib/fieldmodel")
+    shutil.copytree(bundle, usr / "lib/fieldmodel", symlinks=True, copy_function=os.link)
     (usr / "bin").mkdir()
     (usr / "bin/fieldmodel").symlink_to("../lib/fieldmodel/fieldmodel")
     for source, target in _FILES.items():
