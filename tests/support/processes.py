@@ -36,9 +36,9 @@ def without(folder, *modules):
     return with_hook(folder)
 
 
-def fieldmodel(*arguments, expect=0, env=None, program=COMMAND, **options):
+def fieldmodel(*arguments, expect=0, env=None, program=COMMAND, timeout=PATIENCE, **options):
     command = [*map(str, program), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment(env), timeout=PATIENCE, **options)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment(env), timeout=timeout, **options)
     assert done.returncode == expect, f"{arguments} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
     assert "Traceback" not in done.stderr
     return done

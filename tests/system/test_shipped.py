@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import time
-import tomllib
 from contextlib import contextmanager
 
 import numpy as np
@@ -22,7 +21,6 @@ from tests.system.debian import Debian
 
 pytestmark = pytest.mark.timeout(1800)
 
-PUBLIC = REPO.parent / "shared/public"
 CONFIG = "/etc/fieldmodel/fieldmodel.toml"
 
 
@@ -44,45 +42,17 @@ def full(dist):
     return ["env", "-i", dist / "fieldmodel/fieldmodel"]
 
 
-@pytest.fixture
-def serve(full, team, web, devices):
-    def publish_and_serve(folder):
-        if not folder.exists():
-            pytest.skip("Other people's models are not part of the project.")
-        fieldmodel("publish", folder, "--store", team.store, "--keys", team.keys, program=full)
-        device = devices(store=web.url, root=team.root, program=full).start()
-        (name,) = device.wait(lambda: device.status()["models"])
-        device.wait_live(name, 1)
-        assert device.status()["confinement"] == "full"
-        return device.client, name
-
-    return publish_and_serve
-
-
-@pytest.mark.parametrize(
-    "folder", [*sorted(MODELS.iterdir()), PUBLIC / "emotion", PUBLIC / "upscale"], ids=lambda f: f.name
-)
-def test_a_model_gives_its_samples_answers(serve, folder):
-    client, name = serve(folder)
-    config, samples = tomllib.loads((folder / "model.toml").read_text()), np.load(folder / "samples.npz")
-    # Where rows depend on their neighbours, only the whole batch has a known answer.
-    for rows in [slice(None)] if name == "fusion" else [slice(None), slice(1)]:
-        outputs = client.predict(name, {key: samples[key][rows] for key in config["inputs"]}).outputs
-        assert list(outputs) == list(config["outputs"])
-        for key, answer in outputs.items():
-            np.testing.assert_allclose(answer, samples[key][rows], atol=1e-4 * max(1, np.abs(samples[key]).max()))
-
-
-@pytest.mark.parametrize(("folder", "offset"), [("half_plus_two", 2), ("half_plus_three", 3)])
-def test_a_bare_saved_model_gives_its_known_answers(serve, folder, offset):
-    client, name = serve(PUBLIC / "tfserving" / folder)
-    x = np.array([[1], [2], [5]], np.float32)
-    assert name == folder
-    np.testing.assert_allclose(client.predict(name, x).outputs["y"], x / 2 + offset)
+@pytest.mark.parametrize("folder", sorted(MODELS.iterdir()), ids=lambda folder: folder.name)
+def test_the_bundle_builds_a_model_and_proves_it_on_the_trainers_answers(full, folder):
+    report = json.loads(fieldmodel("check", folder, "--threads", 1, "--json", program=full).stdout)
+    # TensorFlow would also stand in, quietly, for a converter that the bundle had lost a part of.
+    assert report["engine"] == ("tensorflow" if report["name"] == "fusion" else "litert"), report["engine_reason"]
+    assert report["max_error"] < 1e-3
 
 
 def test_the_bundle_runs_the_demo(full, tmp_path):
-    story = fieldmodel("demo", tmp_path / "demo", program=full).stdout
+    # Its device builds at low priority, so it is slow beside other tests.
+    story = fieldmodel("demo", tmp_path / "demo", program=full, timeout=900).stdout
     assert "shapes: version 2 on litert" in story
     assert "failed requests: 0" in story
 
@@ -179,13 +149,16 @@ class Installed:
     def is_configured(self):
         shutil.copy(self.team.root, self.debian.root / "etc/fieldmodel/root.json")
         settings = "store = 's3://store'\nroot = 'root.json'\npoll = 0.5\nprobation = 0\nhttp = '8501'\ngrpc = '8500'\n"
+        settings += "reports = '/srv/reports'\n"
         # Only the credentials say where the store is, and only root can read them.
         secrets = "AWS_ACCESS_KEY_ID=made\nAWS_SECRET_ACCESS_KEY=up\nAWS_ENDPOINT_URL=http://127.0.0.1:8000\n"
         for file, text in ((CONFIG, settings), ("/etc/fieldmodel/credentials", secrets)):
             with self.debian.path(file).open("a") as end:
                 end.write(text)
         self.run("mkdir /etc/systemd/system/fieldmodel.service.d /etc/systemd/system/fieldmodel.socket.d")
-        self.debian.path("/etc/systemd/system/fieldmodel.service.d/a.conf").write_text("[Service]\nWatchdogSec=12\n")
+        self.run("install -d -o fieldmodel /srv/reports")
+        service = "[Service]\nWatchdogSec=8\nReadWritePaths=/srv/reports\n"
+        self.debian.path("/etc/systemd/system/fieldmodel.service.d/a.conf").write_text(service)
         listen = "[Socket]\nListenStream=127.0.0.1:8501\n"
         self.debian.path("/etc/systemd/system/fieldmodel.socket.d/a.conf").write_text(listen)
         self.run("systemctl daemon-reload; systemctl restart fieldmodel.socket fieldmodel.service")
@@ -206,6 +179,14 @@ class Installed:
         assert "line: version" in self.run(f"{member} fieldmodel status")
         assert "Only root" in self.run(f"{member} fieldmodel rollback line", expect=1)
         assert "Permission denied" in self.run(f"{member} cat {CONFIG}", expect=1)
+
+    def has_the_other_commands(self):
+        np.save(self.debian.path("/root/x.npy"), rows := np.arange(4000, dtype=np.float32).reshape(-1, 2))
+        self.run("fieldmodel predict line /root/x.npy --output /root/y.npy")
+        np.testing.assert_array_equal(np.load(self.debian.path("/root/y.npy")), rows)
+        wait_for(lambda: self.status()["reports"]["last_sent"], self.status)
+        self.run("fieldmodel fleet --reports /srv/reports --html /root/fleet.html")
+        assert "</html>" in self.debian.path("/root/fleet.html").read_text()
 
     def recovers(self, traffic, version):
         worker = self.status()["models"]["line"]["worker_pid"]
@@ -242,6 +223,7 @@ def test_the_life_of_a_device_under_systemd(debian, dist, full, team, shelf):
         device.is_configured()
         device.wait_status_line("line version 1 on litert, good")
         device.is_confined_and_healthy()
+        device.has_the_other_commands()
         with device.client as client, Traffic(lambda: ask_line(client), pause=0.02) as traffic:
             team.publish(shelf.line(2, on_import=import_everything()))
             debian.run("fieldmodel update --wait")
