@@ -53,7 +53,7 @@ def store(patient: Patient) -> Iterator[Finding]:
             _in_time(lambda: link.fetch(layout.TIMESTAMP, layout.METADATA_LIMIT))
             yield Finding("ok", f"{link.reader.location} answers.")
         else:
-            yield Finding("skipped", "None is named.")
+            yield Finding("skipped", "No store is known.")
     except (FieldmodelError, ContractError) as error:
         yield of_error(error, "Check the store's location, the network, `proxy` and the credentials.")
 
@@ -61,7 +61,7 @@ def store(patient: Patient) -> Iterator[Finding]:
 def trust(patient: Patient, *, reachable: bool) -> Iterator[Finding]:
     settings = patient.settings
     if not (settings.store and settings.root):
-        yield Finding("skipped", "A model folder is not signed." if settings.model else "No store is named.")
+        yield Finding("skipped", "A model folder is not signed." if settings.model else "No store is known.")
         return
     try:
         saved, ledger = _remembered(settings.state)

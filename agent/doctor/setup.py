@@ -55,7 +55,7 @@ def _out_of_reach(settings: run.Settings) -> Iterator[Finding]:
     files = (SERVICE_CONFIG, settings.root, settings.model, settings.ca_file, own, settings.reports_credentials)
     for path in filter(None, (*files, *folders, *sockets)):
         if hidden := next((top for top in _HIDDEN_FROM_SERVICE if path.resolve().is_relative_to(top)), None):
-            fix = "Move it, as to /etc/fieldmodel or /srv."
+            fix = "Put it in /run/fieldmodel." if path in sockets else "Move it, as to /etc/fieldmodel or /srv."
             yield Finding("failed", f"The service cannot see {path}, since it is in {hidden}.", fix)
         elif os.path.exists(path) and not _service_may_read(path):  # noqa: PTH110
             fix = f"Run `chgrp -R {_SERVICE_USER} {path} && chmod -R g+rX {path}`, and check the folders above it."
@@ -83,7 +83,7 @@ def daemon(patient: Patient) -> Iterator[Finding]:
         return
     except FieldmodelError as error:
         found = of_error(error, "See its log.")
-        fix = "Run `systemctl start fieldmodel`, and see `journalctl -u fieldmodel`."
+        fix = "Run `systemctl restart fieldmodel`, and see `journalctl -u fieldmodel`."
         # Before a first run by hand, that is as it should be.
         yield replace(found, fix=fix) if patient.is_service else replace(found, level="warning")
         return
