@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,11 @@ from agent.host.threads import in_thread
 log = logging.getLogger(__name__)
 
 _TAIL_BYTES = 2000
+
+
+def bundle_was_replaced() -> bool:
+    """A bundle reads each module from its executable's path, so one that is running fails oddly after an upgrade."""
+    return getattr(sys, "frozen", False) and Path("/proc/self/exe").resolve().name.endswith(" (deleted)")
 
 
 class Child:

@@ -12,7 +12,7 @@ import msgspec
 
 from agent.errors import DeviceFault, ReleaseFault
 from agent.host import usage
-from agent.host.children import Child
+from agent.host.children import Child, bundle_was_replaced
 from agent.host.sandbox import Priority, Sandbox
 from agent.rollout import candidates
 from agent.rollout.choosing import open_build
@@ -72,7 +72,12 @@ class _Starved(Exception):
 async def run_builder(job: Job, limits: BuildLimits, on_stage: Callable[[str], None] = lambda _: None) -> Done:
     """Raises ReleaseFault or DeviceFault. `job.out` must be a folder for this job alone."""
     candidates.require_builder("Reading or building a model folder")
-    done, limits = await _run(job, limits, on_stage)
+    try:
+        done, limits = await _run(job, limits, on_stage)
+    except ReleaseFault:
+        if bundle_was_replaced():
+            raise DeviceFault("fieldmodel was upgraded or removed during the build. Start it again.") from None
+        raise
     if isinstance(job, BuildJob | PackJob) and (folder := Path(job.out, BUILD_FOLDER)).is_dir():
         build = open_build(folder)
         if any(export.pending for export in build.exports):
