@@ -45,9 +45,8 @@ def main():
     pictures = read(spark, arguments.source, arguments.format).select("path", "content")
     model.transform(pictures, "content").write.parquet(arguments.target)
 
-    written = spark.read.parquet(arguments.target)
-    failed = written.where("prediction.error is not null").count()
-    print(f"{written.count()} rows from {model.name} version {model.version}; {failed} have an error.")
+    rows, failed = spark.read.parquet(arguments.target).selectExpr("count(*)", "count(prediction.error)").first()
+    print(f"{rows} rows from {model.name} version {model.version}; {failed} have an error.")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ def cluster(folder, executors=2):
     assert (TOOLS / "pyspark").is_dir(), "Run tests/system/install-spark first."
     # Executors work below Spark's home, which must therefore be ours alone.
     (home := folder / "home").mkdir(parents=True)
-    for part in ("bin", "jars", "python"):
+    # Without its zip of pyspark, which each Python worker would compile anew.
+    for part in ("bin", "jars"):
         (home / part).symlink_to(TOOLS / "pyspark" / part)
     variables = {
         "SPARK_HOME": str(home),

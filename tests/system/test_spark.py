@@ -13,7 +13,7 @@ from PIL import Image
 from agent.client import FieldmodelError
 from tests.bulk.conftest import kit_folder  # noqa: F401
 from tests.bulk.kit import TABLE, mask_of
-from tests.support.processes import REPO, Device, fieldmodel
+from tests.support.processes import REPO, Device, fieldmodel, without
 from tests.support.releases import MODELS, Team
 from tests.support.spark import cluster
 
@@ -31,13 +31,13 @@ def site(shelf, tmp_path_factory):
     """A store with digits, a folder of pictures of many kinds, and what the daemon says of each."""
     folder = tmp_path_factory.mktemp("site")
     team = Team(folder).init()
-    team.publish(shelf.pack(MODELS / "digits", check=False))
+    team.publish(shelf.pack(MODELS / "digits", prebuild=["litert"]))
     (folder / "pictures").mkdir()
     for index, image in enumerate(np.load(MODELS / "digits/samples.npz")["images"][:COUNT]):
         picture = Image.fromarray((image * 255).round().astype(np.uint8)).resize((32 + index, 40))
         picture.convert("L" if index % 3 else "RGB").save(folder / f"pictures/{index}.{'png' if index % 2 else 'jpg'}")
     (folder / f"pictures/{BROKEN}.png").write_bytes(b"\x89PNG, and no more")
-    device = Device(folder / "device", store=team.store, root=team.root).start()
+    device = Device(folder / "device", without(folder / "slim", "tensorflow"), store=team.store, root=team.root).start()
     try:
         device.wait_live("digits", 1)
         device.run("predict", "digits", folder / "pictures", "--output", folder / "leased.npy", expect=1)
@@ -50,10 +50,11 @@ def site(shelf, tmp_path_factory):
     return team, folder, answers
 
 
-def test_the_command_agrees_with_the_daemon(site):
+def test_the_command_agrees_with_the_daemon_even_with_no_tensorflow(site, tmp_path):
     team, folder, answers = site
     source = ("--store", team.store, "--root", team.root)
-    fieldmodel("predict", "digits", folder / "pictures", *source, "--output", folder / "alone.npy", expect=1)
+    slim = without(folder / "slim", "tensorflow") | {"XDG_CACHE_HOME": str(tmp_path)}
+    fieldmodel("predict", "digits", folder / "pictures", *source, "--output", folder / "alone.npy", expect=1, env=slim)
     for name in ("leased.npy", "alone.npy"):
         np.testing.assert_allclose(np.load(folder / name), answers, atol=1e-6)
 
