@@ -44,7 +44,9 @@ def test_the_slim_daemon_gives_the_samples_answers(slim_install, team, web, devi
     machine = subprocess.check_output([PYTHON, "-c", "import platform; print(platform.machine())"], text=True)
     assert machine == "aarch64\n"
     fieldmodel("publish", MODELS / name, "--store", team.store, "--keys", team.keys, "--prebuild")
-    device = devices(store=web.url, root=team.root, env=slim_install, program=[PYTHON, "-P", "-m", "agent"]).start()
+    # An emulated worker takes longer over the samples than a real one may.
+    terms = {"store": web.url, "root": team.root, "hang_timeout": 600, "threads": 1}
+    device = devices(env=slim_install, program=[PYTHON, "-P", "-m", "agent"], **terms).start()
     (served,) = device.wait(lambda: device.status()["models"])
     model = device.wait_live(served, 1)
     assert model["engine"] == "litert"
