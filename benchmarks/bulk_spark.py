@@ -21,6 +21,8 @@ from benchmarks.targets import megabytes
 from tests.support.spark import cluster
 
 _EXECUTORS, _TOLERANCE = 2, 1e-4
+# Keras traces its graph again for a batch of another size, which must not fall in the job that is compared.
+_KERAS_BATCH = 32
 
 
 def _write_table(folder: Path, count: int) -> None:
@@ -86,16 +88,20 @@ def _measure(spark, work: Path, name: str, count: int) -> str:
     spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", 256)
     spark.conf.set("spark.sql.files.openCostInBytes", 1 << 30)
     costs: dict[tuple[str, str], Cost] = {}
-    for job, rows in (("first", 2 * _EXECUTORS), ("whole", count)):
+    jobs, sources = {"first": min(count, _KERAS_BATCH * _EXECUTORS), "whole": count}, {}
+    for job, rows in jobs.items():
         _write_table(work / job, rows)
-        source = spark.read.parquet(str(work / job))
-        # So that neither pays for Spark's own warming up.
-        source.write.parquet(str(work / f"{job}-copy"))
-        for kind, score in contenders.items():
+        sources[job] = spark.read.parquet(str(work / job))
+    # So that neither pays for Spark's own warming up.
+    sources["first"].write.parquet(str(work / "copy"))
+    # Each does its jobs in a row, since Spark ends a Python worker that has been idle for a minute.
+    for kind, score in contenders.items():
+        spark.sparkContext.environment["CONTENDER"] = kind
+        for job, rows in jobs.items():
             print(f"Scoring {rows} pictures: {kind}", file=sys.stderr)
-            spark.sparkContext.environment["CONTENDER"] = kind
             with measured(lambda kind=kind: _python_processes(kind)) as costs[kind, job]:
-                score(source).write.parquet(str(work / f"{job}-{kind}"))
+                score(sources[job]).write.parquet(str(work / f"{job}-{kind}"))
+    for job, rows in jobs.items():
         theirs, ours = (
             np.array(pq.read_table(work / f"{job}-{k}").sort_by("path")["scores"].to_pylist()) for k in contenders
         )
@@ -120,7 +126,7 @@ def _measure(spark, work: Path, name: str, count: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=512, help="how many pictures")
+    parser.add_argument("--count", type=int, default=320, help="how many pictures")
     parser.add_argument("--model", choices=["resnet50", "mobilenet"], default="resnet50")
     parser.add_argument("--update-docs", action="store_true", help="rewrite the table in docs/bulk.md")
     options, about = parser.parse_args(), machine.describe()
