@@ -157,6 +157,8 @@ class Schedule:
         job.seconds += time.perf_counter() - started
         if outcome is not None:
             job.over, job.steps, job.run = True, None, None
+            # First, or a death just after the answer has left would be laid to a request that is over.
+            self._board.ticket = IDLE
             job.done(job, outcome)
 
     def _resume(self, steps: Steps, run: Run | None, outputs: Arrays | None) -> Run | None:
