@@ -26,7 +26,8 @@ def start(tmp_path):
     with ExitStack() as stack:
 
         def started(*arguments, stderr=subprocess.PIPE):
-            command = [*COMMAND, "predict", *map(str, arguments)]
+            # A shell has its background jobs ignore Ctrl-C, and so would their children.
+            command = ["env", "--default-signal=INT", *COMMAND, "predict", *map(str, arguments)]
             job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, cwd=tmp_path, env=environment())
             stack.enter_context(job)
             stack.callback(job.kill)

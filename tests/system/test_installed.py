@@ -12,7 +12,8 @@ from tests.support.processes import REPO, environment
 @pytest.mark.timeout(1200)
 def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     def run(*command):
-        done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+        env = {name: value for name, value in environment().items() if name != "PYTHONPATH"}
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 

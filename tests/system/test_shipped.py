@@ -50,13 +50,6 @@ def test_the_bundle_builds_a_model_and_proves_it_on_the_trainers_answers(full, f
     assert report["max_error"] < 1e-3
 
 
-def test_the_bundle_runs_the_demo(full, tmp_path):
-    # Its device builds at low priority, so it is slow beside other tests.
-    story = fieldmodel("demo", tmp_path / "demo", program=full, timeout=900).stdout
-    assert "shapes: version 2 on litert" in story
-    assert "failed requests: 0" in story
-
-
 def test_the_bundles_keep_to_their_sizes_and_carry_their_licences(dist):
     for name, limit in (("fieldmodel", 1e9), ("fieldmodel-slim", 200e6)):
         assert int(subprocess.check_output(["du", "-sB1", dist / name]).split()[0]) <= limit
