@@ -39,6 +39,8 @@ class Operations:
     status: Callable[[], Any]
     control: Callable[[Request], Awaitable[Any]]
     max_request: int
+    # Until then the status is incomplete, and the daemon may yet fail to start.
+    started: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def answer(self, frame: Frame[Request], caller: Caller) -> list[Buffer]:
         request = frame.header
@@ -66,14 +68,15 @@ class Operations:
 
     async def _perform(self, request: Request, caller: Caller) -> Reply:
         op = request.op
-        if op == "status":
-            return Reply(result=self.status())
         if op == "describe":
             return await self._describe(request)
         if op == "lease":
             return await self._lease(request, caller)
         if op == "lane":
             return self._lane(request, caller)
+        await self.started.wait()
+        if op == "status":
+            return Reply(result=self.status())
         if op not in CONTROL_OPS:
             known = ", ".join(("predict", "status", "describe", "lease", "lane", *CONTROL_OPS))
             raise InvalidInput(f"Unknown op {op[:40]!r}. Use {known}.")

@@ -95,8 +95,10 @@ class Daemon:
             spawning.dismiss_early_worker()
         asyncio.get_running_loop().call_later(_HEAD_START_SECONDS, spawning.dismiss_early_worker)
         server = NativeServer(self._plane, self.status, self._control, settings.max_request)
-        await self._listeners.start(patient=systemd.is_service())
+        # Predictions need not wait for the other listeners' libraries to load.
         await server.start(listener)
+        await self._listeners.start(patient=systemd.is_service())
+        server.operations.started.set()
         log.info("Listening at %s", path)
         for warning in (*status.of_confinement(settings.confinement)[1], *self._configuration.warnings()):
             log.warning("%s", warning)
