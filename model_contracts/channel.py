@@ -39,6 +39,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     fallbacks: tuple[Ref, ...] = ()
     # Versions that were offered and then taken back. A device may leave these even for a narrower release.
     withdrawn: tuple[int, ...] = ()
+    # With no releases: devices delete the model once it has gone unused for this many seconds.
+    delete_after: float | None = None
 
     def releases(self, device_id: str | None = None) -> list[Ref]:
         """In order of preference; with `device_id`, only those that the device is entitled to."""
@@ -61,12 +63,16 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
         dropped = [ref for ref in self.releases() if ref != release and ref not in older]
         return self._followed_by(Entry(None, release, older[:_FALLBACKS]), dropped)
 
+    def retired(self, delete_after: float | None) -> "Entry":
+        """Its releases do not count as withdrawn, since devices that have one still owe its callers the same care."""
+        return Entry(withdrawn=self.withdrawn, delete_after=delete_after)
+
     def _candidate(self) -> list[Ref]:
         return [self.candidate.release] if self.candidate else []
 
     def _followed_by(self, entry: "Entry", dropped: list[Ref]) -> "Entry":
         withdrawn = {*self.withdrawn, *(ref.version for ref in dropped)} - {ref.version for ref in entry.releases()}
-        return replace(entry, withdrawn=tuple(sorted(withdrawn)[-_WITHDRAWN:]))
+        return replace(entry, withdrawn=tuple(sorted(withdrawn)[-_WITHDRAWN:]), delete_after=None)
 
 
 class Channel(msgspec.Struct, frozen=True):
@@ -81,7 +87,7 @@ class _Preamble(msgspec.Struct):
 def decode_channel(data: bytes) -> Channel:
     try:
         if (found := msgspec.json.decode(data, type=_Preamble).format) > FORMAT:
-            raise ContractError(f"The channel has format {found}, which this agent lacks. Upgrade fieldmodel.")
+            raise ContractError(f"The channel has format {found}, which this fieldmodel lacks. Upgrade it.")
         return msgspec.json.decode(data, type=Channel)
     except msgspec.DecodeError as error:
         raise ContractError(f"The channel is malformed: {error}.") from None

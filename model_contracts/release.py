@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Collection
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -150,6 +150,13 @@ class Manifest(msgspec.Struct, frozen=True):
         return list(dict.fromkeys([*self.contents.blobs(), *self.prebuilt_blobs()]))
 
 
+class Outline(msgspec.Struct, frozen=True):
+    """What looking after a store needs of a manifest. No feature changes it: `encodings` names every stored object."""
+
+    published: str
+    encodings: tuple[Encoding, ...] = ()
+
+
 class _Needs(msgspec.Struct):
     requires: tuple[str, ...] = ()
 
@@ -161,6 +168,9 @@ class _Preamble(msgspec.Struct):
     contents: _Needs = msgspec.field(default_factory=_Needs)
 
 
+Reading = TypeVar("Reading", Manifest, Outline)
+
+
 def digest(data: bytes | bytearray | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
@@ -170,13 +180,17 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def decode_manifest(data: bytes) -> Manifest:
+    return decode_as(data, Manifest)
+
+
+def decode_as(data: bytes, kind: type[Reading]) -> Reading:
     try:
         preamble = msgspec.json.decode(data, type=_Preamble)
-        missing = sorted(set(preamble.contents.requires) - FEATURES)
+        missing = sorted(set(preamble.contents.requires) - FEATURES) if kind is Manifest else []
         if preamble.format > FORMAT:
             missing.insert(0, f"release format {preamble.format}")
         if missing:
             raise UnsupportedRelease(f"It needs {', '.join(missing)}, which this agent lacks. Upgrade fieldmodel.")
-        return msgspec.json.decode(data, type=Manifest)
+        return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:
         raise ContractError(f"The release's manifest is malformed: {error}.") from None

@@ -5,8 +5,11 @@ import shutil
 import psutil
 import pytest
 
-from agent.client import NotFound
-from tests.support.processes import Traffic, fieldmodel
+from agent.client import FieldmodelError, NotFound
+from agent.publisher import rollouts
+from agent.wire.frames import Request
+from model_contracts.channel import Entry
+from tests.support.processes import Traffic, fieldmodel, wait_for
 from tests.support.releases import ask_line
 
 
@@ -25,6 +28,53 @@ def test_rollback_is_remembered_and_can_be_undone(field):
         assert "fieldmodel retry line 2" in device.run("pin", "line", "2", expect=1).stderr
         assert "line: version 2" in device.run("retry", "line").stdout
         traffic.wait_answer_from(2)
+
+
+def test_a_version_can_be_rolled_back_while_its_worker_starts(field):
+    _, device = field(2)
+    device.launch()
+    wait_for(lambda: device.children("_worker"))[0].suspend()
+    wait_for(device.socket.exists)
+    assert device.model("line")["state"] == "starting"
+    device.client._call(Request("rollback", "line"), None)
+    for worker in device.children("_worker"):
+        worker.resume()
+    assert ask_line(device.client) == 1
+    assert "version 2 is live" not in device.log
+
+
+def test_a_retired_model_answers_until_it_is_ordered_deleted_and_nothing_wants_it(field, shelf):
+    team, device = field()
+    team.publish(shelf.line(1).named("other"), percent=0)
+
+    def is_kept(words):
+        device.wait(lambda: words in " ".join(device.status()["warnings"]))
+        device.wait_polls(3)
+        return ask_line(device.client) == 1
+
+    device.start()
+    assert is_kept("'other' has no stable release")
+    assert list(device.status()["models"]) == ["line"]
+    # The rollout key alone cannot have it deleted.
+    (team.keys / "publish.key").rename(aside := team.folder / "aside")
+    with pytest.raises(FieldmodelError, match=r"publish\.key"):
+        rollouts.retire(team.repository, "default", "line", 0)
+    team.repository.change(lambda catalog: catalog.set_entry("default", "line", Entry(delete_after=0)))
+    assert is_kept("no longer offered")
+    aside.rename(team.keys / "publish.key")
+
+    device.client._call(Request("pin", "line", 1), None)
+    rollouts.retire(team.repository, "default", "line", 0)
+    assert is_kept("because of a pin")
+    with Traffic(lambda: ask_line(device.client), threads=1):
+        fieldmodel("store", "retire", team.store, "line", "--keys", team.keys, "--delete-after", 2)
+        device.client._call(Request("update"), None)
+        device.client._call(Request("unpin", "line"), None)
+        device.wait_polls(15)
+    device.wait(lambda: not device.children("_worker") and not list(device.state.glob("b*/*")))
+    assert device.status()["models"] == {}
+    assert rollouts.roll_back(team.repository, "default", "line", 1).after.delete_after is None
+    device.wait(lambda: device.model("line")["update"])
 
 
 def test_a_pin_outranks_the_channel_and_survives_a_restart(field):

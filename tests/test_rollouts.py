@@ -16,6 +16,7 @@ from agent.fleet.reports import Usage
 from agent.publisher import rollouts
 from agent.publisher.pilot import Pilot
 from agent.store.folder import FolderStore
+from model_contracts.channel import Entry
 from model_contracts.tensors import TensorSpec
 from tests.support.fleets import rejecting, running, write_raw, write_report
 from tests.support.processes import fieldmodel
@@ -176,6 +177,23 @@ def test_a_share_is_moved_by_hand(fleet):
     for channel, name, words in (("default", "line", "no candidate"), ("defualt", "line", "mean 'default'")):
         with pytest.raises(FieldmodelError, match=words):
             rollouts.set_share(fleet.team.repository, channel, name, 5)
+
+
+def test_what_a_team_may_not_have_meant_is_said(team, shelf):
+    repository, line = team.repository, shelf.line(1)
+    (warning,) = team.publish(line, percent=5).warnings
+    assert "the other 95% of devices get no version" in warning
+    assert rollouts.roll_back(repository, "default", "line", None).after == Entry(withdrawn=(1,))
+    assert team.publish(line).warnings == team.publish(line, percent=5).warnings == ()
+    assert "ends the rollout of version 3" in team.publish(line).warnings[0]
+    assert "beside 'line'" in team.publish(line.named("lines")).warnings[0]
+    assert "'beta' is new" in team.publish(line, channel="beta").warnings[0]
+
+    rollouts.promote(repository, "line", "beta", "default", None, 5)
+    rollouts.roll_back(repository, "default", "line", None)
+    with pytest.raises(FieldmodelError, match="withdrawn from channel 'default'"):
+        rollouts.promote(repository, "line", "beta", "default", None, None)
+    assert rollouts.promote(repository, "line", "beta", "default", None, None, again=True).after.stable.version == 5
 
 
 def test_promoting_uploads_nothing_and_protects_callers(team, shelf):

@@ -10,7 +10,7 @@ import psutil
 from agent import lifecycle
 from agent.fleet.census import take_census
 from agent.lifecycle import Installed, Offer, Record, Trial
-from agent.publisher import upkeep
+from agent.publisher import rollouts
 from agent.store.folder import FolderStore
 from model_contracts.shadow import Terms
 from tests.support.processes import Traffic, with_hook
@@ -77,7 +77,7 @@ def test_one_that_disagrees_never_answers_and_the_fleet_hears_of_it(field, tmp_p
 
 def test_a_withdrawal_ends_a_trial_and_what_is_off_is_not_imported(field, tmp_path):
     team, device = trying(field)
-    upkeep.roll_back(team.repository, "default", "line", None)
+    rollouts.roll_back(team.repository, "default", "line", None)
     device.wait(lambda: len(list((device.state / "builds").iterdir())) == 1)
     assert (shadow(device)["outcome"], device.model("line")["rejected"]) == ("abandoned", [])
     device.stop()

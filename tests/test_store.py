@@ -165,7 +165,10 @@ def test_list_verify_prune_and_export(team, shelf, tmp_path):
         listing = json.loads(fieldmodel("store", "list", store, *keys, "--json").stdout)["releases"]
         return {release["version"]: release["channels"].get("default") for release in listing}
 
-    offered = {3: "fallback", 4: "fallback", 5: "fallback", 6: "stable", 7: "candidate for 25%"}
+    offered = {n: {"role": "fallback"} for n in (3, 4, 5)} | {
+        6: {"role": "stable"},
+        7: {"role": "candidate", "percent": 25},
+    }
     assert "line 1, line 2" in fieldmodel("store", "prune", team.store, *keys, "--keep=1", "--dry-run").stdout
     assert roles(team.store) == {1: None, 2: None} | offered
     count = len(list((team.store / "blobs").iterdir()))

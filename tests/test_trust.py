@@ -9,7 +9,7 @@ import pytest
 from tuf.api.metadata import Metadata
 
 from agent.errors import StoreError
-from agent.publisher import roots, upkeep
+from agent.publisher import rollouts, roots, upkeep
 from agent.publisher.keys import Keyring
 from agent.publisher.signing import sign
 from agent.store import layout
@@ -115,7 +115,7 @@ def test_a_publish_that_dies_at_any_write_is_invisible(team, shelf, follower, mo
 def test_the_rollout_key_moves_channels_but_cannot_sign_code(team, shelf, follower):
     team.publish(shelf.line(2))
     (team.keys / "publish.key").unlink()
-    assert upkeep.roll_back(team.repository, "default", "line", None) == follower.stable() == 1
+    assert rollouts.roll_back(team.repository, "default", "line", None).after.stable.version == follower.stable() == 1
     with pytest.raises(Exception, match=r"publish\.key"):
         team.publish(shelf.line(3))
 

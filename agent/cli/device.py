@@ -113,7 +113,7 @@ def _command(socket: Path | None, request: Request) -> None:
             if request.wait and not reached:
                 failed.append(name)
     if not after["models"]:
-        say("The channel has no models yet.")
+        say("The channel has no models for this device.")
     for warning in after["warnings"]:
         say(f"Warning: {warning}")
     if failed:

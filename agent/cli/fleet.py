@@ -17,6 +17,7 @@ from model_contracts.channel import DEFAULT_CHANNEL, Entry
 if TYPE_CHECKING:
     from agent.fleet.census import Census
     from agent.publisher.pilot import Pilot
+    from agent.publisher.rollouts import Moved
 
 
 def _percent(parameter: typer.CallbackParam, value: float | None) -> float | None:
@@ -72,6 +73,12 @@ def _tell(name: str, channel: str, entry: Entry, as_json: bool, more: dict[str, 
     say(f"{name} on channel {channel}: {', and '.join(parts)}.")
 
 
+def _tell_move(name: str, channel: str, moved: "Moved", as_json: bool) -> None:
+    for warning in moved.warnings:
+        complain(f"Warning: {warning}")
+    _tell(name, channel, moved.after, as_json)
+
+
 @with_access
 def promote(
     name: ModelName,
@@ -83,6 +90,7 @@ def promote(
     ),
     version: Annotated[int | None, typer.Option(metavar="N", help="Default: the stable one of --from.")] = None,
     percent: Annotated[float | None, _percent_option("Make it the candidate for this share of devices.")] = None,
+    again: Annotated[bool, typer.Option("--again", help="Offer it even though it was withdrawn from --to.")] = False,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
@@ -91,12 +99,8 @@ def promote(
 
     if source == to:
         raise UsageError("--from and --to are the same channel. To make its candidate stable, run `rollout --finish`.")
-    _tell(
-        name,
-        to,
-        rollouts.promote(open_repository(store, keys, flags), name, source, to, version, percent).after,
-        as_json,
-    )
+    moved = rollouts.promote(open_repository(store, keys, flags), name, source, to, version, percent, again=again)
+    _tell_move(name, to, moved, as_json)
 
 
 @with_access
@@ -140,9 +144,9 @@ def rollout(
         census = functools.partial(_census, reports, reports_credentials, stale, flags)
         _steer(Pilot(repository, channel, name, policy, census, dry_run=dry_run), None if dry_run else watch, as_json)
     elif percent is not None:
-        _tell(name, channel, rollouts.set_share(repository, channel, name, percent).after, as_json)
+        _tell_move(name, channel, rollouts.set_share(repository, channel, name, percent), as_json)
     elif finish:
-        _tell(name, channel, rollouts.finish(repository, channel, name).after, as_json)
+        _tell_move(name, channel, rollouts.finish(repository, channel, name), as_json)
     else:
         _tell(name, channel, rollouts.entry_of(repository.read(), channel, name), as_json)
 

@@ -133,7 +133,7 @@ def publish(
             repository, asking(packed.contents, shadow), packed.blobs, work, terms, packed.prebuilt
         )
     name, version, proved = done.manifest.name, done.manifest.version, packed.proved
-    for warning in proved.build.warnings if proved else ():
+    for warning in (*(proved.build.warnings if proved else ()), *done.warnings):
         complain(f"Warning: {warning}")
     if done.dropped_exports:
         complain(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from agent.cli.options import AnyChannel, Channel, Json, Keys, ModelName, Store, access_from, with_access
-from agent.cli.terminal import print_json, say, size
+from agent.cli.terminal import complain, print_json, say, size
 from agent.errors import FieldmodelError, UsageError
 from model_contracts.channel import DEFAULT_CHANNEL
 
@@ -78,13 +78,18 @@ def list_releases(store: Store, root: Root = None, keys: AnyKeys = None, as_json
     """Show each release, and where the channels point."""
     from agent.publisher import upkeep
 
-    releases = upkeep.describe(open_catalog(store, root, keys, flags))
+    releases = upkeep.describe(catalog := open_catalog(store, root, keys, flags))
+    for channel, problem in catalog.unread.items():
+        complain(f"Warning: Channel {channel!r} cannot be read. {problem}")
     if as_json:
         print_json({"releases": releases})
         return
     width = max((len(release["name"]) for release in releases), default=0)
     for r in releases:
-        places = ", ".join(f"{role} on {channel}" for channel, role in r["channels"].items())
+        places = ", ".join(
+            place["role"] + (f" for {place['percent']:g}%" if "percent" in place else "") + f" on {channel}"
+            for channel, place in r["channels"].items()
+        )
         about = f"{r['published']}  {size(r['download_bytes']):>9}" if r["published"] else "(manifest unreadable)"
         say(f"{r['name']:<{width}}  {r['version']:>3}  {about}  {places}".rstrip())
     if not releases:
@@ -192,8 +197,46 @@ def rollback(
     channel: Channel = DEFAULT_CHANNEL,
     **flags: Any,
 ) -> None:
-    """Send the whole fleet back to an earlier release. Needs only the rollout key."""
-    from agent.publisher import upkeep
+    """Withdraw the candidate, or else the stable release, on every device. Needs only the rollout key."""
+    from agent.publisher import rollouts
 
-    version = upkeep.roll_back(open_repository(store, keys, flags), channel, name, to)
-    say(f"Version {version} of {name} is now stable on channel {channel}. Devices follow at their next poll.")
+    moved = rollouts.roll_back(open_repository(store, keys, flags), channel, name, to)
+    if gone := [str(ref.version) for ref in moved.before.releases() if ref.version in moved.after.withdrawn]:
+        say(f"Withdrew version {', '.join(gone)}.")
+    if stable := moved.after.stable:
+        say(f"Version {stable.version} of {name} is stable on channel {channel}. Devices follow at their next poll.")
+    else:
+        say(f"Channel {channel} has no other release of {name}, so devices that took that one go on answering from it.")
+    if to in moved.before.withdrawn:
+        complain(f"Warning: Version {to} had been withdrawn. Devices that rejected it will still not take it.")
+
+
+@app.command()
+@with_access
+def retire(
+    store: Store,
+    name: ModelName,
+    keys: Keys,
+    delete_after: Annotated[
+        int | None,
+        typer.Option(
+            metavar="SECONDS",
+            min=0,
+            max=10**9,
+            help="Have each device delete it once nothing has called it for so long.",
+        ),
+    ] = None,
+    channel: Channel = DEFAULT_CHANNEL,
+    **flags: Any,
+) -> None:
+    """Take a model off a channel. Devices that have it go on answering, unless --delete-after is given."""
+    from agent.publisher import rollouts
+
+    before = rollouts.retire(open_repository(store, keys, flags), channel, name, delete_after).before
+    say(f"Retired {name} from channel {channel}. No more devices take it.")
+    if delete_after is None:
+        say("Those that have it go on answering. To free their memory and disk, run this again with --delete-after.")
+    else:
+        say(f"Each that has it deletes it once nothing has called it for {delete_after} s, unless it is pinned there.")
+    if before.stable:
+        say(f"To undo this, run `fieldmodel store rollback` with --to {before.stable.version}.")

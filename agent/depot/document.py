@@ -10,6 +10,7 @@ import msgspec
 
 from agent.errors import FieldmodelError
 from agent.host import files
+from model_contracts.later import rewritten
 from model_contracts.release import digest
 
 log = logging.getLogger(__name__)
@@ -26,10 +27,13 @@ class _Envelope(msgspec.Struct):
 
 
 class Document(Generic[_T]):
-    def __init__(self, path: Path, kind: type[_T]) -> None:
+    def __init__(self, path: Path, kind: type[_T], *, keep_unknown: bool = False) -> None:
+        """`keep_unknown` is for what cannot be fetched again: a later agent's fields then outlast a downgrade."""
         self._paths = (path, path.with_suffix(".copy.json"))
         self._kind = kind
-        self._serial = 0
+        self._serial, self._keep_unknown = 0, keep_unknown
+        # The last body, and what we know of it, if that is not all.
+        self._later: tuple[bytes, _T] | None = None
         # Whether `read` found the document there, but no whole copy of it.
         self.lost = False
 
@@ -39,26 +43,28 @@ class Document(Generic[_T]):
         if not copies:
             self.lost = any(map(os.path.lexists, self._paths))
             return None
-        self._serial, value = max(copies, key=lambda copy: copy[0])
-        if [serial for serial, _ in copies] != [self._serial] * 2:
+        self._serial, body, value = max(copies, key=lambda copy: copy[0])
+        self._later = (body, value) if self._keep_unknown and body != msgspec.json.encode(value) else None
+        if [copy[0] for copy in copies] != [self._serial] * 2:
             with suppress(OSError):
                 self.write(value)
         return value
 
     def write(self, value: _T) -> None:
         self._serial += 1
-        body = msgspec.json.encode(value)
+        body = rewritten(*self._later, value) if self._later else msgspec.json.encode(value)
+        self._later = self._later and (body, value)
         data = msgspec.json.encode(_Envelope(FORMAT, self._serial, digest(body), msgspec.Raw(body)))
         for path in self._paths:
             files.write(path, data)
 
-    def _read_copy(self, path: Path) -> tuple[int, _T] | None:
+    def _read_copy(self, path: Path) -> tuple[int, bytes, _T] | None:
         try:
             envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
             if envelope.format > FORMAT:
                 raise FieldmodelError(f"{path} was written by a newer fieldmodel. Upgrade, or use another --state.")
             if digest(memoryview(envelope.body)) == envelope.sha256:
-                return envelope.serial, msgspec.json.decode(envelope.body, type=self._kind)
+                return envelope.serial, bytes(envelope.body), msgspec.json.decode(envelope.body, type=self._kind)
         except FileNotFoundError:
             return None
         except PermissionError:

@@ -26,7 +26,7 @@ class _State(msgspec.Struct, frozen=True):
 
 class Ledger:
     def __init__(self, path: Path) -> None:
-        self._document = Document(path, _State)
+        self._document = Document(path, _State, keep_unknown=True)
         self._state = self._saved = self._document.read() or _State()
         self._writing = asyncio.Lock()
         self._problem: str | None = None

@@ -1,6 +1,6 @@
 """Reads a store as its publisher must: verified, so that nobody's tampering gets signed, but even if expired."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tuf.api.exceptions import RepositoryError
@@ -11,8 +11,8 @@ from agent.store import layout
 from agent.store.backend import Denied, Missing
 from agent.store.transfer import Link
 from model_contracts.channel import Channel, Entry, Ref, decode_channel
-from model_contracts.errors import suggest
-from model_contracts.release import Blob, Manifest, decode_manifest
+from model_contracts.errors import ContractError, suggest
+from model_contracts.release import Blob, Manifest, Outline, Reading, UnsupportedRelease, decode_as
 
 _Role = TypeVar("_Role", Root, Timestamp, Snapshot, Targets)
 
@@ -32,6 +32,10 @@ class Catalog:
     channels_role: Targets
     releases: dict[tuple[str, int], Blob]
     channels: dict[str, Channel]
+    # Each channel as it was read, with any fields of a later fieldmodel.
+    written: dict[str, bytes] = field(default_factory=dict)
+    # Why a channel cannot be read. It is left as it is, and holds up no other.
+    unread: dict[str, str] = field(default_factory=dict)
 
     @property
     def lineage(self) -> str:
@@ -60,13 +64,35 @@ class Catalog:
         if not self.versions(name):
             raise FieldmodelError(f"The store has no model {name!r}. {suggest(name, {n for n, _ in self.releases})}")
 
+    def require_readable(self, channel: str | None = None) -> None:
+        for name, problem in self.unread.items():
+            if channel in (None, name):
+                raise FieldmodelError(f"Channel {name!r} cannot be read. {problem}")
+
+    def foreign(self) -> list[str]:
+        """The signed files that only a later fieldmodel knows."""
+        roles = self.snapshot.meta.keys() - {"targets.json", f"{layout.CHANNELS_ROLE}.json"}
+        return [
+            *sorted(roles),
+            *(path for path in self.targets.targets if not layout.parse_release_target(path)),
+            *(path for path in self.channels_role.targets if not layout.parse_channel_target(path)),
+        ]
+
+    def allow_deleting(self, channel: str, name: str, *, allowed: bool) -> None:
+        """Kept where only the publishing key signs, so that the rollout key alone cannot take a model off devices."""
+        ours, mark = self.targets.unrecognized_fields[layout.OURS], f"{channel}/{name}"
+        if marks := [*(other for other in ours.pop("deletable", []) if other != mark), *[mark] * allowed]:
+            ours["deletable"] = marks
+
     def entry(self, channel: str, name: str) -> Entry:
+        self.require_readable(channel)
         return self.channels.get(channel, Channel()).models.get(name, Entry())
 
     def set_entry(self, channel: str, name: str, entry: Entry) -> None:
         self.channels[channel] = Channel(models={**self.channels.get(channel, Channel()).models, name: entry})
 
     def offered(self, only_channel: str | None = None) -> set[tuple[str, int]]:
+        self.require_readable(only_channel)
         return {
             (name, ref.version)
             for channel_name, channel in self.channels.items()
@@ -79,7 +105,17 @@ class Catalog:
         return layout.target_path(layout.release_target(name, version), self.releases[name, version].sha256)
 
     def manifest(self, name: str, version: int) -> Manifest:
-        return decode_manifest(self.link.fetch_signed(self.manifest_path(name, version), self.releases[name, version]))
+        return self._read(name, version, Manifest)
+
+    def outline(self, name: str, version: int) -> Outline:
+        return self._read(name, version, Outline)
+
+    def _read(self, name: str, version: int, kind: type[Reading]) -> Reading:
+        data = self.link.fetch_signed(self.manifest_path(name, version), self.releases[name, version])
+        try:
+            return decode_as(data, kind)
+        except UnsupportedRelease as error:
+            raise UnsupportedRelease(f"A later fieldmodel published version {version} of {name!r}. {error}") from None
 
     def index_paths(self) -> list[str]:
         """The files that lead from the timestamp to the manifests."""
@@ -149,14 +185,16 @@ def _read_under(root: Root, link: Link, roots: list[tuple[int, bytes]], timestam
     snapshot = role("snapshot", Snapshot, root, timestamp.snapshot_meta.version)
     targets = role("targets", Targets, root, snapshot.meta["targets.json"].version)
     channels_role = role(layout.CHANNELS_ROLE, Targets, targets, snapshot.meta[f"{layout.CHANNELS_ROLE}.json"].version)
-    releases = {layout.parse_release_target(path): blob_of(target) for path, target in targets.targets.items()}
-    channels = {
-        path.removeprefix("channels/").removesuffix(".json"): decode_channel(
-            link.fetch_signed(layout.target_path(path, target.hashes["sha256"]), blob_of(target))
-        )
-        for path, target in channels_role.targets.items()
-    }
-    return Catalog(link, roots, root, timestamp, timestamp_bytes, snapshot, targets, channels_role, releases, channels)
+    releases = {key: blob_of(t) for path, t in targets.targets.items() if (key := layout.parse_release_target(path))}
+    catalog = Catalog(link, roots, root, timestamp, timestamp_bytes, snapshot, targets, channels_role, releases, {})
+    for path, target in channels_role.targets.items():
+        if name := layout.parse_channel_target(path):
+            data = link.fetch_signed(layout.target_path(path, target.hashes["sha256"]), blob_of(target))
+            try:
+                catalog.channels[name], catalog.written[name] = decode_channel(data), data
+            except ContractError as error:
+                catalog.unread[name] = str(error)
+    return catalog
 
 
 def blob_of(target: TargetFile) -> Blob:

@@ -47,7 +47,7 @@ class Pilot:
             # Found out now, and not on the night when a release has to be rolled back.
             self._repository.keys.signer(catalog.root.roles["timestamp"].keyids, "rollout")
         self._judged = candidate
-        published = datetime.fromisoformat(catalog.manifest(self.name, candidate.release.version).published)
+        published = datetime.fromisoformat(catalog.outline(self.name, candidate.release.version).published)
         rollout = Rollout(self.name, self.channel, candidate, published.timestamp())
         decision = decide(rollout, self._census(), self._policy)
         if decision.action == "hold" or self.dry_run:

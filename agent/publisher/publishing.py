@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from agent.errors import FieldmodelError
+from agent.publisher import rollouts
 from agent.publisher.catalog import Catalog
 from agent.publisher.encoding import Encoder, download_size
 from agent.publisher.signing import Repository
@@ -41,6 +42,7 @@ class Published:
     prebuilt_sizes: dict[str, tuple[int, int | None]]
     # Exports that `previous` has and this lacks.
     dropped_exports: tuple[str, ...]
+    warnings: tuple[str, ...]
 
 
 def preflight(repository: Repository) -> None:
@@ -80,7 +82,8 @@ def publish(
         repository.store.put(catalog.manifest_path(name, version), data)
         entry, ref = catalog.entry(terms.channel, name), catalog.ref(name, version)
         entry = entry.with_stable(ref) if terms.percent is None else entry.with_candidate(ref, terms.percent)
-        catalog.set_entry(terms.channel, name, entry)
+        warnings = rollouts.point(catalog, terms.channel, name, entry).warnings
+        catalog.allow_deleting(terms.channel, name, allowed=False)
 
         def sizes(needs: Callable[[Manifest], list[Blob]]) -> tuple[int, int | None]:
             update = len(data) + download_size(manifest, needs(stable), needs(manifest)) if stable else None
@@ -89,7 +92,8 @@ def publish(
         full, update = sizes(lambda each: each.contents.blobs())
         slim = {export: sizes(partial(Manifest.prebuilt_blobs, names=[export])) for export in _exports(manifest)}
         dropped = tuple(export for export in _exports(stable) if export not in slim)
-        return Published(manifest, ref.manifest, full, stable.version if stable else None, update, slim, dropped)
+        previous = stable.version if stable else None
+        return Published(manifest, ref.manifest, full, previous, update, slim, dropped, warnings)
 
     return repository.change(add)
 

@@ -1,13 +1,14 @@
-"""Points channels at releases that are already signed. All of it needs only the rollout key."""
+"""Points channels at releases that are already signed. That needs only the rollout key."""
 
+import difflib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from agent.errors import FieldmodelError
 from agent.publisher.catalog import Catalog
 from agent.publisher.signing import Repository
-from model_contracts.channel import Candidate, Entry, Ref
+from model_contracts.channel import DEFAULT_CHANNEL, Candidate, Channel, Entry, Ref
 from model_contracts.errors import suggest
 from model_contracts.interface import breaking_changes
 
@@ -16,10 +17,37 @@ from model_contracts.interface import breaking_changes
 class Moved:
     before: Entry
     after: Entry
+    # What the user may not have meant.
+    warnings: tuple[str, ...] = ()
 
 
 class _Unchanged(Exception):
     """Signing the same again would make every device fetch it."""
+
+
+def point(catalog: Catalog, channel: str, name: str, after: Entry) -> Moved:
+    before = catalog.entry(channel, name)
+    moved = Moved(before, after, tuple(_surprises(catalog, channel, name, before, after)))
+    catalog.set_entry(channel, name, after)
+    return moved
+
+
+def _surprises(catalog: Catalog, channel: str, name: str, before: Entry, after: Entry) -> Iterator[str]:
+    if channel not in catalog.channels and catalog.channels and channel != DEFAULT_CHANNEL:
+        yield f"Channel {channel!r} is new. Only devices that have `--channel {channel}` follow it."
+    others = [other for other, _ in catalog.offered(channel) if other != name]
+    if not before.releases() and (alike := difflib.get_close_matches(name.lower(), others, 1, 0.8)):
+        yield (
+            f"{name!r} is a new model on this channel, beside {alike[0]!r}. If the name is a slip, "
+            "take it back with `fieldmodel store retire`."
+        )
+    if after.candidate and not after.stable and after.candidate.percent < 100:
+        yield (
+            f"Nothing is stable on channel {channel!r}, so the other {100 - after.candidate.percent:g}% of devices get "
+            f"no version of {name!r}. `fieldmodel rollout {name} --finish` gives it to all."
+        )
+    if (old := before.candidate) and old.release not in after.releases() and {*after.releases()} - {*before.releases()}:
+        yield f"This ends the rollout of version {old.release.version}, which was the candidate for {old.percent:g}%."
 
 
 def move(repository: Repository, channel: str, name: str, edit: Callable[[Catalog, Entry], Entry]) -> Moved:
@@ -28,8 +56,7 @@ def move(repository: Repository, channel: str, name: str, edit: Callable[[Catalo
         before = catalog.entry(channel, name)
         if (after := edit(catalog, before)) == before:
             raise _Unchanged(Moved(before, after))
-        catalog.set_entry(channel, name, after)
-        return Moved(before, after)
+        return point(catalog, channel, name, after)
 
     try:
         return repository.change(apply)
@@ -40,12 +67,13 @@ def move(repository: Repository, channel: str, name: str, edit: Callable[[Catalo
 
 def entry_of(catalog: Catalog, channel: str, name: str) -> Entry:
     """Refuses a model or a channel that is not there."""
+    catalog.require_readable(channel)
+    if name in catalog.channels.get(channel, Channel()).models:
+        return catalog.entry(channel, name)
     catalog.require_model(name)
     if channel not in catalog.channels:
         raise FieldmodelError(f"The store has no channel {channel!r}. {suggest(channel, catalog.channels)}")
-    if name not in catalog.channels[channel].models:
-        raise FieldmodelError(f"Channel {channel!r} does not have {name!r}. See `fieldmodel store list`.")
-    return catalog.entry(channel, name)
+    raise FieldmodelError(f"Channel {channel!r} does not have {name!r}. See `fieldmodel store list`.")
 
 
 def _candidate(catalog: Catalog, channel: str, name: str) -> Candidate:
@@ -73,11 +101,18 @@ def finish(repository: Repository, channel: str, name: str) -> Moved:
 
 
 def promote(
-    repository: Repository, name: str, source: str, target: str, version: int | None, percent: float | None
+    repository: Repository,
+    name: str,
+    source: str,
+    target: str,
+    version: int | None,
+    percent: float | None,
+    *,
+    again: bool = False,
 ) -> Moved:
     """By default, the stable release of `source`."""
 
-    def point(catalog: Catalog, entry: Entry) -> Entry:
+    def offer(catalog: Catalog, entry: Entry) -> Entry:
         origin = entry_of(catalog, source, name)
         release = (
             origin.stable if version is None else next((r for r in origin.releases() if r.version == version), None)
@@ -90,11 +125,47 @@ def promote(
             )
         if release == entry.stable:
             return entry
+        if release.version in entry.withdrawn and not again:
+            raise FieldmodelError(
+                f"Version {release.version} of {name!r} was withdrawn from channel {target!r}. Nothing was changed. "
+                "To offer it there all the same, add --again; devices that rejected it will still not take it."
+            )
         if entry.stable:
             _check_step(catalog, name, entry.stable.version, release.version, target)
         return entry.with_stable(release) if percent is None else with_share(entry, release, percent)
 
-    return move(repository, target, name, point)
+    return move(repository, target, name, offer)
+
+
+def roll_back(repository: Repository, channel: str, name: str, to: int | None) -> Moved:
+    """Withdraw the candidate if there is one, and otherwise the stable release."""
+
+    def withdraw(catalog: Catalog, entry: Entry) -> Entry:
+        offered = entry_of(catalog, channel, name).releases()
+        if to is not None:
+            return entry.rolled_back_to(catalog.ref(name, to))
+        if entry.candidate:
+            return entry.without_candidate()
+        if len(offered) < 2:
+            raise FieldmodelError(
+                f"Channel {channel!r} has no earlier release of {name!r}. Name a version with --to, "
+                "or see `fieldmodel store retire`."
+            )
+        return entry.rolled_back_to(offered[1])
+
+    return move(repository, channel, name, withdraw)
+
+
+def retire(repository: Repository, channel: str, name: str, delete_after: float | None) -> Moved:
+    """Take a model off a channel. Having devices delete it needs the publishing key."""
+    deleting = delete_after is not None
+
+    def apply(catalog: Catalog) -> Moved:
+        if deleting:
+            catalog.allow_deleting(channel, name, allowed=True)
+        return point(catalog, channel, name, entry_of(catalog, channel, name).retired(delete_after))
+
+    return repository.change(apply, everything=deleting)
 
 
 def _check_step(catalog: Catalog, name: str, old: int, new: int, channel: str) -> None:

@@ -12,12 +12,14 @@ from tuf.api.metadata import Metadata, MetaFile, Root, Snapshot, TargetFile, Tar
 from tuf.api.serialization.json import JSONSerializer
 
 from agent.errors import FieldmodelError
-from agent.publisher.catalog import Catalog, read_catalog
+from agent.publisher.catalog import Catalog, blob_of, read_catalog
 from agent.publisher.keys import Keyring
 from agent.store import layout
 from agent.store.backend import Conflict, Writer
 from agent.store.transfer import Link
 from agent.store.trust import read_root
+from model_contracts.channel import decode_channel
+from model_contracts.later import rewritten
 from model_contracts.release import Blob, digest
 
 # A device may outlive the team's attention, so by default nothing expires while it could be in service.
@@ -63,16 +65,19 @@ class Repository:
         """Write the roles that differ from `catalog`'s lists, and return the timestamp that would show them."""
         roles, targets, snapshot = catalog.root.roles, catalog.targets, catalog.snapshot
         online = self.keys.signer(roles["timestamp"].keyids, "rollout")
-        releases = _listing({layout.release_target(*key): blob for key, blob in catalog.releases.items()})
+        signed = {layout.release_target(*key): blob for key, blob in catalog.releases.items()}
+        dropped = {path for path in targets.targets if layout.parse_release_target(path)} - signed.keys()
+        releases = {path: target for path, target in _listing(targets, signed).items() if path not in dropped}
         if everything or releases != targets.targets:
             targets.targets = releases
             self._write("targets", targets, self.keys.signer(roles["targets"].keyids, "publish"))
-        channels = _listing(self._write_channels(catalog))
+        channels = _listing(catalog.channels_role, self._write_channels(catalog))
         if everything or channels != catalog.channels_role.targets:
             catalog.channels_role.targets = channels
             self._write(layout.CHANNELS_ROLE, catalog.channels_role, online)
         versions = {"targets": targets.version, layout.CHANNELS_ROLE: catalog.channels_role.version}
-        if (meta := {f"{role}.json": MetaFile(version) for role, version in versions.items()}) != snapshot.meta:
+        meta = snapshot.meta | {f"{role}.json": MetaFile(version) for role, version in versions.items()}
+        if meta != snapshot.meta:
             snapshot.meta = meta
             self._write("snapshot", snapshot, online)
         timestamp = catalog.timestamp
@@ -85,10 +90,10 @@ class Repository:
     def _write_channels(self, catalog: Catalog) -> dict[str, Blob]:
         blobs = {}
         for name, channel in catalog.channels.items():
-            target, data = layout.channel_target(name), msgspec.json.encode(channel)
+            target, old = layout.channel_target(name), catalog.written.get(name)
+            data = rewritten(old, decode_channel(old), channel) if old else msgspec.json.encode(channel)
             blobs[target] = Blob(digest(data), len(data))
-            known = catalog.channels_role.targets.get(target)
-            if known is None or known.hashes["sha256"] != digest(data):
+            if data != old:
                 self.store.put(layout.target_path(target, digest(data)), data)
         return blobs
 
@@ -109,5 +114,10 @@ def _after(version: int) -> int:
     return max(version + 1, int(time.time()))
 
 
-def _listing(blobs: dict[str, Blob]) -> dict[str, TargetFile]:
-    return {path: TargetFile(blob.size, {"sha256": blob.sha256}, path) for path, blob in blobs.items()}
+def _listing(role: Targets, blobs: dict[str, Blob]) -> dict[str, TargetFile]:
+    """What has not changed stays as it is, with whatever a later fieldmodel added."""
+    return role.targets | {
+        path: TargetFile(blob.size, {"sha256": blob.sha256}, path)
+        for path, blob in blobs.items()
+        if path not in role.targets or blob_of(role.targets[path]) != blob
+    }

@@ -1,4 +1,4 @@
-"""Looks after a store: verify, prune, export, refresh and roll back."""
+"""Looks after a store: verify, prune, export and refresh."""
 
 import tempfile
 import time
@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from agent.errors import FieldmodelError, StoreError
+from agent.errors import FieldmodelError
 from agent.host.files import file_digest
 from agent.publisher.catalog import Catalog
 from agent.publisher.encoding import download_size
@@ -20,43 +20,44 @@ from agent.store.backend import Denied, Missing
 from agent.store.folder import FolderStore
 from agent.store.transfer import Damaged, Link
 from model_contracts.channel import Entry
-from model_contracts.release import Blob
+from model_contracts.release import Blob, UnsupportedRelease
 
 Key = tuple[str, int]
 
 
 def _files_of(catalog: Catalog, key: Key) -> dict[str, Blob]:
-    stored = {layout.blob_path(encoding.stored): encoding.stored for encoding in catalog.manifest(*key).encodings}
+    stored = {layout.blob_path(encoding.stored): encoding.stored for encoding in catalog.outline(*key).encodings}
     return stored | {catalog.manifest_path(*key): catalog.releases[key]}
 
 
 def describe(catalog: Catalog) -> list[dict[str, Any]]:
     releases = []
     for name, version in sorted(catalog.releases):
-        roles = {channel: _role(catalog.entry(channel, name), version) for channel in catalog.channels}
+        entries = {channel: catalog.entry(channel, name) for channel in catalog.channels}
         about: dict[str, Any] = {"published": None, "download_bytes": None}
-        with suppress(Missing, Denied, Damaged):
+        with suppress(Missing, Denied, Damaged, UnsupportedRelease):
             manifest = catalog.manifest(name, version)
             about = {"published": manifest.published, "download_bytes": download_size(manifest)}
-        places = {channel: role for channel, role in roles.items() if role}
+        places = {channel: place for channel, entry in entries.items() if (place := _place(entry, version))}
         release = catalog.releases[name, version].sha256
         releases.append({"name": name, "version": version, "release": release, "channels": places} | about)
     return releases
 
 
-def _role(entry: Entry, version: int) -> str | None:
+def _place(entry: Entry, version: int) -> dict[str, Any] | None:
     if entry.candidate and entry.candidate.release.version == version:
-        return f"candidate for {entry.candidate.percent:g}%"
+        return {"role": "candidate", "percent": entry.candidate.percent}
     if entry.stable and entry.stable.version == version:
-        return "stable"
+        return {"role": "stable"}
     if any(ref.version == version for ref in entry.fallbacks):
-        return "fallback"
-    return "withdrawn" if version in entry.withdrawn else None
+        return {"role": "fallback"}
+    return {"role": "withdrawn"} if version in entry.withdrawn else None
 
 
 def verify(catalog: Catalog) -> tuple[int, list[str]]:
     """How many files were read, and what is wrong."""
-    problems, faults = [], dict[str, str | None]()
+    problems = [f"Channel {name!r} cannot be read. {problem}" for name, problem in catalog.unread.items()]
+    faults: dict[str, str | None] = {}
     if catalog.timestamp.is_expired():
         problems.append(f"The store expired on {catalog.timestamp.expires:%Y-%m-%d}. Run `fieldmodel store refresh`.")
     for name, channel in catalog.channels.items():
@@ -100,12 +101,13 @@ def prune(repository: Repository, keep: int, grace_hours: float, unwanted: set[K
     """Keeps what a channel names, each model's newest `keep`, and young files, which may be a publish under way."""
 
     def drop(catalog: Catalog) -> list[Key]:
+        _require_known(catalog)
         kept = catalog.offered() | {(name, v) for name, _ in catalog.releases for v in catalog.versions(name)[-keep:]}
         for name, version in unwanted:
             catalog.ref(name, version)
             if (name, version) in catalog.offered():
                 raise FieldmodelError(
-                    f"A channel names {name} version {version}. First run `fieldmodel store rollback`."
+                    f"A channel names {name} version {version}. First run `fieldmodel store rollback` or `retire`."
                 )
         dropped = sorted(catalog.releases.keys() - (kept - unwanted))
         for key in dropped:
@@ -130,8 +132,16 @@ def prune(repository: Repository, keep: int, grace_hours: float, unwanted: set[K
     return Pruned(dropped, len(unused), sum(item.size for item in unused))
 
 
+def _require_known(catalog: Catalog) -> None:
+    """For the commands that must know every file that devices need."""
+    if foreign := catalog.foreign():
+        raise FieldmodelError(f"The store lists {foreign[0]!r}, which only a later fieldmodel knows. Upgrade this one.")
+
+
 def export(catalog: Catalog, destination: Path, channel: str | None) -> list[Key]:
     """Copy what devices need, under the same signatures. Run again, it copies only what is new."""
+    _require_known(catalog)
+    catalog.require_readable(channel)
     if channel and channel not in catalog.channels:
         raise FieldmodelError(f"The store has no channel {channel!r}. It has: {', '.join(catalog.channels) or 'none'}.")
     stick, link, releases = FolderStore(destination), catalog.link, sorted(catalog.offered(channel))
@@ -163,20 +173,3 @@ def refresh(repository: Repository, expires_days: float | None) -> datetime:
     # Devices take a store that was restored from a backup only once every role is newer than they have seen.
     everything = bool(repository.keys.among(repository.read().root.roles["targets"].keyids))
     return repository.change(renew, everything=everything).timestamp.expires.astimezone(UTC)
-
-
-def roll_back(repository: Repository, channel: str, name: str, to: int | None) -> int:
-    """Withdraw the candidate if there is one, and otherwise the stable release. Returns the version now stable."""
-
-    def point(catalog: Catalog) -> int:
-        catalog.require_model(name)
-        entry = catalog.entry(channel, name)
-        if not (offered := entry.releases()):
-            raise StoreError(f"Channel {channel!r} does not have {name!r}. See `fieldmodel store list`.")
-        if to is None and len(offered) < 2:
-            raise StoreError(f"Channel {channel!r} has no earlier release of {name!r}. Name a version with --to.")
-        target = offered[1] if to is None else catalog.ref(name, to)
-        catalog.set_entry(channel, name, entry.rolled_back_to(target))
-        return target.version
-
-    return repository.change(point)

@@ -64,11 +64,15 @@ class RemoteSource:
 
     def _list(self) -> None:
         view = self._verifier and self._verifier.view
+        deletable = view.deletable if view else ()
         self._listings = {
             name: Listing(
                 tuple(Offer(ref.manifest, ref.version) for ref in entry.releases(self._settings.device_id)),
                 entry.withdrawn,
                 Offer(new.release.manifest, new.release.version) if (new := entry.candidate) else None,
+                entry.delete_after
+                if f"{self._settings.channel}/{name}" in deletable and not entry.releases()
+                else None,
             )
             for name, entry in (view.channel.models if view else {}).items()
         }

@@ -16,6 +16,8 @@ class Listing:
     offers: tuple[Offer, ...] = ()
     withdrawn: tuple[int, ...] = ()
     candidate: Offer | None = None
+    # Of a retired model: the seconds without a call after which it is deleted.
+    delete_after: float | None = None
 
 
 class Source(Protocol):

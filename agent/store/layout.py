@@ -1,5 +1,7 @@
 """Where things are in a store. docs/formats.md describes it."""
 
+import re
+
 from model_contracts.release import Blob
 
 FORMAT = 1
@@ -18,13 +20,18 @@ def release_target(name: str, version: int) -> str:
     return f"releases/{name}/{version}.json"
 
 
-def parse_release_target(target: str) -> tuple[str, int]:
-    _, name, file = target.split("/")
-    return name, int(file.removesuffix(".json"))
+def parse_release_target(target: str) -> tuple[str, int] | None:
+    found = re.fullmatch(r"releases/([^/]+)/([1-9][0-9]*)\.json", target)
+    return (found[1], int(found[2])) if found else None
 
 
 def channel_target(channel: str) -> str:
     return f"channels/{channel}.json"
+
+
+def parse_channel_target(target: str) -> str | None:
+    found = re.fullmatch(r"channels/([^/]+)\.json", target)
+    return found[1] if found else None
 
 
 def target_path(target: str, sha256: str) -> str:

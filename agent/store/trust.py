@@ -38,6 +38,8 @@ class View(msgspec.Struct, frozen=True):
     # By the publisher's clock.
     signed_at: float = 0
     other_channels: tuple[str, ...] = ()
+    # The CHANNEL/MODEL that the publishing key allows a channel to have deleted.
+    deletable: tuple[str, ...] = ()
 
 
 class Trust(msgspec.Struct, frozen=True):
@@ -162,6 +164,7 @@ def _view(name: str, channel: Channel, signed: dict[str, Any], timestamp: str) -
         min(datetime.fromisoformat(role["expires"]).timestamp() for role in signed.values()),
         signed["timestamp"].get(layout.OURS, {}).get("signed_at", 0),
         tuple(other for path in signed[layout.CHANNELS_ROLE]["targets"] if (other := Path(path).stem) != name),
+        tuple(signed["targets"].get(layout.OURS, {}).get("deletable", ())),
     )
 
 

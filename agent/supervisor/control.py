@@ -25,8 +25,9 @@ async def perform(op: str, keeper: Keeper, version: int | None, ledger: Ledger, 
 
 
 def _roll_back(keeper: Keeper) -> None:
-    live, record = keeper.live.offer, keeper.live.record
-    if live is None:
+    record = keeper.live.record
+    # While its worker starts, a version is live only on record.
+    if (live := keeper.live.offer or (record.live.offer if record.live else None)) is None:
         raise FieldmodelError(f"{keeper.name!r} has no live version to roll back.")
     older = [offer for offer in keeper.listing.offers if offer.version < live.version and not record.rejection(offer)]
     if not record.previous() and not older:

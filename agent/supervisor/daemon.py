@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+from collections.abc import Iterator
 from typing import Any
 
 from agent.depot.folder import Depot
@@ -20,6 +21,7 @@ from agent.supervisor.configuration import OF_THE_STORE, Configuration, NoSource
 from agent.supervisor.keeper import Keeper
 from agent.supervisor.live import Live
 from agent.supervisor.polling import Poller
+from agent.supervisor.retiring import Retirements
 from agent.supervisor.service import Service, native_socket
 from agent.wire.frames import Request
 from model_contracts.errors import suggest
@@ -73,6 +75,7 @@ class Daemon:
         self._plane = DataPlane()
         self._listeners = Listeners(settings, self._plane, self.status, self._depot.scratch)
         self._keepers: dict[str, Keeper] = {}
+        self._retirements = Retirements(self._keepers, self._plane)
         self._poller = Poller(self._poll, settings.poll_seconds, self._has_nothing)
         self._outpost = None
         if settings.reports:
@@ -127,12 +130,7 @@ class Daemon:
         warnings += self._listeners.problems.values()
         warnings += self._outpost.warnings() if self._outpost else ()
         if self._poller.last_good_poll:
-            absent = [name for name in self._settings.follow if name not in self._keepers]
-            warnings += (f"The channel has no model {n!r}. {suggest(n, self._source.listings())}" for n in absent)
-            warnings += (
-                f"{name!r} is no longer offered here, so it gets no updates. It goes on answering."
-                for name in sorted(self._keepers.keys() - self._source.listings().keys())
-            )
+            warnings += self._not_offered()
         return {
             "models": {name: status.of_model(keeper) for name, keeper in sorted(self._keepers.items())},
             "store": store,
@@ -142,6 +140,19 @@ class Daemon:
             "confinement": extent,
             "warnings": warnings,
         }
+
+    def _not_offered(self) -> Iterator[str]:
+        listings, followed = self._source.listings(), self._settings.follow
+        for name in sorted(followed or {*listings, *self._keepers}):
+            listing, keeper = listings.get(name, Listing()), self._keepers.get(name)
+            if listing.offers:
+                continue
+            if listing.candidate:
+                yield f"{name!r} has no stable release, and this device is outside its candidate's share."
+            elif keeper and (keeper.live.record.live or listing.delete_after is not None):
+                yield self._retirements.warning(name, followed)
+            elif keeper or followed:
+                yield f"The channel has no model {name!r}. {suggest(name, (n for n in listings if listings[n].offers))}"
 
     def _follow(self, name: str) -> Keeper | None:
         if name not in self._keepers and (not self._settings.follow or name in self._settings.follow):
@@ -154,7 +165,9 @@ class Daemon:
 
     def _hand_out_offers(self) -> None:
         listings = self._source.listings()
-        for name in listings.keys() | self._keepers.keys():
+        # A model that only other devices are offered must not make this one look unready.
+        offered = {name for name, listing in listings.items() if listing.offers or name in self._settings.follow}
+        for name in offered | self._keepers.keys():
             if keeper := self._follow(name):
                 keeper.offer(listings.get(name, Listing()))
 
@@ -162,8 +175,23 @@ class Daemon:
         try:
             await self._source.poll(elsewhere)
             self._hand_out_offers()
+            if self._retirements.due(self._settings.follow):
+                # A reload cuts a poll short, but must not leave a model half deleted.
+                await asyncio.shield(self._delete_retired())
         finally:
             await self._ledger.flush()
+
+    async def _delete_retired(self) -> None:
+        async with self._reloading:
+            while due := self._retirements.due(self._settings.follow):
+                keeper = self._keepers.pop(due[0])
+                del self._plane.slots[keeper.name]
+                await keeper.stop(_DRAIN_SECONDS)
+                if keeper.name not in self._keepers:
+                    self._ledger.forget(keeper.name)
+                log.info("%s was retired, and is deleted", keeper.name)
+            await self._ledger.flush()
+            await self._installer.sweep()
 
     def _has_nothing(self) -> bool:
         return all(keeper.live.record.live is None for keeper in self._keepers.values())
@@ -202,6 +230,11 @@ class Daemon:
             await asyncio.gather(self._configuration.remember(), *(keeper.stop(_DRAIN_SECONDS) for keeper in dropped))
             return {"changed": changed, "needs_restart": self._configuration.needs_restart}
 
+    def _addressed(self, request: Request) -> Keeper | None:
+        """A pin may bring in a model that this device is not offered."""
+        signed = request.op == "pin" and request.version and self._source.find(request.model, request.version)
+        return self._follow(request.model) if signed else self._keepers.get(request.model)
+
     async def _control(self, request: Request) -> dict[str, Any]:
         if request.op == "reload":
             return await self._reload()
@@ -211,7 +244,7 @@ class Daemon:
             keepers = list(self._keepers.values())
             for each in keepers:
                 each.hurry()
-        elif keeper := self._keepers.get(request.model):
+        elif keeper := self._addressed(request):
             if request.op == "pin" and request.version and not self._source.find(request.model, request.version):
                 # It may have been published since the last poll. A stalled link must not hold up the operator.
                 await asyncio.wait([asyncio.create_task(self._poller.poll_now())], timeout=3)

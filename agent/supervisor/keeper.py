@@ -199,7 +199,12 @@ class Keeper:
     async def _reopen(self, known: Installed) -> None:
         await self._make_room()
         try:
-            self._switch(*await self._installer.reopen(known))
+            installed, proved = await self._installer.reopen(known)
+            if self.live.record.rejection(known.offer) and self.live.record.previous():
+                # It was rolled back while its worker started.
+                await proved.worker.stop()
+                return
+            self._switch(installed, proved)
             self._outdated.setdefault(known.folder, self._installer.is_outdated(known))
         except (ReleaseFault, EngineUnusable) as fault:
             log.warning("%s version %d will be built again. %s", self.name, known.offer.version, fault)

@@ -1,0 +1,42 @@
+"""When a model that was retired from its channel may be deleted from this device."""
+
+import time
+from collections.abc import Collection, Mapping
+
+from agent.serving.plane import DataPlane
+from agent.supervisor.keeper import Keeper
+
+
+class Retirements:
+    """Only a signed order counts. A model that is merely absent, as from a wrong channel, goes on answering."""
+
+    def __init__(self, keepers: Mapping[str, Keeper], plane: DataPlane) -> None:
+        self._keepers, self._plane = keepers, plane
+        # By model: its count of requests, and since when that has stood.
+        self._quiet: dict[str, tuple[int, float]] = {}
+
+    def due(self, followed: Collection[str]) -> list[str]:
+        """Asked after each good poll, so that a device which is cut off does not act on an order that was undone."""
+        waits = {
+            name: keeper.listing.delete_after
+            for name, keeper in self._keepers.items()
+            if keeper.listing.delete_after is not None and not self._held_by(name, followed)
+        }
+        tallies, now = self._plane.tallies() if waits else {}, time.monotonic()
+        before, self._quiet = self._quiet, {}
+        for name in waits:
+            count = tallies[name].codes.total()
+            self._quiet[name] = before[name] if name in before and before[name][0] == count else (count, now)
+        return [name for name, seconds in waits.items() if now - self._quiet[name][1] >= seconds]
+
+    def warning(self, name: str, followed: Collection[str]) -> str:
+        if (seconds := self._keepers[name].listing.delete_after) is None:
+            return f"{name!r} is no longer offered here, so it gets no updates. It goes on answering."
+        if holder := self._held_by(name, followed):
+            return f"{name!r} is retired, and goes on answering because of {holder}."
+        return f"{name!r} is retired. It is deleted once nothing has called it for {seconds:g} s."
+
+    def _held_by(self, name: str, followed: Collection[str]) -> str | None:
+        live = self._keepers[name].live
+        holders = {"a pin": live.record.pin, "the setting follow": name in followed, "a lease": len(live.slot.leases)}
+        return next((holder for holder, holds in holders.items() if holds), None)
