@@ -67,7 +67,7 @@ class _Table:
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.values.get(key)
         if value is not None and (type(value) is not kind or value == ""):
-            self.refuse(key, _WANTED[kind])
+            self.refuse(key, "filled in or left out" if value == "" else _WANTED[kind])
         return value
 
     def number(self, key: str, wanted: str, allowed: Callable[[float], bool]) -> float | None:
@@ -107,7 +107,7 @@ def _inner_path(value: str, place: str) -> str:
 def parse_config(data: bytes, default_name: str) -> ModelConfig:
     values = parse_toml(data, CONFIG_FILE, _PATH_KEYS)
     # Before the keys are checked, since a later format may have new ones.
-    if values.get("format", FORMAT) != FORMAT:
+    if str(values.get("format", FORMAT)) != str(FORMAT):
         _refuse(f"format is {values['format']!r}, but this fieldmodel reads format {FORMAT}. Correct it, or upgrade.")
     top = _Table(values, "")
     name = top.get("name", str) or default_name

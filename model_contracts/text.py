@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,7 +28,16 @@ def parse_toml(data: bytes, name: str, path_keys: Iterable[str]) -> dict[str, An
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ContractError(f"{name} is not valid TOML: {error}.") from None
+        raise ContractError(f"{name} is not valid TOML: {error}.{_stray(text, str(error))}") from None
+
+
+def _stray(text: str, error: str) -> str:
+    """Text pasted from a page or a document has spaces and quotes that look like the plain ones."""
+    at = re.search(r"at line (\d+), column (\d+)", error)
+    found = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1] if at else ""
+    if found.isascii():
+        return ""
+    return f" The character there is {unicodedata.name(found, repr(found))}; type a plain one."
 
 
 def parse_labels(data: bytes, name: str) -> list[str]:

@@ -40,10 +40,13 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ('rate_limit = "fast"', "such as 500k"),
         ("format = 2", "Upgrade"),
         ("poll 5", "not valid TOML"),
+        ("poll =\u00a05", "NO-BREAK SPACE"),
+        ("channel = 1.10", "in quotes"),
+        ("rate_limit = 5\nrate-limit = 6", "twice"),
     ],
 )
 def test_a_wrong_setting_is_named(tmp_path, line, words):
-    (tmp_path / "run.toml").write_text(line)
+    (tmp_path / "run.toml").write_text(line, "utf-8")
     with pytest.raises(UsageError, match=re.escape(words)):
         settings.load(SOURCE, tmp_path / "run.toml")
 

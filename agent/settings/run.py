@@ -234,16 +234,27 @@ def _parse_file(path: Path, content: bytes) -> dict[str, Any]:
         table = parse_toml(content, str(path), [*places, *(name.replace("_", "-") for name in places)])
     except ContractError as error:
         raise UsageError(str(error)) from None
-    if table.pop("format", FORMAT) != FORMAT:
+    if str(table.pop("format", FORMAT)) != str(FORMAT):
         raise UsageError(f"{path} is not in format {FORMAT}, the only one that this agent reads. Upgrade fieldmodel.")
     values = {}
     for key, value in table.items():
         if (name := key.replace("-", "_")) not in KINDS:
             raise UsageError(f"{path}: {key!r} is not a setting. {suggest(name, KINDS)}")
+        if name in values:
+            raise UsageError(f"{path} sets {name} twice, once with '-' in its name. Drop one.")
         if name in places and isinstance(value, str) and value and "://" not in value:
-            value = str(path.absolute().parent / Path(value).expanduser())
+            value = _beside(path, value)
+        elif KINDS[name] is ADDRESS and (found := re.fullmatch(r"unix:(?://)?(.+)", str(value))):
+            value = f"unix:{_beside(path, found[1])}"
+        elif KINDS[name] in (TEXT, LABEL, LABELS) and float in map(type, value if type(value) is list else [value]):
+            # 1.10 would become "1.1".
+            raise UsageError(f"{path}: {key} is a name, so write it in quotes.")
         values[name] = _parse(KINDS[name], value, f"{path}: {key}")
     return values
+
+
+def _beside(file: Path, relative: str) -> str:
+    return str(file.absolute().parent / os.path.expanduser(relative))  # noqa: PTH111  It never raises.
 
 
 def _parse(kind: Kind, value: Any, where: str) -> Any:
