@@ -175,6 +175,20 @@ def test_every_key_is_in_a_kept_file():
     assert keys - set(re.findall(r"(\w+)(?= =|[.\]])", text)) == set()
 
 
+def test_the_public_surface_has_only_grown():
+    def facts(text):
+        return {tuple(line.split(" | ")) for line in text.splitlines()}
+
+    now = facts(fieldmodel("-m", "tests.surface", program=[sys.executable], cwd=REPO).stdout)
+    records = sorted(FORMATS.glob("*/surface*.txt"))
+    assert records
+    for record in records:
+        then = facts(record.read_text())
+        lost = {(what, fact) for what, fact in then - now if not fact.startswith("needs ")}
+        demanded = {(what, fact) for what, fact in now - then if fact.startswith("needs ") and what in dict(then)}
+        assert not lost | demanded, f"This breaks programs that were written against {record}"
+
+
 def write_meanings(folder):
     meanings = {"fieldmodel.toml": meaning_of_settings(folder / "fieldmodel.toml")}
     for path in sorted(folder.glob("*/model.toml")):

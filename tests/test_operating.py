@@ -75,6 +75,9 @@ def test_a_retired_model_answers_until_it_is_ordered_deleted_and_nothing_wants_i
     assert device.status()["models"] == {}
     assert rollouts.roll_back(team.repository, "default", "line", 1).after.delete_after is None
     device.wait(lambda: device.model("line")["update"])
+    # One that has not arrived yet needs no order.
+    rollouts.retire(team.repository, "default", "line", None)
+    device.wait(lambda: not device.status()["models"])
 
 
 def test_a_pin_outranks_the_channel_and_survives_a_restart(field):

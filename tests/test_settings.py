@@ -89,10 +89,11 @@ MANUAL = REPO / "docs/settings.md"
 
 
 def manual_with_todays_table():
-    rows = "".join(
-        f"| `{setting.name}` | {shown_default(setting.name) or 'none'} | {setting.metadata['help']} |\n"
-        for setting in fields(settings.Settings)
-    )
+    def row(setting):
+        default = shown_default(setting.name) or ("false" if setting.default is False else "none")
+        return f"| `{setting.name}` | {default} | {setting.metadata['help']} |\n"
+
+    rows = "".join(map(row, fields(settings.Settings)))
     return re.sub(r"(?<=\|---\|\n)(\|.*\n)*", lambda _: rows, MANUAL.read_text())
 
 

@@ -239,4 +239,4 @@ def retire(
     else:
         say(f"Each that has it deletes it once nothing has called it for {delete_after} s, unless it is pinned there.")
     if before.stable:
-        say(f"To undo this, run `fieldmodel store rollback` with --to {before.stable.version}.")
+        say(f"To undo this, run `fieldmodel store rollback` with --channel {channel} --to {before.stable.version}.")

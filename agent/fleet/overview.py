@@ -162,19 +162,16 @@ def _device(device: Device, now: float, only_model: str | None) -> dict[str, Any
         "age": round(now - device.written),
         "clock_error": round(device.clock_error),
         "problem": report.problem and clip(report.problem),
-        "models": {
-            name: {"version": None, "engine": None} | _clipped(msgspec.to_builtins(model))
-            for name, model in report.models.items()
-            if only_model in (None, name)
-        },
+        "models": {name: _in_full(model) for name, model in report.models.items() if only_model in (None, name)},
     }
 
 
-def _clipped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _clipped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_clipped(item) for item in value]
+def _in_full(value: Any) -> Any:
+    """With the fields that a report leaves out when they are empty, since scripts count on them."""
+    if isinstance(value, msgspec.Struct):
+        return {key: _in_full(getattr(value, key)) for key in value.__struct_fields__}
+    if isinstance(value, tuple):
+        return [_in_full(item) for item in value]
     return clip(value) if isinstance(value, str) else value
 
 

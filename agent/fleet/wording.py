@@ -54,7 +54,7 @@ def trials(shadow: dict[str, Any]) -> str:
 def running(device: dict[str, Any]) -> str:
     words = []
     for name, model in list(device["models"].items())[:10]:
-        about = [model["state"], *filter(None, [model["engine"]]), *["pinned"] * bool(model.get("pinned"))]
+        about = [model["state"], *filter(None, [model["engine"]]), *["pinned"] * bool(model["pinned"])]
         words.append(f"{name} {model['version'] or 'none'} ({', '.join(word[:40] for word in about)})")
     return ", ".join(words) or "nothing"
 
@@ -64,7 +64,7 @@ def notes(device: dict[str, Any]) -> str:
     words = [f"Its clock is off by {span(device['clock_error'])}."] if device["clock_error"] else []
     words += filter(None, [device["problem"]])
     for name, model in device["models"].items():
-        if update := model.get("update"):
-            words.append(f"{name} {update['version']}: {update['step']}. {update.get('problem', '')}".strip())
-        words += (f"Rejected {name} {each['version']}: {each['reason']}" for each in model.get("rejected", ())[-1:])
+        if update := model["update"]:
+            words.append(f"{name} {update['version']}: {update['step']}. {update['problem'] or ''}".strip())
+        words += (f"Rejected {name} {each['version']}: {each['reason']}" for each in model["rejected"][-1:])
     return " ".join(words[:4])

@@ -44,7 +44,7 @@ def _surprises(catalog: Catalog, channel: str, name: str, before: Entry, after: 
     if after.candidate and not after.stable and after.candidate.percent < 100:
         yield (
             f"Nothing is stable on channel {channel!r}, so the other {100 - after.candidate.percent:g}% of devices get "
-            f"no version of {name!r}. `fieldmodel rollout {name} --finish` gives it to all."
+            f"no version of {name!r}. To give it to all, finish the rollout."
         )
     if (old := before.candidate) and old.release not in after.releases() and {*after.releases()} - {*before.releases()}:
         yield f"This ends the rollout of version {old.release.version}, which was the candidate for {old.percent:g}%."

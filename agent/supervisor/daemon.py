@@ -189,7 +189,7 @@ class Daemon:
                 await keeper.stop(_DRAIN_SECONDS)
                 if keeper.name not in self._keepers:
                     self._ledger.forget(keeper.name)
-                log.info("%s was retired, and is deleted", keeper.name)
+                log.info("%s is no longer offered, and is deleted", keeper.name)
             await self._ledger.flush()
             await self._installer.sweep()
 

@@ -7,6 +7,12 @@ from agent.serving.plane import DataPlane
 from agent.supervisor.keeper import Keeper
 
 
+def _wait(keeper: Keeper) -> float | None:
+    record, listing = keeper.live.record, keeper.listing
+    # Taken back before it arrived: there is nothing to lose, and it would keep the device unready for ever.
+    return 0 if not (listing.offers or record.live or record.rejected) else listing.delete_after
+
+
 class Retirements:
     """Only a signed order counts. A model that is merely absent, as from a wrong channel, goes on answering."""
 
@@ -18,9 +24,9 @@ class Retirements:
     def due(self, followed: Collection[str]) -> list[str]:
         """Asked after each good poll, so that a device which is cut off does not act on an order that was undone."""
         waits = {
-            name: keeper.listing.delete_after
+            name: seconds
             for name, keeper in self._keepers.items()
-            if keeper.listing.delete_after is not None and not self._held_by(name, followed)
+            if (seconds := _wait(keeper)) is not None and not self._held_by(name, followed)
         }
         tallies, now = self._plane.tallies() if waits else {}, time.monotonic()
         before, self._quiet = self._quiet, {}
