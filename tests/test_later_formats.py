@@ -11,7 +11,7 @@ from agent.depot.document import Document
 from agent.depot.ledger import Ledger
 from agent.errors import FieldmodelError
 from agent.lifecycle import Offer
-from agent.publisher import rollouts, upkeep
+from agent.publisher import rollouts, roots, upkeep
 from agent.store import layout
 from model_contracts.release import UnsupportedRelease, digest
 
@@ -79,6 +79,10 @@ def test_what_we_cannot_read_in_a_store_is_left_alone_and_holds_up_nothing_else(
         rollouts.promote(team.repository, "line", "default", "next", None, None)
     with pytest.raises(FieldmodelError, match="only a later fieldmodel knows"):
         upkeep.export(catalog, tmp_path / "stick", "default")
+
+    # It could as well be a thief's.
+    roots.rotate(team.repository, ["rollout"], drop_unknown=True)
+    assert upkeep.export(team.repository.read(), tmp_path / "stick", None) == [("line", 1), ("line", 3)]
 
 
 def test_a_devices_state_keeps_the_fields_that_we_do_not_know(tmp_path):

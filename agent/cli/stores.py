@@ -164,6 +164,9 @@ def rotate(
         list[KeyName] | None, typer.Option(help="The key to replace. Repeatable. Default: publish and rollout.")
     ] = None,
     root_key: Annotated[Path | None, typer.Option(metavar="FILE", help="A root key that is kept elsewhere.")] = None,
+    drop_unknown: Annotated[
+        bool, typer.Option("--drop-unknown", help="After a theft, drop the channels and files that cannot be read.")
+    ] = False,
     **flags: Any,
 ) -> None:
     """Replace keys that were lost or stolen. Devices follow by themselves."""
@@ -171,7 +174,7 @@ def rotate(
 
     names = [name.value for name in dict.fromkeys(replace or [KeyName.publish, KeyName.rollout])]
     repository = open_repository(store, keys, flags, *filter(None, [root_key]))
-    say(f"The store's root is now version {roots.rotate(repository, names)}. New keys:")
+    say(f"The store's root is now version {roots.rotate(repository, names, drop_unknown=drop_unknown)}. New keys:")
     for name in names:
         say(f"  {repository.keys.path(name)}")
     say("If a key was stolen, look in `fieldmodel store list` for releases that you did not publish.")

@@ -15,6 +15,7 @@ from model_contracts.errors import ContractError, suggest
 from model_contracts.release import Blob, Manifest, Outline, Reading, UnsupportedRelease, decode_as
 
 _Role = TypeVar("_Role", Root, Timestamp, Snapshot, Targets)
+_ROLE_FILES = {"targets.json", f"{layout.CHANNELS_ROLE}.json"}
 
 
 @dataclass
@@ -71,12 +72,20 @@ class Catalog:
 
     def foreign(self) -> list[str]:
         """The signed files that only a later fieldmodel knows."""
-        roles = self.snapshot.meta.keys() - {"targets.json", f"{layout.CHANNELS_ROLE}.json"}
+        roles = self.snapshot.meta.keys() - _ROLE_FILES
         return [
             *sorted(roles),
             *(path for path in self.targets.targets if not layout.parse_release_target(path)),
             *(path for path in self.channels_role.targets if not layout.parse_channel_target(path)),
         ]
+
+    def drop_unknown(self) -> None:
+        """After a theft, what we cannot read is the thief's."""
+        self.snapshot.meta = {path: meta for path, meta in self.snapshot.meta.items() if path in _ROLE_FILES}
+        self.targets.targets = {p: t for p, t in self.targets.targets.items() if layout.parse_release_target(p)}
+        self.channels_role.targets = {
+            p: t for p, t in self.channels_role.targets.items() if layout.parse_channel_target(p) in self.channels
+        }
 
     def allow_deleting(self, channel: str, name: str, *, allowed: bool) -> None:
         """Kept where only the publishing key signs, so that the rollout key alone cannot take a model off devices."""

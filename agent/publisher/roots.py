@@ -55,7 +55,7 @@ def lifetime(days: float) -> int:
     return max(round(min(days, LONG_DAYS) * 86400), 1)
 
 
-def rotate(repository: Repository, names: Collection[str]) -> int:
+def rotate(repository: Repository, names: Collection[str], *, drop_unknown: bool = False) -> int:
     """Replace the named keys, and return the new root's version. Run again, it finishes what was cut short."""
     keys, store = repository.keys, repository.store
     pending = frozenset(keys.proposed().values())
@@ -76,6 +76,8 @@ def rotate(repository: Repository, names: Collection[str]) -> int:
         }
         new_root = sign(catalog.root, *signers.values())
         catalog.roots.append((catalog.root.version, new_root))
+    if drop_unknown:
+        catalog.drop_unknown()
     catalog.targets.delegations = _delegations(catalog.root)
     timestamp = repository.stage(catalog, everything=True)
     try:
