@@ -137,6 +137,7 @@ def test_either_side_may_die_with_memory_shared(device):
         answer = pool.submit(ask_line, device.client, LARGE)
         os.kill(worker, signal.SIGKILL)
         assert answer.result() == 1
+    assert len(regions_of(device.process.pid)) == 1
 
 
 def test_a_forked_child_leaves_its_parents_lanes_alone(device):

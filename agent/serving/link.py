@@ -218,6 +218,8 @@ class Worker:
         message = f"The worker {child.epitaph()}."
         self.lost = self._hang or WorkerLost(message, killed=child.killed_from_outside, memory=child.ran_out_of_memory)
         self.lost.ticket = self.board.ticket
+        # The shared page holds a descriptor, which must not wait for a collection.
+        self.board = Board.from_buffer_copy(self.board)
         self.on_lost()
         pending, self._pending = self._pending, {}
         for line, done in pending.values():
