@@ -47,12 +47,23 @@ class _Runner:
                     # `set_tensor` would copy a read-only array twice.
                     np.copyto(interpreter.tensor(index)(), array, casting="no")
             interpreter.invoke()
-            return {name: np.asarray(interpreter.get_tensor(index)) for name, index in self._outputs}
+            try:
+                return {name: np.asarray(interpreter.get_tensor(index)) for name, index in self._outputs}
+            except ValueError:
+                return self._outputs_with_empty()
         except (RuntimeError, TypeError, ValueError) as error:
             # A failure can leave the interpreter half prepared, and nothing short of a new one mends that.
             self._open()
             given = ", ".join(f"{name} {list(inputs[name].shape)}" for name, _ in self._inputs)
             raise InvalidInput(f"The model refused this input ({given}): {' '.join(str(error).split())}") from None
+
+    def _outputs_with_empty(self) -> dict[str, Array]:
+        """LiteRT will not hand over a tensor with no values, such as the boxes of a picture with nothing in it."""
+        get, outputs = self._interpreter.get_tensor, {}
+        for (name, index), end in zip(self._outputs, self._interpreter.get_output_details(), strict=True):
+            dtype = object if end["dtype"] is np.bytes_ else end["dtype"]
+            outputs[name] = np.asarray(get(index)) if end["shape"].all() else np.empty(end["shape"], dtype)
+        return outputs
 
     def _resize(self, shapes: list[tuple[int, ...]]) -> None:
         for (_, index), shape in zip(self._inputs, shapes, strict=True):
