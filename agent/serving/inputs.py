@@ -54,6 +54,8 @@ def _check(spec: TensorSpec, tensor: Tensor) -> None:
         hint = " To send image files, declare `image` for this input in model.toml."
     elif spec.image and tensor.dtype == "uint8" and len(tensor.shape) < 3:
         hint = " A file goes in a string tensor (BYTES), one element for each."
+    elif spec.image and "int" in tensor.dtype and tensor.dtype not in ("uint8", spec.dtype):
+        hint = " If these are pixels from 0 to 255: array.astype('uint8'). Any other type would not be normalised."
     elif tensor.dtype != spec.dtype and STRING not in (tensor.dtype, spec.dtype):
         hint = f" Convert it: array.astype({spec.dtype!r})."
     raise InvalidInput(f"Input {spec.name!r} must be {spec}{also}, but is {tensor.dtype} {list(tensor.shape)}.{hint}")
