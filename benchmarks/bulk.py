@@ -1,6 +1,7 @@
 """The tiles of one large picture, through `fieldmodel predict` and through Keras. Every answer is checked."""
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -70,6 +71,8 @@ class _Bench:
         """From its start to its exit, with the daemon's processes if there is one."""
         print(f"Running {module} {' '.join(map(str, arguments))}", file=sys.stderr)
         pids = list(self._daemons)
+        # Or it would wait for the disk to write what came before.
+        os.sync()
         with measured(lambda: [pid for first in pids for pid in family(first)]) as cost:
             pids.append((process := self._start(module, *arguments, **more)).pid)
             printed = process.communicate()[0]

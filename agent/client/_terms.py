@@ -2,7 +2,6 @@
 
 import copy
 import socket
-import time
 from typing import Any
 
 from agent.client._lanes import Lanes
@@ -10,9 +9,6 @@ from agent.client._pool import Call, Pool
 from agent.client._question import Question
 from agent.errors import InvalidInput
 from agent.wire.frames import Reply, Request
-
-# The daemon does not see calls on lanes. Asking it for new ones now and then shows that the lease is in use.
-_RENEWAL_SECONDS = 120
 
 
 class Terms:
@@ -23,7 +19,6 @@ class Terms:
         # The lease lasts as long as this does.
         self._connection: socket.socket | None = None
         self._description: dict[str, Any] = {}
-        self._renewed_at = time.monotonic()
 
     def application(self, timeout: float | None) -> Call:
         return Call(self._pool, (self._request, {}), timeout, keeps_connection=True)
@@ -41,9 +36,6 @@ class Terms:
     def call(self, inputs: Any, signature: str | None, timeout: float | None) -> Question:
         if self._id is None:
             raise InvalidInput("The lease is closed. Take a new one.")
-        if (now := time.monotonic()) - self._renewed_at > _RENEWAL_SECONDS:
-            self._renewed_at = now
-            self._lanes.drop((self._request.model, self._id))
         return Question(self._pool, (self._request.model, self._id), inputs, None, signature, timeout)
 
     def is_behind(self, call: Question) -> bool:

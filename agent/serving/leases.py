@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-import os
 import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable
 
 from agent.errors import Busy, DeviceFault, FieldmodelError, NotFound
-from agent.host.usage import available_memory
+from agent.host import capacity, usage
+from agent.serving.board import IDLE
 from agent.serving.link import Worker
 from agent.serving.version import Outputs, Retired, ServedVersion
 from agent.wire.frames import Tensors
@@ -33,6 +33,7 @@ class Crew:
         self.members: list[ServedVersion] = []
         self.live, self._recruit, self._on_end = live, recruit, on_end
         self._ending: str | None = None
+        self._calls, self._beats, self._used_at = 0, list[int](), 0.0
         self.ready = asyncio.create_task(self._start())
         self.ended: asyncio.Task[None] | None = None
 
@@ -40,14 +41,13 @@ class Crew:
         if self._recruit is None:
             self.members.append(self.live)
             return
-        await self._add(self._recruit)
-        if (first := self.members[0].proof).accelerated:
-            return
-        room = (available_memory() or 0) // 2 // (first.memory + _WORKING_MEMORY)
-        more = [self._add(self._recruit) for _ in range(min(len(os.sched_getaffinity(0)) - 1, room))]
-        for outcome in await asyncio.gather(*more, return_exceptions=True):
-            if isinstance(outcome, Exception):
-                log.warning("A bulk job on %s has a worker fewer. %s", self.name, outcome)
+        room = capacity.free_memory() // 2 // (self.live.proof.memory + _WORKING_MEMORY)
+        count = 1 if self.live.proof.accelerated else max(min(usage.cores(), room), 1)
+        outcomes = await asyncio.gather(*(self._add(self._recruit) for _ in range(count)), return_exceptions=True)
+        for error in filter(None, outcomes):
+            if not self.members:
+                raise error
+            log.warning("A bulk job on %s has a worker fewer. %s", self.name, error)
 
     async def _add(self, recruit: Recruit) -> None:
         member = ServedVersion(self.name, self.version, self.build, await recruit(), recruit)
@@ -64,11 +64,24 @@ class Crew:
 
     async def run(self, signature: str, tensors: Tensors, *, deadline: float, lane: int | None) -> Outputs:
         while True:
+            self._calls += 1
             try:
                 member = self._least_loaded()
                 return await member.run(signature, tensors, deadline=deadline, bulk=self._recruit is None, lane=lane)
             except Retired:
                 continue
+            finally:
+                self._calls -= 1
+                self._used_at = time.monotonic()
+
+    def used_at(self) -> float:
+        """When its workers were last found to have been working. Calls on lanes show only on their boards."""
+        boards = [member.station.worker.board for member in self.members if member.station.worker]
+        beats, self._beats = self._beats, [board.beats for board in boards]
+        on_lanes = beats != self._beats or any(board.ticket != IDLE for board in boards)
+        if self._calls or (self._recruit and on_lanes):
+            self._used_at = time.monotonic()
+        return self._used_at
 
     def open_lane(self, max_request: int) -> tuple[int, socket.socket] | None:
         return self._least_loaded().open_lane(max_request) if self._recruit else None
@@ -92,7 +105,7 @@ class Lease:
     def __init__(self, crew: Crew, on_end: Callable[["Lease"], None]) -> None:
         self.id, self.crew, self._on_end = secrets.token_hex(12), crew, on_end
         self.used_at = time.monotonic()
-        self._timer = asyncio.get_running_loop().call_later(EXPIRY_SECONDS, self._expire)
+        self._watch()
         crew.leases.add(self)
 
     def end(self) -> None:
@@ -103,9 +116,12 @@ class Lease:
             if not self.crew.leases:
                 self.crew.end("The lease has ended.")
 
+    def _watch(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(EXPIRY_SECONDS / 20, self._expire)
+
     def _expire(self) -> None:
-        if (left := self.used_at + EXPIRY_SECONDS - time.monotonic()) > 0:
-            self._timer = asyncio.get_running_loop().call_later(left, self._expire)
+        if time.monotonic() - max(self.used_at, self.crew.used_at()) < EXPIRY_SECONDS:
+            self._watch()
         else:
             self.end()
 
