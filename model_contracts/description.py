@@ -3,7 +3,9 @@
 import msgspec
 
 from model_contracts.build import Build
+from model_contracts.images import layout_of
 from model_contracts.tensors import Signature
+from model_contracts.views import View
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -15,6 +17,8 @@ class Description(msgspec.Struct, frozen=True):
     other_labels: dict[str, dict[str, list[str]]] = {}
     # The signatures that answer a row alike in any company, so that callers may split and merge their requests.
     independent: tuple[str, ...] = ()
+    # By signature name, the outputs that the samples show to have no batch axis, such as a detector's boxes.
+    unbatched: dict[str, tuple[str, ...]] = {}
 
 
 def describe(build: Build, version: int) -> Description:
@@ -27,4 +31,16 @@ def describe(build: Build, version: int) -> Description:
         build.labels,
         {name: labels for name in names[1:] if (labels := build.labels_of(name))},
         tuple(name for name in names if build.findings[name].rows_independent and name not in hooked),
+        {each.name: outputs for each in build.signatures if (outputs := _unbatched(build, each))},
     )
+
+
+def _unbatched(build: Build, signature: Signature) -> tuple[str, ...]:
+    view = next((view for view in build.views if view.name == signature.name), View("", signature.name))
+    one_picture = any(spec.image and layout_of(spec).axes == "hwc" for spec in signature.inputs)
+    found = set()
+    for samples in (case.samples for case in build.cases if case.samples.signature == view.of and not view.hooks):
+        rows = {(1,), *(tensor.shape[:1] for tensor in samples.inputs if tensor.shape and not one_picture)}
+        found |= {tensor.name for tensor in samples.outputs if tensor.shape[:1] not in rows}
+    sources = {result.name: result.of if result.kind == "tensor" else None for result in view.results}
+    return tuple(spec.name for spec in signature.outputs if sources.get(spec.name, spec.name) in found)

@@ -80,7 +80,7 @@ def test_predict_reads_pictures_and_arrays(site, tmp_path):
 
     (tmp_path / "cut.png").write_bytes(files[0].read_bytes()[:60])
     done = device.run("predict", "digits", tmp_path / "cut.png", tmp_path / "absent.png", files[0], expect=1)
-    assert "cut.png: Image 0 of input 'images' is damaged" in done.stderr
+    assert "cut.png: It is damaged" in done.stderr
     assert "absent.png: No such file" in done.stderr
     assert label in done.stdout
 

@@ -83,8 +83,10 @@ def choose(offered: Mapping[str, Callable[[], Source]], signature: Signature) ->
         return {specs[0].name: next(iter(offered.values()))()}
     if missing := [spec.name for spec in specs if spec.name not in offered]:
         has = "one array with no name" if "" in offered else ", ".join(map(repr, list(offered)[:20])) or "none"
+        example = ", ".join(f"{spec.name}=..." for spec in specs)
         raise InvalidInput(
-            f"The model needs an array named {missing[0]!r}, but this has {has}. Give one for each input."
+            f"The model needs an array named {missing[0]!r}, but this has {has}. "
+            f"Give one for each input together, as numpy.savez(file, {example}) does."
         )
     return {spec.name: offered[spec.name]() for spec in specs}
 
@@ -97,6 +99,8 @@ def examine(item: Item, task: Task, batch: int | None) -> None:
     """Fill in an array item's feeds and rows. Raises InvalidInput if no row of it could be answered."""
     feeds = feeds_of(sources_of(item, task.signature), task.signature)
     counts = {name: feed.shape[0] for name, feed in feeds.items() if not feed.shared}
+    item.one_by_one = not batch and _is_one_by_one(feeds, task)
+    batch = 1 if item.one_by_one else batch
     if (task.independent or batch) and len(set(counts.values())) > 1:
         raise InvalidInput(f"All inputs must have the same number of rows, but they have {counts}.")
     size = sum(feed.row_bytes * counts.get(name, 0) for name, feed in feeds.items())
@@ -104,8 +108,20 @@ def examine(item: Item, task: Task, batch: int | None) -> None:
         raise TooLarge(f"It is over {MAX_CALL_BYTES >> 30} GiB, and this model takes it whole. {IN_GROUPS}")
     shapes = {name: feed.shape for name, feed in feeds.items()}
     shapes |= {name: (min(batch, count), *shapes[name][1:]) for name, count in counts.items() if batch}
+    if task.takes_one_picture and item.one_by_one:
+        shapes = {name: shape[1:] for name, shape in shapes.items()}
     check_inputs(task.signature, {name: _hollow(feed.dtype, shapes[name]) for name, feed in feeds.items()})
-    item.feeds, item.rows = feeds, next(iter(counts.values()), 1)
+    is_picture = task.takes_one_picture and not item.one_by_one
+    item.feeds, item.rows = feeds, 1 if is_picture else next(iter(counts.values()), 1)
+
+
+def _is_one_by_one(feeds: Mapping[str, Feed], task: Task) -> bool:
+    """Rows that the model cannot take together do not depend on one another."""
+    if task.takes_one_picture:
+        return [len(feed.shape) for feed in feeds.values()] == [4]
+    with_rows = [(spec, feeds[spec.name]) for spec in task.signature.inputs if not feeds[spec.name].shared]
+    too_many = [(spec.shape or ())[:1] == (1,) and feed.shape[0] > 1 for spec, feed in with_rows]
+    return not task.independent and bool(too_many) and all(too_many)
 
 
 def _hollow(dtype: str, shape: tuple[int, ...]) -> Tensor:

@@ -13,9 +13,9 @@ from pathlib import Path
 from agent.bulk import _arrays
 from agent.bulk._pacing import Pacer
 from agent.bulk._rows import predict_rows
+from agent.bulk._staging import replacing
 from agent.bulk._terms import Item, NothingToWrite, Options, Predictor, Sink, Span, Task
 from agent.errors import FieldmodelError, InvalidInput, UsageError
-from agent.host import files
 from agent.serving.inputs import check_inputs
 from model_contracts.tensors import STRING, Tensor
 
@@ -67,7 +67,7 @@ class Target:
 class Job:
     def __init__(self, model: str, predictor: Predictor, items: Sequence[Item], options: Options) -> None:
         self.task, self.items, self._options = Task.of(model, predictor.about, options.signature), items, options
-        if options.batch and self.task.layout and self.task.layout.axes == "hwc":
+        if options.batch and self.task.takes_one_picture:
             raise UsageError("The model takes one picture at a time. Leave out --batch.")
         self._pacer = Pacer(predictor, self.task, options.batch)
         self._tiler = None
@@ -178,7 +178,7 @@ class Job:
 def _to_text(target: Target, task: Task, top: int) -> Iterator[Sink]:
     from agent.bulk._records import Lines, to_json
 
-    with files.replacing(target.path) as file, ExitStack() as stack:
+    with replacing(target.path) as file, ExitStack() as stack:
         yield stack.enter_context(to_json(file, task, top)) if target.kind == ".json" else Lines(file, task, top)
 
 

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import msgspec
+
 from agent.bulk._finding import Finder
 from agent.bulk._job import Failure, Job, Target
 from agent.bulk._terms import Item, Options, Task
@@ -83,12 +85,17 @@ class LocalModel:
         self.version: int = self._pool.about.version
         self._pid = os.getpid()
 
+    def describe(self) -> dict[str, Any]:
+        """The same dict as a client's `describe`."""
+        return dict(msgspec.json.decode(msgspec.json.encode(self._pool.about)))
+
     def predict(
         self,
         inputs: Any,
         *,
         output: PathLike | None = None,
         signature: str | None = None,
+        top: int = 3,
         batch: int | None = None,
         tile: bool | int | tuple[int, int] = False,
         overlap: int = 0,
@@ -98,13 +105,12 @@ class LocalModel:
 
         if os.getpid() != self._pid:
             raise UsageError("A LocalModel cannot be used after a fork. It uses every core as it is.")
-        size = (
-            None if isinstance(tile, bool) else (tile[0], tile[1]) if isinstance(tile, tuple | list) else (tile, tile)
-        )
-        require_counts(batch=batch, tile=size and min(size))
+        size = _tile_size(tile)
+        require_counts(batch=batch, top=top)
+        require_counts(0, overlap=overlap)
         if overlap and not tile:
             raise UsageError("overlap needs tile=True.")
-        options = Options(signature, batch=batch, tile=bool(tile), tile_size=size, overlap=overlap)
+        options = Options(signature, top, batch, bool(tile), size, overlap)
         target, outputs = None if output is None else Target.named(output), dict[str, "Array"]()
         with ExitStack() as stack:
             items = _items(
@@ -148,10 +154,19 @@ def close_in(pid: int, stack: ExitStack) -> None:
         stack.close()
 
 
-def require_counts(**values: object) -> None:
+def require_counts(least: int = 1, /, **values: object) -> None:
     for name, value in values.items():
-        if value is not None and not (hasattr(value, "__index__") and value.__index__() >= 1):
-            raise UsageError(f"{name} must be a whole number, 1 or more.")
+        if value is not None and not (hasattr(value, "__index__") and value.__index__() >= least):
+            raise UsageError(f"{name} must be a whole number, {least} or more.")
+
+
+def _tile_size(tile: Any) -> tuple[int, int] | None:
+    if tile is None or isinstance(tile, bool):
+        return None
+    sides = tile if isinstance(tile, tuple | list) and len(tile) == 2 else (tile, tile)
+    for side in sides:
+        require_counts(tile=side or 0)
+    return int(sides[0]), int(sides[1])
 
 
 def _ignore(_: str) -> None:

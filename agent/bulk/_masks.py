@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import secrets
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,10 +12,10 @@ from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
+from agent.bulk._staging import replacing, staging
 from agent.bulk._stitching import PNG_MAGIC
 from agent.bulk._terms import Arrays, Item, Span, Task
 from agent.errors import FieldmodelError, UsageError
-from agent.host import files
 from agent.host.flushing import sync_file_system
 from agent.media.png import write_png
 from agent.media.results import distinct_colours
@@ -93,14 +91,14 @@ def _upwards(folder: str) -> list[Path]:
 
 
 class _Folder:
-    def __init__(self, staging: Path, task: Task, stems: dict[Item, str]) -> None:
-        self._staging, self._task, self._stems = staging, task, stems
+    def __init__(self, folder: Path, task: Task, stems: dict[Item, str]) -> None:
+        self._folder, self._task, self._stems = folder, task, stems
 
     def add(self, span: Span) -> None:
         masks, stem = _masks_of(span, self._task), self._stems[span.item]
         digits = len(str((span.item.rows or 1) - 1))
         for name, array in masks.items():
-            base = self._staging / (default_name(name) if len(masks) > 1 else "") / stem
+            base = self._folder / (default_name(name) if len(masks) > 1 else "") / stem
             (base if span.item.rows != 1 else base.parent).mkdir(parents=True, exist_ok=True)
             for index in range(span.rows):
                 path = f"{base}.png" if span.item.rows == 1 else f"{base}/{span.start + index:0{digits}}.png"
@@ -116,15 +114,11 @@ def to_folder(folder: Path, task: Task, items: Sequence[Item]) -> Iterator[_Fold
         inputs = {os.path.realpath(item.name) for item in items}
         if clash := next((path for stem in stems.values() if (path := f"{folder}/{stem}.png") in inputs), None):
             raise UsageError(f"A mask would replace the picture {clash}. Choose another --output.")
-    staging = (folder if exists else folder.parent) / (files.TEMPORARY_PREFIX + secrets.token_hex(8))
-    staging.mkdir()
-    try:
-        yield _Folder(staging, task, stems)
-        sync_file_system(staging)
-        _move(staging, folder)
+    with staging(folder if exists else folder.parent) as partial:
+        yield _Folder(partial, task, stems)
+        sync_file_system(partial)
+        _move(partial, folder)
         sync_file_system(folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _move(source: Path, target: Path) -> None:
@@ -150,5 +144,5 @@ class _One:
 def to_png(path: Path, task: Task, rows: int) -> Iterator[_One]:
     if rows != 1:
         raise UsageError(f"A .png holds one mask, but there are {rows} pictures. Name a folder for them.")
-    with files.replacing(path) as file:
+    with replacing(path) as file:
         yield _One(file, task)

@@ -22,6 +22,7 @@ from agent.serving.inputs import check_inputs, find_signature
 from agent.serving.launch import WorkerLimits
 from agent.serving.link import Worker, WorkerLost
 from agent.wire.frames import Frame, Reply, Tensors
+from model_contracts.build import CACHE_FOLDER
 from model_contracts.description import describe
 from model_contracts.engines import ENGINES, Wishes
 from model_contracts.errors import ContractError
@@ -64,6 +65,8 @@ class Pool:
     def _start_first(self) -> Worker:
         """Engines are proved and timed once for each machine, and the winner is noted beside the build."""
         folder, machine = self._folder, (platform.node(), candidates.engines_for(WISHES))
+        for engine in (engine for engine in machine[1] if ENGINES[engine].compiles):
+            (folder / CACHE_FOLDER / engine).mkdir(parents=True, exist_ok=True)
         with _cache.locked(folder.with_name(f"engine-{_cache.key_of(folder.name, machine)}")) as note:
             if (engine := Path(note.name).read_text()) in ENGINES:
                 with suppress(FieldmodelError):

@@ -18,9 +18,10 @@ from agent.rollout.building import BuildLimits, run_builder
 from agent.rollout.choosing import open_build
 from agent.settings.access import Access
 from agent.wire.jobs import BUILD_FOLDER, BuildJob, Job, PackJob
+from model_contracts.build import CACHE_FOLDER
 from model_contracts.channel import DEFAULT_CHANNEL
 from model_contracts.engines import Wishes
-from model_contracts.errors import suggest
+from model_contracts.errors import ContractError, suggest
 from model_contracts.folder import read_config
 from model_contracts.release import Blob, decode_manifest, digest
 
@@ -59,13 +60,21 @@ class _Recipe(NamedTuple):
 
 def obtain(origin: Origin, exports: tuple[str, ...], loop: Loop, stack: ExitStack, on_stage: OnStage) -> Built:
     """The build stays as long as `stack`."""
+    try:
+        return _obtain(origin, exports, loop, stack, on_stage)
+    except ContractError as error:
+        # So that Python callers have one kind of error to catch.
+        raise ReleaseFault(str(error)) from None
+
+
+def _obtain(origin: Origin, exports: tuple[str, ...], loop: Loop, stack: ExitStack, on_stage: OnStage) -> Built:
     home = _cache.home(stack)
     recipe = _of_store(origin, exports, home, on_stage) if origin.store else _of_folder(origin, exports)
     entry = _cache.claim(home / "builds", _cache.key_of(recipe.identity, exports), stack)
     folder, work = entry / BUILD_FOLDER, entry / "work"
     with _cache.locked(entry / "building"):
         with suppress(OSError):
-            if (seal := (entry / _SEAL_FILE).read_text()) == files.tree_digest(folder):
+            if (seal := (entry / _SEAL_FILE).read_text()) == files.tree_digest(folder, CACHE_FOLDER):
                 return Built(recipe.name, recipe.version, folder, seal)
         _cache.trim(entry.parent)
         for stale in (folder, work):
@@ -79,7 +88,7 @@ def obtain(origin: Origin, exports: tuple[str, ...], loop: Loop, stack: ExitStac
             made.replace(folder)
         finally:
             shutil.rmtree(work, ignore_errors=True)
-        files.write(entry / _SEAL_FILE, (seal := files.tree_digest(folder)).encode())
+        files.write(entry / _SEAL_FILE, (seal := files.tree_digest(folder, CACHE_FOLDER)).encode())
     return Built(recipe.name, recipe.version, folder, seal)
 
 
@@ -114,8 +123,9 @@ def _of_store(origin: Origin, exports: tuple[str, ...], home: Path, on_stage: On
             if verifier.trust != saved:
                 document.write(verifier.trust)
     if (version := origin.version) is None:
-        if (entry := view.channel.models.get(name)) is None:
-            absent = f"Channel {origin.channel!r} has no model {name!r}. {suggest(name, view.channel.models)}"
+        if (entry := view.channel.models.get(name)) is None or not entry.releases():
+            offered = [other for other, its in view.channel.models.items() if its.releases()]
+            absent = f"Channel {origin.channel!r} has no model {name!r}. {suggest(name, offered)}"
             raise NotFound(trust.absent_channel(view) or absent)
         if entry.stable is None:
             raise NotFound(f"{name!r} has only a candidate, and no stable release. Name a version.")

@@ -22,8 +22,11 @@ class _Call(NamedTuple):
     inputs: Arrays | None = None
 
 
-def predict_rows(items: Iterable[Item], task: Task, pacer: Pacer, batch: int | None) -> Iterator[Span]:
-    rows = _Rows(task, pacer, batch)
+def predict_rows(
+    items: Iterable[Item], task: Task, pacer: Pacer, batch: int | None, *, adds_axes: bool = True
+) -> Iterator[Span]:
+    """`adds_axes`: the outputs for a picture, or for a row that went alone, are one row whatever the graph gave."""
+    rows = _Rows(task, pacer, batch, adds_axes)
     return chain.from_iterable(pacer.in_order(rows.answer, rows.calls(items)))
 
 
@@ -37,8 +40,8 @@ def _read(item: Item) -> bytes:
 
 
 class _Rows:
-    def __init__(self, task: Task, pacer: Pacer, batch: int | None) -> None:
-        self._task, self._pacer = task, pacer
+    def __init__(self, task: Task, pacer: Pacer, batch: int | None, adds_axes: bool) -> None:
+        self._task, self._pacer, self._batch, self._adds_axes = task, pacer, batch, adds_axes
         self._may_cut = task.independent or batch is not None
 
     def calls(self, items: Iterable[Item]) -> Iterator[_Call]:
@@ -70,7 +73,7 @@ class _Rows:
         return _Call(spans, {self._task.signature.inputs[0].name: np.array(files, object)} if files else None)
 
     def _of_arrays(self, item: Item) -> Iterator[_Call]:
-        start, total = 0, item.rows or 0
+        start, total, may_cut = 0, item.rows or 0, self._may_cut or item.one_by_one
         try:
             if item.problem or item.feeds is None:
                 raise InvalidInput(item.problem)
@@ -78,9 +81,9 @@ class _Rows:
             with ExitStack() as stack:
                 takers = {name: (stack.enter_context(feed.opened()), feed) for name, feed in item.feeds.items()}
                 while start < total:
-                    count = min(self._pacer.rows_of(row_bytes), total - start) if self._may_cut else total
+                    count = min(self._pacer.rows_of(row_bytes), total - start) if may_cut else total
                     inputs = {
-                        name: take(count if self._may_cut or feed.shared else feed.shape[0])
+                        name: take(count if may_cut or feed.shared else feed.shape[0])
                         for name, (take, feed) in takers.items()
                     }
                     yield _Call([Span(item, start, count)], inputs)
@@ -103,7 +106,10 @@ class _Rows:
         feeds = span.item.feeds or {}
         try:
             ready = {name: converted(array, feeds[name].dtype, name) for name, array in inputs.items()}
-            return [span._replace(outputs=self._predict(ready, span.rows))]
+            if span.item.one_by_one and self._task.takes_one_picture:
+                ready = {name: array[0] for name, array in ready.items()}
+            alone = span.item.one_by_one or self._batch == 1
+            return [span._replace(outputs=self._predict(ready, span.rows, alone=alone))]
         except (InvalidInput, ModelFailure) as error:
             if span.rows == 1 or not self._task.independent:
                 hint = f" {IN_GROUPS}" if isinstance(error, TooLarge) and span.rows > 1 and not self._may_cut else ""
@@ -118,9 +124,13 @@ class _Rows:
         ((name, files),) = inputs.items()
         takes_one = self._task.signature.inputs[0].shape == () and len(files) == 1
         try:
-            outputs = self._predict({name: files.reshape(()) if takes_one else files}, len(files))
+            given = {name: files.reshape(()) if takes_one else files}
+            outputs = self._predict(given, len(files), alone=len(files) == 1)
         except (InvalidInput, ModelFailure) as error:
-            return [spans[0]._replace(error=str(error))] if len(spans) == 1 else self._apart(spans, inputs, error)
+            if len(spans) > 1:
+                return self._apart(spans, inputs, error)
+            # Its place in a call of one would only mislead.
+            return [spans[0]._replace(error=str(error).replace(f"Image 0 of input {name!r}", "It", 1))]
         if len(spans) == 1:
             return [spans[0]._replace(outputs=outputs)]
         if any(array.shape[:1] != (len(spans),) for array in outputs.values()):
@@ -141,5 +151,5 @@ class _Rows:
         together = iter(self._answer_images([spans[index] for index in good], {name: files[good]}))
         return [span if span.error else next(together) for span in alone]
 
-    def _predict(self, inputs: Arrays, rows: int) -> Arrays:
-        return self._task.with_batch_axis(self._pacer.predict(inputs, rows))
+    def _predict(self, inputs: Arrays, rows: int, *, alone: bool) -> Arrays:
+        return self._task.with_batch_axis(self._pacer.predict(inputs, rows), of_one_row=alone and self._adds_axes)

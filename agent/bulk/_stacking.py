@@ -14,9 +14,9 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from agent.bulk._staging import replacing
 from agent.bulk._terms import Arrays, Span, Task
 from agent.errors import FieldmodelError
-from agent.host import files
 from model_contracts.tensors import STRING, TensorSpec
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def to_npy(path: Path, task: Task) -> Iterator[_Stacks]:
     if len(task.signature.outputs) != 1:
         names = ", ".join(spec.name for spec in task.signature.outputs)
         raise FieldmodelError(f"A .npy holds one array, but the model gives {names}. Use .npz.")
-    with files.replacing(path) as file, ExitStack() as stack:
+    with replacing(path) as file, ExitStack() as stack:
         writer = _Npy(task.signature.outputs[0], file, path.parent, stack)
         yield _Stacks([writer.rows])
         writer.finish()
@@ -138,7 +138,7 @@ def to_npy(path: Path, task: Task) -> Iterator[_Stacks]:
 
 @contextmanager
 def to_npz(path: Path, task: Task) -> Iterator[_Stacks]:
-    with files.replacing(path) as file, ExitStack() as stack:
+    with replacing(path) as file, ExitStack() as stack:
         specs = task.signature.outputs
         parts = [stack.enter_context(tempfile.TemporaryFile(dir=path.parent)) for _ in specs]
         writers = [_Npy(spec, part, path.parent, stack) for spec, part in zip(specs, parts, strict=True)]

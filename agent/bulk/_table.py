@@ -14,9 +14,9 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from agent.bulk._records import builtin, rows_of
+from agent.bulk._staging import replacing
 from agent.bulk._terms import Arrays, Span, Task
 from agent.errors import FieldmodelError
-from agent.host import files
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -108,7 +108,7 @@ class _Table:
 @contextmanager
 def to_csv(path: Path, task: Task, top: int) -> Iterator[_Table]:
     with (
-        files.replacing(path) as file,
+        replacing(path) as file,
         tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=path.parent) as body,
     ):
         yield (table := _Table(body, task, top))

@@ -60,6 +60,7 @@ class Task(NamedTuple):
     independent: bool
     # Of the first image input.
     layout: Layout | None
+    unbatched: tuple[str, ...]
 
     @classmethod
     def of(cls, model: str, about: Description, name: str | None) -> Task:
@@ -68,13 +69,23 @@ class Task(NamedTuple):
         layout = next((layout_of(spec) for spec in signature.inputs if spec.image), None)
         # The rows of a graph for one picture are that picture's lines.
         independent = signature.name in about.independent and (layout is None or layout.rows == FREE)
-        return cls(model, about.version, signature, labels, independent, layout)
+        return cls(
+            model, about.version, signature, labels, independent, layout, about.unbatched.get(signature.name, ())
+        )
 
-    def with_batch_axis(self, outputs: Arrays) -> Arrays:
-        """A graph for one picture may or may not give one."""
-        if self.layout is None or self.layout.axes != "hwc":
+    @property
+    def takes_one_picture(self) -> bool:
+        """With no batch axis."""
+        return self.layout is not None and self.layout.axes == "hwc"
+
+    def with_batch_axis(self, outputs: Arrays, *, of_one_row: bool) -> Arrays:
+        """A graph that is given one row at a time may or may not give one."""
+        if not (self.takes_one_picture or (of_one_row and not self.independent)):
             return outputs
-        return {name: array if array.shape[:1] == (1,) else array[None] for name, array in outputs.items()}
+        return {
+            name: array[None] if name in self.unbatched or array.shape[:1] != (1,) else array
+            for name, array in outputs.items()
+        }
 
 
 @dataclass(slots=True, eq=False)
@@ -92,6 +103,8 @@ class Item:
     data: bytes | None = None
     sources: dict[str, Source] | None = None
     feeds: dict[str, Feed] | None = None
+    # The model has room for only one of its rows at a time.
+    one_by_one: bool = False
     # None where a problem hides how many it has.
     rows: int | None = 1
     problem: str | None = None

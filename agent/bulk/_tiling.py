@@ -174,7 +174,7 @@ class Tiler:
             down, across = call.places[0]
             where = f"At the tile {down.start} down and {across.start} across, or soon after"
             return _Call(call.span._replace(error=f"{where}: {error}"))
-        return call._replace(tiles=None, outputs=self._task.with_batch_axis(outputs))
+        return call._replace(tiles=None, outputs=self._task.with_batch_axis(outputs, of_one_row=len(call.tiles) == 1))
 
     def _input(self, tiles: Array) -> Array:
         spec = self._spec

@@ -15,6 +15,7 @@ import typer
 from agent.cli.options import ACCESS, Channel, Json, Socket, access_from, connect, with_settings
 from agent.cli.terminal import complain, progress
 from agent.errors import NotFound, Unavailable, UsageError
+from agent.host.spawning import start_early_worker
 from model_contracts.channel import DEFAULT_CHANNEL
 
 if TYPE_CHECKING:
@@ -52,11 +53,6 @@ def predict(
     **flags: Any,
 ) -> None:
     """Predict on files: through the daemon, from a model folder, or from a store."""
-    from agent.bulk import _daemon
-    from agent.bulk._finding import Finder
-    from agent.bulk._job import Job, Target
-    from agent.bulk._terms import Options
-
     is_folder = "/" in name or name in (".", "..") or (name.lower().endswith(".zip") and Path(name).is_file())
     if (overlap or tile_size) and not tile:
         raise UsageError("--overlap and --tile-size go with --tile.")
@@ -68,6 +64,14 @@ def predict(
         raise UsageError("--workers is for a model folder or --store. The daemon chooses its own.")
     if as_json and output == "-":
         raise UsageError("Give either --json or --output -, since both print.")
+    if store or is_folder:
+        # It loads its code while we load ours. If it is never given a build, it ends with us.
+        start_early_worker()
+    from agent.bulk import _daemon
+    from agent.bulk._finding import Finder
+    from agent.bulk._job import Job, Target
+    from agent.bulk._terms import Options
+
     options = Options(signature, top, batch, tile, _size(tile_size), overlap)
     target = None if output in (None, "-") else Target.named(output or ".")
     for ending in (signal.SIGTERM, signal.SIGHUP):

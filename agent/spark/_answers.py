@@ -66,7 +66,7 @@ def _field(spec: TensorSpec, task: Task, build: Build) -> _Field:
     follows = bool(seen) and all(given[:1] == got[:1] != () for given, got in seen)
     has_rows = task.independent or result.kind != "tensor" or follows or (shape or ())[:1] == (1,)
     rank = 1 if shape is None else len(shape) - has_rows
-    if task.layout and task.layout.axes == "hwc" and result.kind == "tensor":
+    if task.takes_one_picture and result.kind == "tensor":
         has_rows, rank = True, 1 if shape is None else len(shape) - (shape[:1] == (1,))
     if spec.dtype == STRING:
         return _Field(spec.name, pa.string() if result.kind == "classes" else pa.binary(), rank, has_rows)

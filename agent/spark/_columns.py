@@ -62,6 +62,8 @@ def _joined(run: list[Arrays], task: Task) -> Iterator[Item]:
     }
     try:
         examine(item, task, None)
+        if item.one_by_one and item.rows != 1:
+            raise InvalidInput(f"A cell holds one picture, and not {item.rows}.")
     except InvalidInput as error:
         item.problem = str(error)
     item.rows = len(run)

@@ -21,6 +21,7 @@ from agent.errors import UsageError
 from agent.rollout.candidates import convertible
 from agent.rollout.choosing import open_build
 from agent.spark import _answers, _executor
+from model_contracts.build import CACHE_FOLDER
 from model_contracts.channel import DEFAULT_CHANNEL
 from model_contracts.description import describe
 from model_contracts.errors import suggest
@@ -110,7 +111,9 @@ def _ship(spark: SparkSession, built: Built) -> str:
             atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="fieldmodel-"), ignore_errors=True)
             with zipfile.ZipFile(Path(folder, name), "w", strict_timestamps=False) as archive:
                 for path in built.folder.rglob("*"):
-                    archive.write(path, path.relative_to(built.folder))
+                    # What was compiled here is not sealed, and is for this machine.
+                    if (inside := path.relative_to(built.folder)).parts[0] != CACHE_FOLDER:
+                        archive.write(path, inside)
             spark.sparkContext.addArchive(str(Path(folder, name)))
             _shipped.add(key)
     return name

@@ -20,6 +20,7 @@ from agent.errors import DeviceFault
 from agent.host import files
 from agent.spark._answers import Answers
 from agent.spark._columns import items_of
+from model_contracts.build import CACHE_FOLDER
 
 _BATCH_BYTES = 16 << 20
 _MODELS_KEPT = 2
@@ -42,7 +43,9 @@ def predict(plan: Plan, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Record
         pacer = pacer or Pacer(_pool(plan), plan.task, None)
         kept = batch.num_columns - len(plan.task.signature.inputs)
         names, start = [*batch.schema.names[:kept], plan.output], 0
-        for spans in _grouped(predict_rows(items_of(batch.columns[kept:], plan.task), plan.task, pacer, None)):
+        items = items_of(batch.columns[kept:], plan.task)
+        # The plan knows from the model's samples which outputs have a batch axis.
+        for spans in _grouped(predict_rows(items, plan.task, pacer, None, adds_axes=False)):
             answers = plan.answers.of(spans)
             others = (column.slice(start, len(answers)) for column in batch.columns[:kept])
             yield pa.RecordBatch.from_arrays([*others, answers], names)
@@ -71,7 +74,7 @@ def _pool(plan: Plan) -> Pool:
         if gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         folder = Path(SparkFiles.get(plan.archive)).resolve()
-        if files.tree_digest(folder) != plan.seal:
+        if files.tree_digest(folder, CACHE_FOLDER) != plan.seal:
             raise DeviceFault(f"The build in {folder} is not the one that the driver sent.")
         built = Built(plan.task.model, plan.task.version, folder, plan.seal)
         with ExitStack() as stack:

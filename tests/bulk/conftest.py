@@ -1,19 +1,13 @@
-import subprocess
-import sys
-
 import pytest
 
 from agent.bulk import LocalModel
-from tests.bulk import kit
 from tests.support.processes import fieldmodel
+from tests.support.saved_models import saved_model
 
 
 @pytest.fixture(scope="session")
 def kit_folder(shelf):
-    with shelf.once("kit") as (folder, fresh):
-        if fresh:
-            subprocess.run([sys.executable, kit.__file__, folder / "model"], check=True, capture_output=True)
-    return folder / "model"
+    return saved_model(shelf, "kit")
 
 
 @pytest.fixture(scope="session")
@@ -25,4 +19,5 @@ def model(kit_folder):
 
 @pytest.fixture
 def predict(model, kit_folder, tmp_path):
-    return lambda *arguments, **options: fieldmodel("predict", kit_folder, *arguments, cwd=tmp_path, **options)
+    command = "predict", kit_folder, "--workers", 1
+    return lambda *arguments, **options: fieldmodel(*command, *arguments, cwd=tmp_path, **options)

@@ -1,7 +1,4 @@
-"""One SavedModel with a signature for each kind of bulk job. Run as a script, it writes the model folder."""
-
-import sys
-from pathlib import Path
+"""One SavedModel with a signature for each kind of bulk job."""
 
 import numpy as np
 
@@ -18,6 +15,12 @@ inputs.images.image = true
 [signatures.free]
 inputs.images.image = true
 
+[signatures.single]
+inputs.images.image = true
+
+[signatures.plain]
+inputs.images.image = true
+
 [signatures.threshold]
 of = "mask"
 inputs.images.image = true
@@ -28,6 +31,7 @@ of = "free"
 inputs.images.image = true
 results.mask = { kind = "png", palette = ["#ff0000", "#00ff00", "#0000ff"] }
 """
+FILES = {"model.toml": TOML, "labels.txt": "\n".join(LABELS)}
 
 
 def mask_of(tiles):
@@ -35,34 +39,18 @@ def mask_of(tiles):
     return (tiles.mean(-1, keepdims=True) + tiles.mean((-3, -2, -1), keepdims=True)) / 2
 
 
-def _signatures(tf):
-    def given(dtype, *shape):
-        return tf.placeholder(dtype, [None, *shape])
-
+def signatures(tf, given):
     images, free = given(tf.float32, 8, 8, 3), given(tf.float32, None, None, 3)
+    single, plain = tf.placeholder(tf.float32, [1, 8, 8, 3]), tf.placeholder(tf.float32, [8, 8, 3])
     a, b, ids = given(tf.float32, 2), given(tf.int32), given(tf.int32)
     mask = (tf.reduce_mean(images, -1, True) + tf.reduce_mean(images, [1, 2, 3], True)) / 2
     return {
         "serving_default": ({"images": images}, {"scores": tf.reduce_mean(images, [1, 2])}),
         "mask": ({"images": images}, {"mask": mask}),
         "free": ({"images": free}, {"planes": free * 2}),
+        "single": ({"images": single}, {"red": single[0, ..., 0], "spots": tf.where(single[0, ..., 0] > 0.9)}),
+        "plain": ({"images": plain}, {"red": plain[..., 0]}),
         "pair": ({"a": a, "b": b}, {"sum": tf.reduce_sum(a, 1), "twice": b * 2}),
         "centred": ({"a": a}, {"centred": a - tf.reduce_mean(a, 0), "total": tf.reduce_sum(a)}),
         "lookup": ({"ids": ids}, {"found": tf.gather(TABLE, ids)}),
     }
-
-
-def write(folder):
-    import tensorflow.compat.v1 as tf
-
-    with tf.Graph().as_default(), tf.Session() as session:
-        definitions = {name: tf.saved_model.predict_signature_def(*ends) for name, ends in _signatures(tf).items()}
-        builder = tf.saved_model.Builder(str(folder))
-        builder.add_meta_graph_and_variables(session, ["serve"], definitions)
-        builder.save()
-    (folder / "model.toml").write_text(TOML)
-    (folder / "labels.txt").write_text("\n".join(LABELS), "utf-8")
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]))

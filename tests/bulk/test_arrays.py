@@ -98,6 +98,7 @@ def test_a_bad_row_costs_only_itself(model, tmp_path):
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cut short"),
         (lambda path: np.save(path, np.array([None])), "plain arrays"),
         (lambda path: np.save(path, TILES[:, :4]), r"must be float32 \[-1, 8, 8, 3\]"),
+        (lambda path: np.save(path, PIXELS[:2].astype(int)), r"astype\('uint8'\)"),
         (lambda path: path.unlink(), "No such file"),
     ],
 )
@@ -108,6 +109,11 @@ def test_an_array_of_unknown_length_leaves_the_old_output_alone(model, tmp_path,
     with pytest.raises(InvalidInput, match=f"(?s)bad.npy: .*{words}.*would not match"):
         model.predict([tmp_path / "good.npy", tmp_path / "bad.npy"], output=tmp_path / "out.npy")
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), TILES[:2])
+
+
+def test_a_folder_that_is_no_model_raises_a_public_error(tmp_path):
+    with pytest.raises(FieldmodelError, match="does not exist"):
+        LocalModel(tmp_path / "absent")
 
 
 def test_it_works_from_an_event_loop_and_from_threads_and_outlives_a_worker(kit_folder, model):

@@ -16,7 +16,7 @@ from agent.bulk import _cache
 from tests.support.processes import COMMAND, environment, fieldmodel, wait_for
 from tests.support.releases import Team
 
-ROWS = np.random.default_rng(0).random((40_000, 2), np.float32)
+ROWS = np.random.default_rng(0).random((4000, 2), np.float32)
 
 
 @pytest.fixture
@@ -43,7 +43,8 @@ def test_a_job_keeps_its_version_through_a_swap(field, start, tmp_path):
     assert device.run("predict", "line", tmp_path / "few.npy").stdout.count("(version 2)") == 3
     assert len(device.children("_worker")) == 1
 
-    job = start("line", "rows.npy", "--socket", device.socket, "--output", "-", "--batch", 500)
+    np.savez(tmp_path / "large.npz", x=ROWS, ballast=np.zeros(100_000))
+    job = start("line", "large.npz", "--socket", device.socket, "--output", "-", "--batch", 50)
     lines = [job.stdout.readline()]
     assert len(device.children("_worker")) > 1
     device.run("pin", "line", 1)
@@ -68,13 +69,23 @@ def test_a_store_is_verified_before_anything_is_built(field, tmp_path):
     assert "Did you mean 'line'" in refusal("lime", team.root).stderr
 
 
+@pytest.fixture
+def stalled(model, kit_folder, start, tmp_path):
+    """Starts a job that cannot end, since nobody reads its JSON. Gives it and its workers."""
+
+    def started():
+        np.save(tmp_path / "ids.npy", np.zeros(50_000, np.int32))
+        job = start(kit_folder, "ids.npy", "--signature", "lookup", "--output", "out.npz", "--json", "--workers", 1)
+        wait_for(lambda: list(tmp_path.glob(".tmp-*/*")))
+        return job, psutil.Process(job.pid).children()
+
+    return started
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, "pipe"])
-def test_a_job_that_is_cut_off_leaves_nothing(model, kit_folder, start, tmp_path, ending):
+def test_a_job_that_is_cut_off_leaves_nothing(stalled, tmp_path, ending):
     (tmp_path / "out.npz").write_text("earlier")
-    np.save(tmp_path / "ids.npy", np.zeros(1_000_000, np.int32))
-    job = start(kit_folder, "ids.npy", "--signature", "lookup", "--output", "out.npz", "--json")
-    wait_for(lambda: list(tmp_path.glob(".tmp-*")))
-    workers = psutil.Process(job.pid).children()
+    job, workers = stalled()
     job.stdout.close() if ending == "pipe" else job.send_signal(ending)
     if ending != "pipe":
         job.stdout.read()
@@ -84,6 +95,19 @@ def test_a_job_that_is_cut_off_leaves_nothing(model, kit_folder, start, tmp_path
     assert (tmp_path / "out.npz").read_text() == "earlier"
     assert workers
     assert not psutil.wait_procs(workers, 30)[1]
+
+
+def test_the_next_job_clears_what_a_killed_one_left_but_not_what_a_live_one_has(model, stalled, tmp_path):
+    job, workers = stalled()
+    model.predict(np.zeros(1, np.int32), signature="lookup", output=tmp_path / "out.npz")
+    assert len(list(tmp_path.glob(".*"))) == 1
+    job.kill()
+    job.wait()
+    assert not psutil.wait_procs(workers, 30)[1]
+    (tmp_path / "out.npz").chmod(0o600)
+    model.predict(np.zeros(1, np.int32), signature="lookup", output=tmp_path / "out.npz")
+    assert not list(tmp_path.glob(".*"))
+    assert (tmp_path / "out.npz").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_disk_that_fills_up_is_named(predict, tmp_path):
@@ -99,14 +123,14 @@ def test_a_disk_that_fills_up_is_named(predict, tmp_path):
 def test_a_terminal_shows_progress(model, kit_folder, start, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     ours, theirs = pty.openpty()
-    job = start(kit_folder, "rows.npy", "--signature", "centred", "--batch", 4000, "--output", "o.npz", stderr=theirs)
+    job = start(kit_folder, "rows.npy", "--signature", "centred", "--batch", 400, "--output", "o.npz", stderr=theirs)
     os.close(theirs)
     shown = b""
     with suppress(OSError), open(ours, "rb", 0) as terminal:  # noqa: PTH123
         while part := terminal.read(4096):
             shown += part
     assert job.wait() == 0
-    assert b"40000/40000" in shown
+    assert b"4000/4000" in shown
 
 
 def test_the_cache_follows_content_and_drops_only_what_is_not_in_use(tmp_path, monkeypatch):

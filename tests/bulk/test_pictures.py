@@ -50,7 +50,7 @@ def album(tmp_path, monkeypatch):
 
 def test_the_command_names_what_failed_and_keeps_its_place(predict, album):
     done = predict("in", "--output", "out.npy", "--json", expect=1)
-    assert "in/10.png: Image 0 of input 'images' is damaged" in done.stderr
+    assert "in/10.png: It is damaged" in done.stderr
     assert "Passed over 2 files" in done.stderr
     expected = SCORES.copy()
     expected[BAD] = np.nan
@@ -126,6 +126,21 @@ def test_pictures_of_different_sizes(model, tmp_path):
     model.predict(files, signature="coloured", output=tmp_path / "out.npy")
     assert [Image.open(io.BytesIO(file)).height for file in np.load(tmp_path / "out.npy")] == list(map(len, pictures))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out", "out.npy"]
+
+
+def test_a_graph_with_no_batch_axis_still_gives_a_row_for_each_picture(model, tmp_path):
+    pixels = noise(3, 8, 8, 3) // 2
+    pixels[1:, 2, 5, 0] = pixels[2, 7, 7, 0] = 255
+    files = [save(tmp_path / f"in/{index}.png", each) for index, each in enumerate(pixels)]
+    for inputs in (files, pixels, pixels / 255):
+        np.testing.assert_allclose(model.predict(inputs, signature="plain").outputs["red"], pixels[..., 0] / 255, 1e-5)
+        model.predict(inputs, signature="single", output=tmp_path / "out.jsonl")
+        rows = [json.loads(line)["outputs"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+        assert [row["spots"] for row in rows] == [[], [[2, 5]], [[2, 5], [7, 7]]]
+        np.testing.assert_allclose([row["red"] for row in rows], pixels[..., 0] / 255, 1e-5)
+    model.predict(pixels[0] / 255, signature="plain", output=tmp_path / "mask.png")
+    stitched = model.predict(np.hstack(pixels), signature="single", tile=True).outputs["red"]
+    np.testing.assert_allclose(stitched, np.hstack(pixels)[None, ..., 0] / 255, 1e-5)
 
 
 @given(strategies.integers(1, 200), strategies.integers(1, 40), strategies.integers(0, 39))

@@ -1,13 +1,11 @@
 import shutil
-import subprocess
-import sys
 
 import pytest
 
-from tests.protocols import toolbox
 from tests.protocols.callers import Grpc, Http
 from tests.support.processes import Device
 from tests.support.releases import Team
+from tests.support.saved_models import saved_model
 
 MAX_REQUEST = 40_000_000
 
@@ -18,8 +16,7 @@ def daemon(shelf, tmp_path_factory):
     with shelf.once("toolbox") as (folder, fresh):
         source = {"store": folder / "team/store", "root": folder / "team/keys/root.json", "probation": 0}
         if fresh:
-            subprocess.run([sys.executable, toolbox.__file__, folder / "model"], check=True, capture_output=True)
-            Team(folder / "team").init().publish(shelf.pack(folder / "model", check=False))
+            Team(folder / "team").init().publish(shelf.pack(saved_model(shelf, "toolbox"), check=False))
         device = Device(
             tmp_path_factory.mktemp("daemon"),
             http="127.0.0.1:0",

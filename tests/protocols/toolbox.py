@@ -1,7 +1,4 @@
-"""One SavedModel with a signature for each corner of the protocols. Run as a script, it writes the model folder."""
-
-import sys
-from pathlib import Path
+"""One SavedModel with a signature for each corner of the protocols."""
 
 TOML = """
 name = "toolbox"
@@ -45,20 +42,24 @@ def postprocess(outputs, inputs, pictures):
         return {"area": list(map(area, pictures)), "confined": True}
     return {"area": list(map(area, pictures)), "confined": False}
 """
+FILES = {
+    "model.toml": TOML,
+    "labels.txt": "red\ngreen\nblue\n",
+    # Named like our own package on purpose.
+    "agent.py": HOOK,
+    "geometry.py": "def area(picture):\n    return picture.height * picture.width\n",
+}
 DTYPES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 string".split()  # noqa: SIM905
 
 
-def _signatures(tf):
-    def given(dtype, *shape):
-        return tf.placeholder(dtype, [None, *shape])
-
+def signatures(tf, given):
     images, x, examples = given(tf.float32, 8, 8, 3), given(tf.float32, 1), given(tf.string)
     a, b, text = given(tf.float32, 2), given(tf.int32), given(tf.string)
     features = {"x": tf.FixedLenFeature([1], tf.float32), "bonus": tf.FixedLenFeature([1], tf.int64, [0])}
     parsed = tf.parse_example(examples, features)
     y = parsed["x"] / 2 + 2 + tf.cast(parsed["bonus"], tf.float32)
     classes = tf.tile([["low", "high"]], [tf.shape(y)[0], 1])
-    signatures = {
+    ends = {
         "serving_default": ({"images": images}, {"scores": tf.reduce_mean(images, [1, 2]), "planes": images * 1}),
         "line": ({"x": x}, {"y": x / 2 + 2}),
         "pair": ({"a": a, "b": b}, {"sum": tf.reduce_sum(a, 1), "twice": b * 2}),
@@ -68,24 +69,5 @@ def _signatures(tf):
         "classify": ({"inputs": examples}, {"classes": classes, "scores": tf.concat([-y, y], 1)}),
     }
     for dtype in DTYPES:
-        signatures[dtype] = ({"in": (same := given(dtype))}, {"out": tf.identity(same)})
-    return signatures
-
-
-def write(folder):
-    import tensorflow.compat.v1 as tf
-
-    with tf.Graph().as_default(), tf.Session() as session:
-        definitions = {name: tf.saved_model.predict_signature_def(*ends) for name, ends in _signatures(tf).items()}
-        builder = tf.saved_model.Builder(str(folder))
-        builder.add_meta_graph_and_variables(session, ["serve"], definitions)
-        builder.save()
-    (folder / "model.toml").write_text(TOML)
-    (folder / "labels.txt").write_text("red\ngreen\nblue\n")
-    # Named like our own package on purpose.
-    (folder / "agent.py").write_text(HOOK)
-    (folder / "geometry.py").write_text("def area(picture):\n    return picture.height * picture.width\n")
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+        ends[dtype] = ({"in": (same := given(dtype))}, {"out": tf.identity(same)})
+    return ends

@@ -1,0 +1,75 @@
+"""Where an output waits until it is whole. What a killed job left there is cleared by the next."""
+
+import fcntl
+import hashlib
+import io
+import os
+import platform
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from agent.host import files
+
+_FLUSH_BYTES = 16 << 20
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """A new, hidden folder in `folder`. It is locked for as long as its job lives."""
+    # Another machine that shares the folder would not see our lock.
+    prefix = f"{files.TEMPORARY_PREFIX}fieldmodel-{hashlib.sha256(os.fsencode(platform.node())).hexdigest()[:8]}-"
+    for left in folder.glob(prefix + "*"):
+        with suppress(OSError), _locked(left):
+            shutil.rmtree(left)
+    with ExitStack() as stack:
+        path = folder / (files.TEMPORARY_PREFIX + (token := secrets.token_hex(8)))
+        stack.callback(lambda: shutil.rmtree(path, ignore_errors=True))
+        path.mkdir()
+        # It takes the name that others clear only once it is locked, and some file systems have no locks.
+        with suppress(OSError):
+            stack.enter_context(_locked(path))
+            path = path.rename(folder / (prefix + token))
+        yield path
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class _Eager(io.FileIO):
+    """Has the disk write while the workers compute, so that the end of a job need not wait for it all."""
+
+    _flushed = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        if (fresh := self.tell() - self._flushed) >= _FLUSH_BYTES:
+            # On Linux this starts writing those pages, and does not wait.
+            with suppress(OSError):
+                os.posix_fadvise(self.fileno(), self._flushed, fresh, os.POSIX_FADV_DONTNEED)
+            self._flushed += fresh
+        return count
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path`, and its permissions, once the block ends well."""
+    with staging(path.parent) as folder:
+        with io.BufferedWriter(_Eager(partial := folder / "partial", "x")) as file:
+            with suppress(OSError):
+                shutil.copymode(path, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    files.sync(path.parent)
