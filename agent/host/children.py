@@ -4,13 +4,13 @@ import asyncio
 import logging
 import os
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from agent.host import gpu, spawning, usage
+from agent.host.hastening import hasten
 from agent.host.sandbox import Sandbox
 from agent.host.threads import in_thread
 
@@ -19,17 +19,13 @@ log = logging.getLogger(__name__)
 _TAIL_BYTES = 2000
 
 
-def bundle_was_replaced() -> bool:
-    """A bundle reads each module from its executable's path, so one that is running fails oddly after an upgrade."""
-    return getattr(sys, "frozen", False) and Path("/proc/self/exe").resolve().name.endswith(" (deleted)")
-
-
 class Child:
     """A process group, and a socket to its leader."""
 
     def __init__(self, subcommand: str, orders: msgspec.Struct, sandbox: Sandbox) -> None:
         self._tail = b""
         self._oom_kills = usage.oom_kills()
+        self._is_idle = sandbox.priority == "idle"
         scratch = Path(sandbox.writable, "tmp")
         if not scratch.is_dir():
             scratch = scratch.parent
@@ -54,6 +50,8 @@ class Child:
         if self._process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
+            if self._is_idle:
+                hasten(self.pid)
 
     async def stop(self) -> None:
         self.kill()

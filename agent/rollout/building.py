@@ -12,8 +12,9 @@ import msgspec
 
 from agent.errors import DeviceFault, ReleaseFault
 from agent.host import usage
-from agent.host.children import Child, bundle_was_replaced
+from agent.host.children import Child
 from agent.host.sandbox import Priority, Sandbox
+from agent.host.upgrades import unless_upgraded
 from agent.rollout import candidates
 from agent.rollout.choosing import open_build
 from agent.wire.jobs import (
@@ -72,12 +73,12 @@ class _Starved(Exception):
 async def run_builder(job: Job, limits: BuildLimits, on_stage: Callable[[str], None] = lambda _: None) -> Done:
     """Raises ReleaseFault or DeviceFault. `job.out` must be a folder for this job alone."""
     candidates.require_builder("Reading or building a model folder")
-    try:
-        done, limits = await _run(job, limits, on_stage)
-    except ReleaseFault:
-        if bundle_was_replaced():
-            raise DeviceFault("fieldmodel was upgraded or removed during the build. Start it again.") from None
-        raise
+    with unless_upgraded():
+        return await _build(job, limits, on_stage)
+
+
+async def _build(job: Job, limits: BuildLimits, on_stage: Callable[[str], None]) -> Done:
+    done, limits = await _run(job, limits, on_stage)
     if isinstance(job, BuildJob | PackJob) and (folder := Path(job.out, BUILD_FOLDER)).is_dir():
         build = open_build(folder)
         if any(export.pending for export in build.exports):
@@ -201,7 +202,10 @@ class _Attempt:
         if meter.cpu > limits.cpu_seconds:
             raise fault(f"The build hung while {doing}: it used over {limits.cpu_seconds:g} s of CPU (build_timeout).")
         if limits.priority == "idle" and self._hunger.is_starved(meter):
-            raise _Starved
+            if not self._outcome:
+                raise _Starved
+            # It has given its verdict, and has only to end.
+            self._child.kill()
 
     def _verdict(self) -> Done:
         if isinstance(self._outcome, Done):

@@ -1,6 +1,7 @@
 """Settles a new build on the engine that serves it."""
 
 import shutil
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from agent.host.sandbox import Priority
+from agent.host.upgrades import unless_upgraded
 from agent.rollout import candidates
 from agent.rollout.choosing import Contest
 from agent.rollout.choosing import open_build as open_build
@@ -40,12 +42,12 @@ async def prove(
     shutil.rmtree(folder / CACHE_FOLDER, ignore_errors=True)
     for engine in compiling:
         (folder / CACHE_FOLDER / engine).mkdir(parents=True)
-    choice, worker = await Contest(folder, limits, wishes, priority, usual_threads).run()
-    try:
+    async with AsyncExitStack() as unless_kept:
+        with unless_upgraded():
+            choice, worker = await Contest(folder, limits, wishes, priority, usual_threads).run()
+            unless_kept.push_async_callback(worker.stop)
         write_build(folder, build := replace(open_build(folder), choice=choice))
-    except BaseException:
-        await worker.stop()
-        raise
+        unless_kept.pop_all()
     unused = [folder / name for name in EXPORTS if name != ENGINES[choice.engine].export]
     for path in (*unused, *(folder / CACHE_FOLDER / engine for engine in compiling - {choice.engine})):
         shutil.rmtree(path, ignore_errors=True)
