@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -114,7 +115,8 @@ def engines(patient: Patient) -> Iterator[Finding]:
         text = "There is no TensorFlow, so this device takes only releases that were published with --prebuild."
         yield Finding(level, text, "Install the full fieldmodel." if settings.model else None)
     if gpu.is_present() and settings.gpu != "off" and not any(ENGINES[name].gpu for name in usable):
-        yield Finding("warning", "There is a GPU, but no engine for it.", "docs/engines.md says what to install.")
+        page = "install" if getattr(sys, "frozen", False) else "engines"
+        yield Finding("warning", "There is a GPU, but no engine for it.", f"docs/{page}.md says what to install.")
     elif gpu.is_present() and patient.is_service and not any(Path("/etc/systemd/system").glob("fieldmodel*/gpu.conf")):
         yield Finding("warning", "The service cannot see the GPU.", "Install the gpu.conf that came with it.")
 

@@ -89,7 +89,7 @@ def _remembered(state: Path) -> tuple[Trust | None, Ledger]:
 
 
 def _of_view(view: View, follow: tuple[str, ...]) -> Iterator[Finding]:
-    models = view.channel.models
+    models = [name for name, entry in view.channel.models.items() if entry.releases()]
     yield Finding("ok", f"The signatures are good. Channel {view.channel_name} has {', '.join(models) or 'no model'}.")
     if absent := absent_channel(view):
         yield of_error(absent, "Correct `channel`.")
