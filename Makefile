@@ -39,7 +39,7 @@ bench-gpu: $(READY)
 # Needs root and micromamba, for an emulator and a Python for aarch64.
 test-arm: $(READY)
 	tests/arm/install
-	$(PYTEST) tests/arm
+	TEST_PATIENCE=1200 $(PYTEST) tests/arm
 
 # These two use no .venv. docs/install.md explains the variables.
 bundle:
