@@ -66,7 +66,8 @@ def _of_class(what, kind):
         yield from ((what, f"is a {base.__name__}") for base in kind.__mro__[1:-2])
         yield from [(what, f"has the code {kind.code}")] if issubclass(kind, errors.FieldmodelError) else []
         return
-    yield from ((what, f"has {name}") for name in inspect.get_annotations(kind) if not name.startswith("_"))
+    assigned = re.findall(r"self\.(\w+)(?=[,:].* = | = )", inspect.getsource(kind.__init__)) if _own_init(kind) else []
+    yield from ((what, f"has {name}") for name in (*inspect.get_annotations(kind), *assigned) if name[0] != "_")
     if kind.__name__ not in _MADE_BY_US and not getattr(kind, "_is_protocol", False):
         yield from _of_function(what, kind, 0)
     for name, member in inspect.getmembers(kind):
@@ -75,6 +76,10 @@ def _of_class(what, kind):
                 yield from _of_function(f"{what}.{name}", member, int(inspect.isfunction(member)))
             elif isinstance(member, property):
                 yield what, f"has {name}"
+
+
+def _own_init(kind):
+    return not dataclasses.is_dataclass(kind) and not getattr(kind, "_is_protocol", False)
 
 
 def _of_function(what, function, skipped):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from model_contracts import ContractError
+from model_contracts.errors import ContractError
 from model_contracts.folder import read_config
 from model_contracts.text import parse_labels
 
