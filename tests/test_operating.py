@@ -9,6 +9,7 @@ from agent.client import FieldmodelError, NotFound
 from agent.publisher import rollouts
 from agent.wire.frames import Request
 from model_contracts.channel import Entry
+from tests.protocols.callers import Http
 from tests.support.processes import Traffic, fieldmodel, wait_for
 from tests.support.releases import ask_line
 
@@ -100,7 +101,10 @@ def test_a_pin_outranks_the_channel_and_survives_a_restart(field):
 def test_several_models_are_followed_unless_told_which(field, shelf):
     team, device = field()
     team.publish(shelf.line(3).named("other"))
-    device.start().wait_live("other", 1)
+    device.start(http="127.0.0.1:0").wait_live("line", 1)
+    device.wait(lambda: device.model("other")["update"])
+    assert Http(device.status()["listeners"]["http"]).get("/readyz").status == 200
+    device.wait_live("other", 1)
     assert device.client.predict("other", [[1.0, 2.0]]).outputs["y"].tolist() == [[3, 6]]
     assert ask_line(device.client) == 1
     device.stop()

@@ -111,7 +111,8 @@ class Gateway:
         return live is not None and version in (None, live)
 
     def all_are_ready(self) -> bool:
-        return bool(self.plane.slots) and all(map(self.is_ready, self.plane.slots))
+        expected = [slot for slot in self.plane.slots.values() if slot.expected]
+        return bool(expected) and all(slot.live for slot in expected)
 
     def budget(self) -> "Share":
         """Bounds the memory that all requests together hold."""

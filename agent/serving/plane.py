@@ -32,6 +32,8 @@ class Slot:
     live: ServedVersion | None = None
     # Why there is none. None means that one is on its way, and that requests should wait for it.
     absence: str | None = None
+    # Whether callers count on it. Publishing a new model must not make a whole fleet look unready.
+    expected: bool = True
     # Of every version, since the daemon started.
     tally: Tally = field(default_factory=Tally)
     leases: Leases = field(default_factory=Leases)
@@ -41,7 +43,7 @@ class Slot:
         if self.live and self.live is not live:
             self.live.close_lanes()
         if live:
-            live.lane_tally = self.tally
+            live.lane_tally, self.expected = self.tally, True
         self.live, self.absence = live, absence
         self._changed.set()
         self._changed = asyncio.Event()

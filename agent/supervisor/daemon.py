@@ -156,7 +156,8 @@ class Daemon:
 
     def _follow(self, name: str) -> Keeper | None:
         if name not in self._keepers and (not self._settings.follow or name in self._settings.follow):
-            slot = self._plane.slots[name] = Slot()
+            served = [each for each, record in self._ledger.records.items() if record.live]
+            slot = self._plane.slots[name] = Slot(expected=name in (*served, *self._settings.follow) or not served)
             live = Live(name, slot, self._ledger, self._installer, self._settings)
             keeper = self._keepers[name] = Keeper(live, self._ledger, self._installer, self._settings, self._windows)
             keeper.trials.observer = self._outpost
@@ -165,7 +166,7 @@ class Daemon:
 
     def _hand_out_offers(self) -> None:
         listings = self._source.listings()
-        # A model that only other devices are offered must not make this one look unready.
+        # A model that only other devices are offered must not show here.
         offered = {name for name, listing in listings.items() if listing.offers or name in self._settings.follow}
         for name in offered | self._keepers.keys():
             if keeper := self._follow(name):
