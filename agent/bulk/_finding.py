@@ -42,7 +42,7 @@ class Finder:
         if os.path.isdir(name):
             return self._chosen(name, name, list(self._walk(name, ())), "It holds no images and no numpy files.")
         if os.path.lexists(name) or not _WILD.search(name):
-            return [self._file(name)]
+            return [self._file(name, named=True)]
         # A folder that exists is meant as it stands, even "scans [2024]".
         start = name
         while _WILD.search(start) and not os.path.isdir(start):
@@ -94,13 +94,16 @@ class Finder:
     def _is_output(self, path: str) -> bool:
         return self._output is not None and Path(os.path.realpath(path)).is_relative_to(self._output)
 
-    def _file(self, name: str) -> Item:
+    def _file(self, name: str, *, named: bool = False) -> Item:
         item = Item(name, name, is_array=name.lower().endswith(_ARRAYS))
         try:
             about = os.stat(name)
             if stat.S_ISDIR(about.st_mode):
                 return Item(name, rows=None, problem="This user may not list it.")
             if not stat.S_ISREG(about.st_mode):
+                if not named:
+                    # A pipe that nobody writes to would hold up the job for ever.
+                    raise OSError(0, "It is not a plain file")
                 copy = self._stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
                 with open(name, "rb") as pipe:
                     shutil.copyfileobj(pipe, copy)

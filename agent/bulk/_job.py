@@ -44,13 +44,14 @@ class Target:
     @classmethod
     def named(cls, name: str | os.PathLike[str]) -> Target:
         """A link is written through, and stays a link."""
-        name = os.path.expanduser(name)  # noqa: PTH111 - it keeps a slash at the end
+        if not (name := os.path.expanduser(name)):  # noqa: PTH111 - it keeps a slash at the end
+            raise UsageError("--output is empty. Name a file or a folder.")
         path, kind = Path(os.path.realpath(name)), Path(name).suffix.lower().replace(".ndjson", ".jsonl")
         if name.endswith("/") or path.is_dir():
             kind = ""
         if kind and kind not in _FILE_KINDS:
             raise UsageError(f"--output must end in {', '.join(_FILE_KINDS)}, or in / for a folder of masks.")
-        if path.exists() and not (path.is_file() if kind else path.is_dir()):
+        if Path(name).exists() and not (path.is_file() if kind else path.is_dir()):
             raise UsageError(f"{name} is there already, and is not a {'plain file' if kind else 'folder'}.")
         if not path.parent.is_dir():
             raise FieldmodelError(f"There is no folder {Path(name).parent} to write {Path(name).name} in.")

@@ -47,8 +47,8 @@ def run() -> None:
         # A label may hold letters that a device's locale lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     # typer would otherwise build every command's options first, and the daemon's start is timed in tenths of a second.
-    if sys.argv[1:2] == ["run"]:
-        app.registered_commands = [each for each in app.registered_commands if each.callback is device.run]
+    if only := {"run": device.run, "predict": predict.predict}.get("".join(sys.argv[1:2])):
+        app.registered_commands = [each for each in app.registered_commands if each.callback is only]
         app.registered_groups = []
     try:
         app(prog_name="fieldmodel")

@@ -67,13 +67,15 @@ def predict(
     if store or is_folder:
         # It loads its code while we load ours. If it is never given a build, it ends with us.
         start_early_worker()
+    # The workers compute. numpy's own threads would only spin beside them as they start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from agent.bulk import _daemon
     from agent.bulk._finding import Finder
     from agent.bulk._job import Job, Target
     from agent.bulk._terms import Options
 
     options = Options(signature, top, batch, tile, _size(tile_size), overlap)
-    target = None if output in (None, "-") else Target.named(output or ".")
+    target = None if output is None or output == "-" else Target.named(output)
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))

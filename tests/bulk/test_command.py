@@ -12,7 +12,8 @@ import numpy as np
 import psutil
 import pytest
 
-from agent.bulk import _cache
+from agent.bulk import LocalModel, _cache
+from agent.client import NotFound
 from tests.support.processes import COMMAND, environment, fieldmodel, wait_for
 from tests.support.releases import Team
 
@@ -59,14 +60,10 @@ def test_a_job_keeps_its_version_through_a_swap(field, start, tmp_path):
 def test_a_store_is_verified_before_anything_is_built(field, tmp_path):
     team, _ = field(1)
     np.save(tmp_path / "rows.npy", ROWS)
-
-    def refusal(name, root, *more):
-        return fieldmodel(
-            "predict", name, tmp_path / "rows.npy", "--store", team.store, "--root", root, *more, expect=1
-        )
-
-    assert "wrong signature" in refusal("line", Team(tmp_path / "other").init().root).stderr
-    assert "Did you mean 'line'" in refusal("lime", team.root).stderr
+    source = "--store", team.store, "--root", Team(tmp_path / "other").init().root
+    assert "wrong signature" in fieldmodel("predict", "line", tmp_path / "rows.npy", *source, expect=1).stderr
+    with pytest.raises(NotFound, match="Did you mean 'line'"):
+        LocalModel("lime", store=team.store, root=team.root)
 
 
 @pytest.fixture

@@ -86,6 +86,16 @@ def test_a_mistyped_input_leaves_the_earlier_output_alone(model, tmp_path, name)
     assert (tmp_path / name).read_text() == "earlier"
 
 
+def test_a_pipe_among_the_pictures_is_reported_and_not_waited_for(model, tmp_path):
+    save(tmp_path / "1.png", PIXELS[0])
+    os.mkfifo(tmp_path / "2.png")
+    with pytest.warns(UserWarning, match="2.png: It is not a plain file"):
+        np.testing.assert_allclose(model.predict(tmp_path).outputs["scores"], [SCORES[0], [np.nan] * 3], atol=1e-5)
+    for output, words in (("", "is empty"), (tmp_path / "2.png", "not a plain file")):
+        with pytest.raises(FieldmodelError, match=words):
+            model.predict(PIXELS, output=output)
+
+
 def test_paths_may_start_at_home_and_have_brackets(model, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     path = save(tmp_path / "scans [2024]/a/1.png", PIXELS[0])
