@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import itertools
+import json
 import math
 import re
 import shutil
@@ -12,6 +13,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import typer
 
 from agent import errors
@@ -27,8 +29,8 @@ from agent.frontends.tfserving import rpc as tfserving_rpc
 from agent.publisher import upkeep
 from agent.settings.run import Settings
 from agent.store.folder import FolderStore
-from tests.support.processes import REPO, Device
-from tests.support.releases import Team
+from tests.support.processes import REPO, Device, fieldmodel
+from tests.support.releases import Shelf, Team, X
 
 _MODULES = ("agent.client", "agent.bulk", "agent.spark", "model_contracts")
 _MADE_BY_US = ("Lease", "AsyncLease")
@@ -132,12 +134,25 @@ def of_outputs(scratch):
     device = Device(scratch, **places).start()
     try:
         outputs |= {"describe": device.client.describe("line"), "status --json": device.status()}
+        np.save(scratch / "x.npy", X)
+        outputs |= _printed("predict", "line", scratch / "x.npy", "--socket", device.socket)
     finally:
         device.kill()
+    signing, folder = ("--store", team.store, "--keys", team.keys), Shelf(scratch / "shelf").line_folder()
+    outputs |= _printed("doctor", "disk", "--state", scratch / "state")
+    outputs |= _printed("rollout", "line", *signing, "--auto", "--dry-run", "--reports", scratch / "field")
+    outputs |= _printed("promote", "line", *signing, "--from", "default", "--to", "beta")
+    outputs |= _printed("check", folder, "--engine", "litert", "--threads", 1)
+    fresh = Team(scratch / "fresh").init()
+    outputs |= _printed("publish", folder, "--store", fresh.store, "--keys", fresh.keys, "--prebuild")
     metrics = monitoring.Monitor(mock.Mock(errors={}, **{"plane.tallies": dict}), lambda: outputs["status --json"])
     yield from (("metrics", f"has the {family.type} {family.name}") for family in metrics.collect())
     for what, value in outputs.items():
         yield from ((what, f"has {path}") for path in _paths(value))
+
+
+def _printed(command, *arguments):
+    return {f"{command} --json": json.loads(fieldmodel(command, *arguments, "--json").stdout)}
 
 
 def _paths(value, above=""):

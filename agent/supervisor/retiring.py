@@ -9,7 +9,7 @@ from agent.supervisor.keeper import Keeper
 
 def _wait(keeper: Keeper) -> float | None:
     record, listing = keeper.live.record, keeper.listing
-    # Taken back before it arrived: there is nothing to lose, and it would keep the device unready for ever.
+    # Taken back before it arrived: there is nothing to lose, and it would stay in the status for ever.
     return 0 if not (listing.offers or record.live or record.rejected) else listing.delete_after
 
 
