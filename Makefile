@@ -1,9 +1,11 @@
-PYTHON ?= $(shell command -v python3.11 || command -v python3)
+PYTHON ?= $(shell command -v python3.11 || echo python3)
+REQUIRE_PYTHON = $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fieldmodel needs Python 3.11 or later: make PYTHON=...")'
 BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -q
 BUNDLES = fieldmodel fieldmodel-slim
 EXTRAS =
+WHEELS =
 COMPRESSION = 3
 REVISION = 1
 
@@ -43,7 +45,8 @@ test-arm: $(READY)
 
 # These two use no .venv. docs/install.md explains the variables.
 bundle:
-	$(PYTHON) packaging/bundle.py --extras "$(EXTRAS)" $(BUNDLES)
+	@$(REQUIRE_PYTHON)
+	$(PYTHON) packaging/bundle.py --extras "$(EXTRAS)" $(addprefix --wheel=,$(WHEELS)) $(BUNDLES)
 
 deb: bundle
 	$(PYTHON) packaging/package.py --compression $(COMPRESSION) --revision $(REVISION) $(BUNDLES)
@@ -73,7 +76,7 @@ pin:
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fieldmodel needs Python 3.11 or later: make PYTHON=...")'
+	@$(REQUIRE_PYTHON)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m compileall -q agent model_contracts

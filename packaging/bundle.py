@@ -1,11 +1,16 @@
 """Makes dist/fieldmodel and dist/fieldmodel-slim. All that is slow is kept in build/bundle until its pins change."""
 
 import argparse
+import ctypes.util
+import hashlib
+import importlib.util
 import os
 import platform
 import shutil
 import sys
+import sysconfig
 import tempfile
+import zipfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +22,22 @@ from wheels import CACHE, HERE, REPO, fingerprint, run
 # The most bytes that each may hold, with no extras.
 LIMITS = {"fieldmodel": 10**9, "fieldmodel-slim": 200 * 10**6}
 _CLEAN = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+
+
+def require(package: str, *programs: str) -> None:
+    if missing := [program for program in programs if not shutil.which(program)]:
+        sys.exit(f"This needs {' and '.join(missing)}. On Debian: apt install {package}")
+
+
+def require_prerequisites() -> None:
+    """Before the downloads, which are long."""
+    require("binutils", "strip", "objdump", "objcopy")
+    require("libc-bin", "ldd")
+    if not importlib.util.find_spec("pip"):
+        sys.exit(f"{sys.executable} has no pip. On Debian: apt install python3-pip")
+    name = f"python{sysconfig.get_python_version()}"
+    if not (any(Path(sysconfig.get_config_var("LIBDIR")).glob(f"lib{name}.so*")) or ctypes.util.find_library(name)):
+        sys.exit(f"{sys.executable} has no shared library. On Debian: apt install lib{name}")
 
 
 def tools() -> Path:
@@ -40,7 +61,8 @@ def freeze(environment: Path, packages: Sequence[Path]) -> Path:
         shutil.rmtree(folder, ignore_errors=True)
         # Shared, so that the standard library is analysed once for all bundles.
         work = CACHE / f"work-{recipe}"
-        command = [environment / "bin/pyinstaller", "--distpath", folder, "--workpath", work, "--log-level", "ERROR"]
+        command = [environment / "bin/python", environment / "bin/pyinstaller", "--log-level", "ERROR"]
+        command += ["--distpath", folder, "--workpath", work]
         variables = _CLEAN | {"PYINSTALLER_CONFIG_DIR": str(work), "PYTHONWARNINGS": "ignore"}
         # Old definitions import distutils, and setuptools would put its own in the standard one's place.
         variables["SETUPTOOLS_USE_DISTUTILS"] = "stdlib"
@@ -55,22 +77,49 @@ def ours(environment: Path, scratch: Path) -> Path:
     """From a wheel, so that a bundle holds what an installation does. Not frozen, so that a change costs little."""
     build = [environment / "bin/python", "-m", "hatchling", "build", "--target", "wheel", "--directory", scratch]
     run(*build, cwd=REPO, env=_CLEAN)
-    wheels.unpack(next(scratch.glob("*.whl")), scratch / "ours")
+    wheels.unpack(next(scratch.glob("fieldmodel-*.whl")), scratch / "ours")
     wheels.compile_in_place(scratch / "ours")
     return scratch / "ours"
+
+
+def with_own(pinned: Sequence[Path], own: Sequence[Path], scratch: Path) -> list[Path]:
+    """The packager's wheels, each in the place of one of the same name. GPU editions differ from board to board."""
+
+    def place(wheel: Path) -> str:
+        return wheels.name_and_version(wheel)[0].removesuffix("-gpu").removesuffix("-cpu")
+
+    chosen = {place(wheel): wheel for wheel in pinned}
+    for wheel in own:
+        # The cache goes by names, and a wheel can be built again under the same one.
+        with wheel.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()[:12]
+        chosen[place(wheel)] = link = scratch / f"{wheel.stem}-{digest}.whl"
+        if not link.exists():
+            link.symlink_to(wheel)
+    return list(chosen.values())
+
+
+def alias_tensorflow(packages: Path) -> None:
+    """A definition may ask importlib.metadata for the version of `tensorflow`, the name by which `check` has it."""
+    for info in packages.glob("tensorflow_cpu-*.dist-info"):
+        (alias := info.with_name(info.name.replace("_cpu", ""))).mkdir()
+        version = info.stem.partition("-")[2]
+        (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: tensorflow\nVersion: {version}\n")
 
 
 def size_of(folder: Path) -> int:
     return sum(path.lstat().st_size for path in folder.rglob("*"))
 
 
-def make(names: Sequence[str], extras: Sequence[str], dist: Path) -> None:
+def make(names: Sequence[str], extras: Sequence[str], own: Sequence[Path], dist: Path) -> None:
+    require_prerequisites()
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         environment = tools()
         agent = pool.submit(ours, environment, Path(scratch))
         for name in names:
             wanted = wheels.download(wheels.requirements(name.endswith("-slim"), extras, platform.machine()))
+            wanted = with_own(wanted, own, Path(scratch))
             packages = list(pool.map(wheels.prepared, sorted(wanted, key=lambda wheel: -wheel.stat().st_size)))
             shutil.rmtree(bundle := dist / name, ignore_errors=True)
             # Not linked, or whoever changed a bundle would change the cache.
@@ -78,9 +127,10 @@ def make(names: Sequence[str], extras: Sequence[str], dist: Path) -> None:
             for folder in (*(package / "files" for package in packages), agent.result()):
                 shutil.copytree(folder, bundle / "_internal", symlinks=True, dirs_exist_ok=True)
             licences.of_packages(bundle / "_internal", bundle / "licences")
+            alias_tensorflow(bundle / "_internal")
             run(bundle / "fieldmodel", "--version", env={})
             print(f"{bundle}: {(size := size_of(bundle)) / 1e6:.0f} MB", flush=True)
-            if size > LIMITS[name] and not extras:
+            if size > LIMITS[name] and not (extras or own):
                 sys.exit(f"That is over its limit of {LIMITS[name] / 1e6:.0f} MB. packaging/wheels.py can trim it.")
 
 
@@ -96,9 +146,16 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def _wheel(text: str) -> Path:
+    if not ((path := Path(text)).match("*-*-*.whl") and zipfile.is_zipfile(path)):
+        raise argparse.ArgumentTypeError(f"{text} is not a wheel file")
+    return path.absolute()
+
+
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--extras", default="", help="of pyproject.toml, with commas between")
+    parser.add_argument("--wheel", action="append", default=[], type=_wheel, help="a file to take too; repeatable")
     given = parser.parse_args()
     os.umask(0o022)
-    make(given.names, given.extras.replace(",", " ").split(), given.dist)
+    make(given.names, given.extras.replace(",", " ").split(), given.wheel, given.dist)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bundle import arguments, size_of
+from bundle import arguments, require, size_of
 from wheels import HERE, PROJECT, REPO, is_elf, run
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -109,14 +109,19 @@ def make(bundle: Path, version: str, kinds: list[str], level: int) -> None:
     name, machine, glibc = bundle.name, platform.machine(), glibc_needed(bundle)
     with tempfile.TemporaryDirectory(dir=bundle.parent) as scratch:
         lay_out(bundle, (root := Path(scratch, f"{name}-{version}")) / "usr")
+        # Packing takes minutes, and what an interruption leaves must not look like a package.
+        packed = Path(scratch, "packed")
+
+        def deliver(file_name: str) -> None:
+            file = packed.replace(bundle.with_name(file_name))
+            print(f"{file}: {file.stat().st_size / 1e6:.0f} MB, for glibc {glibc}", flush=True)
+
         if "tar" in kinds:
-            file = bundle.with_name(f"{root.name}-{machine}.tar{'.gz' if level else ''}")
-            make_tarball(root, glibc, file, level)
-            print(f"{file}: {file.stat().st_size / 1e6:.0f} MB, for glibc {glibc}", flush=True)
+            make_tarball(root, glibc, packed, level)
+            deliver(f"{root.name}-{machine}.tar{'.gz' if level else ''}")
         if "deb" in kinds:
-            file = bundle.with_name(f"{name}_{version}_{_ARCHITECTURES[machine]}.deb")
-            make_deb(root, name, version, glibc, file, level)
-            print(f"{file}: {file.stat().st_size / 1e6:.0f} MB, for glibc {glibc}", flush=True)
+            make_deb(root, name, version, glibc, packed, level)
+            deliver(f"{name}_{version}_{_ARCHITECTURES[machine]}.deb")
 
 
 if __name__ == "__main__":
@@ -126,6 +131,13 @@ if __name__ == "__main__":
     parser.add_argument("--revision", default="1", help="raise it to package the same version again")
     given = parser.parse_args()
     os.umask(0o022)
-    for each in given.names:
-        kinds = [given.only] if given.only else ["deb", "tar"]
-        make(given.dist / each, f"{PROJECT['version']}-{given.revision}", kinds, given.compression)
+    if not re.fullmatch(r"[0-9A-Za-z+.~]+", given.revision):
+        parser.error("a revision may hold only letters, digits and + . ~")
+    require("binutils tar gzip", "objdump", "tar", "gzip")
+    kinds = [given.only] if given.only else ["deb", "tar"]
+    # The tarballs are of use on a machine that has no dpkg.
+    possible = [kind for kind in kinds if kind == "tar" or shutil.which("dpkg-deb")]
+    for each in given.names if possible else ():
+        make(given.dist / each, f"{PROJECT['version']}-{given.revision}", possible, given.compression)
+    if possible != kinds:
+        sys.exit("No .deb was made, since that needs dpkg-deb. Install dpkg.")

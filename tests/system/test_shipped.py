@@ -50,6 +50,15 @@ def test_the_bundle_builds_a_model_and_proves_it_on_the_trainers_answers(full, f
     assert report["max_error"] < 1e-3
 
 
+def test_the_bundle_trains_the_demos_model_and_predicts_with_no_daemon(full, tmp_path):
+    """The demo's other steps are commands that the device's life runs."""
+    full = [*full[:2], f"HOME={tmp_path}", full[2]]
+    fieldmodel("_train", tmp_path, program=full)
+    assert (
+        "circle.png: circle" in fieldmodel("predict", "models/better", "circle.png", program=full, cwd=tmp_path).stdout
+    )
+
+
 def test_the_bundles_keep_to_their_sizes_and_carry_their_licences(dist):
     for name, limit in (("fieldmodel", 1e9), ("fieldmodel-slim", 200e6)):
         assert int(subprocess.check_output(["du", "-sB1", dist / name]).split()[0]) <= limit
@@ -66,6 +75,7 @@ def import_everything():
     names += ["absl.flags", "google.protobuf.text_format", "tf_slim.nets.resnet_v2", "keras.applications.mobilenet"]
     names += ["distutils.version"] if "distutils" in names else []
     as_installed = "assert exit and sys.flags.utf8_mode and not sys.flags.hash_randomization"
+    as_installed += "\nimport importlib.metadata\nassert importlib.metadata.version('tensorflow') == tf.__version__"
     return f"try:\n    import {', '.join(names)}\nexcept ZeroDivisionError:\n    raise\n{as_installed}"
 
 
@@ -121,9 +131,9 @@ class Installed:
         make("package.py", self.dist, name, f"--only={kind}", "--compression=0", f"--revision={revision}")
         shutil.move(next(self.dist.glob(f"*.{kind}")), self.debian.root / f"root/package.{kind}")
 
-    def install(self, name, revision=1):
+    def install(self, name, revision=1, step="install"):
         self.package(name, "deb", revision)
-        return self.run("dpkg --install /root/package.deb </dev/null; rm /root/package.deb")
+        return self.run(f"dpkg --{step} /root/package.deb </dev/null; rm /root/package.deb")
 
     def starts_unconfigured(self):
         assert self.run("find / -xdev -name 'python*' -type f -perm /111") == ""
@@ -232,23 +242,25 @@ def test_the_life_of_a_device_under_systemd(debian, dist, full, team, shelf):
     device.answers_over_http(2)
     debian.run(f"cat /root/good > {CONFIG}")
 
-    # The slim package takes over, and is then upgraded under load.
+    # The slim package takes over. It is then upgraded under load, and a release comes in the middle of that.
     device.install("fieldmodel-slim")
     debian.run("dpkg --purge fieldmodel")
-    with device.client as client, Traffic(lambda: ask_line(client), pause=0.02) as traffic:
-        traffic.wait_answer_from(2)
-        before = debian.show("MainPID")
-        device.install("fieldmodel-slim", revision=2)
-        assert debian.show("MainPID") != before
-        traffic.wait_answer_from(2)
-    debian.run(f"cmp /root/good {CONFIG}")
-    with store_inside(debian, team):
+    with (
+        store_inside(debian, team),
+        device.client as client,
+        Traffic(lambda: client.predict("line", X).version, pause=0.02) as traffic,
+    ):
         team.publish(shelf.line(3))
         assert "--prebuild" in debian.run("fieldmodel update --wait", expect=1)
-        fieldmodel(
-            "publish", shelf.line_folder(), "--store", team.store, "--keys", team.keys, "--prebuild", program=full
-        )
+        device.install("fieldmodel-slim", revision=2, step="unpack")
+        to_store = ("--store", team.store, "--keys", team.keys)
+        fieldmodel("publish", shelf.line_folder(), *to_store, "--prebuild", program=full)
+        assert "were upgraded" in debian.run("fieldmodel update --wait", expect=1)
+        traffic.wait_answer_from(2)
+        debian.run("dpkg --configure fieldmodel-slim")
         assert "line: version 4 on litert" in debian.run("fieldmodel update --wait")
+        traffic.wait_answer_from(4)
+    debian.run(f"cmp /root/good {CONFIG}")
     device.answers_over_http(1)
 
     # So does the tarball.
