@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.format import open_memmap
@@ -25,7 +27,7 @@ _MODEL = REPO / "tests/models/tiles_keras"
 _THRESHOLD = '\n[signatures.threshold]\nresults.mask = { kind = "threshold" }\n'
 _SIDE, _TOLERANCE = 32, 1e-4
 _WANTED_RATIO, _WANTED_MEMORY = 2.5, 400e6
-_RUNS = ("daemon", "threshold", "picture", "more")
+_RUNS = ("daemon", "threshold", "picture", "bare", "more")
 
 
 def _make_inputs(work: Path, across: int) -> None:
@@ -97,65 +99,96 @@ class _Bench:
                 process.terminate()
 
 
-def _measure(bench: _Bench, across: int, times: int, only: list[str]) -> str:
-    work, count, rows = bench.work, across**2, []
+class _Row(NamedTuple):
+    title: str
+    # How many times as many tiles as Keras has. 0 if it has no speed to compare.
+    times: int = 1
+    judged: bool = True
 
-    def note(title: str, cost: Cost, tiles: int | None, *, judged: bool = True) -> None:
-        ratio = keras / count * tiles / cost.seconds if tiles else None
-        met = ratio and ratio >= _WANTED_RATIO and cost.anonymous < _WANTED_MEMORY
-        sizes = megabytes(cost.anonymous), megabytes(cost.resident)
-        verdict = "" if not (ratio and judged) else "met" if met else "**missed**"
-        rows.append([title, f"{cost.seconds:.1f} s", f"{ratio:.2f}" if ratio else "", *sizes, verdict])
 
-    _make_inputs(work, across)
+def _round(bench: _Bench, across: int, only: list[str]) -> Iterator[tuple[_Row, Cost]]:
     cost, printed = bench.run("benchmarks.bulk_keras", "tiles.npy", "keras.npy", TF_USE_LEGACY_KERAS="1")
-    keras, wanted = float(printed.split()[-1]), np.load(work / "keras.npy", "r")
-    note(f"Keras `predict` alone, {count:,} tiles", Cost(keras, cost.anonymous, cost.resident), None)
-    np.save(work / "one.npy", np.load(work / "tiles.npy", "r")[:1])
-    note("Building, on a model's first use", bench.predict(bench.model, "one.npy")[0], None)
+    cost.seconds, wanted = float(printed.split()[-1]), np.load(bench.work / "keras.npy", "r")
+    yield _Row(f"Keras `predict` alone, {across**2:,} tiles", 0), cost
     cost, masks = bench.predict(bench.model, "tiles.npy")
     _check(masks, wanted)
-    note("No daemon", cost, count)
+    yield _Row("No daemon"), cost
     if "daemon" in only:
         with bench.daemon():
             cost, served = bench.predict("tiles", "tiles.npy", "--socket", "socket")
         _check(served, wanted)
-        note("Through the daemon", cost, count)
+        yield _Row("Through the daemon"), cost
     if "threshold" in only:
         cost, cut = bench.predict(bench.model, "pixels.npy", "--signature", "threshold")
         if cut.dtype != np.uint8:
             raise BenchError(f"The masks are {cut.dtype}.")
         _check(cut, np.where(masks[..., 0] > 0.5, np.uint8(255), np.uint8(0)), 0)
-        note("uint8 tiles to masks of 0 and 255", cost, count)
+        yield _Row("uint8 tiles to masks of 0 and 255"), cost
     if "picture" in only:
         cost, stitched = bench.predict(bench.model, "picture.png", "--tile")
         _check(stitched[0], _as_picture(masks, across), 1e-5)
-        note(f"One {across * _SIDE}x{across * _SIDE} PNG with `--tile`", cost, count, judged=False)
+        yield _Row(f"One {across * _SIDE}x{across * _SIDE} PNG with `--tile`", judged=False), cost
+    if "bare" in only:
+        cost, _ = bench.run(
+            "benchmarks.bulk_litert", min(bench.work.glob("cache/**/*.tflite")), "tiles.npy", "bare.npy"
+        )
+        _check(np.load(bench.work / "bare.npy", "r"), wanted)
+        yield _Row("Bare LiteRT, a process for each core", judged=False), cost
+
+
+def _repeated(bench: _Bench, times: int) -> tuple[_Row, Cost]:
+    tiles, wanted = (np.load(bench.work / name, "r") for name in ("tiles.npy", "keras.npy"))
+    repeated = open_memmap(bench.work / "more.npy", "w+", np.float32, (times * len(tiles), *tiles.shape[1:]))
+    repeated.reshape(times, -1)[:] = tiles.ravel()
+    repeated.flush()
+    cost, more = bench.predict(bench.model, "more.npy")
+    for part in np.split(more, times):
+        _check(part, wanted)
+    return _Row(f"{len(repeated):,} tiles in one file, once", times), cost
+
+
+def _measure(bench: _Bench, across: int, times: int, rounds: int, only: list[str]) -> dict[_Row, list[Cost]]:
+    """Keras comes first. The runs take turns, since a shared machine's speed can halve from one minute to the next."""
+    _make_inputs(bench.work, across)
+    np.save(bench.work / "one.npy", np.load(bench.work / "tiles.npy", "r")[:1])
+    building, _ = bench.predict(bench.model, "one.npy")
+    costs: dict[_Row, list[Cost]] = {}
+    for _ in range(rounds):
+        for row, cost in _round(bench, across, only):
+            costs.setdefault(row, []).append(cost)
     if "more" in only:
-        tiles = np.load(work / "tiles.npy", "r")
-        repeated = open_memmap(work / "more.npy", "w+", np.float32, (times * count, *tiles.shape[1:]))
-        repeated.reshape(times, -1)[:] = tiles.ravel()
-        repeated.flush()
-        cost, more = bench.predict(bench.model, "more.npy")
-        for part in np.split(more, times):
-            _check(part, wanted)
-        note(f"{times * count:,} tiles in one file", cost, times * count)
-    return table(["Run", "Time", "Speed over Keras", "Anonymous memory", "Resident", "Target"], rows)
+        row, cost = _repeated(bench, times)
+        costs[row] = [cost]
+    return costs | {_Row("Building, on a model's first use", 0): [building]}
+
+
+def _tabulate(costs: dict[_Row, list[Cost]]) -> str:
+    keras, lines = median(cost.seconds for cost in next(iter(costs.values()))), []
+    for row, each in costs.items():
+        seconds, anonymous = [cost.seconds for cost in each], max(cost.anonymous for cost in each)
+        ratio = keras * row.times / median(seconds)
+        met = ratio >= _WANTED_RATIO and anonymous < _WANTED_MEMORY
+        spread = f" ({min(seconds):.1f} to {max(seconds):.1f})" if len(each) > 1 else ""
+        sizes = megabytes(anonymous), megabytes(max(cost.resident for cost in each))
+        verdict = "" if not (ratio and row.judged) else "met" if met else "**missed**"
+        lines.append([row.title, f"{median(seconds):.1f} s{spread}", f"{ratio:.2f}" if ratio else "", *sizes, verdict])
+    return table(["Run", "Time", "Speed over Keras", "Anonymous memory", "Resident", "Target"], lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--across", type=int, default=250, help="tiles on each side of the picture")
     parser.add_argument("--times", type=int, default=10, help="how many times as many tiles the longest run has")
+    parser.add_argument("--rounds", type=int, default=5, help="how often each run but the longest is made")
     parser.add_argument("--only", nargs="*", choices=_RUNS, default=_RUNS, help="besides Keras and no daemon")
     parser.add_argument("--update-docs", action="store_true", help="rewrite the table in docs/bulk.md")
     options, about = parser.parse_args(), machine.describe()
     with tempfile.TemporaryDirectory(prefix="fieldmodel-bench-") as work:
         try:
-            figures = _measure(_Bench(Path(work)), options.across, options.times, options.only)
+            costs = _measure(_Bench(Path(work)), options.across, options.times, options.rounds, options.only)
         except BenchError as error:
             raise SystemExit(f"Error: {error}") from None
-    publish("bench-bulk", figures, about, update_docs=options.update_docs)
+    publish("bench-bulk", _tabulate(costs), about, update_docs=options.update_docs)
 
 
 if __name__ == "__main__":
