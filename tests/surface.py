@@ -1,6 +1,7 @@
 """Prints all that programs can depend on, as lines of `WHAT | FACT`. See "What is kept" in docs/formats.md."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import itertools
@@ -33,7 +34,7 @@ from tests.support.processes import REPO, Device, fieldmodel
 from tests.support.releases import Shelf, Team, X
 
 _MODULES = ("agent.client", "agent.bulk", "agent.spark", "model_contracts")
-_MADE_BY_US = ("Lease", "AsyncLease")
+_MADE_BY_US = ("Lease", "AsyncLease", "Outcome")
 _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__len__")
 _PATHS = [
     *map("".join, itertools.product(
@@ -76,7 +77,7 @@ def _of_class(what, kind):
         if not name.startswith("_") or name in _PROTOCOLS:
             if inspect.isfunction(member) or inspect.ismethod(member):
                 yield from _of_function(f"{what}.{name}", member, int(inspect.isfunction(member)))
-            elif isinstance(member, property):
+            elif isinstance(member, property | functools.cached_property):
                 yield what, f"has {name}"
 
 

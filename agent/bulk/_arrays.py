@@ -13,6 +13,7 @@ from agent.bulk._stored import Held, Stored, Take, arrays_in
 from agent.bulk._terms import MAX_CALL_BYTES, Item, Task
 from agent.errors import InvalidInput, TooLarge
 from agent.serving.inputs import check_inputs
+from model_contracts.images import layout_of
 from model_contracts.tensors import ITEM_SIZES, STRING, Signature, Tensor, TensorSpec
 
 if TYPE_CHECKING:
@@ -60,7 +61,12 @@ def fitted_shape(shape: tuple[int, ...], spec: TensorSpec) -> tuple[int, ...]:
     """People save one example without its batch axis, and gray pictures without their channel."""
     if spec.shape is None or len(shape) + 1 != len(spec.shape):
         return shape
-    return (*shape, 1) if spec.fits((*shape, 1)) and not spec.fits((1, *shape)) else (1, *shape)
+    is_one_picture = len(shape) == 3 and shape[2] in (1, 3, 4) and shape[2] != spec.shape[2]
+    if is_one_picture or spec.fits((1, *shape)):
+        return (1, *shape)
+    # Pixels may be of any size.
+    is_gray = len(shape) == 3 and spec.image is not None and layout_of(spec).channels == 1
+    return (*shape, 1) if is_gray or spec.fits((*shape, 1)) else (1, *shape)
 
 
 def converted(array: Array, dtype: str, name: str) -> Array:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from agent.bulk._marking import is_mask
 from agent.bulk._terms import Item
 
 _ARRAYS = (".npy", ".npz")
@@ -32,7 +33,16 @@ class Finder:
         """`stack` keeps what is read from pipes."""
         self._stack = stack
         self._output = os.path.realpath(output) if output else None
-        self.passed_over = 0
+        self._passed_over = self.arrays_passed_over = 0
+
+    @property
+    def remark(self) -> str | None:
+        """On the files that were not taken."""
+        if not (count := self._passed_over):
+            return None
+        arrays = " Numpy files beside images are read only by name, or by a pattern such as '*.npy'."
+        what = "s that are not images" if count > 1 else " that is not an image"
+        return f"Passed over {count} file{what}.{arrays if self.arrays_passed_over else ''}"
 
     def find(self, names: Iterable[str]) -> list[Item]:
         return [item for name in names for item in self._named(name)]
@@ -70,8 +80,12 @@ class Finder:
     def _chosen(self, name: str, base: str, paths: list[str], otherwise: str) -> list[Item]:
         """Arrays beside images are their labels or earlier results, so they count only where there are no images."""
         shut = [path for path in paths if path.endswith("/")]
-        wanted = [path for path in paths if _is_image(path)] or [p for p in paths if p.lower().endswith(_ARRAYS)]
-        self.passed_over += len(paths) - len(wanted) - len(shut)
+        if self._is_output(base):
+            paths = [path for path in paths if not is_mask(Path(path))]
+        images, arrays = list(filter(_is_image, paths)), [path for path in paths if path.lower().endswith(_ARRAYS)]
+        wanted = images or arrays
+        self._passed_over += len(paths) - len(wanted) - len(shut)
+        self.arrays_passed_over += len(arrays) if images else 0
         items = [self._file(path) for path in sorted(wanted + shut, key=_natural)]
         for item in items:
             item.base = base

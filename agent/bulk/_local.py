@@ -5,17 +5,16 @@ from __future__ import annotations
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
 from agent.bulk._finding import Finder
-from agent.bulk._job import Failure, Job, Target
-from agent.bulk._terms import Item, Options, Task
+from agent.bulk._job import Job, Target
+from agent.bulk._outcome import Outcome
+from agent.bulk._terms import Options, Task
 from agent.errors import InvalidInput, UsageError
 from model_contracts.channel import DEFAULT_CHANNEL
 
@@ -25,16 +24,6 @@ if TYPE_CHECKING:
     from model_contracts.tensors import Array
 
 PathLike = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    # By name, with a row for each row of input. Empty if they went to a file.
-    outputs: dict[str, Array]
-    version: int
-    # The files that were read, in order.
-    files: list[str]
-    failures: list[Failure]
 
 
 def open_pool(origin: Origin, workers: int | None, stack: ExitStack, on_stage: OnStage) -> tuple[str, Pool]:
@@ -58,7 +47,9 @@ def origin_of(
     from agent.settings.access import Access
 
     if store is None:
-        return Origin(os.fspath(model), version=version)
+        if root is not None or channel != DEFAULT_CHANNEL or version is not None:
+            raise UsageError("root, channel and version go with store.")
+        return Origin(os.fspath(model))
     access = Access(**{name: value for name, value in run.gather({}).items() if name in Access.__dataclass_fields__})
     return Origin(
         os.fspath(model), os.fspath(store), Path(root).expanduser() if root else None, channel, version, access
@@ -101,6 +92,7 @@ class LocalModel:
         overlap: int = 0,
     ) -> Outcome:
         """`inputs` is an array, a dict of arrays by input name, or one or a list of: images' bytes, paths, patterns."""
+        from agent.bulk._given import items_of
         from agent.bulk._stacking import to_memory
 
         if os.getpid() != self._pid:
@@ -113,9 +105,10 @@ class LocalModel:
         options = Options(signature, top, batch, bool(tile), size, overlap)
         target, outputs = None if output is None else Target.named(output), dict[str, "Array"]()
         with ExitStack() as stack:
-            items = _items(
-                inputs, Task.of(self.name, self._pool.about, signature), Finder(stack, target.path if target else None)
-            )
+            finder = Finder(stack, target.path if target else None)
+            items = items_of(inputs, Task.of(self.name, self._pool.about, signature), finder)
+            if finder.arrays_passed_over:
+                warnings.warn(str(finder.remark), stacklevel=2)
             job = Job(self.name, self._pool, items, options)
             if target:
                 job.run(target, [])
@@ -130,7 +123,7 @@ class LocalModel:
             warnings.warn(
                 f"Some rows got no answer; `failures` lists {len(failures)}. The first: {first}", stacklevel=2
             )
-        return Outcome(outputs, self.version, [item.name for item in items if item.path], failures)
+        return Outcome(job, outputs, top)
 
     def close(self) -> None:
         self._close()
@@ -171,37 +164,3 @@ def _tile_size(tile: Any) -> tuple[int, int] | None:
 
 def _ignore(_: str) -> None:
     pass
-
-
-def _items(inputs: Any, task: Task, finder: Finder) -> list[Item]:
-    import numpy as np
-
-    from agent.bulk._arrays import choose
-    from agent.bulk._stored import Held
-
-    file_like = (str, os.PathLike, bytes, bytearray, memoryview)
-    if not isinstance(inputs, Mapping) and not hasattr(inputs, "__array__"):
-        if not isinstance(inputs, (*file_like, Iterable)):
-            raise InvalidInput(f"Give arrays, paths, patterns or images' bytes, not {type(inputs).__name__}.")
-        inputs = [inputs] if isinstance(inputs, file_like) else list(inputs)
-        if all(isinstance(each, file_like) for each in inputs):
-            items = []
-            for index, each in enumerate(inputs):
-                if isinstance(each, str | os.PathLike):
-                    items += finder.find([os.fsdecode(each)])
-                else:
-                    items.append(Item(f"image-{index}", size=len(each), data=bytes(each)))
-            return items
-
-    def held(value: Any) -> Held:
-        is_bytes = isinstance(value, list | tuple) and value and isinstance(value[0], bytes)
-        try:
-            return Held(np.array(value, object) if is_bytes else np.asarray(value))
-        except ValueError:
-            raise InvalidInput(
-                "The rows differ in shape, so they make no one array. Give one shape at a time."
-            ) from None
-
-    named = inputs if isinstance(inputs, Mapping) else {"": inputs}
-    offered = {name: lambda name=name: held(named[name]) for name in named}
-    return [Item("array", is_array=True, sources=choose(offered, task.signature))]

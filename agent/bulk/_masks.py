@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
+from agent.bulk._marking import MARK, is_mask, marked
 from agent.bulk._staging import replacing, staging
 from agent.bulk._stitching import PNG_MAGIC
 from agent.bulk._terms import Arrays, Item, Span, Task
@@ -36,7 +37,7 @@ def _palette() -> bytes:
 def _write(file: IO[bytes], mask: Array) -> None:
     """`mask` is a PNG file, [height, width] or [height, width, channels]."""
     if mask.dtype == object:
-        file.write(mask.item())
+        file.write(marked(mask.item()))
         return
     mask = mask[..., 0] if mask.shape[2:] == (1,) else mask
     step = max(_BAND_VALUES // mask[0].size, 1)
@@ -51,7 +52,7 @@ def _write(file: IO[bytes], mask: Array) -> None:
             raise FieldmodelError(f"A PNG mask cannot hold classes from {least} to {most}. Use .npy.")
         dtype, palette = (np.uint8, _palette()) if most < 256 else (np.uint16, None)
         pixels = ((band.argmax(2) if band.ndim == 3 else band).astype(dtype) for band in bands)
-    write_png(file, mask.shape[:2], pixels, palette)
+    write_png(file, mask.shape[:2], pixels, palette, MARK)
 
 
 def _masks_of(span: Span, task: Task) -> dict[str, Array]:
@@ -91,31 +92,47 @@ def _upwards(folder: str) -> list[Path]:
 
 
 class _Folder:
-    def __init__(self, folder: Path, task: Task, stems: dict[Item, str]) -> None:
-        self._folder, self._task, self._stems = folder, task, stems
+    def __init__(self, folder: Path, task: Task, stems: dict[Item, str], guard: Callable[[str], None]) -> None:
+        self._folder, self._task, self._stems, self._guard = folder, task, stems, guard
 
     def add(self, span: Span) -> None:
         masks, stem = _masks_of(span, self._task), self._stems[span.item]
         digits = len(str((span.item.rows or 1) - 1))
         for name, array in masks.items():
-            base = self._folder / (default_name(name) if len(masks) > 1 else "") / stem
-            (base if span.item.rows != 1 else base.parent).mkdir(parents=True, exist_ok=True)
+            base = Path(default_name(name) if len(masks) > 1 else "", stem)
+            (self._folder / (base if span.item.rows != 1 else base.parent)).mkdir(parents=True, exist_ok=True)
             for index in range(span.rows):
                 path = f"{base}.png" if span.item.rows == 1 else f"{base}/{span.start + index:0{digits}}.png"
-                with Path(path).open("wb") as file:
+                self._guard(path)
+                with (self._folder / path).open("wb") as file:
                     _write(file, array[index, ...])
+
+
+def _guard_of(folder: Path, items: Sequence[Item]) -> Callable[[str], None]:
+    """Refuses a mask's name if an input has it or, in a folder that lies among the inputs, anything but a mask."""
+    inputs = {os.path.realpath(item.name) for item in items}
+    homes = {item.name.rpartition("/")[0] for item in items if item.path}
+    is_among = str(folder) in map(os.path.realpath, homes) or any(
+        folder.is_relative_to(os.path.realpath(base)) for base in {item.base for item in items} if base
+    )
+
+    def guard(name: str) -> None:
+        if str(path := folder / name) in inputs or (is_among and path.exists() and not is_mask(path)):
+            raise UsageError(f"A mask would replace the picture {path}. Choose another --output.")
+
+    return guard
 
 
 @contextmanager
 def to_folder(folder: Path, task: Task, items: Sequence[Item]) -> Iterator[_Folder]:
     """The masks appear together at the end. Other files in the folder stay."""
     stems, exists = _stems(items), folder.exists()
-    if exists:
-        inputs = {os.path.realpath(item.name) for item in items}
-        if clash := next((path for stem in stems.values() if (path := f"{folder}/{stem}.png") in inputs), None):
-            raise UsageError(f"A mask would replace the picture {clash}. Choose another --output.")
+    guard = _guard_of(folder, items if exists else ())
+    # Most clashes can be seen before any work is spent.
+    for stem in stems.values() if exists else ():
+        guard(f"{stem}.png")
     with staging(folder if exists else folder.parent) as partial:
-        yield _Folder(partial, task, stems)
+        yield _Folder(partial, task, stems, guard)
         sync_file_system(partial)
         _move(partial, folder)
         sync_file_system(folder)

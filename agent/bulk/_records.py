@@ -22,15 +22,20 @@ Best = list[dict[str, Any]]
 
 
 def best_labels(outputs: Arrays, task: Task, top: int) -> dict[str, list[Best]]:
-    """For each output that has labels, each row's best."""
-    return {
-        name: [
-            [{"label": labels[index], "score": row[index].item()} for index in order]
-            for row, order in zip(array, (-array.astype(float)).argsort(kind="stable")[:, :top], strict=True)
-        ]
-        for name, array in outputs.items()
-        if (labels := task.labels.get(name)) and array.shape[1:] == (len(labels),)
-    }
+    """For each output that has labels, each row's best. A class number has no score."""
+    best: dict[str, list[Best]] = {}
+    for name, array in outputs.items():
+        if not (labels := task.labels.get(name)):
+            continue
+        if array.shape[1:] == (len(labels),):
+            best[name] = [
+                [{"label": labels[index], "score": row[index].item()} for index in order]
+                for row, order in zip(array, (-array.astype(float)).argsort(kind="stable")[:, :top], strict=True)
+            ]
+        elif array.dtype.kind in "iub" and array.ndim and array.size == len(array):
+            names = (labels[number] if 0 <= number < len(labels) else str(number) for number in map(int, array.flat))
+            best[name] = [[{"label": label, "score": None}] for label in names]
+    return best
 
 
 def builtin(value: Any) -> Any:
@@ -84,7 +89,7 @@ def rows_of(span: Span, task: Task, top: int) -> Iterator[tuple[int, Arrays | No
         yield span.start, span.outputs, {}
         return
     for index in range(span.rows):
-        outputs = {name: array[index, ...] for name, array in span.outputs.items()}
+        outputs = {name: array[index, ...] if array.ndim else array for name, array in span.outputs.items()}
         yield span.start + index, outputs, {name: rows[index] for name, rows in best.items()}
 
 

@@ -93,8 +93,6 @@ def _obtain(origin: Origin, exports: tuple[str, ...], loop: Loop, stack: ExitSta
 
 
 def _of_folder(origin: Origin, exports: tuple[str, ...]) -> _Recipe:
-    if origin.version is not None:
-        raise UsageError("A model folder has no versions. Give a store, or leave out the version.")
     folder = Path(origin.model).expanduser().absolute()
     name = read_config(folder).name
     return _Recipe(

@@ -39,7 +39,9 @@ class Stored:
             self.dtype: np.dtype[Any]
             self.shape, self._fortran, self.dtype = read(file)
             self._offset, self.item_bytes = file.tell(), self.dtype.itemsize
-        if self.dtype.hasobject or self._offset + math.prod(self.shape) * self.dtype.itemsize > size:
+        if self.dtype.hasobject:
+            raise InvalidInput("It holds Python objects, and only plain arrays are read. Save text with astype(str).")
+        if self._offset + math.prod(self.shape) * self.dtype.itemsize > size:
             raise InvalidInput(_DAMAGED)
 
     def _open(self, stack: ExitStack) -> tuple[IO[bytes], int]:

@@ -52,6 +52,12 @@ class _Table:
         self.is_ascii = True
 
     def add(self, span: Span) -> None:
+        has_rows = {name: array.shape[0] == span.rows for name, array in (span.outputs or {}).items() if array.ndim}
+        if span.rows > 1 and len(set(has_rows.values())) > 1:
+            raise FieldmodelError(
+                f"Output {min(has_rows, key=has_rows.__getitem__)!r} does not have a row for each row of "
+                f"{span.item.name}, so it makes no table with the others. Send rows alone with --batch 1, or use .npz."
+            )
         for row, outputs, best in rows_of(span, self._task, self._top):
             start = [self._text(span.item.name), row]
             if outputs is None:

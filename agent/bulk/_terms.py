@@ -121,7 +121,9 @@ class Span(NamedTuple):
 
     @property
     def is_by_row(self) -> bool:
-        return self.outputs is not None and all(array.shape[:1] == (self.rows,) for array in self.outputs.values())
+        """A scalar goes with every row."""
+        outputs = self.outputs or {}
+        return not outputs or {array.shape[0] for array in outputs.values() if array.ndim} == {self.rows}
 
     @property
     def ends_item(self) -> bool:

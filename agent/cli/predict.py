@@ -56,6 +56,8 @@ def predict(
     is_folder = "/" in name or name in (".", "..") or (name.lower().endswith(".zip") and Path(name).is_file())
     if (overlap or tile_size) and not tile:
         raise UsageError("--overlap and --tile-size go with --tile.")
+    if tile and (sizes := [path for path in paths if re.fullmatch(r"\d+(x\d+)?", path) and not Path(path).exists()]):
+        raise UsageError(f"--tile takes no value. Write --tile --tile-size {sizes[0]}.")
     if store and is_folder:
         raise UsageError(f"With --store, NAME is a model's name, and not the path {name}.")
     if not store and (version or channel != DEFAULT_CHANNEL or flags.get("root")):
@@ -82,8 +84,8 @@ def predict(
     with ExitStack() as stack:
         finder = Finder(stack, target.path if target else None)
         items, spans = finder.find(paths), None
-        if count := finder.passed_over:
-            complain(f"Passed over {count} file{'s that are not images' if count > 1 else ' that is not an image'}.")
+        if finder.remark:
+            complain(finder.remark)
         if store or is_folder:
             from agent.bulk._local import open_pool
             from agent.bulk._releases import Origin

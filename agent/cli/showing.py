@@ -68,12 +68,16 @@ class Shown:
                 is_one = span.item.rows == len(outputs[name]) == 1
                 where = span.item.name + ("" if is_one else f"[{span.start + index}]")
                 if name in best:
-                    yield f"{where}: " + ", ".join(f"{each['label']} {each['score']:.3f}" for each in best[name][index])
+                    yield f"{where}: " + ", ".join(_scored(**each) for each in best[name][index])
                 else:
                     values = builtin(outputs[name][index, ...].reshape(-1))
                     yield f"{where}: {name} = " + ", ".join(
                         f"{v:.4g}" if isinstance(v, float) else str(v) for v in values
                     )
+
+
+def _scored(label: str, score: float | None) -> str:
+    return label if score is None else f"{label} {score:.3f}"
 
 
 def _is_short(array: Array) -> bool:

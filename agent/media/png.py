@@ -16,11 +16,17 @@ _COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
 _INDEXED = 3
 
 
-def write_png(file: IO[bytes], size: tuple[int, ...], bands: Iterable[Array], palette: bytes | None = None) -> None:
-    """Each band is uint8 or uint16 [lines, width], or that with 3 or 4 channels."""
+def chunk_of(kind: bytes, data: bytes) -> bytes:
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def write_png(
+    file: IO[bytes], size: tuple[int, ...], bands: Iterable[Array], palette: bytes | None = None, extra: bytes = b""
+) -> None:
+    """Each band is uint8 or uint16 [lines, width], or that with 3 or 4 channels. `extra` chunks follow the header."""
 
     def chunk(kind: bytes, data: bytes) -> None:
-        file.write(struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data)))
+        file.write(chunk_of(kind, data))
 
     packer = zlib.compressobj(3)
     for index, band in enumerate(bands):
@@ -28,6 +34,7 @@ def write_png(file: IO[bytes], size: tuple[int, ...], bands: Iterable[Array], pa
             colours = _INDEXED if palette else _COLOUR_TYPES[(*band.shape, 1)[2]]
             file.write(b"\x89PNG\r\n\x1a\n")
             chunk(b"IHDR", struct.pack(">IIBBBBB", size[1], size[0], 8 * band.itemsize, colours, 0, 0, 0))
+            file.write(extra)
             if palette:
                 chunk(b"PLTE", palette)
         values = np.ascontiguousarray(band, band.dtype.newbyteorder(">")).reshape(len(band), -1).view(np.uint8)

@@ -46,7 +46,7 @@ def _check(spec: TensorSpec, tensor: Tensor) -> None:
         return
     if spec.image and tensor.dtype == "uint8" != spec.dtype and _are_pictures(spec, tensor.shape):
         return
-    also = " (or uint8 pixels, or encoded images)" if spec.image else ""
+    also = f" (or {'' if spec.dtype == 'uint8' else 'uint8 pixels, or '}encoded images)" if spec.image else ""
     hint = ""
     if not spec.fits(tensor.shape) and spec.fits((1, *tensor.shape)):
         hint = " Add a batch axis: array[None]."
@@ -54,6 +54,9 @@ def _check(spec: TensorSpec, tensor: Tensor) -> None:
         hint = " To send image files, declare `image` for this input in model.toml."
     elif spec.image and tensor.dtype == "uint8" and len(tensor.shape) < 3:
         hint = " A file goes in a string tensor (BYTES), one element for each."
+    elif spec.image and tensor.dtype == "uint8" != spec.dtype:
+        rows, channels = (layout := layout_of(spec)).rows, layout.channels
+        hint = f" Pixels are shaped [{'count' if rows == FREE else rows}, height, width, {channels}]."
     elif spec.image and "int" in tensor.dtype and tensor.dtype not in ("uint8", spec.dtype):
         hint = " If these are pixels from 0 to 255: array.astype('uint8'). Any other type would not be normalised."
     elif tensor.dtype != spec.dtype and STRING not in (tensor.dtype, spec.dtype):

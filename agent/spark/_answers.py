@@ -77,7 +77,7 @@ class Answers:
     def __init__(self, task: Task, build: Build, top: int) -> None:
         self._task, self._top = task, top
         self._fields = [_field(spec, task, build) for spec in task.signature.outputs]
-        self._labelled = [f.name for f in self._fields if f.name in task.labels and f.has_rows and f.rank == 1]
+        self._labelled = [f.name for f in self._fields if f.name in task.labels and f.has_rows and f.rank <= 1]
         parts = [("outputs", pa.struct([(field.name, field.type) for field in self._fields]))]
         parts += [("top", pa.struct([(name, _BEST) for name in self._labelled]))] if self._labelled else []
         self.type = pa.struct([*parts, ("error", pa.string()), ("version", pa.int64())])

@@ -21,6 +21,12 @@ inputs.images.image = true
 [signatures.plain]
 inputs.images.image = true
 
+[signatures.gray]
+inputs.images.image = true
+
+[signatures.gray_free]
+inputs.images.image = true
+
 [signatures.threshold]
 of = "mask"
 inputs.images.image = true
@@ -42,6 +48,7 @@ def mask_of(tiles):
 def signatures(tf, given):
     images, free = given(tf.float32, 8, 8, 3), given(tf.float32, None, None, 3)
     single, plain = tf.placeholder(tf.float32, [1, 8, 8, 3]), tf.placeholder(tf.float32, [8, 8, 3])
+    gray, gray_free = given(tf.float32, 8, 8, 1), given(tf.float32, None, None, 1)
     a, b, ids = given(tf.float32, 2), given(tf.int32), given(tf.int32)
     mask = (tf.reduce_mean(images, -1, True) + tf.reduce_mean(images, [1, 2, 3], True)) / 2
     return {
@@ -52,5 +59,8 @@ def signatures(tf, given):
         "plain": ({"images": plain}, {"red": plain[..., 0]}),
         "pair": ({"a": a, "b": b}, {"sum": tf.reduce_sum(a, 1), "twice": b * 2}),
         "centred": ({"a": a}, {"centred": a - tf.reduce_mean(a, 0), "total": tf.reduce_sum(a)}),
+        "anchored": ({"a": a}, {"twice": a * 2, "anchors": tf.constant(TABLE)}),
+        "gray": ({"images": gray}, {"mean": tf.reduce_mean(gray, [1, 2, 3])}),
+        "gray_free": ({"images": gray_free}, {"mean": tf.reduce_mean(gray_free, [1, 2, 3])}),
         "lookup": ({"ids": ids}, {"found": tf.gather(TABLE, ids)}),
     }

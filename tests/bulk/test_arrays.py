@@ -1,6 +1,7 @@
 """Arrays in, however they were saved, and arrays out."""
 
 import asyncio
+import csv
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -79,6 +80,30 @@ def test_rows_that_depend_on_one_another_are_neither_split_nor_merged(model, tmp
     np.testing.assert_array_equal(outputs["total"], [np.nan, parts[1].sum()])
 
 
+def test_a_table_repeats_a_scalar_and_refuses_any_other_output_without_rows(model, tmp_path):
+    rows, table = np.arange(8, dtype=np.float32).reshape(-1, 2), tmp_path / "out.csv"
+
+    def columns(*names, **options):
+        model.predict(rows, output=table, **options)
+        return [[float(line[name]) for name in names] for line in csv.DictReader(table.read_text().splitlines())]
+
+    assert columns("centred[0]", "total", signature="centred") == [[-3, 28], [-1, 28], [1, 28], [3, 28]]
+    with pytest.raises(FieldmodelError, match=r"'anchors' does not have a row.*--batch 1"):
+        columns(signature="anchored")
+    assert columns("twice[0]", "anchors[2]", signature="anchored", batch=1) == [[0, 30], [4, 30], [8, 30], [12, 30]]
+
+
+def test_gray_pictures_get_their_channel_and_a_colour_one_is_no_stack_of_them(model):
+    levels = np.arange(5, dtype=np.uint8) * 50
+    for signature in ("gray", "gray_free"):
+        for side in (8, 12):
+            stack = np.broadcast_to(levels[:, None, None], (5, side, side))
+            means = model.predict(stack, signature=signature).outputs["mean"]
+            np.testing.assert_allclose(means, levels / 255, atol=1e-5)
+        with pytest.raises(InvalidInput, match=r"Pixels are shaped \[count, height, width, 1\]"):
+            model.predict(PIXELS[0], signature=signature)
+
+
 def test_a_bad_row_costs_only_itself(model, tmp_path):
     ids = np.arange(500) % 3
     ids[[0, 200, 201]] = 7
@@ -114,6 +139,9 @@ def test_an_array_of_unknown_length_leaves_the_old_output_alone(model, tmp_path,
 def test_a_folder_that_is_no_model_raises_a_public_error(tmp_path):
     with pytest.raises(FieldmodelError, match="does not exist"):
         LocalModel(tmp_path / "absent")
+    for stray in ({"root": "root.json"}, {"channel": "beta"}, {"version": 2}):
+        with pytest.raises(FieldmodelError, match="go with store"):
+            LocalModel(tmp_path, **stray)
 
 
 def test_it_works_from_an_event_loop_and_from_threads_and_outlives_a_worker(kit_folder, model):

@@ -11,7 +11,8 @@ from hypothesis import given, strategies
 from PIL import Image
 
 from agent.bulk._stitching import cuts
-from agent.bulk._table import as_text
+from agent.bulk._table import as_text, to_csv
+from agent.bulk._terms import Item, Span, Task
 from agent.client import FieldmodelError, InvalidInput
 from tests.bulk.kit import LABELS, mask_of
 
@@ -61,7 +62,7 @@ def test_the_command_names_what_failed_and_keeps_its_place(predict, album):
     assert results[1]["top"]["scores"][0][0]["label"] == LABELS[SCORES[1].argmax()]
 
 
-@pytest.mark.filterwarnings("ignore:Some rows")
+@pytest.mark.filterwarnings("ignore:Some rows", "ignore:Passed over")
 def test_lines_and_tables(model, album, monkeypatch):
     monkeypatch.chdir(album)
     for name in ("out.jsonl", "out.csv"):
@@ -111,7 +112,7 @@ def test_what_a_spreadsheet_would_change_is_marked_as_text():
     assert [as_text(text) for text in kept] == kept
 
 
-@pytest.mark.filterwarnings("ignore:Some rows")
+@pytest.mark.filterwarnings("ignore:Some rows", "ignore:Passed over")
 def test_masks_inside_the_input_folder_are_never_read_back(model, album):
     for _ in range(2):
         assert len(model.predict(album, signature="threshold", output=album / "masks").files) == len(NAMES)
@@ -123,6 +124,51 @@ def test_masks_inside_the_input_folder_are_never_read_back(model, album):
         np.testing.assert_array_equal(mask, (mask_of(pixels / 255)[..., 0] > 0.5) * 255)
     with pytest.raises(FieldmodelError, match="would replace the picture"):
         model.predict(album / "B", signature="threshold", output=album / "B")
+
+
+@pytest.mark.parametrize("signature", ["threshold", "coloured"])
+def test_masks_beside_their_pictures_replace_only_earlier_masks(model, tmp_path, signature):
+    for name in ("a.jpg", "b/c.jpg"):
+        save(tmp_path / name, PIXELS[0], "JPEG")
+    for inputs in (tmp_path, tmp_path, tmp_path / "**/*"):
+        assert len(model.predict(inputs, signature=signature, output=tmp_path).files) == 2
+    assert sorted(path.name for path in tmp_path.rglob("*.*")) == ["a.jpg", "a.png", "c.jpg", "c.png"]
+    assert Image.open(tmp_path / "a.png").size == (8, 8)
+
+    np.save(tmp_path / "rows.npy", PIXELS[:2])
+    own = {path: save(path, PIXELS[1]).read_bytes() for path in map(tmp_path.joinpath, ("b/a.png", "rows/1.png"))}
+    own[tmp_path / "a.png"] = save(tmp_path / "a.png", PIXELS[1]).read_bytes()
+    for inputs, output in (("*.jpg", "."), ("a.jpg", "."), ("*.jpg", "b"), ("rows.npy", ".")):
+        with pytest.raises(FieldmodelError, match="would replace the picture"):
+            model.predict(tmp_path / inputs, signature=signature, output=tmp_path / output)
+    assert {path: path.read_bytes() for path in own} == own
+
+
+def test_an_outcome_says_which_rows_and_labels_each_input_has(model, tmp_path):
+    picture = save(tmp_path / "1.png", PIXELS[0])
+    np.save(rows := tmp_path / "rows.npy", PIXELS[1:4])
+    with picture.open("rb") as opened, pytest.warns(UserWarning, match="no answer"):
+        outcome = model.predict([picture, b"no picture", rows, opened], top=1)
+    assert outcome.files == [str(picture), "image-1", str(rows), "image-3"]
+    assert outcome.rows == [range(1), range(1, 2), range(2, 5), range(5, 6)]
+    wanted = [[] if row is None else [LABELS[SCORES[row].argmax()]] for row in (0, None, 1, 2, 3, 0)]
+    assert [[each["label"] for each in best] for best in outcome.top["scores"]] == wanted
+    for lone in (io.BytesIO(picture.read_bytes()), Image.fromarray(PIXELS[0])):
+        np.testing.assert_allclose(model.predict(lone).outputs["scores"], SCORES[:1], atol=1e-5)
+    with pytest.warns(UserWarning, match="Numpy files beside images"):
+        assert model.predict(tmp_path).files == [str(picture)]
+
+
+def test_class_numbers_are_given_their_labels(tmp_path):
+    task = Task("model", 1, None, {"kind": ["cat", "dog"]}, True, None, ())
+    with to_csv(tmp_path / "out.csv", task, 3) as table:
+        table.add(Span(Item("rows", rows=3), 0, 3, {"kind": np.array([1, 0, -1])}))
+    rows = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert [(row["label_1"], row["kind"]) for row in rows] == [("dog", "1"), ("cat", "0"), ("'-1", "-1")]
+
+
+def test_a_size_after_tile_is_not_taken_for_a_file(predict):
+    assert "--tile-size 64" in predict("picture.png", "--tile", 64, expect=2).stderr
 
 
 def test_pictures_of_different_sizes(model, tmp_path):
