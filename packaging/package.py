@@ -24,8 +24,7 @@ _FILES = {
     "systemd/gpu.conf": "share/fieldmodel/gpu.conf",
     "packaging/setup": "share/fieldmodel/setup",
     "packaging/credentials": "share/fieldmodel/credentials",
-    "docs/install.md": "share/fieldmodel/install.md",
-}
+} | {f"docs/{page.name}": f"share/fieldmodel/{page.name}" for page in REPO.glob("docs/*.md")}
 _COMPLETIONS = {
     "bash": "bash-completion/completions/fieldmodel",
     "zsh": "zsh/site-functions/_fieldmodel",

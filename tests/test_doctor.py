@@ -37,7 +37,7 @@ def test_a_sound_device_passes_and_is_left_as_it_was(field):
     [
         ({"window": "at night"}, "configuration", "failed: The window .*Write minute, hour"),
         ({"store": "{tmp}/nowhere"}, "store", "failed: .*store's location"),
-        ({"root": "{tmp}/lost.json"}, "trust", "failed: Cannot read the root file.*KEY_DIR/root.json"),
+        ({"root": "{tmp}/lost.json"}, "trust", "failed: Cannot read the root file.*Put a readable copy"),
         ({"root": "{tmp}/other/keys/root.json"}, "trust", "failed: .*wrong signature.*belongs to this store"),
         ({"follow": "lien"}, "trust", "failed: .*no model 'lien'.*Correct `follow`"),
         ({"state": "{tmp}/other/keys/root.json/state"}, "disk", "failed: .*cannot be written to.*another `state`"),
@@ -62,6 +62,11 @@ def test_a_failure_exits_with_1(tmp_path):
     (tmp_path / "run.toml").write_text(commented())
     shown = fieldmodel("doctor", "configuration", "--config", tmp_path / "run.toml", expect=1).stdout
     assert re.search(r"failed +configuration +.* names no store.\n +Fix: Set `store` and `root`", shown)
+
+
+def test_a_file_with_no_root_is_told_so_in_its_own_terms(tmp_path):
+    (tmp_path / "run.toml").write_text("store = 'store'")
+    assert "names no root file. Set `root`" in problems({}, tmp_path / "run.toml")["configuration"]
 
 
 def test_every_line_of_the_commented_configuration_can_be_uncommented(tmp_path):

@@ -19,7 +19,10 @@ _DAY = 24 * 3600
 
 @with_settings(settings.KINDS)
 def run(
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of these settings.")] = None,
+    # A service does without a file that it cannot read.
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A TOML file of these settings.", readable=False)
+    ] = None,
     **flags: Any,
 ) -> None:
     """Follow a store, or a model folder, and serve its models.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from agent.errors import DeadlineExceeded, InvalidInput, PermissionDenied, Unavailable
-from agent.settings.paths import default_socket, socket_address
+from agent.settings.paths import default_socket, how_to_start, socket_address
 from agent.wire.frames import Reply, Request, Tensors, encode
 from model_contracts.tensors import Buffer
 
@@ -144,6 +144,6 @@ class Call:
         if now + pause >= min(self._away_since + patience, self._deadline):
             raise Unavailable(
                 f"No daemon answers at {pool.path} ({error.strerror or error}). "
-                "Start one with `fieldmodel run`, or name its socket."
+                f"Start one with `{how_to_start(pool.path)}`, or name its socket."
             ) from None
         return pause

@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import pwd
 import secrets
 import shutil
 from collections.abc import Collection, Iterable
@@ -12,6 +13,7 @@ from pathlib import Path
 from agent.depot.ledger import Ledger
 from agent.errors import DeviceFault, FieldmodelError
 from agent.host import files
+from agent.settings.paths import SERVICE_USER
 from model_contracts.errors import ContractError
 from model_contracts.release import Blob, Manifest, decode_manifest
 
@@ -40,6 +42,12 @@ class Depot:
 
     def _claim(self) -> None:
         root, lock = self.root, self.root / "fieldmodel.lock"
+        with suppress(KeyError, FileNotFoundError):
+            if os.geteuid() == 0 and 0 != root.stat().st_uid == pwd.getpwnam(SERVICE_USER).pw_uid:
+                raise FieldmodelError(
+                    f"{root} is the service's, which could not use what root wrote there. "
+                    "Run `systemctl start fieldmodel`, or choose another --state."
+                )
         # We delete what we do not know from these folders, so they must be ours.
         if not any(root.glob("fieldmodel.lock")) and not any(root.glob("state*.json")):
             for name in _FOLDERS:

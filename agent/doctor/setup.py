@@ -3,6 +3,8 @@
 import grp
 import os
 import pwd
+import shlex
+import stat
 import subprocess
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,26 +15,28 @@ from agent.client import Client
 from agent.doctor.findings import Finding, Patient, of_error
 from agent.errors import FieldmodelError, PermissionDenied, UsageError
 from agent.settings import paths, run
+from agent.settings.paths import SERVICE_CONFIG, SERVICE_USER
 from agent.settings.window import Windows
 
-SERVICE_CONFIG = Path("/etc/fieldmodel/fieldmodel.toml")
-_SERVICE_USER, _CLIENT_GROUP = "fieldmodel", "fieldmodel-clients"
-_HIDDEN_FROM_SERVICE = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+_CLIENT_GROUP = "fieldmodel-clients"
 _PATIENCE = 5
 
 
 def configuration(flags: Mapping[str, Any], config: Path | None) -> tuple[Patient, list[Finding]]:
     file = run.config_file(config)
-    if file is None and not {"store", "model"} & run.gather(flags).keys() and os.path.lexists(SERVICE_CONFIG):
+    if file is None and not {"store", "model"} & run.gather(flags).keys() and paths.has_service():
         file = SERVICE_CONFIG
     is_service = file == SERVICE_CONFIG
     if is_service:
-        flags = {**flags, "state": flags.get("state") or str(paths.SYSTEM_STATE)}
+        of_units = {"state": paths.SYSTEM_STATE, "socket": os.environ.get("FIELDMODEL_SOCKET") or paths.own_socket()}
+        flags = {**flags, **{name: flags.get(name) or str(path) for name, path in of_units.items()}}
     try:
         settings = run.load(flags, file, may_idle=True)
         Windows(settings.window)
     except UsageError as error:
         fix = "Run this with sudo." if "Permission denied" in str(error) else "Correct that."
+        if is_service and not os.path.lexists(SERVICE_CONFIG):
+            fix = f"Write it again. {paths.SYSTEM_STATE}/last-good.toml is a copy, if it has ever been sound."
         # All else can still be looked at.
         given = {name: value for name, value in run.gather(flags, file, b"").items() if name in ("state", "socket")}
         return Patient(run.Settings(**given), is_service=is_service), [of_error(error, fix)]
@@ -51,23 +55,34 @@ def _out_of_reach(settings: run.Settings) -> Iterator[Finding]:
     places = [place.removeprefix("file://") for place in (settings.store, settings.reports) if place]
     folders = [Path(place) for place in places if "://" not in place]
     sockets = [address.path for address in (settings.http, settings.grpc) if address]
-    own = settings.credentials if settings.credentials != SERVICE_CONFIG.with_name("credentials") else None
-    files = (SERVICE_CONFIG, settings.root, settings.model, settings.ca_file, own, settings.reports_credentials)
+    passed = [SERVICE_CONFIG.with_name(name) for name in run.PASSED_BY_SYSTEMD]
+    own = [path for path in (settings.credentials, settings.reports_credentials) if path not in passed]
+    files = (SERVICE_CONFIG, settings.root, settings.model, settings.ca_file, *own)
+    for path in passed:
+        if path.exists() and path.stat().st_mode & stat.S_IROTH:
+            yield Finding("warning", f"Every user may read {path}.", f"Run `chmod 600 {path}`.")
+    if paths.SYSTEM_STATE.is_symlink():
+        fix = "Make it a folder again, and mount the other there."
+        yield Finding("failed", f"{paths.SYSTEM_STATE} is a link, which systemd refuses.", fix)
     for path in filter(None, (*files, *folders, *sockets)):
-        if hidden := next((top for top in _HIDDEN_FROM_SERVICE if path.resolve().is_relative_to(top)), None):
+        if hidden := paths.hidden_in(path):
             fix = "Put it in /run/fieldmodel." if path in sockets else "Move it, as to /etc/fieldmodel or /srv."
             yield Finding("failed", f"The service cannot see {path}, since it is in {hidden}.", fix)
-        elif os.path.exists(path) and not _service_may_read(path):  # noqa: PTH110
-            fix = f"Run `chgrp -R {_SERVICE_USER} {path} && chmod -R g+rX {path}`, and check the folders above it."
+        elif os.path.exists(path) and not _service_may("-r", path):  # noqa: PTH110
+            shut = next((up for up in reversed(path.resolve().parents) if not _service_may("-x", up)), None)
+            what = shlex.quote(str(shut or path))
+            fix = (
+                f"Run `chmod a+x {what}`." if shut else f"Run `chgrp -R {SERVICE_USER} {what} && chmod -R g+rX {what}`."
+            )
             yield Finding("failed", f"The service's user may not read {path}.", fix)
 
 
-def _service_may_read(path: Path) -> bool:
+def _service_may(test: str, path: Path) -> bool:
     """Only root can try it. To others it seems so."""
     try:
-        user, clients = pwd.getpwnam(_SERVICE_USER), grp.getgrnam(_CLIENT_GROUP).gr_gid
-        groups = os.getgrouplist(_SERVICE_USER, user.pw_gid)
-        return not subprocess.run(["test", "-r", path], user=user.pw_uid, group=clients, extra_groups=groups).returncode
+        user, clients = pwd.getpwnam(SERVICE_USER), grp.getgrnam(_CLIENT_GROUP).gr_gid
+        groups = os.getgrouplist(SERVICE_USER, user.pw_gid)
+        return not subprocess.run(["test", test, path], user=user.pw_uid, group=clients, extra_groups=groups).returncode
     except (KeyError, OSError):
         return True
 
@@ -88,7 +103,8 @@ def daemon(patient: Patient) -> Iterator[Finding]:
         yield replace(found, fix=fix) if patient.is_service else replace(found, level="warning")
         return
     live = [f"{name} version {model['version']}" for name, model in report["models"].items() if model["version"]]
-    yield Finding("ok", f"It answers, and serves {', '.join(live) or 'no model yet'}.")
+    starting = "".join(f" {name} is starting." for name, m in report["models"].items() if m["state"] == "starting")
+    yield Finding("ok", f"It answers, and serves {', '.join(live) or 'no model yet'}.{starting}")
     for name, model in report["models"].items():
         level: Any = "warning" if model["version"] else "failed"
         if model["update"] and (problem := model["update"]["problem"]):
@@ -99,6 +115,12 @@ def daemon(patient: Patient) -> Iterator[Finding]:
                 fix = f"Publish a better one, or run `fieldmodel retry {name}` if the cause has passed."
                 yield Finding(level, f"{name} version {each['version']} was rejected. {each['reason']}", fix)
     if trouble := report["store"]["location"] and report["store"]["error"]:
-        fix = "If `store` below is ok, the service lacks what this shell has, such as a proxy or credentials."
+        fix = (
+            "If `store` and `trust` below are ok, restart the daemon, so that it reads its root file and credentials "
+            "again. If it still fails, it lacks what this shell has, such as a proxy."
+        )
         yield Finding("warning" if live else "failed", f"Its last poll failed. {trouble}", fix)
-    yield from (Finding("warning", warning) for warning in report["warnings"])
+    for warning in report["warnings"]:
+        is_shut_out = patient.is_service and "cannot be sent" in warning and "Read-only" in warning
+        fix = "Name that folder in `ReadWritePaths=`, with `systemctl edit fieldmodel`."
+        yield Finding("warning", warning, fix if is_shut_out else None)

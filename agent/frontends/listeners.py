@@ -47,6 +47,12 @@ class Listeners:
         if self.problems:
             self._trying = asyncio.create_task(self._keep_trying())
 
+    def warnings(self) -> list[str]:
+        asked = (self._settings.http, self._settings.grpc)
+        unserved = [address for address in sockets.inherited() if not address.path and address not in asked]
+        fix = "Set `http` to it, or take it out of the socket unit."
+        return [*self.problems.values(), *(f"Callers at {address} wait in vain. {fix}" for address in unserved)]
+
     async def _open(self, patient: bool) -> None:
         settings = self._settings
         for name, address, start in (("http", settings.http, self._http), ("grpc", settings.grpc, self._grpc)):

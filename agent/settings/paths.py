@@ -7,6 +7,9 @@ from pathlib import Path
 
 _SYSTEM_SOCKET = Path("/run/fieldmodel/fieldmodel.sock")
 SYSTEM_STATE = Path("/var/lib/fieldmodel")
+SERVICE_CONFIG = Path("/etc/fieldmodel/fieldmodel.toml")
+SERVICE_USER = "fieldmodel"
+_HIDDEN_FROM_SERVICE = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 _LONGEST_ADDRESS = 107
 
 
@@ -26,6 +29,20 @@ def own_socket() -> Path:
 def default_socket() -> Path:
     """Where a client calls: this user's daemon if there is one, and otherwise the system's."""
     return own if (own := own_socket()).exists() else _SYSTEM_SOCKET
+
+
+def has_service() -> bool:
+    """Whether a package is installed, even if its configuration has been lost."""
+    return any(map(os.path.lexists, (SERVICE_CONFIG, SERVICE_CONFIG.with_name(".enabled"))))
+
+
+def hidden_in(path: str | Path) -> str | None:
+    """The folder that keeps the service from seeing this."""
+    return next((top for top in _HIDDEN_FROM_SERVICE if Path(os.path.realpath(path)).is_relative_to(top)), None)
+
+
+def how_to_start(socket: str) -> str:
+    return "systemctl start fieldmodel" if socket == str(_SYSTEM_SOCKET) and has_service() else "fieldmodel run"
 
 
 @contextmanager

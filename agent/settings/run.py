@@ -178,13 +178,17 @@ def load(
     """Flags first, then FIELDMODEL_* variables, then the file, or the `content` that stands for it."""
     values = gather(flags, config, content)
     for name in PASSED_BY_SYSTEMD:
-        if (folder := os.environ.get("CREDENTIALS_DIRECTORY")) and os.access(passed := Path(folder, name), os.R_OK):
-            values.setdefault(name, passed)
+        # The file that systemd copies is root's alone, so naming it means the copy.
+        is_unset = values.get(name) in (None, paths.SERVICE_CONFIG.with_name(name))
+        if is_unset and (folder := os.environ.get("CREDENTIALS_DIRECTORY")) and os.access(Path(folder, name), os.R_OK):
+            values[name] = Path(folder, name)
     if flags.get("store") and not flags.get("model"):
         values.pop("model", None)
     elif flags.get("model") and not flags.get("store"):
         values.pop("store", None)
     settings = Settings(**values)
+    if (file := config_file(config)) and settings.store and not settings.root and not flags.get("store"):
+        raise UsageError(f"{file} names no root file. Set `root` to the root.json that `fieldmodel store init` wrote.")
     if bool(settings.store) == bool(settings.model) and (settings.store or not may_idle):
         raise UsageError("Give either --store STORE with --root FILE, or --model MODEL_DIR.")
     if settings.store and not settings.root:
@@ -226,6 +230,12 @@ def gather(flags: Mapping[str, Any], config: Path | None = None, content: bytes 
         elif text := os.environ.get(variable := f"FIELDMODEL_{name.upper()}"):
             values[name] = _parse(kind, text, variable)
     return values
+
+
+def set_in_vain(file: Path, content: bytes, settings: Settings) -> list[str]:
+    """What a service's file sets, though its units decide it."""
+    given = _parse_file(file, content)
+    return [name for name in ("state", "socket") if name in given and given[name] != getattr(settings, name)]
 
 
 def _parse_file(path: Path, content: bytes) -> dict[str, Any]:

@@ -56,7 +56,8 @@ def read_root(path: Path) -> bytes:
         if root["signed"]["_type"] == "root":
             return text.encode()
     except OSError as error:
-        raise UsageError(f"Cannot read the root file {path}: {error.strerror}. It is KEY_DIR/root.json.") from None
+        fix = "Put a readable copy there of the root.json that `fieldmodel store init` wrote beside the keys."
+        raise UsageError(f"Cannot read the root file {path}: {error.strerror}. {fix}") from None
     except (ContractError, ValueError, LookupError, TypeError):
         pass
     raise UsageError(f"{path} is not a root file. Use the root.json that `fieldmodel store init` wrote.")

@@ -46,6 +46,7 @@ class Configuration:
             if self._last_good is None:
                 raise
             self.settings = self._make_do(self._last_good, str(error))
+        self._in_vain = self._overruled(self.settings)
 
     def _read(self, check: bool, content: bytes | None = None) -> tuple[Settings, bytes | None]:
         if content is None and self._file:
@@ -91,7 +92,7 @@ class Configuration:
             self._problem = f"{error} The configuration was not reloaded."
             log.error("%s", self._problem)
             raise FieldmodelError(self._problem) from None
-        old = self.settings
+        old, self._in_vain = self.settings, self._overruled(new)
         different = [name for name in run.KINDS if getattr(new, name) != getattr(old, name)]
         # A model folder's source holds its own limits, and its state is not a store's.
         possible = RELOADABLE - OF_THE_STORE - _OF_BUILDS if old.model or new.model else RELOADABLE
@@ -118,7 +119,15 @@ class Configuration:
             found.append(f"Restart the daemon to apply: {', '.join(self.needs_restart)}.")
         if self.is_idle and not found:
             found.append(f"No store is set. Name one in {self._file}, and run `systemctl reload fieldmodel`.")
+        for name in self._in_vain:
+            mount = f" To move it, mount a folder at {self.settings.state}." if name == "state" else ""
+            found.append(f"The service's units decide `{name}`, so take it out of {self._file}.{mount}")
         return found
+
+    def _overruled(self, settings: Settings) -> list[str]:
+        if not (self._last_good and self._file and self._content):
+            return []
+        return run.set_in_vain(self._file, self._content, settings)
 
 
 def _check(settings: Settings) -> None:

@@ -14,6 +14,7 @@ from agent.host import confinement, sockets, spawning, systemd
 from agent.rollout.installer import Installer, build_limits
 from agent.rollout.source import Listing, Source
 from agent.serving.plane import DataPlane, Slot
+from agent.settings import paths
 from agent.settings.run import Settings
 from agent.settings.window import Windows
 from agent.supervisor import control, status
@@ -127,7 +128,7 @@ class Daemon:
         store = self._source.describe() | status.of_polling(self._poller)
         extent, unconfined = status.of_confinement(self._settings.confinement)
         warnings = [*self._configuration.warnings(), *store.pop("warnings"), *unconfined, *self._ledger.warnings()]
-        warnings += self._listeners.problems.values()
+        warnings += self._listeners.warnings()
         warnings += self._outpost.warnings() if self._outpost else ()
         if self._poller.last_good_poll:
             warnings += self._not_offered()
@@ -241,6 +242,8 @@ class Daemon:
             return await self._reload()
         if request.op == "update":
             if error := await self._poller.poll_now(request.source):
+                if request.source and systemd.is_service() and (top := paths.hidden_in(request.source)):
+                    error += f" The packaged service cannot see {top}. Put the folder under /mnt, /media or /srv."
                 raise FieldmodelError(error)
             keepers = list(self._keepers.values())
             for each in keepers:

@@ -131,13 +131,16 @@ class Installed:
         make("package.py", self.dist, name, f"--only={kind}", "--compression=0", f"--revision={revision}")
         shutil.move(next(self.dist.glob(f"*.{kind}")), self.debian.root / f"root/package.{kind}")
 
-    def install(self, name, revision=1, step="install"):
+    def install(self, name, revision=1, step="install", expect=0):
         self.package(name, "deb", revision)
-        return self.run(f"dpkg --{step} /root/package.deb </dev/null; rm /root/package.deb")
+        return self.run(f"dpkg --{step} /root/package.deb </dev/null; rm /root/package.deb", expect)
 
     def starts_unconfigured(self):
         assert self.run("find / -xdev -name 'python*' -type f -perm /111") == ""
+        self.run("mkdir -m 700 /etc/fieldmodel; install -m 644 /dev/null /etc/fieldmodel/credentials")
+        self.debian.path("/etc/fieldmodel/root.json").touch(0o600)
         assert "Name the store and its root file" in self.install("fieldmodel")
+        assert self.run("stat -c %a /etc/fieldmodel/credentials") == "640"
         self.wait_status_line("No models yet. No store is set.")
         assert "names no store" in self.run("fieldmodel doctor configuration", expect=1)
         self.run("systemd-analyze verify --recursive-errors=no --man=no fieldmodel.service fieldmodel.socket")
@@ -150,9 +153,9 @@ class Installed:
         assert self.run(f"bash -c '. /usr/share/bash-completion/completions/fieldmodel; {complete}'") == "doctor"
 
     def is_configured(self):
-        shutil.copy(self.team.root, self.debian.root / "etc/fieldmodel/root.json")
+        shutil.copyfile(self.team.root, self.debian.root / "etc/fieldmodel/root.json")
         settings = "store = 's3://store'\nroot = 'root.json'\npoll = 0.5\nprobation = 0\nhttp = '8501'\ngrpc = '8500'\n"
-        settings += "reports = '/srv/reports'\n"
+        settings += "reports = '/srv/reports'\ncredentials = 'credentials'\n"
         # Only the credentials say where the store is, and only root can read them.
         secrets = "AWS_ACCESS_KEY_ID=made\nAWS_SECRET_ACCESS_KEY=up\nAWS_ENDPOINT_URL=http://127.0.0.1:8000\n"
         for file, text in ((CONFIG, settings), ("/etc/fieldmodel/credentials", secrets)):
@@ -217,6 +220,23 @@ class Installed:
         self.run(f"sed -i s/quick/50/ {CONFIG}; systemctl reload fieldmodel")
         assert (self.status()["warnings"], self.debian.show("MainPID")) == ([], before)
 
+    def survives_an_installers_mistakes(self, version):
+        self.run(f"cp {CONFIG} /root/good; chmod 600 {CONFIG}; systemctl restart fieldmodel")
+        self.wait_status_line("The last good configuration is in use")
+        self.answers_over_http(version)
+        self.run(f"chmod 640 {CONFIG}; chmod 700 /etc/fieldmodel")
+        assert "chmod a+x /etc/fieldmodel`" in self.run("fieldmodel doctor configuration", expect=1)
+        self.run(f"chmod 755 /etc/fieldmodel; sed -i /^http/d {CONFIG}")
+        self.run(f'printf \'state = "/srv/a"\\nsocket = "/srv/b"\' >> {CONFIG}; systemctl restart fieldmodel')
+        shown = self.run("fieldmodel doctor configuration daemon")
+        assert all(words in shown for words in ("decide `state`", "decide `socket`", "8501 wait in vain")), shown
+        assert "cannot see /tmp" in self.run("fieldmodel update --from /tmp/stick", expect=1)
+        self.run(f"cat /root/good > {CONFIG}; systemctl stop fieldmodel.socket fieldmodel")
+        assert "systemctl start fieldmodel" in self.run("fieldmodel status", expect=1)
+        assert "is the service's" in self.run(f"fieldmodel run --config {CONFIG}", expect=1)
+        self.run("mount --bind /var/lib/fieldmodel /var/lib/fieldmodel; systemctl start fieldmodel")
+        self.answers_over_http(version)
+
 
 def test_the_life_of_a_device_under_systemd(debian, dist, full, team, shelf):
     device = Installed(debian, dist, team)
@@ -233,6 +253,7 @@ def test_the_life_of_a_device_under_systemd(debian, dist, full, team, shelf):
             traffic.wait_answer_from(2)
             device.recovers(traffic, 2)
             device.reloads()
+    device.survives_an_installers_mistakes(2)
 
     # Offline, and with a mistake in the file.
     debian.run(f"cp {CONFIG} /root/good; echo mistake >> {CONFIG}")
@@ -268,6 +289,7 @@ def test_the_life_of_a_device_under_systemd(debian, dist, full, team, shelf):
     assert not device.processes()
     device.package("fieldmodel-slim", "tar", 1)
     debian.run("cd /root; tar -xf package.tar; fieldmodel-slim-*/install; fieldmodel-slim-*/install")
+    assert "installed from a tarball" in device.install("fieldmodel-slim", expect=1)
     device.answers_over_http(1)
     debian.run("systemctl reload fieldmodel; /root/fieldmodel-slim-*/install --remove; dpkg --purge fieldmodel-slim")
     assert "Traceback" not in debian.journal()
