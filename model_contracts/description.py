@@ -4,7 +4,7 @@ import msgspec
 
 from model_contracts.build import Build
 from model_contracts.images import layout_of
-from model_contracts.tensors import Signature
+from model_contracts.tensors import FREE, Signature
 from model_contracts.views import View
 
 
@@ -17,7 +17,7 @@ class Description(msgspec.Struct, frozen=True):
     other_labels: dict[str, dict[str, list[str]]] = {}
     # The signatures that answer a row alike in any company, so that callers may split and merge their requests.
     independent: tuple[str, ...] = ()
-    # By signature name, the outputs that the samples show to have no batch axis, such as a detector's boxes.
+    # By signature name, the outputs that have no batch axis, such as a detector's boxes.
     unbatched: dict[str, tuple[str, ...]] = {}
 
 
@@ -43,4 +43,9 @@ def _unbatched(build: Build, signature: Signature) -> tuple[str, ...]:
         rows = {(1,), *(tensor.shape[:1] for tensor in samples.inputs if tensor.shape and not one_picture)}
         found |= {tensor.name for tensor in samples.outputs if tensor.shape[:1] not in rows}
     sources = {result.name: result.of if result.kind == "tensor" else None for result in view.results}
+    # Where one row gives a list of any length, it shows nothing that the samples' list has one entry.
+    firsts = {spec.shape and spec.shape[0] for spec in signature.inputs if spec.shape != ()}
+    if (one_picture or firsts == {1}) and not view.hooks:
+        lists = {spec.name for spec in signature.outputs if spec.shape and spec.shape[0] == FREE}
+        found |= {sources.get(name, name) or "" for name in lists - build.labels_of(signature.name).keys()}
     return tuple(spec.name for spec in signature.outputs if sources.get(spec.name, spec.name) in found)

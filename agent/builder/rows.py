@@ -91,7 +91,15 @@ class Rows:
             answer = self.answer(picks)
             if answer is None or not all(close(answer[name], want[list(picks)]) for name, want in reference.items()):
                 return False
-        return count == 1 or self._ignores_loud_neighbours(count, reference)
+        return self._keeps_rows_when_blank(count) and (count == 1 or self._ignores_loud_neighbours(count, reference))
+
+    def _keeps_rows_when_blank(self, count: int) -> bool:
+        """A detector that finds one thing in each of the samples only seems to give a row for each."""
+        batch = self.batch(range(count))
+        blank = {name: np.zeros_like(a) for name, a in batch.items() if a.ndim > 2 and a.dtype.kind in "fu"}
+        with contextlib.suppress(InvalidInput, ModelFailure):
+            return not blank or has_rows(self._run(batch | blank), count)
+        return True
 
     def _ignores_loud_neighbours(self, count: int, reference: Arrays) -> bool:
         """Rows that are much alike hide a step such as dividing by the batch's largest value."""

@@ -26,9 +26,9 @@ IN_GROUPS = "If its rows may go in groups, say how many with --batch."
 class Feed:
     """An array, as its input takes it."""
 
-    def __init__(self, source: Source, spec: TensorSpec, *, alone: bool) -> None:
-        self._source = source
-        self.dtype, self.shape = wire_dtype(source.dtype, spec), fitted_shape(source.shape, spec)
+    def __init__(self, source: Source, spec: TensorSpec, *, alone: bool, exact: bool) -> None:
+        self._source, self.dtype = source, wire_dtype(source.dtype, spec)
+        self.shape = source.shape if exact else fitted_shape(source.shape, spec)
         is_size = not alone and spec.shape is None and spec.dtype == "int32" and len(self.shape) == 1
         # It goes whole with every row: a scalar, or the one size at which all masks are wanted.
         self.shared = not self.shape or (is_size and self.shape[0] in (2, 3))
@@ -97,13 +97,13 @@ def choose(offered: Mapping[str, Callable[[], Source]], signature: Signature) ->
     return {spec.name: offered[spec.name]() for spec in specs}
 
 
-def feeds_of(sources: Mapping[str, Source], signature: Signature) -> dict[str, Feed]:
-    return {spec.name: Feed(sources[spec.name], spec, alone=len(sources) == 1) for spec in signature.inputs}
+def examine(item: Item, task: Task, batch: int | None, *, exact: bool = False) -> None:
+    """Fill in an array item's feeds and rows. Raises InvalidInput if no row of it could be answered.
 
-
-def examine(item: Item, task: Task, batch: int | None) -> None:
-    """Fill in an array item's feeds and rows. Raises InvalidInput if no row of it could be answered."""
-    feeds = feeds_of(sources_of(item, task.signature), task.signature)
+    With `exact` no axis is added, since the first is known to be the rows.
+    """
+    sources, specs = sources_of(item, task.signature), task.signature.inputs
+    feeds = {spec.name: Feed(sources[spec.name], spec, alone=len(specs) == 1, exact=exact) for spec in specs}
     counts = {name: feed.shape[0] for name, feed in feeds.items() if not feed.shared}
     item.one_by_one = not batch and _is_one_by_one(feeds, task)
     batch = 1 if item.one_by_one else batch

@@ -18,7 +18,13 @@ if TYPE_CHECKING:
     from model_contracts.tensors import Array
 
 # Spark has no unsigned types and no half.
-_WIDENED = {"uint8": "int16", "uint16": "int32", "uint32": "int64", "uint64": "int64", "float16": "float32"}
+_WIDENED = {
+    "uint8": pa.int16(),
+    "uint16": pa.int32(),
+    "uint32": pa.int64(),
+    "uint64": pa.decimal128(20),
+    "float16": pa.float32(),
+}
 _BEST = pa.list_(pa.struct([("label", pa.string()), ("score", pa.float32())]))
 
 
@@ -64,20 +70,22 @@ def _field(spec: TensorSpec, task: Task, build: Build) -> _Field:
     seen = [(s.inputs[0].shape, t.shape) for s in samples if s.inputs for t in s.outputs if t.name == result.of]
     shape = spec.shape if spec.shape is not None else seen[0][1] if seen else None
     follows = bool(seen) and all(given[:1] == got[:1] != () for given, got in seen)
-    has_rows = task.independent or result.kind != "tensor" or follows or (shape or ())[:1] == (1,)
+    seems_to = spec.name not in task.unbatched and (follows or (shape or ())[:1] == (1,))
+    has_rows = task.independent or result.kind != "tensor" or seems_to
     rank = 1 if shape is None else len(shape) - has_rows
     if task.takes_one_picture and result.kind == "tensor":
         has_rows, rank = True, 1 if shape is None else len(shape) - (shape[:1] == (1,))
     if spec.dtype == STRING:
         return _Field(spec.name, pa.string() if result.kind == "classes" else pa.binary(), rank, has_rows)
-    return _Field(spec.name, pa.from_numpy_dtype(np.dtype(_WIDENED.get(spec.dtype or "", spec.dtype))), rank, has_rows)
+    leaf = _WIDENED.get(spec.dtype or "") or pa.from_numpy_dtype(np.dtype(spec.dtype))
+    return _Field(spec.name, leaf, rank, has_rows)
 
 
 class Answers:
     def __init__(self, task: Task, build: Build, top: int) -> None:
         self._task, self._top = task, top
         self._fields = [_field(spec, task, build) for spec in task.signature.outputs]
-        self._labelled = [f.name for f in self._fields if f.name in task.labels and f.has_rows and f.rank <= 1]
+        self._labelled = [f.name for f in self._fields if f.name in task.labels and f.rank <= 1]
         parts = [("outputs", pa.struct([(field.name, field.type) for field in self._fields]))]
         parts += [("top", pa.struct([(name, _BEST) for name in self._labelled]))] if self._labelled else []
         self.type = pa.struct([*parts, ("error", pa.string()), ("version", pa.int64())])
@@ -88,15 +96,16 @@ class Answers:
     def _of_one(self, span: Span) -> pa.Array:
         if span.outputs is None:
             return self._failed(span, span.error)
-        columns = []
+        rows = {}
         for field in self._fields:
             if (array := field.rows(span)) is None:
                 shape = list(span.outputs[field.name].shape)
                 return self._failed(span, f"Output {field.name!r} is shaped {shape}, unlike in the model's samples.")
-            columns.append(field.column(array))
+            rows[field.name] = array
+        columns = [field.column(rows[field.name]) for field in self._fields]
         parts = [pa.StructArray.from_arrays(columns, [field.name for field in self._fields])]
         if self._labelled:
-            best = best_labels(span.outputs, self._task, self._top)
+            best = best_labels(rows, self._task, self._top)
             tops = [pa.array(best.get(name, [None] * span.rows), _BEST) for name in self._labelled]
             parts.append(pa.StructArray.from_arrays(tops, self._labelled))
         parts += pa.nulls(span.rows, pa.string()), pa.array(np.full(span.rows, self._task.version, np.int64))

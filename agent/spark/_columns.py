@@ -61,7 +61,7 @@ def _joined(run: list[Arrays], task: Task) -> Iterator[Item]:
         for spec in task.signature.inputs
     }
     try:
-        examine(item, task, None)
+        examine(item, task, None, exact=True)
         if item.one_by_one and item.rows != 1:
             raise InvalidInput(f"A cell holds one picture, and not {item.rows}.")
     except InvalidInput as error:
@@ -102,11 +102,18 @@ def _cell(values: pa.Array, spec: TensorSpec) -> Array:
 
 
 def _unflattened(array: Array, spec: TensorSpec) -> Array:
-    """Tables often hold an example as one flat list, or its only feature as a number."""
+    """Tables often hold an example as one flat list, its only feature as a number, or a gray picture as lines."""
     if spec.shape is None:
         return array
     wanted = spec.shape[1:] if _has_batch_axis(spec) else spec.shape
     if array.ndim <= 1 and array.ndim < len(wanted) and wanted.count(FREE) <= 1:
         with suppress(ValueError):
             return array.reshape(wanted)
+    is_gray = spec.image is not None and layout_of(spec).channels == 1
+    if is_gray and array.ndim == 2 and array.dtype == np.uint8 and spec.dtype != "uint8":
+        return array[..., None]
+    if array.ndim + 1 == len(wanted) and wanted[-1] == 1:
+        return array[..., None]
+    if array.ndim != len(wanted) and not (spec.image and array.ndim == 3):
+        raise InvalidInput(f"A cell for input {spec.name!r} must be shaped {list(wanted)}, not {list(array.shape)}.")
     return array

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pyspark.sql import DataFrame, SparkSession, functions, types
+from pyspark.sql import DataFrame, SparkSession, types
 from pyspark.sql.pandas.types import from_arrow_type
 
 from agent.bulk._local import PathLike, origin_of, require_counts
@@ -62,29 +62,32 @@ class SparkModel:
         output: str = "prediction",
         signature: str | None = None,
         top: int = 3,
+        keep_inputs: bool = False,
     ) -> DataFrame:
         """`inputs` is a column's name, or one for each input by its name. The column `output` takes their place."""
         require_counts(top=top)
         task = Task.of(self.name, describe(self._build, self.version), signature)
         specs = task.signature.inputs
-        columns = {specs[0].name: inputs} if isinstance(inputs, str) else dict(inputs)
+        columns = inputs if isinstance(inputs, Mapping) else {specs[0].name: inputs}
+        if not all(isinstance(name, str) for name in columns.values()):
+            raise UsageError("Give a column's name as text, or a dict of such names by input name.")
         if set(columns) != {spec.name for spec in specs}:
             raise UsageError(f"The model takes {[spec.name for spec in specs]}. Give a dict with a column for each.")
         for spec in specs:
             _check_column(frame, columns[spec.name], spec)
-        kept = [name for name in frame.columns if name not in columns.values()]
-        if output.lower() in map(str.lower, kept):
+        names = frame.columns
+        kept = [place for place, name in enumerate(names) if keep_inputs or name not in columns.values()]
+        if output.lower() in (names[place].lower() for place in kept):
             raise UsageError(f"The table has a column {output!r} already. Choose another `output`.")
         answers = _answers.Answers(task, self._build, top)
-        schema = [*(frame.schema[name] for name in kept), types.StructField(output, from_arrow_type(answers.type))]
-        given = [_column(columns[spec.name]).alias(f"_fieldmodel_{index}") for index, spec in enumerate(specs)]
-        plan = _executor.Plan(self._archive, self._seal, task, answers, output)
-        chosen = frame.select(*map(_column, kept), *given)
-        return chosen.mapInArrow(functools.partial(_executor.predict, plan), types.StructType(schema))
-
-
-def _column(name: str) -> "functions.Column":
-    return functions.col("`" + name.replace("`", "``") + "`")
+        # Columns go by their places, since mapInArrow trips over names with dots, and over two that are alike.
+        plain = frame.toDF(*(f"c{place}" for place in range(len(names))))
+        given = [plain[names.index(columns[spec.name])].alias(f"input{index}") for index, spec in enumerate(specs)]
+        schema = [*(plain.schema[place] for place in kept), types.StructField("answer", from_arrow_type(answers.type))]
+        plan = _executor.Plan(self._archive, self._seal, task, answers)
+        chosen = plain.select(*(f"c{place}" for place in kept), *given)
+        answered = chosen.mapInArrow(functools.partial(_executor.predict, plan), types.StructType(schema))
+        return answered.toDF(*(names[place] for place in kept), output)
 
 
 def _check_column(frame: DataFrame, name: str, spec: TensorSpec) -> None:
@@ -92,6 +95,8 @@ def _check_column(frame: DataFrame, name: str, spec: TensorSpec) -> None:
     names: Sequence[str] = frame.columns
     if name not in names:
         raise UsageError(f"The table has no column {name!r}. {suggest(name, names)}")
+    if names.count(name) > 1:
+        raise UsageError(f"The table has several columns {name!r}. Rename or drop all but one.")
     kind = whole = frame.schema[name].dataType
     while isinstance(kind, types.ArrayType):
         kind = kind.elementType
@@ -99,7 +104,8 @@ def _check_column(frame: DataFrame, name: str, spec: TensorSpec) -> None:
     if not ((isinstance(kind, _NUMBERS) and spec.dtype != STRING) or (isinstance(kind, _TEXT) and takes_text)):
         wanted = "binary or text" if spec.dtype == STRING else "arrays of numbers"
         also = ', or image files as format("binaryFile") reads them' if spec.image else ""
-        raise UsageError(f"Input {spec.name!r} takes {wanted}{also}, but column {name!r} is {whole.simpleString()}.")
+        hint = " Use pyspark.ml.functions.vector_to_array." if (shown := whole.simpleString()) == "vector" else ""
+        raise UsageError(f"Input {spec.name!r} takes {wanted}{also}, but column {name!r} is {shown}.{hint}")
 
 
 def _ship(spark: SparkSession, built: Built) -> str:

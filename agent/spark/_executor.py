@@ -33,7 +33,6 @@ class Plan(NamedTuple):
     seal: str
     task: Task
     answers: Answers
-    output: str
 
 
 def predict(plan: Plan, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -42,7 +41,7 @@ def predict(plan: Plan, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Record
     for batch in batches:
         pacer = pacer or Pacer(_pool(plan), plan.task, None)
         kept = batch.num_columns - len(plan.task.signature.inputs)
-        names, start = [*batch.schema.names[:kept], plan.output], 0
+        names, start = [*batch.schema.names[:kept], "answer"], 0
         items = items_of(batch.columns[kept:], plan.task)
         # The plan knows from the model's samples which outputs have a batch axis.
         for spans in _grouped(predict_rows(items, plan.task, pacer, None, adds_axes=False)):

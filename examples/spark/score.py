@@ -26,7 +26,9 @@ def read_delta_files(spark, source):
     features = set(protocol.reader_features or ()) - {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
     if features or protocol.min_reader_version == 2:
         raise SystemExit("This table may use deletion vectors or column mapping, so Spark needs Delta's own jar.")
-    return spark.read.option("mergeSchema", True).parquet(*table.file_uris())
+    if not (files := table.file_uris()):
+        return spark.createDataFrame([], "path string, content binary")
+    return spark.read.option("mergeSchema", True).parquet(*files)
 
 
 def main():

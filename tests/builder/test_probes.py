@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from model_contracts.description import describe
 from tests.builder.tiny import ENDS, W, X, definition
 
 COUNT = 'count = tf.get_variable("count", ())\n'
@@ -39,6 +40,16 @@ def test_rows_that_are_not_independent(rig, tiny, body, batch):
     built = rig.on_device(tiny(body))
     assert not built.findings.rows_independent
     assert built.build.signatures[0].inputs[0].shape[0] == batch
+
+
+def test_a_detector_whose_sample_has_one_box_gives_any_number(rig, tiny):
+    picture = np.zeros((1, 4, 3), np.float32)
+    picture[0, 1, 1] = 1
+    body = "return tf.boolean_mask(x[0], tf.reduce_max(x[0], 1) > 0) @ w"
+    built = rig.on_device(tiny(body, toml=ENDS.replace("-1", "1, 4"), x=picture, y=W[1:2]))
+    assert describe(built.build, 1).unbatched == {built.build.signatures[0].name: ("y",)}
+    picture[0, 3, 2] = 1
+    np.testing.assert_allclose(rig.answers(built, "tensorflow", {"x": picture})["y"], W[1:])
 
 
 def test_a_size_that_multiplies_the_rows_is_not_accepted(rig, tiny):

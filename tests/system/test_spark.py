@@ -121,6 +121,12 @@ def test_arrays_and_bad_rows(spark, kit_folder):  # noqa: F811
     (flat,) = answers([((pixels / 255).ravel().tolist(),)], "x array<double>", "x", "threshold")
     np.testing.assert_array_equal(flat["mask"], (np.array(good["mask"])[..., 0] > 0.5) * 255)
 
+    # Stacked, each lot has the shape of one good cell.
+    assert all("must be" in each for each in answers([([[0] * 3] * 8,)] * 8, "x array<array<int>>", "x", "mask"))
+    assert all("must be" in each for each in answers([(1.0,), (2.0,)], "x double", "x", "anchored"))
+    grays = answers([([[level] * 3] * 5,) for level in (0, 255)], "x array<array<int>>", "x", "gray_free")
+    assert grays == [{"mean": 0}, {"mean": 1}]
+
     pairs = answers([([1.0, 2.0], 5), ([3.0, 4.0], 6)], "`a.1` array<double>, b long", {"a": "a.1", "b": "b"}, "pair")
     assert pairs == [{"sum": 3, "twice": 10}, {"sum": 7, "twice": 12}]
     alone = answers([([1.0, 2.0],), ([3.0, 4.0],)], "a array<float>", "a", "centred")
@@ -133,3 +139,18 @@ def test_arrays_and_bad_rows(spark, kit_folder):  # noqa: F811
     assert Image.open(io.BytesIO(coloured["mask"])).getcolors() == [(20, (0, 0, 255))]
     with pytest.raises(FieldmodelError, match="takes arrays of numbers"):
         answers([("1",)], "x string", "x", "lookup")
+
+
+def test_other_columns_pass_through_whatever_their_names(spark, kit_folder):  # noqa: F811
+    from agent.spark import SparkModel
+
+    model, names = SparkModel(spark, kit_folder), ["a.b", "a`b", "id", "ID", "id", "answer", "x"]
+    frame = spark.createDataFrame([(10, 11, 12, 13, 14, 15, 2)]).coalesce(1).toDF(*names)
+    once = model.transform(frame, "x", signature="lookup", keep_inputs=True)
+    twice = model.transform(once, "x", signature="lookup", output="again")
+    assert twice.columns == [*names[:-1], "prediction", "again"]
+    (row,) = twice.collect()
+    assert (row[:6], row.prediction.outputs.found, row.again.outputs.found) == ((10, 11, 12, 13, 14, 15), 30, 30)
+    for wrong, words in ((frame.x, "as text"), (["x"], "as text"), ("id", "several columns")):
+        with pytest.raises(FieldmodelError, match=words):
+            model.transform(frame, wrong, signature="lookup")
