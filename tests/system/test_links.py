@@ -44,10 +44,12 @@ class FlakyLink:
         threading.Thread(target=self._accept, args=(port, cut_after), daemon=True).start()
 
     def _accept(self, port, cut_after):
-        while True:
-            near, far = self._listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-            threading.Thread(target=self._forward, args=(near, far), daemon=True).start()
-            threading.Thread(target=self._back, args=(far, near, cut_after), daemon=True).start()
+        # At the end of a test, the server stops before the device does.
+        with suppress(ConnectionRefusedError):
+            while True:
+                near, far = self._listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+                threading.Thread(target=self._forward, args=(near, far), daemon=True).start()
+                threading.Thread(target=self._back, args=(far, near, cut_after), daemon=True).start()
 
     def _forward(self, near, far):
         with suppress(OSError):
