@@ -51,6 +51,8 @@ class Clock:
             "FAKETIME_TIMESTAMP_FILE": str(file),
             "FAKETIME_NO_CACHE": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            # Otherwise a timed wait ends at once, and a thread that wants the interpreter lock spins.
+            "FAKETIME_FORCE_MONOTONIC_FIX": "0",
         }
 
     def set(self, moment):
