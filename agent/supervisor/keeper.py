@@ -148,6 +148,9 @@ class Keeper:
         return self.live.offer is None and any(map(self._ready, soon))
 
     async def _run(self) -> None:
+        if self.live.record.short_runs:
+            # This start is counted on the disk first, since running the model may be what takes the device down.
+            await self._ledger.flush()
         while True:
             self._wake.clear()
             # Taken first: a hold that ends just after `next` has looked must still wake us.

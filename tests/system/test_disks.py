@@ -116,6 +116,17 @@ def test_io_errors_fail_the_update_and_it_is_tried_again(field, shelf):
     assert device.model("line")["rejected"] == []
 
 
+def test_a_start_on_probation_is_counted_before_the_model_runs_however_slow_the_disk(field, shelf):
+    team, device = field()
+    team.publish(shelf.line(2))
+    device.start().wait_live("line", 2)
+    device.stop()
+    slow = ["-e", "trace=fsync", "-e", "inject=fsync:delay_enter=2s"]
+    device.wrapper = [program("strace"), "-f", "--seccomp-bpf", "-o", os.devnull, *slow]
+    assert ask_line(device.start().client) == 2
+    assert Document(device.state / "state.json", _State).read().models["line"].short_runs == 1
+
+
 def test_damaged_blobs_are_fetched_again(field):
     _, device = field()
     for folder in ("blobs", "builds", "releases"):
