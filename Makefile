@@ -75,7 +75,7 @@ lint: $(READY)
 pin:
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt packaging/delegate.py $(wildcard agent/engines/winograd/*.[ch])
 	@$(REQUIRE_PYTHON)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'

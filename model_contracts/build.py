@@ -19,6 +19,8 @@ CASES_FOLDER = "cases"
 HOOKS_FOLDER = "hooks"
 # What engines compile for this device. It is the only part that a worker may write, and is not sealed.
 CACHE_FOLDER = "cache"
+# Beside a .tflite file: a list of the operators that would gain from Winograd's method, if there are any.
+WINOGRAD_SUFFIX = ".winograd"
 
 
 class Findings(msgspec.Struct, frozen=True):

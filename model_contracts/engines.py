@@ -71,6 +71,7 @@ class Wishes(msgspec.Struct, frozen=True, omit_defaults=True):
     gpu: bool = True
     # The size of the calls to be fast at, where rows are independent.
     rows: int = 1
+    winograd: bool = True
 
     def admits(self, engine: str) -> bool:
         """A runtime's name, such as "onnx", also stands for its GPU and FP16 engines."""
@@ -98,6 +99,7 @@ class Trial(msgspec.Struct, frozen=True, omit_defaults=True):
     # The largest difference from TensorFlow's answers.
     error: float | None = None
     memory: int | None = None
+    winograd: bool = False
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -107,3 +109,10 @@ class Choice(msgspec.Struct, frozen=True):
     # The engines that were installed and allowed. If another comes, the choice is made again.
     among: tuple[str, ...] = ()
     threads_fixed: bool = False
+    winograd_allowed: bool = True
+    # Winograd convolutions are right and faster. Workers of one thread use them, as a bulk job's always are.
+    winograd: bool = False
+
+    @property
+    def serves_by_winograd(self) -> bool:
+        return self.winograd and self.threads == 1

@@ -33,6 +33,7 @@ def require_prerequisites() -> None:
     """Before the downloads, which are long."""
     require("binutils", "strip", "objdump", "objcopy")
     require("libc-bin", "ldd")
+    require("gcc libc6-dev", "cc")
     if not importlib.util.find_spec("pip"):
         sys.exit(f"{sys.executable} has no pip. On Debian: apt install python3-pip")
     name = f"python{sysconfig.get_python_version()}"

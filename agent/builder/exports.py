@@ -17,8 +17,9 @@ from agent.builder.blobs import Blobs
 from agent.builder.deconvolutions import settle_deconvolutions
 from agent.builder.faults import is_device_fault, listed
 from agent.builder.network import Network
+from agent.builder.winograd import winograd_layers
 from agent.engines.plan import ASSETS_FOLDER, GRAPH_FILE, PLAN_FILE, VALUES_FOLDER, Plan, litert_file
-from model_contracts.build import Build, Findings, read_tensor
+from model_contracts.build import WINOGRAD_SUFFIX, Build, Findings, read_tensor
 from model_contracts.tensors import Signature
 
 
@@ -49,7 +50,10 @@ def export_litert(network: Network, build: Build, folder: Path) -> str | None:
     folder.mkdir()
     try:
         for index, signature in enumerate(build.signatures):
-            (folder / litert_file(index)).write_bytes(_convert(network, signature, build.findings[signature.name]))
+            file = folder / litert_file(index)
+            file.write_bytes(model := _convert(network, signature, build.findings[signature.name]))
+            if layers := winograd_layers(model):
+                file.with_suffix(WINOGRAD_SUFFIX).write_bytes(msgspec.json.encode(layers))
     except Exception as error:
         shutil.rmtree(folder)
         traceback.print_exc()

@@ -7,8 +7,11 @@ import platform
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from agent.bulk import _cache
 from agent.bulk._loop import Loop
@@ -24,7 +27,7 @@ from agent.serving.link import Worker, WorkerLost
 from agent.wire.frames import Frame, Reply, Tensors
 from model_contracts.build import CACHE_FOLDER
 from model_contracts.description import describe
-from model_contracts.engines import ENGINES, Wishes
+from model_contracts.engines import ENGINES, Choice, Wishes
 from model_contracts.errors import ContractError
 from model_contracts.tensors import Tensor
 
@@ -68,15 +71,18 @@ class Pool:
         for engine in (engine for engine in machine[1] if ENGINES[engine].compiles):
             (folder / CACHE_FOLDER / engine).mkdir(parents=True, exist_ok=True)
         with _cache.locked(folder.with_name(f"engine-{_cache.key_of(folder.name, machine)}")) as note:
-            if (engine := Path(note.name).read_text()) in ENGINES:
-                with suppress(FieldmodelError):
-                    self.engine = engine
-                    return self._loop.run(Worker.start(folder, engine, self._limits, thorough=False))
-            choice, worker = self._loop.run(Contest(folder, self._limits, WISHES).run())
-            self.engine = choice.engine
+            with suppress(FieldmodelError, msgspec.DecodeError):
+                self.choice = msgspec.json.decode(Path(note.name).read_bytes(), type=Choice)
+                if self.choice.engine in ENGINES:
+                    return self._loop.run(self._start())
+            self.choice, worker = self._loop.run(Contest(folder, self._limits, WISHES).run())
             note.truncate(0)
-            note.write(choice.engine.encode())
+            note.write(msgspec.json.encode(self.choice))
             return worker
+
+    async def _start(self) -> Worker:
+        limits = replace(self._limits, winograd=self.choice.winograd)
+        return await Worker.start(self._folder, self.choice.engine, limits, thorough=False)
 
     def predict(self, signature: str, inputs: Mapping[str, Array]) -> Arrays:
         try:
@@ -128,7 +134,7 @@ class Pool:
 
     async def _add(self) -> None:
         try:
-            worker = await Worker.start(self._folder, self.engine, self._limits, thorough=False)
+            worker = await self._start()
         except FieldmodelError as error:
             self._most -= 1
             if not self._most:

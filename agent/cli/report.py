@@ -35,6 +35,7 @@ def gather(packed: Packed, work: Path) -> dict[str, Any]:
         "engine": packed.proved.engine,
         "engine_reason": packed.proved.note,
         "threads": build.choice and build.choice.threads,
+        "winograd": bool(build.choice and build.choice.serves_by_winograd),
         "engines": describe_trials(build.choice),
         "max_error": proof.error,
         "accuracy": proof.accuracy,
@@ -72,7 +73,9 @@ def show(report: dict[str, Any]) -> None:
 
 
 def _threads(entry: dict[str, Any]) -> str:
-    return "1 thread" if entry["threads"] == 1 else f"{entry['threads']} threads"
+    if entry["threads"] != 1:
+        return f"{entry['threads']} threads"
+    return "1 thread and Winograd convolutions" if entry["winograd"] else "1 thread"
 
 
 def _trial(trial: dict[str, Any]) -> str:

@@ -24,14 +24,14 @@ class Unusable(Exception):
     """The engine is installed, but does not work on this machine."""
 
 
-def load(engine: str, folder: Path, build: Build, threads: int) -> Engine:
+def load(engine: str, folder: Path, build: Build, threads: int, *, winograd: bool = False) -> Engine:
     """Load one of `ENGINES` on its export from the build in `folder`."""
     kind = ENGINES[engine]
     export, cache = folder.absolute() / kind.export, folder.absolute() / CACHE_FOLDER / engine
     if kind.runtime == "ai_edge_litert":
         from agent.engines.litert import LiteRtEngine
 
-        return LiteRtEngine(export, build, threads)
+        return LiteRtEngine(export, build, threads, winograd)
     if kind.runtime == "onnxruntime":
         from agent.engines.onnx import OnnxEngine
 

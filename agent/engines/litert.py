@@ -10,6 +10,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from agent.engines.plan import litert_file
+from agent.engines.winograd import delegates_for
 from agent.errors import InvalidInput
 from model_contracts.build import Build
 from model_contracts.tensors import Signature
@@ -23,12 +24,15 @@ _LARGE_BYTES = 1 << 16
 class _Runner:
     """One signature's interpreter."""
 
-    def __init__(self, file: Path, signature: Signature, threads: int) -> None:
+    def __init__(self, file: Path, signature: Signature, threads: int, winograd: bool) -> None:
         self._file, self._signature, self._threads = file, signature, threads
+        self._delegates = delegates_for(file) if winograd else []
         self._open()
 
     def _open(self) -> None:
-        self._interpreter: Any = Interpreter(model_path=str(self._file), num_threads=self._threads)
+        self._interpreter: Any = Interpreter(
+            model_path=str(self._file), num_threads=self._threads, experimental_delegates=self._delegates
+        )
         inputs, outputs = self._interpreter.get_input_details(), self._interpreter.get_output_details()
         self._inputs = [(spec.name, each["index"]) for spec, each in zip(self._signature.inputs, inputs, strict=True)]
         self._outputs = [(spec.name, end["index"]) for spec, end in zip(self._signature.outputs, outputs, strict=True)]
@@ -74,9 +78,9 @@ class _Runner:
 
 
 class LiteRtEngine:
-    def __init__(self, folder: Path, build: Build, threads: int) -> None:
+    def __init__(self, folder: Path, build: Build, threads: int, winograd: bool) -> None:
         self._runners = {
-            signature.name: _Runner(folder.absolute() / litert_file(index), signature, threads)
+            signature.name: _Runner(folder.absolute() / litert_file(index), signature, threads, winograd)
             for index, signature in enumerate(build.signatures)
         }
 

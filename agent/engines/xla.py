@@ -16,6 +16,7 @@ from agent.engines import Unusable
 from agent.engines.plan import PLAN_FILE, Programs
 from agent.errors import InvalidInput, ModelFailure
 from agent.host import files
+from agent.host.capacity import cpu_features
 from model_contracts.build import Build
 from model_contracts.tensors import Signature
 
@@ -43,7 +44,7 @@ class _Backend:
         self._options = backend.get_compile_options(num_replicas=1, num_partitions=1)
         self._jax, self.error = jax, jax.errors.JaxRuntimeError
         # A disk may be moved to a machine whose processor lacks instructions that the code uses.
-        hardware = self._device.device_kind if gpu else _cpu_features()
+        hardware = self._device.device_kind if gpu else cpu_features()
         self._made_for = f"{jax.__version__} {self._client.platform_version} {hardware}"
 
     def put(self, arrays: list[Array]) -> list[Any]:
@@ -123,11 +124,6 @@ class XlaEngine:
             return self._runners[signature].run(inputs)
         except self._backend.error as error:
             raise _translated(error) from None
-
-
-def _cpu_features() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((line for line in lines if line.startswith(("flags", "Features"))), "")
 
 
 def _translated(error: Exception) -> Exception:

@@ -1,4 +1,4 @@
-"""How much memory this process may take, which in a container is less than it sees."""
+"""What this process has to work with. In a container, it may take less memory than it sees."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -17,3 +17,8 @@ def free_memory() -> int:
             with suppress(OSError, ValueError):
                 free = min(free, int(Path("/sys/fs/cgroup", group, "memory.max").read_text()))
     return free
+
+
+def cpu_features() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line for line in lines if line.startswith(("flags", "Features"))), "")

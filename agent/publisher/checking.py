@@ -70,7 +70,7 @@ async def _pack(
         whole = read_build(build)
         plain = tuple(export for export in whole.exports if export.engine in ("litert", "tensorflow"))
         write_build(build, msgspec.structs.replace(whole, exports=plain))
-    proved = await prove(build, limits, wishes or Wishes(threads=1))
+    proved = await prove(build, limits, wishes or Wishes(threads=1, winograd=False))
     await proved.worker.stop()
     return Packed(contents, blobs, left_out, proved, prebuilt)
 

@@ -11,7 +11,7 @@ from agent.rollout import candidates, ranking
 from agent.serving.launch import WorkerLimits
 from agent.serving.link import EngineUnusable, Worker
 from agent.wire.workers import Proof
-from model_contracts.build import Build, read_build
+from model_contracts.build import WINOGRAD_SUFFIX, Build, read_build
 from model_contracts.engines import AUTO, ENGINES, Choice, Timing, Trial, Wishes
 from model_contracts.errors import ContractError
 
@@ -25,6 +25,10 @@ def open_build(folder: Path) -> Build:
         return read_build(folder)
     except (ContractError, FileNotFoundError) as error:
         raise ReleaseFault(f"The builder left no usable build: {error}") from None
+
+
+def suits_winograd(folder: Path) -> bool:
+    return any((folder / "litert").glob(f"*{WINOGRAD_SUFFIX}"))
 
 
 class Contest:
@@ -45,8 +49,8 @@ class Contest:
         self._build = open_build(folder)
         self._among = candidates.engines_for(wishes)
         self._trials: list[Trial] = []
-        # The thorough proofs, by engine.
-        self._proofs: dict[str, Proof] = {}
+        # The thorough proofs, by engine and by whether it used Winograd convolutions.
+        self._proofs: dict[tuple[str, bool], Proof] = {}
         self._blame: type[ReleaseFault | DeviceFault] = ReleaseFault if wishes.engine == AUTO else DeviceFault
 
     async def run(self) -> tuple[Choice, Worker]:
@@ -64,13 +68,22 @@ class Contest:
             if "tensorflow" in entrants and not reference:
                 order.append(("tensorflow", self._wishes.threads or self._usual))
         for engine, threads in order:
-            if worker := await self._serve(engine, threads):
-                trials = sorted(self._trials, key=lambda trial: list(ENGINES).index(trial.engine))
-                return Choice(engine, threads, tuple(trials), tuple(self._among), bool(self._wishes.threads)), worker
+            # If it fails with Winograd convolutions, the second try is without.
+            for winograd in dict.fromkeys([self._pays_winograd(engine) and threads == 1, False]):
+                if worker := await self._serve(engine, threads, winograd):
+                    return self._choice(engine, threads), worker
         problems = [trial.problem for trial in self._trials if trial.problem]
         if self._wishes.engine != AUTO:
             problems.append(f"The setting engine = {self._wishes.engine} allows no other.")
         raise self._blame(" ".join(problems) or "No engine is installed that can run this build.")
+
+    def _choice(self, engine: str, threads: int) -> Choice:
+        trials = tuple(sorted(self._trials, key=lambda trial: list(ENGINES).index(trial.engine)))
+        fixed, allowed = bool(self._wishes.threads), self._wishes.winograd
+        return Choice(engine, threads, trials, tuple(self._among), fixed, allowed, self._pays_winograd(engine))
+
+    def _pays_winograd(self, engine: str) -> bool:
+        return engine == "litert" and bool(ranking.winograd_seconds(self._trials))
 
     def _reference(self) -> Timing | None:
         """TensorFlow's time, from the builder. That was for one row, so for more it errs on the slow side."""
@@ -101,6 +114,8 @@ class Contest:
         first, *more = [fixed] if fixed else self._counts
         if not (proof := await self._trial(engine, first)) or not proof.timing:
             return
+        if engine == "litert" and first == 1 and self._wishes.winograd and suits_winograd(self._folder):
+            await self._trial(engine, 1, winograd=True)
         single = ranking.alone(proof.timing)
         # With no core to spare, more threads would show nothing, and would only slow the live version.
         for threads in () if self._starved and proof.timing.disturbed else more:
@@ -109,19 +124,19 @@ class Contest:
             if not await self._trial(engine, threads) or (engine, threads) not in (each[1:] for each in self._ranked()):
                 return
 
-    async def _trial(self, engine: str, threads: int) -> Proof | None:
+    async def _trial(self, engine: str, threads: int, *, winograd: bool = False) -> Proof | None:
         limits = replace(self._limits, threads=threads, priority=self._priority, timed_rows=self._wishes.rows)
-        if not (worker := await self._start(engine, limits)):
+        if not (worker := await self._start(engine, replace(limits, winograd=winograd))):
             return None
         await worker.stop()
-        self._record(engine, worker.proof)
+        self._record(engine, worker.proof, winograd)
         return worker.proof
 
-    async def _serve(self, engine: str, threads: int) -> Worker | None:
-        if not (worker := await self._start(engine, replace(self._limits, threads=threads))):
+    async def _serve(self, engine: str, threads: int, winograd: bool) -> Worker | None:
+        if not (worker := await self._start(engine, replace(self._limits, threads=threads, winograd=winograd))):
             return None
-        if thorough := self._proofs.get(engine):
-            timings = [trial.timing for trial in self._trials if trial.engine == engine and trial.timing]
+        if thorough := self._proofs.get((engine, winograd)):
+            timings = [t.timing for t in self._trials if (t.engine, t.winograd) == (engine, winograd) and t.timing]
             timing = next((timing for timing in timings if timing.threads == threads), thorough.timing)
             worker.proof = Proof(thorough.error, thorough.accuracy, timing, worker.proof.memory, thorough.accelerated)
         else:
@@ -129,24 +144,28 @@ class Contest:
             self._record(engine, worker.proof)
         return worker
 
-    def _record(self, engine: str, proof: Proof) -> None:
-        error = self._proofs.setdefault(engine, proof).error
-        self._trials.append(Trial(engine, proof.timing, None, error, proof.memory))
+    def _record(self, engine: str, proof: Proof, winograd: bool = False) -> None:
+        error = self._proofs.setdefault((engine, winograd), proof).error
+        self._trials.append(Trial(engine, proof.timing, None, error, proof.memory, winograd))
 
     async def _start(self, engine: str, limits: WorkerLimits) -> Worker | None:
         try:
             return await self._start_unstarved(engine, limits)
-        except ReleaseFault as fault:
-            self._drop(engine, f"failed its proof: {fault}")
-        except DeviceFault as fault:
-            # A passing shortage must not leave a device on TensorFlow for good. An extra is only ever a bonus.
-            if not isinstance(fault, EngineUnusable) and not ENGINES[engine].extra:
+        except (ReleaseFault, DeviceFault) as fault:
+            if limits.winograd:
+                self._trials = [trial for trial in self._trials if not trial.winograd]
+                self._trials.append(Trial(engine, problem=f"Winograd's method is not used. {fault}", winograd=True))
+            elif isinstance(fault, ReleaseFault):
+                self._drop(engine, f"failed its proof: {fault}")
+            elif isinstance(fault, EngineUnusable) or ENGINES[engine].extra:
+                self._drop(engine, f"does not work on this machine: {fault}", DeviceFault)
+            else:
+                # A passing shortage must not leave a device on TensorFlow for good. An extra is only ever a bonus.
                 raise
-            self._drop(engine, f"does not work on this machine: {fault}", DeviceFault)
         return None
 
     async def _start_unstarved(self, engine: str, limits: WorkerLimits) -> Worker:
-        thorough, meters = engine not in self._proofs, list[usage.Meter]()
+        thorough, meters = (engine, limits.winograd) not in self._proofs, list[usage.Meter]()
         if limits.priority == "idle":
             watched = replace(limits, on_launch=lambda pid: meters.append(usage.Meter(pid)))
             starting = asyncio.create_task(Worker.start(self._folder, engine, watched, thorough=thorough))

@@ -19,10 +19,11 @@ from agent.host.usage import cores, default_threads, give_back_memory
 from agent.lifecycle import Installed, Offer
 from agent.rollout import candidates
 from agent.rollout.building import BuildLimits, run_builder
+from agent.rollout.choosing import suits_winograd
 from agent.rollout.proving import Proved, open_build, prove
 from agent.rollout.source import Source
+from agent.rollout.starting import start_chosen
 from agent.serving.launch import WorkerLimits
-from agent.serving.link import Worker
 from agent.settings.run import Settings
 from agent.wire.jobs import BUILD_FOLDER, BuildJob
 from model_contracts.build import CACHE_FOLDER, Build
@@ -125,10 +126,12 @@ class Installer:
             if installed.engine not in ENGINES:
                 raise ReleaseFault(f"It was built for {installed.engine}, which this agent lacks.")
             threads, priority = (1, "low") if spare else (self._threads(build), priority)
-            build = replace(build, choice=replace(build.choice or Choice(installed.engine, 1), threads=threads))
-            limits = dataclasses.replace(self._limits, threads=threads, priority=priority)
-            thorough = software != installed.proved_with and not spare
-            worker = await Worker.start(folder, installed.engine, limits, thorough=thorough)
+            chosen = build.choice or Choice(installed.engine, 1)
+            wanted = chosen.winograd and threads == 1 and self._settings.wishes.winograd
+            limits = dataclasses.replace(self._limits, threads=threads, priority=priority, winograd=wanted)
+            # `proved_with` speaks only for the convolutions that were chosen to serve.
+            thorough = software != installed.proved_with or wanted != chosen.serves_by_winograd
+            worker, winograd = await start_chosen(folder, installed.engine, limits, thorough=thorough)
         except (ReleaseFault, DeviceFault, OSError):
             if checking and (damage := await checking):
                 raise ReleaseFault(damage) from None
@@ -139,7 +142,10 @@ class Installer:
         except BaseException:
             await worker.stop()
             raise
-        return replace(installed, proved_with=software), Proved(build, worker, installed.engine, installed.engine_note)
+        if winograd == chosen.serves_by_winograd:
+            installed = replace(installed, proved_with=software)
+        build = replace(build, choice=replace(chosen, threads=threads, winograd=winograd))
+        return installed, Proved(build, worker, installed.engine, installed.engine_note)
 
     def _threads(self, build: Build) -> int:
         return self._settings.threads or (min(build.choice.threads, cores()) if build.choice else default_threads())
@@ -151,6 +157,8 @@ class Installer:
             return True
         if choice is None:
             return False
+        if choice.winograd_allowed != wishes.winograd and suits_winograd(self._depot.builds / installed.folder):
+            return True
         unfixed = choice.threads_fixed and not wishes.threads
         return unfixed or not set(candidates.engines_for(wishes)) <= set(choice.among)
 

@@ -71,6 +71,7 @@ def describe_trials(choice: Choice | None) -> list[dict[str, Any]]:
         {
             "engine": trial.engine,
             "threads": trial.timing and trial.timing.threads,
+            "winograd": trial.winograd,
             "latency_ms": trial.timing and round(trial.timing.seconds * 1000, 3),
             "disturbed": bool(trial.timing and trial.timing.disturbed),
             "max_error": trial.error,

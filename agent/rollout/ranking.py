@@ -10,6 +10,8 @@ _THREAD_HANDICAP, _THREAD_TOLL = 1.2, 5e-5
 # What a doubling is taken to gain where the device was too busy to tell.
 _USUAL_GAIN = 1.6
 _MOST_THREADS = 8
+# For the memory that transformed weights take.
+_WINOGRAD_HANDICAP = 1.1
 
 
 def thread_counts(cores: int) -> list[int]:
@@ -27,15 +29,26 @@ def alone(timing: Timing) -> float:
     return min(timing.seconds, timing.cpu_seconds) if timing.threads == 1 else timing.cpu_seconds
 
 
+def winograd_seconds(trials: Sequence[Trial]) -> float | None:
+    """What LiteRT's one thread counts as with Winograd convolutions, if they are right and pay."""
+    seconds = {
+        t.winograd: alone(t.timing) for t in trials if t.engine == "litert" and t.timing and t.timing.threads == 1
+    }
+    weighed = seconds.get(True, math.inf) * _WINOGRAD_HANDICAP
+    return weighed if weighed < seconds.get(False, 0) else None
+
+
 def ranked(trials: Sequence[Trial], usual_threads: int, fixed_threads: int | None) -> list[tuple[float, str, int]]:
     """Each right engine once, with its cost and its best thread count, the best first.
 
     Up to `usual_threads` get the benefit of the doubt where the device was too busy to time them.
     """
-    timed = [(trial.engine, trial.timing) for trial in trials if trial.timing and not trial.problem]
+    timed = [(trial.engine, trial.timing) for trial in trials if trial.timing and not (trial.problem or trial.winograd)]
     singles = {engine: alone(timing) for engine, timing in timed if timing.threads == 1}
     disturbed = any(timing.disturbed for _, timing in timed)
     best: dict[str, tuple[float, str, int]] = {}
+    if faster := winograd_seconds(trials):
+        best["litert"] = cost("litert", 1, faster), "litert", 1
     for engine, timing in timed:
         if engine == "tensorflow":
             # The builder timed it once, on all cores, and perhaps at a quieter moment than the others.

@@ -21,10 +21,12 @@ class WorkerLimits:
     # For trials: time calls of this many rows, and be told the process id.
     timed_rows: int = 0
     on_launch: Callable[[int], None] | None = None
+    # For LiteRT on one thread.
+    winograd: bool = False
 
 
 def launch(folder: Path, engine: str, limits: WorkerLimits, *, thorough: bool) -> Child:
-    orders = WorkerOrders(str(folder), engine, limits.threads, thorough, limits.timed_rows)
+    orders = WorkerOrders(str(folder), engine, limits.threads, thorough, limits.timed_rows, limits.winograd)
     kind = ENGINES[engine]
     cache = str(folder / CACHE_FOLDER / engine) if kind.compiles else None
     # Short of memory, the worker that answers callers is the last to go.

@@ -123,6 +123,7 @@ class Settings:
     threads: int | None = _setting(COUNT, None, "Threads for each worker's engine.", "as many as pay, up to 8")
     gpu: str = _setting(_one_of("auto", "off"), "auto", "With off, no engine is tried on a GPU.")
     fp16: bool = _setting(SWITCH, False, "Also try engines in half precision, which have a wider tolerance.")
+    winograd: str = _setting(_one_of("auto", "off"), "auto", "With off, LiteRT uses only its own convolutions.")
     prefer_prebuilt: bool = _setting(SWITCH, False, "Take a release's prebuilt export, and build only if that fails.")
     max_request: int = _setting(SIZE, 256 << 20, "The most tensor bytes in one request.", "256MiB")
     swap: str = _setting(
@@ -158,7 +159,7 @@ class Settings:
 
     @property
     def wishes(self) -> Wishes:
-        return Wishes(self.engine, self.threads, self.fp16, self.gpu != "off")
+        return Wishes(self.engine, self.threads, self.fp16, self.gpu != "off", winograd=self.winograd != "off")
 
     @property
     def access(self) -> Access:

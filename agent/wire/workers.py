@@ -15,6 +15,7 @@ class WorkerOrders(msgspec.Struct, frozen=True):
     thorough: bool = True
     # Time calls of this many rows. A thorough proof times one row in any case.
     timed_rows: int = 0
+    winograd: bool = False
 
 
 class Proof(msgspec.Struct, frozen=True):

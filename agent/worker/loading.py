@@ -15,7 +15,7 @@ from model_contracts.errors import ContractError
 def load(orders: WorkerOrders, on_progress: Callable[[], None]) -> tuple[Model, Proof]:
     folder = Path(orders.folder)
     build = read_build(folder)
-    engine = engines.load(orders.engine, folder, build.of_graph(), orders.threads)
+    engine = engines.load(orders.engine, folder, build.of_graph(), orders.threads, winograd=orders.winograd)
     model = Model(build, folder, engine, on_progress)
     return model, prove(model, engine, orders)
 

@@ -1,0 +1,30 @@
+"""Loads the LiteRT delegate that the C files here are compiled into. docs/engines.md says what it does."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ai_edge_litert.interpreter import load_delegate
+
+from agent.engines import Unusable
+from agent.host.capacity import cpu_features
+from model_contracts.build import WINOGRAD_SUFFIX
+
+# packaging/delegate.py makes a library for each. The fastest first.
+FEATURES = ("avx512f", "avx2", "asimd")
+
+
+def libraries() -> list[Path]:
+    """Those that are installed and that this processor can run."""
+    present = cpu_features().split()
+    files = (Path(__file__).with_name(f"delegate-{feature}.so") for feature in FEATURES if feature in present)
+    return [file for file in files if file.exists()]
+
+
+def delegates_for(model: Path) -> list[Any]:
+    """Empty if the builder found no layers in this file that would gain."""
+    if not (layers := model.with_suffix(WINOGRAD_SUFFIX)).exists():
+        return []
+    if not (found := libraries()):
+        raise Unusable("It needs AVX2 or 64-bit Arm, and a C compiler (`cc`) at the time that fieldmodel is installed.")
+    return [load_delegate(str(found[0]), {"nodes": " ".join(map(str, json.loads(layers.read_bytes())))})]

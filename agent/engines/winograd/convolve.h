@@ -1,0 +1,30 @@
+// A 3x3 convolution with stride 1 on float32, channels last, by Winograd's F(4x4, 3x3).
+#pragma once
+
+#include <stdbool.h>
+
+// Both channel counts must be multiples of this.
+enum { GROUP = 16 };
+
+typedef struct {
+  int channels_in, channels_out;
+  // 1 keeps the size, and 0 takes a pixel off each edge.
+  int padding;
+  // Outputs are clamped to these.
+  float least, most;
+  // [out][3][3][in] and [out]. They must last as long as the convolution is used.
+  const float *weights, *bias;
+  // Made by `convolution_open`.
+  float *transformed, *zeros;
+} Convolution;
+
+// False if memory is short. It must be closed either way.
+bool convolution_open(Convolution *layer);
+void convolution_close(Convolution *layer);
+
+// Room for `convolve` to work in, for layers of up to this many input channels. NULL if memory is short. Use `free`.
+float *scratch_for(int channels_in);
+
+// `height` and `width` are the input's. A picture's answer does not depend on its place among the others.
+void convolve(const Convolution *layer, const float *input, float *output, int pictures, int height, int width,
+              float *scratch);
