@@ -79,6 +79,8 @@ def ours(environment: Path, scratch: Path) -> Path:
     build = [environment / "bin/python", "-m", "hatchling", "build", "--target", "wheel", "--directory", scratch]
     run(*build, cwd=REPO, env=_CLEAN)
     wheels.unpack(next(scratch.glob("fieldmodel-*.whl")), scratch / "ours")
+    if not any(scratch.glob("ours/agent/engines/winograd/*.so")):
+        sys.exit("The Winograd delegate did not compile. On Debian: apt install gcc libc6-dev")
     wheels.compile_in_place(scratch / "ours")
     return scratch / "ours"
 

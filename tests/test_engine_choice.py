@@ -10,7 +10,7 @@ import pytest
 from agent.engines import timing
 from agent.engines.onnx import providers
 from agent.host import confinement
-from agent.rollout.ranking import ranked, thread_counts
+from agent.rollout.ranking import ranked, thread_counts, winograd_seconds
 from model_contracts.build import Findings
 from model_contracts.engines import ENGINES, Timing, Trial, Wishes
 from model_contracts.errors import ContractError
@@ -44,8 +44,8 @@ print(json.dumps(worked))
 """
 
 
-def trial(engine, threads, ms, cpu_ms=None, disturbed=False):
-    return Trial(engine, Timing(threads, ms / 1000, (cpu_ms or ms * threads) / 1000, disturbed))
+def trial(engine, threads, ms, cpu_ms=None, disturbed=False, winograd=False):
+    return Trial(engine, Timing(threads, ms / 1000, (cpu_ms or ms * threads) / 1000, disturbed), winograd=winograd)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,15 @@ def trial(engine, threads, ms, cpu_ms=None, disturbed=False):
 )
 def test_the_lighter_choice_stands_unless_another_is_clearly_faster(trials, usual, best):
     assert ranked(trials, usual, None)[0][1:] == best
+
+
+@pytest.mark.parametrize(
+    ("winograd_ms", "pays", "threads"), [(50, True, 1), (70, True, 2), (95, False, 2), (120, False, 2)]
+)
+def test_winograd_is_weighed_against_one_thread_and_against_more(winograd_ms, pays, threads):
+    trials = [trial("litert", 1, 100), trial("litert", 1, winograd_ms, winograd=True), trial("litert", 2, 51)]
+    assert bool(winograd_seconds(trials)) == pays
+    assert ranked(trials, 1, None)[0][1:] == ("litert", threads)
 
 
 def test_thread_counts():

@@ -39,6 +39,13 @@ def test_the_pins_of_the_full_bundle_resolve():
     assert all("aarch64" in name or name.endswith("-any.whl") for name in names)
 
 
+def test_winograd_convolutions_agree_with_plain_arithmetic(slim_install, tmp_path):
+    compile_into = runpy.run_path(str(REPO / "packaging/delegate.py"))["compile_into"]
+    (library,) = compile_into(tmp_path, "aarch64-linux-gnu-gcc")
+    command = [PYTHON, "-P", "-m", "tests.support.convolutions", library]
+    assert subprocess.check_output(command, env=slim_install, text=True) == f"{library} is right\n"
+
+
 @pytest.mark.parametrize("name", ["digits", "segment_slim", "sensor_tf2"])
 def test_the_slim_daemon_gives_the_samples_answers(slim_install, team, web, devices, name):
     machine = subprocess.check_output([PYTHON, "-c", "import platform; print(platform.machine())"], text=True)

@@ -28,6 +28,7 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
         # Both hold every file, so one demo does for both.
         tracked = run("git", "-C", REPO / "agent", "ls-files").split()
         assert [name for name in tracked if not (package / name).is_file()] == []
+        assert any(package.glob("engines/winograd/delegate-*.so"))
     # Compiled as it is used, and once: our children write no bytecode.
     run(tmp_path / "venv/bin/python", "-c", "import tensorflow, tf_keras, tf_slim")
     story = run(tmp_path / "venv/bin/fieldmodel", "demo")

@@ -1,0 +1,74 @@
+"""Winograd convolutions: their arithmetic, and which layers get them. tests/test_winograd.py has the device's side."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+
+from agent.engines import winograd
+from tests.support.convolutions import Convolution, check_outliers, check_shapes
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the delegate needs a C compiler")
+
+# A layer's count of outputs shows which it is.
+MIXED = """
+from keras import Input, Model, layers
+x = pictures = Input((None, None, 3))
+for filters, more in [
+    (16, {}), (32, {"activation": "relu6"}), (48, {"strides": 2}), (64, {"dilation_rate": 2}), (96, {"groups": 2}),
+    (80, {"padding": "valid", "use_bias": False}), (24, {}), (16, {}), (16, {"kernel_size": 5}),
+    (112, {"activation": "tanh"}),
+]:
+    x = layers.Conv2D(filters, **{"kernel_size": 3, "padding": "same"} | more)(x)
+Model(pictures, x).save("model.keras")
+np.savez("samples.npz", pictures=np.random.rand(2, 20, 24, 3).astype("f"))
+"""
+TOML = """
+graph.file = "model.keras"
+inputs.pictures = { dtype = "float32", shape = [-1, -1, -1, 3] }
+acceptance.samples = "samples.npz"
+"""
+
+
+@pytest.mark.parametrize("check", [check_shapes, check_outliers])
+def test_each_library_agrees_with_plain_arithmetic(check):
+    assert winograd.libraries()
+    for library in winograd.libraries():
+        check(library)
+
+
+@pytest.mark.parametrize("terms", [{"side": 5}, {"stride": 2}, {"channels": (8, 16)}, {"node": 1}, {"node": -1}])
+def test_a_layer_that_does_not_suit_is_refused(terms):
+    with pytest.raises((RuntimeError, ValueError), match="does not suit"):
+        Convolution(winograd.libraries()[0], **terms)
+
+
+@pytest.mark.parametrize(("shape", "words"), [((1, 8, 8, 32), "wrong number"), ((1, 1, 8, 16), "too small")])
+def test_a_picture_that_does_not_fit_is_refused(shape, words):
+    with pytest.raises(RuntimeError, match=words):
+        Convolution(winograd.libraries()[0], same=False)(np.zeros(shape, "f"))
+
+
+def test_only_suitable_layers_are_taken_and_any_size_still_works(rig, tmp_path):
+    rig.python(tmp_path, MIXED)
+    (tmp_path / "model.toml").write_text(TOML)
+    built = rig.on_device(tmp_path)
+    assert built.litert_problem is None
+    file = built.out / "build/litert/0.tflite"
+    plain, ours = (Interpreter(str(file), experimental_delegates=d) for d in ([], winograd.delegates_for(file)))
+    ends = [plain._get_op_details(node)["outputs"][0] for node in json.loads(file.with_suffix(".winograd").read_text())]
+    # The dilated one reaches LiteRT as a plain convolution between two rearrangements.
+    assert [plain._get_tensor_details(end, 0)["shape"][3] for end in ends] == [32, 64, 80, 112]
+
+    def answer(interpreter, pictures):
+        interpreter.resize_tensor_input(0, pictures.shape)
+        interpreter.allocate_tensors()
+        interpreter.set_tensor(0, pictures)
+        interpreter.invoke()
+        return interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+
+    for shape in [(1, 33, 47, 3), (3, 6, 5, 3), (2, 64, 20, 3)]:
+        pictures = np.random.default_rng(0).random(shape, "f")
+        np.testing.assert_allclose(answer(ours, pictures), answer(plain, pictures), atol=1e-5, strict=True)

@@ -1,0 +1,87 @@
+"""Holds the Winograd delegate to plain arithmetic, inside real LiteRT. `python -m` runs it for the given libraries."""
+
+import sys
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter, load_delegate
+
+# In the order of LiteRT's numbers for them.
+ACTIVATIONS = [(-np.inf, np.inf), (0, np.inf), (-1, 1), (0, 6)]
+
+
+class Convolution:
+    def __init__(self, library, channels=(16, 16), same=True, activation=0, side=3, stride=1, node=0):
+        random, self._same, self._limits = np.random.default_rng(0), same, ACTIVATIONS[activation]
+        self._weights = random.normal(0, (9 * channels[0]) ** -0.5, (channels[1], side, side, channels[0])).astype("f")
+        self._bias = random.normal(size=channels[1]).astype("f")
+        options = schema.Conv2DOptionsT()
+        options.padding, options.fusedActivationFunction = int(not same), activation
+        options.strideH = options.strideW = stride
+        delegate = load_delegate(str(library), {"nodes": str(node)})
+        self._interpreter = Interpreter(model_content=self._model(options), experimental_delegates=[delegate])
+
+    def _model(self, options):
+        model, graph, operator, code = schema.ModelT(), schema.SubGraphT(), schema.OperatorT(), schema.OperatorCodeT()
+        model.version, model.subgraphs, model.operatorCodes, model.buffers = 3, [graph], [code], [schema.BufferT()]
+        graph.tensors, graph.inputs, graph.outputs, graph.operators = [], [0], [3], [operator]
+        for array in (None, self._weights, self._bias, None):
+            graph.tensors.append(tensor := schema.TensorT())
+            tensor.shape = [1, 8, 8, self._weights.shape[3]] if array is None else array.shape
+            if array is not None:
+                tensor.buffer = len(model.buffers)
+                model.buffers.append(buffer := schema.BufferT())
+                buffer.data = array.ravel().view(np.uint8)
+        code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CONV_2D
+        operator.inputs, operator.outputs = [0, 1, 2], [3]
+        operator.builtinOptionsType, operator.builtinOptions = schema.BuiltinOptions.Conv2DOptions, options
+        builder = flatbuffers.Builder()
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+        return bytes(builder.Output())
+
+    def __call__(self, pictures):
+        self._interpreter.resize_tensor_input(0, pictures.shape)
+        self._interpreter.allocate_tensors()
+        self._interpreter.set_tensor(0, pictures)
+        self._interpreter.invoke()
+        return self._interpreter.get_tensor(3)
+
+    def plainly(self, pictures):
+        padded = np.pad(pictures.astype("d"), [(0, 0), *[(int(self._same),) * 2] * 2, (0, 0)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+        with np.errstate(invalid="ignore"):
+            return (np.einsum("nhwiyx,oyxi->nhwo", windows, self._weights) + self._bias).clip(*self._limits)
+
+
+def check_shapes(library, count=60):
+    random = np.random.default_rng(1)
+    for _ in range(count):
+        channels, same = 16 * random.integers(1, 4, 2), bool(random.integers(2))
+        layer = Convolution(library, channels.tolist(), same, int(random.integers(len(ACTIVATIONS))))
+        # Twice, since the sizes change from call to call.
+        for _ in range(2):
+            shape = (random.integers(1, 6), *random.integers(1 if same else 3, 15, 2), channels[0])
+            got = layer(pictures := random.normal(0, 3, shape).astype("f"))
+            np.testing.assert_allclose(got, layer.plainly(pictures), atol=5e-5, rtol=0, strict=False)
+            np.testing.assert_array_equal(got[-1:], layer(pictures[-1:]), strict=True)
+
+
+def check_outliers(library):
+    """Each pixel is judged by its own size, and not by the outlier's."""
+    layer, random = Convolution(library), np.random.default_rng(2)
+    for outlier in (50, 300, -9999, 1e9, -1e37, np.inf, np.nan):
+        pictures = random.normal(size=(12, 11, 13, 16)).astype("f")
+        for row, picture in enumerate(pictures):
+            picture[random.integers(11), random.integers(13), slice(None) if row % 2 else 5] = outlier
+        got, wanted = layer(pictures), layer.plainly(pictures)
+        np.testing.assert_array_equal(np.isfinite(got), finite := np.isfinite(wanted))
+        sizes = np.abs(np.where(finite, wanted, 1)).max(-1, keepdims=True)
+        np.testing.assert_allclose((got / sizes)[finite], (wanted / sizes)[finite], atol=1e-4, rtol=0)
+
+
+if __name__ == "__main__":
+    for each in sys.argv[1:]:
+        check_shapes(each)
+        check_outliers(each)
+        print(each, "is right")
