@@ -109,6 +109,7 @@ class Choice(msgspec.Struct, frozen=True):
     # The engines that were installed and allowed. If another comes, the choice is made again.
     among: tuple[str, ...] = ()
     threads_fixed: bool = False
+    # As with `among`: they were installed and allowed.
     winograd_allowed: bool = True
     # Winograd convolutions are right and faster. Workers of one thread use them, as a bulk job's always are.
     winograd: bool = False

@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,20 @@ _EDITIONS: dict[str, dict[str, list[str]]] = {
 _FLAGS = ["-std=gnu11", "-O2", "-ffp-contract=fast", "-Wall", "-Wextra", "-shared", "-fPIC", "-fvisibility=hidden"]
 
 
-def compile_into(folder: Path, compiler: str) -> list[Path]:
-    """For the processor that the compiler is for. Raises OSError or CalledProcessError."""
-    command = shlex.split(compiler)
-    target = subprocess.check_output([*command, "-dumpmachine"], text=True)
+def compile_into(folder: Path, compiler: str, warn: Callable[[str], object] = print) -> list[Path]:
+    """Those that this compiler can make, for the processor that it is for."""
+    try:
+        target = subprocess.check_output([*shlex.split(compiler), "-dumpmachine"], text=True)
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        warn(f"Winograd convolutions are left out, since the compiler {compiler!r} does not run: {error}")
+        return []
     made = []
     for feature, flags in _EDITIONS.get(target.partition("-")[0], {}).items() if "linux" in target else ():
-        made.append(library := folder / f"delegate-{feature}.so")
-        subprocess.run([*command, *_FLAGS, *flags, *sorted(SOURCES.glob("*.c")), "-o", library], check=True)
+        library, sources = folder / f"delegate-{feature}.so", sorted(SOURCES.glob("*.c"))
+        if subprocess.run([*shlex.split(compiler), *_FLAGS, *flags, *sources, "-o", library]).returncode:
+            warn(f"Winograd convolutions for {feature} are left out, since they did not compile.")
+        else:
+            made.append(library)
     return made
 
 
@@ -34,11 +41,8 @@ class Hook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory()
         in_place = version == "editable"
-        try:
-            made = compile_into(SOURCES if in_place else Path(self._scratch.name), os.environ.get("CC") or "cc")
-        except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"Winograd convolutions are left out, since they could not be compiled: {error}")
-            return
+        folder = SOURCES if in_place else Path(self._scratch.name)
+        made = compile_into(folder, os.environ.get("CC") or "cc", self.app.display_warning)
         # The wheel is still for any platform: where no library suits, it runs without one.
         if not in_place:
             build_data["force_include"] |= {str(library): f"{PACKAGE}/{library.name}" for library in made}

@@ -1,12 +1,14 @@
 """A device uses Winograd convolutions only once they are proved, and answers without them whenever they fail."""
 
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support.processes import with_hook
+from tests.support.processes import fieldmodel, with_hook
 from tests.support.releases import MODELS
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the delegate needs a C compiler")
@@ -20,7 +22,7 @@ if "_worker" in sys.argv + sys.orig_argv:
     run = litert.LiteRtEngine.run
     def hooked(self, signature, inputs):
         outputs = run(self, signature, inputs)
-        if self._runners[signature]._delegates:
+        if self._runners[signature]._winograd:
             {with_delegate}
         else:
             until = time.process_time() + 0.02
@@ -32,6 +34,7 @@ if "_worker" in sys.argv + sys.orig_argv:
 FAULTS = {
     "wrong": ({"with_delegate": "outputs['mask'] += 0.01"}, "differs from"),
     "crashing": ({"with_delegate": "os.abort()"}, "crashed"),
+    "killed": ({"with_delegate": "os.kill(os.getpid(), 9)"}, "killed"),
     "absent": ({"on_start": "winograd.libraries = list"}, "a C compiler"),
 }
 
@@ -87,9 +90,12 @@ def test_a_fault_in_them_costs_only_speed(device, tmp_path, fault):
     spoiling, words = FAULTS[fault]
     assert answers_by_winograd(device.start())
     builds = list((device.state / "builds").iterdir())
-    device.stop()
 
     hook(tmp_path / "hook", **spoiling)
+    os.kill(first := device.model("tiles")["worker_pid"], signal.SIGKILL)
+    device.wait(lambda: device.model("tiles")["worker_pid"] not in (first, None))
+    assert not answers_by_winograd(device)
+    device.stop()
     assert not answers_by_winograd(device.start())
     assert "Going on without Winograd" in device.log
     assert list((device.state / "builds").iterdir()) == builds
@@ -99,3 +105,14 @@ def test_a_fault_in_them_costs_only_speed(device, tmp_path, fault):
     assert not answers_by_winograd(device.start())
     (problem,) = [trial["problem"] for trial in device.model("tiles")["engines"] if trial["winograd"]]
     assert words in problem
+
+
+def test_a_job_with_no_daemon_can_do_without_them(shelf, team, tmp_path):
+    team.publish(shelf.pack(MODELS / "tiles_keras", prebuild=["litert"]))
+    # Within the tolerance, and enough to tell by.
+    env = hook(tmp_path / "hook", "outputs['mask'][:, 0, 0] -= 5e-5") | {"XDG_CACHE_HOME": str(tmp_path)}
+    source, out = ("--store", team.store, "--root", team.root), tmp_path / "out.npy"
+    for setting, shift in (("auto", 5e-5), ("off", 0), ("auto", 5e-5)):
+        samples = MODELS / "tiles_keras/samples.npz"
+        fieldmodel("predict", "tiles", samples, *source, "--output", out, env=env | {"FIELDMODEL_WINOGRAD": setting})
+        np.testing.assert_allclose((np.load(samples)["mask"] - np.load(out))[:, 0, 0], shift, atol=1e-5)

@@ -9,8 +9,8 @@ _CHANNEL_GROUP = 16
 _LEAST_SIDE = 7
 # What a free height or width is taken to be.
 _USUAL_SIDE = 64
-# Transformed weights are four times as large.
-_BYTES_PER_CHANNEL_PAIR, _MOST_BYTES = 36 * 4, 32 << 20
+# The delegate keeps the 9 weights, and 36 that it makes of them.
+_BYTES_PER_CHANNEL_PAIR, _MOST_BYTES = (9 + 36) * 4, 32 << 20
 # Below these, a device's trial would be a waste of its time.
 _LEAST_PRODUCTS, _LEAST_SHARE = 2e6, 0.25
 

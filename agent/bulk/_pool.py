@@ -24,6 +24,7 @@ from agent.rollout.choosing import Contest, open_build
 from agent.serving.inputs import check_inputs, find_signature
 from agent.serving.launch import WorkerLimits
 from agent.serving.link import Worker, WorkerLost
+from agent.settings.run import from_environment
 from agent.wire.frames import Frame, Reply, Tensors
 from model_contracts.build import CACHE_FOLDER
 from model_contracts.description import describe
@@ -67,7 +68,8 @@ class Pool:
 
     def _start_first(self) -> Worker:
         """Engines are proved and timed once for each machine, and the winner is noted beside the build."""
-        folder, machine = self._folder, (platform.node(), candidates.engines_for(WISHES))
+        folder, wishes = self._folder, msgspec.structs.replace(WISHES, winograd=from_environment("winograd") != "off")
+        machine = platform.node(), candidates.engines_for(wishes), candidates.allows_winograd(wishes)
         for engine in (engine for engine in machine[1] if ENGINES[engine].compiles):
             (folder / CACHE_FOLDER / engine).mkdir(parents=True, exist_ok=True)
         with _cache.locked(folder.with_name(f"engine-{_cache.key_of(folder.name, machine)}")) as note:
@@ -75,7 +77,7 @@ class Pool:
                 self.choice = msgspec.json.decode(Path(note.name).read_bytes(), type=Choice)
                 if self.choice.engine in ENGINES:
                     return self._loop.run(self._start())
-            self.choice, worker = self._loop.run(Contest(folder, self._limits, WISHES).run())
+            self.choice, worker = self._loop.run(Contest(folder, self._limits, wishes).run())
             note.truncate(0)
             note.write(msgspec.json.encode(self.choice))
             return worker

@@ -67,6 +67,7 @@ def check(
     engine: Annotated[str, typer.Option(metavar="NAME", help="Prove it on this engine alone.")] = AUTO,
     threads: Annotated[int | None, typer.Option(metavar="N", min=1, max=1024, help="Threads for the engine.")] = None,
     fp16: Annotated[bool, typer.Option("--fp16", help="Also try engines in half precision.")] = False,
+    winograd: Annotated[str, typer.Option(metavar="auto|off", help="With off, only LiteRT's own convolutions.")] = AUTO,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -76,10 +77,13 @@ def check(
 
     if engine not in (AUTO, *ENGINES):
         raise UsageError(f"--engine must be one of {', '.join((AUTO, *ENGINES))}, not {engine!r}.")
+    if winograd not in (AUTO, "off"):
+        raise UsageError(f"--winograd must be one of auto, off, not {winograd!r}.")
+    wishes = Wishes(engine, threads, fp16, winograd=winograd == AUTO)
     try:
         _require_builder("check")
         with _workspace() as work, progress("Checking") as on_stage:
-            packed = checking.pack(folder, work, check=True, on_stage=on_stage, wishes=Wishes(engine, threads, fp16))
+            packed = checking.pack(folder, work, check=True, on_stage=on_stage, wishes=wishes)
             findings = report.gather(packed, work)
     except (FieldmodelError, ContractError) as error:
         if as_json:

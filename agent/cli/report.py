@@ -35,7 +35,7 @@ def gather(packed: Packed, work: Path) -> dict[str, Any]:
         "engine": packed.proved.engine,
         "engine_reason": packed.proved.note,
         "threads": build.choice and build.choice.threads,
-        "winograd": bool(build.choice and build.choice.serves_by_winograd),
+        "winograd": proof.winograd,
         "engines": describe_trials(build.choice),
         "max_error": proof.error,
         "accuracy": proof.accuracy,

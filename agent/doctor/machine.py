@@ -114,6 +114,9 @@ def engines(patient: Patient) -> Iterator[Finding]:
         level: Any = "failed" if settings.model else "ok"
         text = "There is no TensorFlow, so this device takes only releases that were published with --prebuild."
         yield Finding(level, text, "Install the full fieldmodel." if settings.model else None)
+    if "litert" in usable and settings.wishes.winograd and not candidates.has_delegate():
+        text = "Winograd convolutions were not compiled, so some picture models take up to twice as long."
+        yield Finding("warning", text, "Install a C compiler, and then fieldmodel again.")
     if gpu.is_present() and settings.gpu != "off" and not any(ENGINES[name].gpu for name in usable):
         page = "install" if getattr(sys, "frozen", False) else "engines"
         yield Finding("warning", "There is a GPU, but no engine for it.", f"docs/{page}.md says what to install.")

@@ -25,13 +25,13 @@ class _Runner:
     """One signature's interpreter."""
 
     def __init__(self, file: Path, signature: Signature, threads: int, winograd: bool) -> None:
-        self._file, self._signature, self._threads = file, signature, threads
-        self._delegates = delegates_for(file) if winograd else []
+        self._file, self._signature, self._threads, self._winograd = file, signature, threads, winograd
         self._open()
 
     def _open(self) -> None:
+        delegates = delegates_for(self._file) if self._winograd else []
         self._interpreter: Any = Interpreter(
-            model_path=str(self._file), num_threads=self._threads, experimental_delegates=self._delegates
+            str(self._file), num_threads=self._threads, experimental_delegates=delegates
         )
         inputs, outputs = self._interpreter.get_input_details(), self._interpreter.get_output_details()
         self._inputs = [(spec.name, each["index"]) for spec, each in zip(self._signature.inputs, inputs, strict=True)]
@@ -39,6 +39,8 @@ class _Runner:
         self._shapes: list[tuple[int, ...]] | None = None
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        if self._interpreter is None:
+            self._open()
         interpreter = self._interpreter
         shapes = [inputs[name].shape for name, _ in self._inputs]
         try:
@@ -57,7 +59,8 @@ class _Runner:
                 return self._outputs_with_empty()
         except (RuntimeError, TypeError, ValueError) as error:
             # A failure can leave the interpreter half prepared, and nothing short of a new one mends that.
-            self._open()
+            # It is made at the next call, so that the two never hold memory at once.
+            self._interpreter = None
             given = ", ".join(f"{name} {list(inputs[name].shape)}" for name, _ in self._inputs)
             raise InvalidInput(f"The model refused this input ({given}): {' '.join(str(error).split())}") from None
 

@@ -55,6 +55,15 @@ def engines_for(wishes: Wishes) -> list[str]:
     return [engine for engine in ENGINES if wishes.admits(engine) and not absence(engine)]
 
 
+def has_delegate() -> bool:
+    """Whether Winograd convolutions were compiled when fieldmodel was installed."""
+    return any(Path(__file__).parents[1].glob("engines/winograd/delegate-*.so"))
+
+
+def allows_winograd(wishes: Wishes) -> bool:
+    return wishes.winograd and has_delegate()
+
+
 def require_engine(wishes: Wishes) -> None:
     """Before a build, which would be wasted."""
     if wishes.engine != AUTO and not engines_for(wishes):

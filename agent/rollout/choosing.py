@@ -4,6 +4,8 @@ import asyncio
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from agent.errors import DeviceFault, ReleaseFault
 from agent.host import usage
 from agent.host.sandbox import Priority
@@ -79,7 +81,7 @@ class Contest:
 
     def _choice(self, engine: str, threads: int) -> Choice:
         trials = tuple(sorted(self._trials, key=lambda trial: list(ENGINES).index(trial.engine)))
-        fixed, allowed = bool(self._wishes.threads), self._wishes.winograd
+        fixed, allowed = bool(self._wishes.threads), candidates.allows_winograd(self._wishes)
         return Choice(engine, threads, trials, tuple(self._among), fixed, allowed, self._pays_winograd(engine))
 
     def _pays_winograd(self, engine: str) -> bool:
@@ -138,7 +140,7 @@ class Contest:
         if thorough := self._proofs.get((engine, winograd)):
             timings = [t.timing for t in self._trials if (t.engine, t.winograd) == (engine, winograd) and t.timing]
             timing = next((timing for timing in timings if timing.threads == threads), thorough.timing)
-            worker.proof = Proof(thorough.error, thorough.accuracy, timing, worker.proof.memory, thorough.accelerated)
+            worker.proof = msgspec.structs.replace(thorough, timing=timing, memory=worker.proof.memory)
         else:
             self._trials = [trial for trial in self._trials if trial.engine != engine]
             self._record(engine, worker.proof)

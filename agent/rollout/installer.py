@@ -131,7 +131,7 @@ class Installer:
             limits = dataclasses.replace(self._limits, threads=threads, priority=priority, winograd=wanted)
             # `proved_with` speaks only for the convolutions that were chosen to serve.
             thorough = software != installed.proved_with or wanted != chosen.serves_by_winograd
-            worker, winograd = await start_chosen(folder, installed.engine, limits, thorough=thorough)
+            worker = await start_chosen(folder, installed.engine, limits, thorough=thorough)
         except (ReleaseFault, DeviceFault, OSError):
             if checking and (damage := await checking):
                 raise ReleaseFault(damage) from None
@@ -142,9 +142,9 @@ class Installer:
         except BaseException:
             await worker.stop()
             raise
-        if winograd == chosen.serves_by_winograd:
+        if worker.proof.winograd == chosen.serves_by_winograd:
             installed = replace(installed, proved_with=software)
-        build = replace(build, choice=replace(chosen, threads=threads, winograd=winograd))
+        build = replace(build, choice=replace(chosen, threads=threads))
         return installed, Proved(build, worker, installed.engine, installed.engine_note)
 
     def _threads(self, build: Build) -> int:
@@ -157,7 +157,8 @@ class Installer:
             return True
         if choice is None:
             return False
-        if choice.winograd_allowed != wishes.winograd and suits_winograd(self._depot.builds / installed.folder):
+        folder = self._depot.builds / installed.folder
+        if choice.winograd_allowed != candidates.allows_winograd(wishes) and suits_winograd(folder):
             return True
         unfixed = choice.threads_fixed and not wishes.threads
         return unfixed or not set(candidates.engines_for(wishes)) <= set(choice.among)

@@ -4,19 +4,19 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from agent.errors import ReleaseFault
+from agent.errors import DeviceFault, ReleaseFault
 from agent.serving.launch import WorkerLimits
-from agent.serving.link import EngineUnusable, Worker
+from agent.serving.link import Worker
 
 log = logging.getLogger(__name__)
 
 
-async def start_chosen(folder: Path, engine: str, limits: WorkerLimits, *, thorough: bool) -> tuple[Worker, bool]:
-    """Also says whether it uses Winograd convolutions. They only add speed, so their failure must not stop serving."""
+async def start_chosen(folder: Path, engine: str, limits: WorkerLimits, *, thorough: bool) -> Worker:
+    """Winograd convolutions only add speed, so their failure must not stop serving."""
     if limits.winograd:
         try:
-            return await Worker.start(folder, engine, limits, thorough=thorough), True
-        except (ReleaseFault, EngineUnusable) as fault:
+            return await Worker.start(folder, engine, limits, thorough=thorough)
+        except (ReleaseFault, DeviceFault) as fault:
             log.warning("Going on without Winograd convolutions. %s", fault)
             thorough = True
-    return await Worker.start(folder, engine, replace(limits, winograd=False), thorough=thorough), False
+    return await Worker.start(folder, engine, replace(limits, winograd=False), thorough=thorough)

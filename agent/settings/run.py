@@ -217,6 +217,12 @@ def read_config(path: Path) -> bytes:
         raise UsageError(f"Cannot read the configuration file {path}: {error.strerror}.") from None
 
 
+def from_environment(name: str) -> Any:
+    """One setting, or None, for a command that reads no others."""
+    text = os.environ.get(variable := f"FIELDMODEL_{name.upper()}")
+    return _parse(KINDS[name], text, variable) if text else None
+
+
 def gather(flags: Mapping[str, Any], config: Path | None = None, content: bytes | None = None) -> dict[str, Any]:
     """The settings that are given anywhere, parsed."""
     path = config_file(config)
@@ -228,8 +234,8 @@ def gather(flags: Mapping[str, Any], config: Path | None = None, content: bytes 
                 if more:
                     raise UsageError(f"Give {flag_of(name)} once. For several models, publish them to one store.")
             values[name] = _parse(kind, given, flag_of(name))
-        elif text := os.environ.get(variable := f"FIELDMODEL_{name.upper()}"):
-            values[name] = _parse(kind, text, variable)
+        elif (value := from_environment(name)) is not None:
+            values[name] = value
     return values
 
 

@@ -21,7 +21,7 @@ def of_model(keeper: Keeper) -> dict[str, Any]:
         "engine": installed.engine if installed else None,
         "engine_reason": installed.engine_note if installed else None,
         "threads": served.build.choice.threads if served and served.build.choice else None,
-        "winograd": bool(served and served.build.choice and served.build.choice.serves_by_winograd),
+        "winograd": bool(served and served.station.worker and served.station.worker.proof.winograd),
         "engines": describe_trials(served.build.choice if served else None),
         "release": installed.offer.id if installed else None,
         "probation_left": round(live.probation_left, 1),

@@ -26,6 +26,7 @@ class Proof(msgspec.Struct, frozen=True):
     memory: int
     # It runs on a GPU, so large calls pay and more workers do not.
     accelerated: bool = False
+    winograd: bool = False
 
 
 class Unproved(msgspec.Struct, frozen=True):

@@ -43,7 +43,7 @@ def prove(model: Model, engine: Engine, orders: WorkerOrders) -> Proof:
         for case in {case.samples.signature: case for case in reversed(answered)}.values():
             prover.replay_batches(case, _BATCHES if kind.gpu or kind.compiles else _BATCHES[:2])
     timed = prover.time(cases[0]) if orders.thorough or orders.timed_rows else None
-    return Proof(error, accuracy, timed, own_memory(), bool(kind.gpu))
+    return Proof(error, accuracy, timed, own_memory(), bool(kind.gpu), orders.winograd)
 
 
 class _Prover:

@@ -1,5 +1,6 @@
 """Holds the Winograd delegate to plain arithmetic, inside real LiteRT. `python -m` runs it for the given libraries."""
 
+import itertools
 import sys
 
 import flatbuffers
@@ -12,10 +13,10 @@ ACTIVATIONS = [(-np.inf, np.inf), (0, np.inf), (-1, 1), (0, 6)]
 
 
 class Convolution:
-    def __init__(self, library, channels=(16, 16), same=True, activation=0, side=3, stride=1, node=0):
+    def __init__(self, library, channels=(16, 16), same=True, activation=0, side=3, stride=1, node=0, scale=1):
         random, self._same, self._limits = np.random.default_rng(0), same, ACTIVATIONS[activation]
         self._weights = random.normal(0, (9 * channels[0]) ** -0.5, (channels[1], side, side, channels[0])).astype("f")
-        self._bias = random.normal(size=channels[1]).astype("f")
+        self._bias = random.normal(size=channels[1]).astype("f") * scale
         options = schema.Conv2DOptionsT()
         options.padding, options.fusedActivationFunction = int(not same), activation
         options.strideH = options.strideW = stride
@@ -68,20 +69,34 @@ def check_shapes(library, count=60):
 
 
 def check_outliers(library):
-    """Each pixel is judged by its own size, and not by the outlier's."""
-    layer, random = Convolution(library), np.random.default_rng(2)
-    for outlier in (50, 300, -9999, 1e9, -1e37, np.inf, np.nan):
-        pictures = random.normal(size=(12, 11, 13, 16)).astype("f")
+    """Each pixel is judged by its own size, whatever the scale, and not by the outlier's."""
+    random = np.random.default_rng(2)
+    for scale, outlier in itertools.product((1e-5, 1, 255), (0, 50, 150, 600, -9999, 1e9, -1e34, np.inf, np.nan)):
+        layer = Convolution(library, (16, 32), scale=scale)
+        pictures = random.normal(0, scale, (12, 11, 13, 16)).astype("f")
         for row, picture in enumerate(pictures):
-            picture[random.integers(11), random.integers(13), slice(None) if row % 2 else 5] = outlier
+            picture[random.integers(11), random.integers(13), slice(None) if row % 2 else 5] = outlier * scale
         got, wanted = layer(pictures), layer.plainly(pictures)
         np.testing.assert_array_equal(np.isfinite(got), finite := np.isfinite(wanted))
         sizes = np.abs(np.where(finite, wanted, 1)).max(-1, keepdims=True)
         np.testing.assert_allclose((got / sizes)[finite], (wanted / sizes)[finite], atol=1e-4, rtol=0)
 
 
+def check_stars(library):
+    """With no bias, what is black stays exactly so. Most of these patches go the plain way."""
+    random = np.random.default_rng(3)
+    for same, activation in itertools.product((False, True), range(len(ACTIVATIONS))):
+        layer = Convolution(library, (32, 48), same, activation, scale=0)
+        pictures = (random.normal(size=(3, 13, 14, 32)) * (random.random((3, 13, 14, 1)) < 0.05)).astype("f")
+        got, wanted = layer(pictures), layer.plainly(pictures)
+        np.testing.assert_allclose(got, wanted, atol=1e-5, rtol=0)
+        assert not got[~wanted.any(-1)].any()
+
+
+CHECKS = [check_shapes, check_outliers, check_stars]
+
 if __name__ == "__main__":
     for each in sys.argv[1:]:
-        check_shapes(each)
-        check_outliers(each)
+        for check in CHECKS:
+            check(each)
         print(each, "is right")

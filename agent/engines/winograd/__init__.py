@@ -22,7 +22,7 @@ def libraries() -> list[Path]:
 
 
 def delegates_for(model: Path) -> list[Any]:
-    """Empty if the builder found no layers in this file that would gain."""
+    """For one interpreter. Empty if the builder found no layers in this file that would gain."""
     if not (layers := model.with_suffix(WINOGRAD_SUFFIX)).exists():
         return []
     if not (found := libraries()):

@@ -12,14 +12,14 @@ typedef struct {
   int padding;
   // Outputs are clamped to these.
   float least, most;
-  // [out][3][3][in] and [out]. They must last as long as the convolution is used.
-  const float *weights, *bias;
-  // Made by `convolution_open`.
-  float *transformed, *zeros;
+  // It must last as long as the convolution is used.
+  const float *bias;
+  // Zero until `convolution_open` makes them.
+  float *zeros, *transformed, *packed, *gains, bias_energy;
 } Convolution;
 
-// False if memory is short. It must be closed either way.
-bool convolution_open(Convolution *layer);
+// `weights` is [out][3][3][in]. False if memory is short. It must be closed either way.
+bool convolution_open(Convolution *layer, const float *weights);
 void convolution_close(Convolution *layer);
 
 // Room for `convolve` to work in, for layers of up to this many input channels. NULL if memory is short. Use `free`.

@@ -1,4 +1,5 @@
 // A LiteRT delegate that takes the convolutions named in its one option, such as "3 4 7", and leaves all else to XNNPACK.
+// Each serves one interpreter.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,13 +11,16 @@
 
 typedef struct {
   Delegate delegate;
-  // Shared by the layers, which run one at a time.
+  const Context *main_graph;
+  // Shared by the layers, which run one at a time, and its room in input channels.
   float *scratch;
+  int room;
   char nodes[];
 } Winograd;
 
 typedef struct {
   Convolution convolution;
+  const float *weights;
   int input, output;
   const Winograd *owner;
 } Layer;
@@ -57,9 +61,9 @@ static bool describe(Context *context, int index, Layer *layer) {
   const float least[] = {-INFINITY, 0, -1, 0}, most[] = {INFINITY, INFINITY, 1, 6};
   layer->convolution = (Convolution){
       .channels_in = sizes[3], .channels_out = sizes[0], .padding = options->padding == SAME,
-      .least = least[options->activation], .most = most[options->activation],
-      .weights = weights->values, .bias = bias->values,
+      .least = least[options->activation], .most = most[options->activation], .bias = bias->values,
   };
+  layer->weights = weights->values;
   layer->input = node->inputs->at[0];
   layer->output = node->outputs->at[0];
   return bias->shape->at[0] == sizes[0] && context->tensors[layer->input].type == FLOAT32;
@@ -74,7 +78,8 @@ static void close_layer(Context *context, void *state) {
 static void *open_layer(Context *context, const Assignment *assignment, size_t length) {
   (void)length;
   Layer *layer = calloc(1, sizeof *layer);
-  if (!layer || !describe(context, assignment->nodes->at[0], layer) || !convolution_open(&layer->convolution)) {
+  bool suits = layer && describe(context, assignment->nodes->at[0], layer);
+  if (!suits || !convolution_open(&layer->convolution, layer->weights)) {
     close_layer(context, layer);
     return NULL;
   }
@@ -103,27 +108,36 @@ static Status run_layer(Context *context, Node *node) {
   return OK;
 }
 
+static bool make_room(Winograd *winograd, int channels) {
+  if (channels <= winograd->room) return true;
+  float *larger = scratch_for(channels);
+  if (!larger) return false;
+  free(winograd->scratch);
+  winograd->scratch = larger;
+  winograd->room = channels;
+  return true;
+}
+
 // Each becomes a node of its own, so that LiteRT plans the memory between them.
 static Status claim(Context *context, Delegate *delegate) {
   static const Kernel kernel = {
       .open = open_layer, .close = close_layer, .resize = resize_layer, .run = run_layer, .name = "Winograd", .version = 1,
   };
   Winograd *winograd = delegate->state;
-  int widest = 0;
+  // LiteRT offers the main graph first, and then each branch and loop body, where the numbers mean other nodes.
+  if (winograd->main_graph && winograd->main_graph != context) return OK;
+  winograd->main_graph = context;
   for (char *at = winograd->nodes, *end;; at = end) {
     int index = (int)strtol(at, &end, 10);
-    if (end == at) break;
+    if (end == at) return OK;
     Layer layer;
     if (!describe(context, index, &layer)) return refuse(context, "An operation does not suit Winograd's method.");
-    if (layer.convolution.channels_in > widest) widest = layer.convolution.channels_in;
+    if (!make_room(winograd, layer.convolution.channels_in)) return refuse(context, "There is no memory to work in.");
     Numbers *nodes = numbers(1, &index);
     Status status = nodes ? context->replace_nodes(context, kernel, nodes, delegate) : FAILED;
     free(nodes);
     if (status != OK) return status;
   }
-  free(winograd->scratch);
-  winograd->scratch = scratch_for(widest);
-  return winograd->scratch ? OK : refuse(context, "There is no memory for convolutions to work in.");
 }
 
 EXPORTED Delegate *tflite_plugin_create_delegate(char **keys, char **values, int count, void (*report)(const char *)) {

@@ -1,0 +1,59 @@
+// The unit of work, and the two ways to do it.
+#pragma once
+
+#include <stddef.h>
+#include <stdlib.h>
+
+#include "convolve.h"
+
+// Floats in a register, and how many groups of sums the registers hold at once.
+#if defined(__AVX512F__)
+enum { LANES = 16, HELD = 12 };
+#elif defined(__AVX2__)
+enum { LANES = 8, HELD = 6 };
+#else
+enum { LANES = 4, HELD = 6 };
+#endif
+
+enum { PATCH = 4, WINDOW = 6, POINTS = WINDOW * WINDOW, PARTS = GROUP / LANES };
+// Patches that go through Winograd's steps together, so that what passes between the steps stays in the cache.
+enum { BLOCK = 24 };
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef float Vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
+typedef int Mask __attribute__((vector_size(LANES * sizeof(int))));
+
+// 4x4 pixels of output, and the 6x6 of input that they come from.
+typedef struct {
+  // The channels of each pixel. Those outside the picture are the layer's `zeros`.
+  const float *window[WINDOW][WINDOW];
+  float *output;
+  // Floats from one row of output to the next.
+  size_t line;
+  // Less than PATCH at the far edges.
+  int rows, columns;
+} Patch;
+
+INLINE Vector load(const float *from) { return *(const Vector *)from; }
+INLINE void store(float *to, Vector value) { *(Vector *)to = value; }
+INLINE Vector splat(float value) { return value - (Vector){0}; }
+INLINE Vector choose(Mask mask, Vector yes, Vector no) { return (Vector)((mask & (Mask)yes) | (~mask & (Mask)no)); }
+INLINE float *allocate(size_t floats) { return aligned_alloc(64, floats * sizeof(float)); }
+
+// NaN stays NaN, as in TensorFlow.
+INLINE Vector clamp(Vector value, Vector least, Vector most) {
+  value = choose(value < least, least, value);
+  return choose(value > most, most, value);
+}
+
+// Each `open` takes weights as [out][3][3][in], and is false if memory is short.
+bool winograd_open(Convolution *layer, const float *weights);
+void winograd_block(const Convolution *layer, const Patch *patches, int count, float *scratch);
+
+bool plain_open(Convolution *layer, const float *weights);
+void plain_patch(const Convolution *layer, const Patch *patch);
+
+bool contrast_open(Convolution *layer, const float *weights);
+bool is_even(const Convolution *layer, const Patch *patch);
