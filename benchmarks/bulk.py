@@ -133,7 +133,7 @@ def _round(bench: _Bench, across: int, only: list[str]) -> Iterator[tuple[_Row, 
             "benchmarks.bulk_litert", min(bench.work.glob("cache/**/*.tflite")), "tiles.npy", "bare.npy"
         )
         _check(np.load(bench.work / "bare.npy", "r"), wanted)
-        yield _Row("Bare LiteRT, a process for each core", judged=False), cost
+        yield _Row("Bare LiteRT with its own convolutions, a process for each core", judged=False), cost
 
 
 def _repeated(bench: _Bench, times: int) -> tuple[_Row, Cost]:
