@@ -57,7 +57,8 @@ def _speed(run: dict) -> list[str]:
     keys = dict.fromkeys(key for figures, _ in columns.values() for key in figures)
     rows = [[route_title(key), *(spread(figures.get(key), show) for figures, show in columns.values())] for key in keys]
     engines = [
-        f"{MODELS[name].title} on `{each['engine']}` with {each['threads']}"
+        f"{MODELS[name].title} on `{each['engine']}` with "
+        + ("1 and Winograd convolutions" if each.get("winograd") else str(each["threads"]))
         for name, each in run.get("latency", {}).items()
         if each["engine"]
     ]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from benchmarks import stats
 from benchmarks.callers import all_do
 from benchmarks.models import reference
-from benchmarks.rig import Rig
+from benchmarks.rig import CORES, Rig
 from benchmarks.routes import Route
 from benchmarks.server import Server
 
@@ -25,6 +25,8 @@ def _start_all(rig: Rig, names: list[str], model: str, batching: bool = False) -
             status = server.wait_good()
             disturbed = any(trial["disturbed"] for trial in status["engines"] if trial["engine"] == status["engine"])
             engine = {"engine": status["engine"], "threads": status["threads"], "disturbed": disturbed}
+            # Those use one thread, and the others would be held back by that.
+            engine |= {"winograd": True, "threads": min(CORES, 8)} if status["winograd"] else {}
         else:
             (server := rig.server(name, model, engine["threads"], batching)).start()
         servers.append(server)
