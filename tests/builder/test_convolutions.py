@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,6 +47,14 @@ acceptance.samples = "samples.npz"
 def test_each_library_agrees_with_plain_arithmetic(check):
     assert winograd.libraries()
     for library in winograd.libraries():
+        check(library)
+
+
+def test_the_layout_for_avx512_agrees_on_any_processor(tmp_path):
+    """The compiler splits vectors that are wider than the registers."""
+    sources, library = Path(winograd.__file__).parent.glob("*.c"), tmp_path / "wide.so"
+    subprocess.run(["cc", "-O1", "-shared", "-fPIC", "-w", "-D__AVX512F__", *sources, "-o", library], check=True)
+    for check in CHECKS:
         check(library)
 
 
