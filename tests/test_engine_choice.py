@@ -104,6 +104,14 @@ def test_a_slow_call_now_and_then_does_not_count():
     assert measured.seconds < measured.cpu_seconds / 10
 
 
+def test_a_slow_start_does_not_count_over_several_spells():
+    def seconds(spells):
+        calls = iter(range(10**6))
+        return timing.measure(lambda: next(calls) > 300 or sum(range(5_000)), 2, spells).seconds
+
+    assert seconds(5) < seconds(1) / 10
+
+
 def test_tensorrt_is_told_its_sizes_in_advance(tmp_path):
     def ask(*shape):
         signature = Signature("s", (TensorSpec("x", "float32", shape),), ())

@@ -21,11 +21,11 @@ _QUIET = 0.2
 _LARGEST_BYTES = 64 << 20
 
 
-def measure(call: Callable[[], object], threads: int) -> Timing:
+def measure(call: Callable[[], object], threads: int, spells: int = 1) -> Timing:
     """Other programs only ever add time, so the fastest tenth of the calls is what counts."""
     call()
     waited, began, wall, cpu = _waited(), time.perf_counter(), list[float](), list[float]()
-    while len(wall) < _FEWEST or (len(wall) < _MOST and time.perf_counter() - began < _SECONDS):
+    while len(wall) < _FEWEST or (len(wall) < _MOST * spells and time.perf_counter() - began < _SECONDS * spells):
         cpu_before, before = time.process_time(), time.perf_counter()
         call()
         wall.append(time.perf_counter() - before)

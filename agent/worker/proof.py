@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _QUICK_ROWS = 2
 # An engine that compiles has other code for each of these.
 _BATCHES = (1, 2, 4, 8, 16, 32, 64)
+# A new pool of threads is often slow for some tenths of a second, and a trial's verdict lasts as long as the version.
+_POOL_SPELLS = 5
 
 
 def prove(model: Model, engine: Engine, orders: WorkerOrders) -> Proof:
@@ -95,7 +97,8 @@ class _Prover:
             inputs = timing.with_rows(inputs, self._orders.timed_rows or 1)
         whole = ENGINES[self._orders.engine].gpu and self._takes_any_rows(signature)
         run = self._engine.run if whole else self._model.run
-        return timing.measure(lambda: run(signature, inputs), threads)
+        spells = _POOL_SPELLS if threads > 1 and self._orders.timed_rows else 1
+        return timing.measure(lambda: run(signature, inputs), threads, spells)
 
     def _takes_any_rows(self, signature: str) -> bool:
         findings = self._build.findings[signature]
