@@ -48,6 +48,10 @@ def test_a_job_keeps_its_version_through_a_swap(field, start, tmp_path):
     job = start("line", "large.npz", "--socket", device.socket, "--output", "-", "--batch", 50)
     lines = [job.stdout.readline()]
     assert len(device.children("_worker")) > 1
+    # The job's workers yield to the one that serves other callers.
+    serving = device.model("line")["worker_pid"]
+    ours = os.getpriority(os.PRIO_PROCESS, serving)
+    device.wait(lambda: all(w.nice() > ours for w in device.children("_worker") if w.pid != serving))
     device.run("pin", "line", 1)
     assert device.model("line")["version"] == 1
     records = [json.loads(line) for line in [*lines, *job.stdout]]
