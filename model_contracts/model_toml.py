@@ -31,7 +31,8 @@ FORMAT = 1
 TRUTH = "truth"
 
 _PATH_KEYS = ("weights", "file", "labels", "samples", "include")
-_ENTRY = re.compile(r"[\w-]+(\.[\w-]+)*:\w+(\.\w+)?")
+# With nothing after the colon, it is a script that builds its graph as it is imported.
+_ENTRY = re.compile(r"[\w-]+(\.[\w-]+)*:(\w+(\.\w+)?)?")
 _HOOK = re.compile(r"[\w-]+(\.[\w-]+)*:\w+")
 # Text, because as a number 1.10 would be 1.1.
 _VERSION = r"\A(3|[0-3](\.\d+){1,2}(-tf|-?(rc|a|b)\d+)?)\Z"
@@ -126,9 +127,6 @@ class GraphTable(TomlTable):
                 raise ValueError(
                     f"{key} is for a definition in Python, but graph.file names a saved graph. Drop one of them."
                 )
-        names_function = self.entry and "." not in self.entry.partition(":")[2]
-        if self.init and names_function and self.dialect in (None, "tf1"):
-            raise ValueError('init is for a class. Write graph.entry as "module:Class.method", or use graph.arguments.')
 
     def stored(self) -> Graph:
         return Graph(**asdict(self))
@@ -368,11 +366,6 @@ class ModelToml(TomlTable):
             raise ValueError(
                 f"{min(both)!r} is both an input and an output, so samples could not tell them apart. Rename one."
             )
-        for name, table in (self.inputs | self.outputs).items():
-            if self.graph.entry and table.node:
-                raise ValueError(
-                    f"{name!r} has a node, which goes with graph.file, not with graph.entry. Drop the node."
-                )
         if self.hooks is not None or self.results is not None:
             self._add_default_signature()
 
