@@ -31,8 +31,8 @@ class Proof(msgspec.Struct, frozen=True):
 
 class LoadFailure(msgspec.Struct, frozen=True):
     message: str
-    # "engine": this one is not installed, or is broken.
-    fault: Literal["release", "device", "engine"]
+    # "engine": this one is not installed, or is broken. "hook": the release's, but no engine's.
+    fault: Literal["release", "hook", "device", "engine"]
 
 
 class LoadResult(msgspec.Struct, frozen=True):

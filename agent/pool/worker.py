@@ -65,7 +65,11 @@ class EngineUnusable(DeviceFault):
     """This device cannot run the engine at all."""
 
 
-_FAULTS = {"release": ReleaseFault, "device": DeviceFault, "engine": EngineUnusable}
+class HookFault(ReleaseFault):
+    """One of the release's hooks failed, which says nothing against the engine."""
+
+
+_FAULTS = {"release": ReleaseFault, "hook": HookFault, "device": DeviceFault, "engine": EngineUnusable}
 
 
 Outcome = Frame[Reply] | WorkerLost

@@ -1,4 +1,8 @@
-"""Loads and calls a model folder's `preprocess` and `postprocess` functions."""
+"""Loads and calls a model folder's `preprocess` and `postprocess` functions.
+
+Every error that comes from a hook, or from what a hook returned, names it, so that nobody looks for the fault in an
+engine. The error also carries the name in a note, by which it is known after others have wrapped it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,8 @@ import builtins
 import importlib
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec
 from pathlib import Path
@@ -15,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agent.errors import InvalidInput
+from agent.errors import InvalidInput, TooLarge
 from model_contracts.errors import ContractError
 
 if TYPE_CHECKING:
@@ -23,6 +28,7 @@ if TYPE_CHECKING:
 
 # The folder's modules live under this package, so that they may be called anything without meeting ours.
 _PACKAGE = "_model_hooks"
+_NOTE = "From the hook "
 
 
 class Hook:
@@ -37,24 +43,78 @@ class Hook:
         except MemoryError:
             raise
         except (Exception, SystemExit) as error:
-            raise ContractError(f"The hook {name} cannot be loaded: {self._explain(error)}") from None
+            raise self._error(ContractError, f"cannot be loaded: {_explain(error)}") from None
 
     def __call__(self, *arguments: Any) -> dict[str, Array]:
         try:
             given = self._function(*arguments)
-            if not isinstance(given, Mapping):
-                raise TypeError(f"it must return a dict of arrays, not {type(given).__name__}")
-            return {name: _array(value) for name, value in given.items()}
         except MemoryError:
             raise
         except (Exception, SystemExit) as error:
             if self._may_refuse and isinstance(error, ValueError):
-                raise InvalidInput(f"The hook {self._name} refused this input: {self._explain(error)}") from None
-            raise ContractError(f"The hook {self._name} failed: {self._explain(error)}") from None
+                raise self._error(InvalidInput, f"refused this input: {_explain(error)}") from None
+            raise self._error(ContractError, f"failed: {_explain(error)}") from None
+        if not isinstance(given, Mapping):
+            raise self._error(ContractError, f"must return a dict of arrays, not {type(given).__name__}.")
+        return {name: self._array(name, value) for name, value in given.items()}
 
-    def _explain(self, error: BaseException) -> str:
-        message = str(error).replace(f"{_PACKAGE}.", "")[:1000]
-        return f"{type(error).__name__}: {message}{place_in_hooks(error)}"
+    def _array(self, name: str, value: Any) -> Array:
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            raise self._error(ContractError, f"gave {name!r} rows that differ in shape, so it is no array.") from None
+        if array.dtype == object and array.ndim:
+            for each in array.flat:
+                if not isinstance(each, str | bytes | bytearray | memoryview):
+                    raise self._error(ContractError, f"gave {name!r} a {type(each).__name__}. Give numbers or text.")
+        # numpy's own bytes type drops trailing zeros.
+        return np.array(value, object) if array.dtype.kind in "SU" else array
+
+    @contextmanager
+    def answering_for_its_result(self) -> Iterator[None]:
+        """Around what checks or uses the arrays that it returned. An error there keeps its class and names the hook."""
+        try:
+            yield
+        except (MemoryError, TooLarge):
+            raise
+        except (ContractError, InvalidInput) as error:
+            raise self._error(type(error), f"gave what the model cannot use. {error}") from None
+
+    def _error(self, kind: type[Exception], what: str) -> Exception:
+        error = kind(f"The hook {self._name} {what}")
+        error.add_note(_NOTE + self._name)
+        return error
+
+
+def using_result_of(hook: Hook | None) -> AbstractContextManager[None]:
+    return hook.answering_for_its_result() if hook else nullcontext()
+
+
+def hook_behind(error: BaseException) -> str | None:
+    """The name of the hook from which this error, or one that led to it, came."""
+    notes = (note for each in _chain(error) for note in getattr(each, "__notes__", ()))
+    return next((note.removeprefix(_NOTE) for note in notes if note.startswith(_NOTE)), None)
+
+
+def describe_cause(error: BaseException) -> str:
+    """What was raised first, and where. It is fit for logs and reports, unlike a message, which may repeat an input."""
+    *_, first = _chain(error)
+    place = place_in_hooks(first)
+    hook = hook_behind(error)
+    if hook and not place:
+        return f"The hook {hook} gave what the model cannot use."
+    return f"{f'The hook {hook}' if hook else 'It'} raised {type(first).__name__}{place}."
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
+def _explain(error: BaseException) -> str:
+    message = str(error).replace(f"{_PACKAGE}.", "")[:1000]
+    return f"{type(error).__name__}: {message}{place_in_hooks(error)}"
 
 
 def place_in_hooks(error: BaseException) -> str:
@@ -66,12 +126,6 @@ def place_in_hooks(error: BaseException) -> str:
         if package and file.is_relative_to(package.__path__[0]):
             place = f" ({file.relative_to(package.__path__[0])}, line {line})"
     return place
-
-
-def _array(value: Any) -> Array:
-    array = np.asarray(value)
-    # numpy's own bytes type drops trailing zeros.
-    return np.array(value, object) if array.dtype.kind in "SU" else array
 
 
 def _mount(folder: Path) -> None:

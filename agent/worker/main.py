@@ -15,6 +15,7 @@ from agent.ipc.frames import Reply
 from agent.ipc.worker_status import WorkerStatus
 from agent.ipc.workers import LoadFailure, LoadResult, Proof, WorkerSpec
 from agent.worker.connections import WorkerLoop
+from agent.worker.hooks import hook_behind
 from agent.worker.model import Model, describe_error
 from agent.worker.proof import prove
 from model_contracts.build import read_build
@@ -57,5 +58,7 @@ def _as_failure(error: Exception) -> LoadFailure:
         return LoadFailure(str(error), "engine")
     if isinstance(error, ImportError):
         return LoadFailure(f"{describe_error(error)}. Install fieldmodel again.", "engine")
+    if hook_behind(error):
+        return LoadFailure(describe_error(error), "hook")
     is_devices_fault = isinstance(error, MemoryError | OSError | DeviceFault)
     return LoadFailure(describe_error(error), "device" if is_devices_fault else "release")
