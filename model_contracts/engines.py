@@ -21,13 +21,14 @@ class ExportKind(NamedTuple):
     """One form of a model. A build keeps it in the subfolder of that name."""
 
     title: str
-    # The module that converts to it.
+    # The module that converts a TensorFlow graph to it, and the extra that brings that.
     converter: str
+    extra: str | None = None
 
 
 EXPORTS = {
     "litert": ExportKind("LiteRT", "tensorflow"),
-    "onnx": ExportKind("ONNX", "tf2onnx"),
+    "onnx": ExportKind("ONNX", "tf2onnx", extra="onnx"),
     "xla": ExportKind("StableHLO", "tensorflow"),
     "xla-fp16": ExportKind("StableHLO in FP16", "tensorflow"),
     "tensorflow": ExportKind("TensorFlow", "tensorflow"),
@@ -61,7 +62,7 @@ class EngineKind(NamedTuple):
 
 _litert = partial(EngineKind, module="litert", export="litert", runtime="ai_edge_litert")
 _delegate = partial(_litert, falls_back_to="litert", single_threaded=True, library="delegate-*.so")
-_onnx = partial(EngineKind, module="onnx", export="onnx", runtime="onnxruntime", extra="onnx")
+_onnx = partial(EngineKind, module="onnx", export="onnx", runtime="onnxruntime")
 _tensorrt = partial(_onnx, gpu="onnxruntime/capi/libonnxruntime_providers_tensorrt.so", compiles=True)
 _xla = partial(EngineKind, module="xla", export="xla", runtime="jax", extra="xla", compiles=True)
 _xla_fp16 = partial(_xla, export="xla-fp16", fp16=True)

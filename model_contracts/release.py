@@ -16,8 +16,16 @@ FORMAT = 1
 # Readers skip fields that they do not know. A field that changes what a release means must come with a new
 # feature, listed in `Contents.requires`, so that an older agent waits for an upgrade instead of misreading it.
 OLD_KERAS = "old-keras"
+# The definition needs `node` names, Python 2's meanings, or a part of an old library that first came with these.
+OLD_SOURCE = "old-source"
 SHADOW = "shadow"
-FEATURES: frozenset[str] = frozenset({"build", "images", "signatures", SHADOW, OLD_KERAS})
+# The model is a .tflite or an .onnx file, which needs no TensorFlow.
+READY_FILES = "ready-files"
+DETECTIONS = "detections"
+STREAMS = "streams"
+FEATURES: frozenset[str] = frozenset(
+    {"build", "images", "signatures", SHADOW, OLD_KERAS, OLD_SOURCE, READY_FILES, DETECTIONS, STREAMS}
+)
 
 Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Size = Annotated[int, msgspec.Meta(ge=0)]

@@ -69,6 +69,31 @@ class ImageSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     feature: str | None = None
 
 
+class Quantization(msgspec.Struct, frozen=True):
+    """How a model holds real numbers as integers: real = scale * (integer - zero_point)."""
+
+    dtype: str
+    scale: float
+    zero_point: int
+
+    def to_integers(self, real: Array) -> Array:
+        """To the nearest, and clipped. NaN becomes the least."""
+        import numpy as np
+
+        limits = np.iinfo(self.dtype)
+        steps = np.divide(real, np.float32(self.scale), np.empty(real.shape, np.float32))
+        np.rint(steps, steps)
+        steps += self.zero_point
+        np.fmax(steps, limits.min, steps)
+        return np.fmin(steps, limits.max, steps).astype(self.dtype)
+
+    def to_real(self, integers: Array) -> Array:
+        real = integers.astype("float32")
+        real -= self.zero_point
+        real *= self.scale
+        return real
+
+
 class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """An input or output. None means not known, for a shape not even its rank."""
 
@@ -82,6 +107,12 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     holds: Holds | None = None
     # Of an output: its first axis counts what was found, such as boxes, and is no batch axis.
     is_list: bool = False
+    # Of an input: the headings of the table columns that fill it, in order.
+    columns: tuple[str, ...] = ()
+    # Of an input that takes sound: its samples per second.
+    sample_rate: int | None = None
+    # Callers see float32. An input also takes these integers, as they are.
+    quantization: Quantization | None = None
 
     @property
     def holds_scores(self) -> bool:

@@ -28,6 +28,7 @@ from agent.ipc.jobs import (
     BLOBS_FOLDER,
     BUILD_FOLDER,
     CONTENTS_FILE,
+    SCAFFOLD_FILE,
     BuildJob,
     ConvertJob,
     Done,
@@ -127,7 +128,7 @@ async def _convert(folder: Path, name: str, limits: BuildLimits, on_stage: OnSta
     kind = EXPORTS[name]
     out = folder.with_name("convert")
     if not runtimes.is_installed(kind.converter):
-        return Export(name, f"{kind.converter} is not installed. {runtimes.how_to_add(name)}")
+        return Export(name, f"{kind.converter} is not installed. {runtimes.how_to_add(str(kind.extra))}")
     spare = int(_SPARE_MEMORY * (usage.available_memory() or 0))
     if spare:
         limits = replace(limits, memory=min(limits.memory or spare, spare))
@@ -145,7 +146,7 @@ async def _convert(folder: Path, name: str, limits: BuildLimits, on_stage: OnSta
 
 def _refuse_links(out: Path) -> None:
     """We are not confined, so a link that the model's code left would lead us to files that it may not read."""
-    for result in (out / BUILD_FOLDER, out / BLOBS_FOLDER, out / CONTENTS_FILE):
+    for result in (out / BUILD_FOLDER, out / BLOBS_FOLDER, out / CONTENTS_FILE, out / SCAFFOLD_FILE):
         if result.is_symlink() or any(path.is_symlink() for path in result.rglob("*")):
             raise ReleaseFault("The model's code left a symbolic link among the builder's results.")
 

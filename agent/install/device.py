@@ -205,13 +205,14 @@ class DeviceInstaller:
         if self.has_old_rules(installed) and runtimes.can_build():
             return True
         options = self._settings.engine_options
-        choice = self._choice(installed)
+        build = self.build_of(installed)
         if not options.admits(installed.engine):
             return True
-        if choice is None:
+        if build is None or build.choice is None:
             return False
+        choice = build.choice
         folder = self._state_folder.builds / installed.folder
-        now = {engine for engine in runtimes.engines_for(options) if suits(engine, folder)}
+        now = {engine for engine in runtimes.candidates(options, build) if suits(engine, folder)}
         variants = {engine for engine in choice.among if base_engine(engine) != engine and suits(engine, folder)}
         has_come = not now <= set(choice.among)
         has_gone = not variants <= now

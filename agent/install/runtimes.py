@@ -9,6 +9,7 @@ from pathlib import Path
 
 from agent.errors import DeviceFault
 from agent.host import gpu
+from model_contracts.build import Build
 from model_contracts.engines import AUTO, ENGINES, EXPORTS, EngineOptions
 
 # How the names begin of those whose versions can change an answer.
@@ -67,8 +68,23 @@ def require_engine(options: EngineOptions) -> None:
 
 
 def exports_for(options: EngineOptions) -> tuple[str, ...]:
-    """Those to ask a builder for, if the build is for this machine."""
-    return _light_exports(engines_for(options))
+    """Those to ask a builder for, if the build is for this machine. If the settings name one, it says what it lacks."""
+    names = _light_exports(engines_for(options))
+    return tuple(name for name in names if options.engine != AUTO or is_installed(EXPORTS[name].converter))
+
+
+def candidates(options: EngineOptions, build: Build) -> list[str]:
+    """The engines that could serve this build's model if it were built again now."""
+    if build.prebuilt:
+        return engines_for(options)
+    own = {export.engine for export in build.exports}
+    possible = own if is_of_ready_file(build) else {*exports_for(options), "tensorflow"}
+    return [engine for engine in engines_for(options) if ENGINES[engine].export in possible]
+
+
+def is_of_ready_file(build: Build) -> bool:
+    """Whatever else a builder makes has TensorFlow's own export."""
+    return not build.prebuilt and all(export.engine != "tensorflow" for export in build.exports)
 
 
 def convertible() -> tuple[str, ...]:

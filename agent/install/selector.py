@@ -36,7 +36,16 @@ from agent.install.building import open_build
 from agent.ipc.workers import Proof
 from agent.pool.launch import WorkerOptions
 from agent.pool.worker import EngineUnusable, Worker
-from model_contracts.engines import AUTO, ENGINES, EngineBenchmark, EngineChoice, EngineOptions, Timing, base_engine
+from model_contracts.engines import (
+    AUTO,
+    ENGINES,
+    EXPORTS,
+    EngineBenchmark,
+    EngineChoice,
+    EngineOptions,
+    Timing,
+    base_engine,
+)
 
 log = logging.getLogger(__name__)
 
@@ -236,10 +245,10 @@ class EngineSelector:
                 self._drop(engine, f"is not used. {fault}")
             elif isinstance(fault, ReleaseFault):
                 self._drop(engine, f"failed its proof: {fault}")
-            elif isinstance(fault, EngineUnusable) or kind.extra:
+            elif isinstance(fault, EngineUnusable) or self._is_bonus(engine):
                 self._drop_as_broken(engine, fault)
             else:
-                # It may be a passing shortage. Only an extra, which is a bonus, may be dropped for one.
+                # It may be a passing shortage. Only a bonus may be dropped for one.
                 raise
         return None
 
@@ -274,8 +283,14 @@ class EngineSelector:
     def _drop_as_broken(self, engine: str, why: object) -> None:
         self._drop(engine, f"does not work on this machine: {why}")
         # A release is not to blame if the engine that might have served it is broken here.
-        if not ENGINES[engine].extra or self._build.prebuilt:
+        if not self._is_bonus(engine) or self._build.prebuilt:
             self._fault = DeviceFault
+
+    def _is_bonus(self, engine: str) -> bool:
+        """Whether the model does not depend on it: it needs a GPU or an extra, and another engine is always there."""
+        kind = ENGINES[engine]
+        needs_converter = EXPORTS[kind.export].extra and not runtimes.is_of_ready_file(self._build)
+        return bool(kind.extra or kind.gpu or needs_converter)
 
     def _ranked(self) -> list[Ranked]:
         return rank(self._benchmarks, self._usual_threads, self._options.threads)
@@ -286,7 +301,7 @@ class EngineSelector:
             engine,
             threads,
             tuple(in_table_order),
-            tuple(self._installed),
+            tuple(runtimes.candidates(self._options, self._build)),
             threads_fixed=bool(self._options.threads),
             for_one_thread=faster_on_one_thread(self._benchmarks, engine),
         )

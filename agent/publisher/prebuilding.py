@@ -24,6 +24,11 @@ def require_engines(names: Sequence[str]) -> None:
     for name in names:
         if absence := runtimes.absence(name):
             raise FieldmodelError(f"An export to {EXPORTS[name].title} has to be proved here, but {absence}")
+        kind = EXPORTS[name]
+        if kind.extra and not runtimes.is_installed(kind.converter):
+            raise FieldmodelError(
+                f"An export to {kind.title} needs {kind.converter}. {runtimes.how_to_add(kind.extra)}"
+            )
 
 
 async def prebuild(folder: Path, names: Sequence[str], blobs: Path, worker_options: WorkerOptions) -> Prebuilt:

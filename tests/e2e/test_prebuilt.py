@@ -60,7 +60,7 @@ def test_a_slim_device_takes_only_what_is_prebuilt_and_right(team, devices, pack
 
     (export,) = package.prebuilt.exports
     astray = replace(export, files=(replace(export.files[0], path="../../../../escaped"),))
-    for version, (other, words) in enumerate([(astray, "leads out"), (replace(export, name="onnx"), "(onnx)")], 4):
+    for version, (other, words) in enumerate([(astray, "leads out"), (replace(export, name="xla"), "(xla)")], 4):
         team.publish(Package(package.contents, package.blobs, replace(package.prebuilt, exports=(other,))))
         assert words in device.wait_rejected("line", version)
 
@@ -73,7 +73,7 @@ def test_a_slim_device_takes_only_what_is_prebuilt_and_right(team, devices, pack
 
     # An engine that is asked for and absent does not stop the answers.
     device.stop()
-    device.start(engine="onnx").wait_problem("line", "onnxruntime is not installed")
+    device.start(engine="xla").wait_problem("line", "jax is not installed")
     assert device.client.predict("line", X).version == 2
 
 
@@ -108,7 +108,7 @@ def test_commands_that_need_tensorflow_say_so(team, shelf, slim, tmp_path):
     for command in (("check", folder), ("publish", folder, *target), ("scaffold", folder), ("demo",), serve):
         assert "needs TensorFlow, and this is a slim install" in fieldmodel(*command, env=slim, expect=1).stderr
     assert "--no-check" in fieldmodel("publish", folder, *target, "--prebuild", "--no-check", expect=2).stderr
-    lacking = without(tmp_path / "plain", "onnxruntime")
+    lacking = without(tmp_path / "plain", "tf2onnx")
     refusal = fieldmodel("publish", folder, *target, "--prebuild-for", "onnx", env=lacking, expect=1).stderr
     assert "fieldmodel[onnx]" in refusal
 

@@ -35,6 +35,7 @@ class Machine:
         monkeypatch.setattr(Worker, "start", self._start)
         monkeypatch.setattr(usage, "cores", lambda: self.cores)
         monkeypatch.setattr(runtimes, "absence", lambda engine: None if engine in self.engines else "It is absent.")
+        monkeypatch.setattr(runtimes, "is_installed", lambda module: True)
 
     def has(self, engines, cores=1):
         """Each engine's milliseconds for a call, or its fault; or a dict of those, by thread count or by priority."""
@@ -45,6 +46,8 @@ class Machine:
             (self.folder / name).mkdir(parents=True)
             was_timed = name == "tensorflow" and not isinstance(engines[name], Exception)
             exports.append(Export(name, timing=_timing(1, engines[name]) if was_timed else None))
+        if "tensorflow" not in engines:
+            exports.append(Export("tensorflow"))
         if WINOGRAD in engines:
             (self.folder / "litert/0.winograd").write_text("[0]")
         cases = (Case("the samples", Samples("serve", ())),)
