@@ -15,22 +15,23 @@ import sys
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn
 
 from msgspec import Meta, field
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from model_contracts import validation
+from model_contracts import detections, validation
 from model_contracts.config import Acceptance, Dialect, Graph, Input, KerasBackend, ModelConfig, Name, Output
+from model_contracts.detections import Detector, SsdAnchors
 from model_contracts.errors import ContractError
 from model_contracts.shadow import Measure, ShadowConfig, ShadowOutputConfig, TimeoutAction
 from model_contracts.tensors import DEFAULT_SIGNATURE, DTYPES, FREE, MAX_RANK, STRING, Fit, ImageSpec, Resize
 from model_contracts.text import parse_toml
 from model_contracts.validation import TomlTable, wrong_value
-from model_contracts.views import DEFAULT_TOP, MODEL_SIZE, PICTURE_SIZE, Kind, Result, View, ViewInput
+from model_contracts.views import DEFAULT_TOP, MODEL_SIZE, PICTURE_SIZE, RANKINGS, Kind, Result, View, ViewInput
 
 CONFIG_FILE = "model.toml"
 FORMAT = 1
 TRUTH = "truth"
 
-_PATH_KEYS = ("weights", "file", "labels", "samples", "include")
+_PATH_KEYS = ("weights", "file", "labels", "samples", "include", "anchors")
 # With nothing after the colon, it is a script that builds its graph as it is imported.
 _ENTRY = re.compile(r"[\w-]+(\.[\w-]+)*:(\w+(\.\w+)?)?")
 _HOOK = re.compile(r"[\w-]+(\.[\w-]+)*:\w+")
@@ -44,9 +45,14 @@ _KINDS_OF_KEY = {
     "shape": ("tensor",),
     "size": ("threshold", "argmax", "png"),
     "softmax": ("scores",),
-    "threshold": ("threshold", "png"),
-    "top": ("classes", "indices", "scores"),
+    "threshold": ("threshold", "png", "detections"),
+    "top": ("classes", "indices", "scores", "detections"),
 }
+_DETECTOR_KEYS = (
+    "layout", "boxes", "scores", "classes", "count", "columns", "box_format", "units", "labels", "first_class",
+    "activation", "background", "anchors", "box_scales", "suppression", "max_overlap",
+)  # fmt: skip
+_KINDS_OF_KEY |= dict.fromkeys(_DETECTOR_KEYS, ("detections",))
 _MEASURE_OF_KEY: dict[str, Measure] = {"min_overlap": "overlap", "max_distance": "distance", "tolerance": "distance"}
 
 if TYPE_CHECKING:
@@ -92,6 +98,24 @@ Std = Annotated[
 ]
 Colour = Annotated[str, Meta(pattern=r"\A#[0-9a-fA-F]{6}\Z")] | tuple[Level, Level, Level]
 Palette = Annotated[tuple[Colour, ...], Meta(description='a colour for each class, such as [[0, 0, 0], "#ff8000"]')]
+
+FirstClass = Annotated[int, Meta(ge=0, le=1, description="0 or 1")]
+Columns = Annotated[
+    tuple[detections.Column, ...],
+    Meta(description='a list of "box", "score" and "class", with any "picture" or "skip", in the order of a row'),
+]
+BoxScales = Annotated[
+    tuple[Positive, ...], Meta(min_length=1, description="a list of numbers above 0, such as [10, 10, 5, 5]")
+]
+Scale = Annotated[Positive, Meta(description="a share of the input's side, such as 0.2")]
+Strides = Annotated[
+    tuple[Annotated[int, Meta(ge=1, le=65535)], ...],
+    Meta(min_length=1, max_length=16, description="a list with each grid's step in pixels, such as [16, 32, 64]"),
+]
+AspectRatios = Annotated[
+    tuple[Positive, ...],
+    Meta(min_length=1, max_length=64, description="a list of widths over heights, such as [1, 2, 0.5]"),
+]
 
 TrafficShare = Annotated[float, Meta(gt=0, le=1, description="a share above 0 and up to 1, such as 0.1")]
 Count = Annotated[int, Meta(ge=1, le=1_000_000, description="a whole number from 1 to 1000000")]
@@ -221,6 +245,24 @@ class HooksTable(TomlTable):
         self.postprocess = self.postprocess and _function_name("postprocess", self.postprocess, _HOOK, Hook)
 
 
+class SsdAnchorsTable(TomlTable):
+    min_scale: Scale | None = None
+    max_scale: Scale | None = None
+    strides: Strides | None = None
+    aspect_ratios: AspectRatios | None = None
+    interpolated_scale_aspect_ratio: Annotated[Tolerance, Meta(description="a number, or 0 for none")] | None = None
+    reduce_boxes_in_lowest_layer: bool | None = None
+
+    def stored(self) -> SsdAnchors:
+        return SsdAnchors(**{key: value for key, value in asdict(self).items() if value is not None})
+
+
+Anchors = Annotated[
+    Text | tuple[Positive | tuple[Positive, ...], ...] | SsdAnchorsTable,
+    Meta(description="a file's name, widths and heights such as [[10, 13], [16, 30]], or a table of SSD's parameters"),
+]
+
+
 class ResultTable(TomlTable):
     kind: Kind = "tensor"
     of: Text | None = None
@@ -231,6 +273,22 @@ class ResultTable(TomlTable):
     size: Text | None = None
     dtype: Dtype | None = None
     shape: Shape | None = None
+    layout: detections.Layout | None = None
+    boxes: Text | None = None
+    scores: Text | None = None
+    classes: Text | None = None
+    count: Text | None = None
+    columns: Columns | None = None
+    box_format: detections.BoxFormat | None = None
+    units: detections.Units | None = None
+    labels: Text | None = None
+    first_class: FirstClass | None = None
+    activation: detections.Activation | None = None
+    background: detections.Background | None = None
+    anchors: Anchors | None = None
+    box_scales: BoxScales | None = None
+    suppression: detections.Suppression | None = None
+    max_overlap: Share | None = None
 
     def __post_init__(self) -> None:
         _require_sizes(self.shape)
@@ -240,8 +298,35 @@ class ResultTable(TomlTable):
                 raise ValueError(f"{key} goes with kind = {choices}. Set that, or drop it.")
         if self.shape is not None and self.dtype is None:
             raise ValueError("shape needs a dtype beside it.")
+        if self.kind == "detections":
+            self._check_detector()
+
+    def _check_detector(self) -> None:
+        self.labels = self.labels and _inner_path("labels", self.labels)
+        if isinstance(self.anchors, str):
+            self.anchors = _inner_path("anchors", self.anchors)
+        if self.of and self.boxes:
+            raise ValueError("of and boxes both name the output that holds the boxes. Drop one of them.")
+        if self.threshold is not None and not 0 <= self.threshold <= 1:
+            raise ValueError(wrong_value("threshold", self.threshold, Share))
+        if self.columns is not None:
+            named = [column for column in self.columns if column != "skip"]
+            if len(set(named)) < len(named) or not {"box", "score"} <= set(named):
+                raise ValueError(wrong_value("columns", self.columns, Columns))
+
+    def _detector(self) -> Detector:
+        keys = {key: getattr(self, key) for key in _DETECTOR_KEYS}
+        keys["boxes"] = self.boxes or self.of
+        if isinstance(self.anchors, SsdAnchorsTable):
+            keys["anchors"] = self.anchors.stored()
+        elif isinstance(self.anchors, tuple):
+            groups = [each if isinstance(each, tuple) else (each,) for each in self.anchors]
+            keys["anchors"] = tuple(number for group in groups for number in group)
+        return Detector(**keys, threshold=self.threshold, top=int(self.top) if self.top else None)
 
     def stored(self, name: str, default_top: int) -> Result:
+        if self.kind == "detections":
+            return Result(name, self.kind, detector=self._detector())
         threshold = self.threshold
         if threshold is None and self.kind == "threshold":
             threshold = 0.5
@@ -303,7 +388,7 @@ class SignatureTable(HooksTable):
     def _default_top(self) -> int:
         """Classes and their scores go together, so the first `top` holds for the results that give none."""
         for result in self._result_tables().values():
-            if result.top:
+            if result.top and result.kind != "detections":
                 return int(result.top)
         return DEFAULT_TOP
 
@@ -311,7 +396,11 @@ class SignatureTable(HooksTable):
         top = self._default_top()
         inputs = tuple(table.stored(key) for key, table in self._input_tables().items())
         results = tuple(table.stored(key, top) for key, table in self._result_tables().items())
-        return View(name, self.of, inputs, results, self.preprocess, self.postprocess)
+        view = View(name, self.of, inputs, results, self.preprocess, self.postprocess)
+        for detected, outputs in view.detections.items():
+            if taken := [result.name for result in results if result.name in outputs and not result.detector]:
+                _refuse(f"result {detected!r} gives an output {taken[0]!r}, and so does another result. Rename that.")
+        return view
 
 
 class ShadowOutputTable(TomlTable):
@@ -379,7 +468,7 @@ class ModelToml(TomlTable):
 
     def stored(self) -> ModelConfig:
         shadow = ShadowTable() if self.shadow is True else self.shadow
-        return ModelConfig(
+        config = ModelConfig(
             name=self.name,
             graph=self.graph.stored(),
             inputs=tuple(table.stored(name) for name, table in self.inputs.items()),
@@ -388,6 +477,40 @@ class ModelToml(TomlTable):
             signatures=tuple(table.stored(name) for name, table in self.signatures.items()),
             shadow=shadow.stored() if shadow else None,
         )
+        return _with_shadow_of_boxes(_with_labels_of_detections(config))
+
+
+def _with_labels_of_detections(config: ModelConfig) -> ModelConfig:
+    """A detector's label file may stand under its output, like a classifier's. But only the result can read it."""
+    labelled = [output for output in config.outputs if output.labels]
+    view = config.signatures[0] if config.signatures else View("")
+    if len(labelled) != 1 or view.name != DEFAULT_SIGNATURE or not view.detections:
+        return config
+    output = labelled[0]
+    others = [result for each in config.signatures for result in each.results if not result.detector]
+    if any(result.kind in RANKINGS or output.name == (result.of or result.name) for result in others):
+        return config
+    results = []
+    for result in view.results:
+        if result.detector and not result.detector.labels:
+            result = replace(result, detector=replace(result.detector, labels=output.labels))
+        results.append(result)
+    if tuple(results) == view.results:
+        return config
+    return replace(
+        config,
+        outputs=tuple(replace(each, labels=None) for each in config.outputs),
+        signatures=(replace(view, results=tuple(results)), *config.signatures[1:]),
+    )
+
+
+def _with_shadow_of_boxes(config: ModelConfig) -> ModelConfig:
+    """Detections are compared as a whole, under the name of their boxes. [shadow.outputs] may use the result's."""
+    if config.shadow is None:
+        return config
+    boxes = {name: names.boxes for view in config.signatures for name, names in view.detections.items()}
+    outputs = tuple(replace(terms, name=boxes.get(terms.name, terms.name)) for terms in config.shadow.outputs)
+    return replace(config, shadow=replace(config.shadow, outputs=outputs))
 
 
 def parse_config(data: bytes, default_name: str) -> ModelConfig:

@@ -6,10 +6,11 @@ from typing import Literal, NoReturn
 import msgspec
 from msgspec.structs import replace
 
+from model_contracts.detections import DetectionNames, Detector
 from model_contracts.errors import ContractError, suggest
 from model_contracts.tensors import DEFAULT_SIGNATURE, FREE, STRING, Holds, ImageSpec, Signature, TensorSpec, layout_of
 
-Kind = Literal["tensor", "classes", "indices", "scores", "threshold", "argmax", "png", "picture"]
+Kind = Literal["tensor", "classes", "indices", "scores", "threshold", "argmax", "png", "picture", "detections"]
 RANKINGS = ("classes", "indices", "scores")
 # A mask's `size` is one of these, or else the name of an input in which each request gives it.
 MODEL_SIZE = "model"
@@ -46,6 +47,8 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: tuple[int, ...] | None = None
     # Of a ranking: what `of` holds, where that is known.
     source_holds: Holds | None = None
+    # Of detections, and always there.
+    detector: Detector | None = None
 
 
 class View(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -58,6 +61,8 @@ class View(msgspec.Struct, frozen=True, omit_defaults=True):
     results: tuple[Result, ...] = ()
     preprocess: str | None = None
     postprocess: str | None = None
+    # It takes any number of pictures, of any sizes, since each can go through the graph alone. Set by `complete`.
+    by_picture: bool = False
 
     @property
     def hooks(self) -> list[str]:
@@ -66,6 +71,17 @@ class View(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def size_inputs(self) -> list[str]:
         return list(dict.fromkeys(r.size for r in self.results if r.size not in (MODEL_SIZE, PICTURE_SIZE)))
+
+    @property
+    def detections(self) -> dict[str, DetectionNames]:
+        """By result. The first one's outputs have plain names, and a later one's have its name in front."""
+        names = [result.name for result in self.results if result.detector]
+        return {name: DetectionNames.with_prefix(f"{name}_" if place else "") for place, name in enumerate(names)}
+
+    def labels_key(self, result: Result) -> str:
+        """Where the labels of these detections stand among those of the graph's outputs."""
+        output = self.detections[result.name].labels
+        return output if self.name == DEFAULT_SIGNATURE else f"{self.name}/{output}"
 
 
 def complete(view: View, graph: Sequence[Signature], labelled: Collection[str]) -> View:
@@ -82,7 +98,8 @@ def complete(view: View, graph: Sequence[Signature], labelled: Collection[str]) 
         _refuse(view, f"a result's size names the input {taken.pop()!r}, which the model takes. Choose a new name.")
     given_results = view.results or [Result(spec.name) for spec in own.outputs]
     results = tuple(_result(view, each, own, labelled) for each in given_results)
-    return replace(view, of=own.name, inputs=inputs, results=results)
+    by_picture = all(result.detector for result in results) and _takes_one_row(inputs)
+    return replace(view, of=own.name, inputs=inputs, results=results, by_picture=by_picture)
 
 
 def presented(views: Sequence[View], graph: Sequence[Signature]) -> tuple[Signature, ...]:
@@ -94,6 +111,13 @@ def presented(views: Sequence[View], graph: Sequence[Signature]) -> tuple[Signat
 
 def _refuse(view: View, problem: str) -> NoReturn:
     raise ContractError(f"model.toml: in signature {view.name!r}, {problem}")
+
+
+def _takes_one_row(inputs: Sequence[ViewInput]) -> bool:
+    shapes = [each.shape for each in inputs if each.shape]
+    if any(each.image and each.shape and layout_of(each.decoded).axes == "hwc" for each in inputs):
+        return False
+    return all(shape[0] in (FREE, 1) for shape in shapes)
 
 
 def _input(view: View, given: ViewInput, own: Signature) -> ViewInput:
@@ -113,6 +137,9 @@ def _input(view: View, given: ViewInput, own: Signature) -> ViewInput:
 
 
 def _result(view: View, result: Result, own: Signature, labelled: Collection[str]) -> Result:
+    if result.detector:
+        # What callers get is the same for every layout, and the builder settles that with the samples in hand.
+        return result
     specs = {spec.name: spec for spec in own.outputs}
     source = result.of or _default_source(view, result, list(specs))
     if source not in specs and not view.postprocess:
@@ -155,9 +182,20 @@ def _dtype_and_shape(result: Result, source: tuple[int, ...] | None, has_labels:
 
 
 def _signature(view: View, own: Signature) -> Signature:
-    inputs = [TensorSpec(each.name, STRING, (FREE,)) if each.encoded else each.decoded for each in view.inputs]
+    inputs = [_presented_input(view, each) for each in view.inputs]
     inputs += (TensorSpec(name, "int32") for name in view.size_inputs)
-    return Signature(view.name, tuple(inputs), tuple(_output(result, own) for result in view.results))
+    outputs: list[TensorSpec] = []
+    for result in view.results:
+        outputs += view.detections[result.name].specs() if result.detector else [_output(result, own)]
+    return Signature(view.name, tuple(inputs), tuple(outputs))
+
+
+def _presented_input(view: View, given: ViewInput) -> TensorSpec:
+    if given.encoded:
+        return TensorSpec(given.name, STRING, (FREE,))
+    if view.by_picture and given.shape and (given.image or len(view.inputs) == 1):
+        return replace(given.decoded, shape=(FREE, *given.shape[1:]))
+    return given.decoded
 
 
 def _output(result: Result, own: Signature) -> TensorSpec:

@@ -1,0 +1,97 @@
+"""A result of kind "detections": how a graph's outputs are read as boxes. docs/detectors.md describes each key."""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from model_contracts.tensors import FREE, STRING, TensorSpec
+
+Layout = Literal[
+    "list", "rows", "candidates", "ssd", "mediapipe", "yolov2", "yolov3", "yolov4", "yolov5", "yolov8", "yolox"
+]  # fmt: skip
+# In these the graph has chosen its boxes. The others give one for each place in the picture, and we choose.
+FINISHED = ("list", "rows")
+# Two corners; a corner and a size; or a centre and a size.
+BoxFormat = Literal["xyxy", "yxyx", "xywh", "cxcywh", "cycxhw"]
+Units = Literal["pixels", "fractions"]
+Column = Literal["box", "score", "class", "picture", "skip"]
+Activation = Literal["none", "sigmoid", "softmax"]
+Background = Literal["none", "first", "last"]
+Suppression = Literal["per-class", "all", "weighted", "none"]
+
+DEFAULT_THRESHOLD = 0.25
+# The class number of an entry that only pads a picture's list to the length of the longest.
+NO_CLASS = -1
+
+
+class SsdAnchors(msgspec.Struct, frozen=True):
+    """The parameters of the Object Detection API's `ssd_anchor_generator`, with the values of its sample configs."""
+
+    min_scale: float = 0.2
+    max_scale: float = 0.95
+    strides: tuple[int, ...] = (16, 32, 64, 128, 256, 512)
+    aspect_ratios: tuple[float, ...] = (1.0, 2.0, 0.5, 3.0, 0.3333)
+    interpolated_scale_aspect_ratio: float = 1.0
+    reduce_boxes_in_lowest_layer: bool = True
+
+
+class Detector(msgspec.Struct, frozen=True, omit_defaults=True):
+    """None is what model.toml leaves open. The builder settles that, so a build's detector says all it needs."""
+
+    layout: Layout | None = None
+    # Names of outputs. A layout of one output has that as `boxes`.
+    boxes: str | None = None
+    scores: str | None = None
+    classes: str | None = None
+    count: str | None = None
+    columns: tuple[Column, ...] | None = None
+    box_format: BoxFormat | None = None
+    # Still None in a build if the graph found nothing in the samples.
+    units: Units | None = None
+    # A file in the model folder.
+    labels: str | None = None
+    # The number that the graph gives to the first class that is not the background.
+    first_class: int | None = None
+    activation: Activation | None = None
+    background: Background | None = None
+    # A file in the model folder, the name of an output, or YOLO's widths and heights in turn.
+    anchors: str | tuple[float, ...] | SsdAnchors | None = None
+    box_scales: tuple[float, ...] | None = None
+    threshold: float | None = None
+    suppression: Suppression | None = None
+    max_overlap: float | None = None
+    top: int | None = None
+
+    # The rest is only ever set by the builder.
+    # YOLO's outputs, the finest grid first.
+    grids: tuple[str, ...] = ()
+    # A box's values lie along an earlier axis than the boxes, as in YOLOv8's [batch, 4 + classes, boxes].
+    channels_first: bool = False
+    # YOLO's heads for masks and poses have other values after the classes' scores.
+    class_count: int = 0
+    # Float32 [boxes, 4]: each anchor's centre x, centre y, width and height.
+    anchor_boxes: bytes = b""
+
+
+class DetectionNames(NamedTuple):
+    """What callers know the outputs of one result by."""
+
+    boxes: str
+    scores: str
+    classes: str
+    labels: str
+    # A tuple has a method called `count`.
+    counts: str
+
+    @classmethod
+    def with_prefix(cls, prefix: str) -> "DetectionNames":
+        return cls(*(prefix + part for part in ("boxes", "scores", "classes", "labels", "count")))
+
+    def specs(self) -> list[TensorSpec]:
+        return [
+            TensorSpec(self.boxes, "float32", (FREE, FREE, 4)),
+            TensorSpec(self.scores, "float32", (FREE, FREE)),
+            TensorSpec(self.classes, "int32", (FREE, FREE), holds="classes"),
+            TensorSpec(self.labels, STRING, (FREE, FREE)),
+            TensorSpec(self.counts, "int32", (FREE,)),
+        ]
