@@ -8,7 +8,17 @@ from msgspec.structs import replace
 
 from model_contracts.detections import DetectionNames, Detector
 from model_contracts.errors import ContractError, suggest
-from model_contracts.tensors import DEFAULT_SIGNATURE, FREE, STRING, Holds, ImageSpec, Signature, TensorSpec, layout_of
+from model_contracts.tensors import (
+    DEFAULT_SIGNATURE,
+    FREE,
+    STRING,
+    Holds,
+    ImageSpec,
+    Quantization,
+    Signature,
+    TensorSpec,
+    layout_of,
+)
 
 Kind = Literal["tensor", "classes", "indices", "scores", "threshold", "argmax", "png", "picture", "detections"]
 RANKINGS = ("classes", "indices", "scores")
@@ -27,10 +37,11 @@ class ViewInput(msgspec.Struct, frozen=True, omit_defaults=True):
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
     image: ImageSpec | None = None
+    quantization: Quantization | None = None
 
     @property
     def decoded(self) -> TensorSpec:
-        return TensorSpec(self.name, self.dtype, self.shape, self.image)
+        return TensorSpec(self.name, self.dtype, self.shape, self.image, quantization=self.quantization)
 
 
 class Result(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -129,6 +140,8 @@ def _input(view: View, given: ViewInput, own: Signature) -> ViewInput:
     if spec:
         shape = spec.shape if given.shape is None else given.shape
         given = replace(given, dtype=given.dtype or spec.dtype, shape=shape, image=given.image or spec.image)
+    if spec and not view.preprocess:
+        given = replace(given, quantization=spec.quantization)
     if given.encoded and not given.image:
         _refuse(view, f"input {given.name!r} is encoded, which needs `image` under [inputs.{given.to}].")
     if given.image and given.shape is not None:
