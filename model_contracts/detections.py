@@ -69,8 +69,8 @@ class Detector(msgspec.Struct, frozen=True, omit_defaults=True):
     channels_first: bool = False
     # YOLO's heads for masks and poses have other values after the classes' scores.
     class_count: int = 0
-    # Float32 [boxes, 4]: each anchor's centre x, centre y, width and height.
-    anchor_boxes: bytes = b""
+    # Base64 of float32 [boxes, 4]: each anchor's centre x, centre y, width and height.
+    anchor_boxes: str = ""
 
 
 class DetectionNames(NamedTuple):
