@@ -45,6 +45,9 @@ class Findings(msgspec.Struct, frozen=True):
     probed_only: bool = False
     # By output name: the default tolerance on the samples, which also holds for a case whose answers are smaller.
     least_tolerances: dict[str, float] = {}
+    # By output name: the share of its values that may be beyond the tolerance. In a quantised model, the processor's
+    # rounding decides close calls between classes or boxes.
+    outliers: dict[str, float] = {}
 
 
 class Export(msgspec.Struct, frozen=True):

@@ -43,9 +43,13 @@ def _check(spec: TensorSpec, tensor: Tensor) -> None:
         return
     if (tensor.dtype == spec.dtype or (spec.image and tensor.dtype == "uint8")) and spec.fits(tensor.shape):
         return
+    if spec.quantization and tensor.dtype == spec.quantization.dtype and spec.fits(tensor.shape):
+        return
     if spec.image and tensor.dtype == "uint8" != spec.dtype and _are_pictures(spec, tensor.shape):
         return
     also = f" (or {'' if spec.dtype == 'uint8' else 'uint8 pixels, or '}encoded images)" if spec.image else ""
+    if spec.quantization:
+        also += f" (or quantised, as {spec.quantization.dtype})"
     hint = ""
     if not spec.fits(tensor.shape) and spec.fits((1, *tensor.shape)):
         hint = " Add a batch axis: array[None]."

@@ -232,7 +232,7 @@ def describe_error(error: Exception) -> str:
 
 
 def _has_declared_types(view: View, tensors: Tensors) -> bool:
-    return all(each.name in tensors and tensors[each.name].dtype == each.dtype for each in view.inputs)
+    return all(each.name in tensors and preprocessing.passes_as_it_is(each, tensors[each.name]) for each in view.inputs)
 
 
 def _is_plain(view: View) -> bool:
