@@ -26,7 +26,8 @@ def is_finite(array: Array) -> bool:
 def judge(got: Mapping[str, Array], expected: Mapping[str, Array], build: Build, case: Case, *, fp16: bool) -> float:
     """Hold an engine's outputs to one of a build's cases. Returns the largest error."""
     terms = build.acceptance
-    floors = build.findings[case.samples.signature].least_tolerances
+    findings = build.findings[case.samples.signature]
+    floors = findings.least_tolerances
     errors = []
     for name, want in expected.items():
         tolerance = default_tolerance(want, floors.get(name, _FORMAT_1_FLOOR))
@@ -35,7 +36,8 @@ def judge(got: Mapping[str, Array], expected: Mapping[str, Array], build: Build,
             tolerance = usual if terms.fp16_tolerance is None else terms.fp16_tolerance
         elif terms.tolerance is not None:
             tolerance = terms.tolerance
-        errors.append(compare(name, got[name], want, case.tolerances.get(name, tolerance), case.label))
+        tolerance = case.tolerances.get(name, tolerance)
+        errors.append(compare(name, got[name], want, tolerance, case.label, findings.outliers.get(name, 0)))
     return max(errors, default=0.0)
 
 
@@ -49,8 +51,13 @@ def default_tolerance(want: Array, least: float = 0) -> float:
     return max(DEFAULT_TOLERANCE * magnitude(want), least) if want.dtype.kind == "f" else 0.0
 
 
-def compare(name: str, got: Array, want: Array, tolerance: float, label: str) -> float:
-    """Return the largest error in one output, or refuse it. NaN and infinity must stand in the same places."""
+def compare(name: str, got: Array, want: Array, tolerance: float, label: str, outliers: float = 0) -> float:
+    """Return the largest error in one output, or refuse it. NaN and infinity must stand in the same places.
+
+    The share `outliers` of its values, rounded up, may be off by any amount. If that is all of them, so may its shape.
+    """
+    if outliers >= 1:
+        return 0.0
     if got.shape != want.shape:
         raise ContractError(f"Output {name!r} differs from {label}: shape {list(got.shape)}, not {list(want.shape)}.")
     if got.dtype.kind == "O" or want.dtype.kind == "O":
@@ -62,7 +69,10 @@ def compare(name: str, got: Array, want: Array, tolerance: float, label: str) ->
         raise ContractError(f"Output {name!r} is NaN or infinite where it should match {label}.")
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
         raise ContractError(f"Output {name!r} differs from {label}, which has NaN or infinity.")
-    error = float(np.abs(got[finite].astype(np.float64) - want[finite]).max(initial=0))
+    errors = np.abs(got[finite].astype(np.float64) - want[finite])
+    if outliers:
+        errors = np.sort(errors)[: int(errors.size * (1 - outliers))]
+    error = float(errors.max(initial=0))
     if not error <= tolerance:
         raise ContractError(f"Output {name!r} differs from {label} by {error:.3g}; the tolerance is {tolerance:.3g}.")
     return error

@@ -57,6 +57,13 @@ class StoredTensor(msgspec.Struct, frozen=True):
     blob: Blob
 
 
+class Allowance(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How far another processor's answers may be from the publisher's. `build.Findings` explains the two."""
+
+    tolerance: float = 0
+    outliers: float = 0
+
+
 class Samples(msgspec.Struct, frozen=True, omit_defaults=True):
     """Inputs to one signature, and the right answers if they are known."""
 
@@ -64,6 +71,8 @@ class Samples(msgspec.Struct, frozen=True, omit_defaults=True):
     inputs: tuple[StoredTensor, ...]
     outputs: tuple[StoredTensor, ...] = ()
     truth: StoredTensor | None = None
+    # Of a ready file, by output name.
+    allowances: dict[str, Allowance] = {}
 
     def tensors(self) -> list[StoredTensor]:
         tensors = [*self.inputs, *self.outputs]

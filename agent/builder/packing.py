@@ -8,12 +8,10 @@ code left in memory cannot make up for a missing file.
 An unchecked release runs none of the model's code, and so holds all that the model could need.
 """
 
-import fnmatch
 import functools
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +20,12 @@ import msgspec
 import tensorflow as tf
 from tensorflow.python.lib.io.file_io import FileIO
 
-from agent.builder.blobs import Blobs
-from agent.builder.checks.table import check_network
+from agent.builder.checks.network import NetworkSubject
+from agent.builder.checks.probes import probe_model
+from agent.builder.checks.table import check_model
+from agent.builder.contents import ModelNeeds, ignored_files, named_files, recorded_samples, write_contents
 from agent.builder.context import BuildContext, Report, Weights
-from agent.builder.folder import Folder, is_private_key, refuse_pointer
+from agent.builder.folder import Folder, refuse_pointer
 from agent.builder.forked import in_child
 from agent.builder.pipeline import build_release, make_network
 from agent.builder.samples import SampleArrays, read_samples
@@ -34,28 +34,13 @@ from agent.builder.sources.keras.detection import may_be_old
 from agent.builder.sources.signatures import declared_inputs
 from agent.builder.sources.table import split_model
 from agent.builder.sources.weights import SplitModel
-from agent.builder.views import hook_files, with_views
 from agent.ipc.jobs import BLOBS_FOLDER, BUILD_FOLDER, CONTENTS_FILE, Done, Stage
-from model_contracts.config import ModelConfig
 from model_contracts.errors import ContractError
 from model_contracts.folder import read_config
-from model_contracts.model_toml import CONFIG_FILE
-from model_contracts.release import OLD_KERAS, Contents, File
+from model_contracts.release import OLD_KERAS
 from model_contracts.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 
 _WARNINGS_FILE = "warnings.json"
-
-
-@dataclass
-class _ModelNeeds:
-    """What a release must hold for its model."""
-
-    files: set[str]
-    tensors: set[str]
-    features: set[str]
-    signatures: list[Signature]
-    # By signature name.
-    samples: dict[str, SampleArrays]
 
 
 def pack(path: Path, out: Path, work: Path, check: bool, exports: Sequence[str], report: Report) -> Done:
@@ -72,47 +57,22 @@ def pack(path: Path, out: Path, work: Path, check: bool, exports: Sequence[str],
 def _write_contents(path: Path, out: Path, work: Path, check: bool, report: Report) -> Done:
     config = read_config(path)
     folder = Folder(path, work)
-    named = _named_files(folder, config) | hook_files(config, folder.files)
+    named = named_files(folder, config)
     folder.mirror(work / "folder")
     weights = Weights()
     context = BuildContext(config, work / "folder", weights, work, report)
     model = split_model(folder, context)
-    blobs = Blobs(out / BLOBS_FOLDER)
     needs = _needs_by_running(model) if check else _possible_needs(model)
-    files = _store_files(model, needs.files | named | model.named | set(model.skeletons), blobs)
-    contents = Contents(
-        context.config,
-        files,
-        tuple(blobs.put_array(name, weights.read(name)) for name in sorted(needs.tensors)),
-        tuple(blobs.put_samples(name, each.inputs, each.outputs, each.truth) for name, each in needs.samples.items()),
-        tuple(needs.signatures),
-        requires=("build", *sorted(needs.features)),
-    )
-    (out / CONTENTS_FILE).write_bytes(msgspec.json.encode(with_views(contents)))
+    needs.files |= named | model.named
+    written = write_contents(folder, context, needs, model.skeletons, out)
     (work / _WARNINGS_FILE).write_bytes(msgspec.json.encode(context.warnings))
-    taken = {CONFIG_FILE, config.acceptance.samples, *model.consumed, *(file.path for file in files)}
     return Done(
         ignored_variables=tuple(sorted({*weights.variables(), *model.dropped} - needs.tensors)),
-        ignored_files=tuple(sorted({*folder.files, *folder.barred} - taken)),
+        ignored_files=ignored_files(folder, written, model.consumed),
     )
 
 
-def _named_files(folder: Folder, config: ModelConfig) -> set[str]:
-    names = set()
-    for output in config.outputs:
-        if output.labels:
-            folder.find(output.labels, f"outputs.{output.name}.labels")
-            names.add(output.labels)
-    for pattern in config.graph.include:
-        globs = (pattern, pattern.replace("**/", ""))
-        found = folder.below(pattern) or [n for n in folder.files if any(fnmatch.fnmatchcase(n, g) for g in globs)]
-        if not found:
-            raise folder.absent(pattern, "graph.include")
-        names.update(found)
-    return names
-
-
-def _needs_by_running(model: SplitModel) -> _ModelNeeds:
+def _needs_by_running(model: SplitModel) -> ModelNeeds:
     folder = model.folder
     context = model.context
     if not context.config.graph.file:
@@ -127,16 +87,13 @@ def _needs_by_running(model: SplitModel) -> _ModelNeeds:
         raise
     # Before the samples are read, since their file is not published.
     files = (reads & set(folder.files)) | set(network.plan.assets.values())
-    checked = check_network(network, _samples(model, network.signatures[0]), context)
-    samples = {}
-    for name, probed in checked.signatures.items():
-        answers = probed.answers | probed.given.outputs if probed.findings.repeatable else {}
-        samples[name] = SampleArrays(probed.given.inputs, answers, probed.given.truth)
+    given = _samples(model, network.signatures[0])
+    checked = check_model(probe_model(NetworkSubject(network, context), given, context), context)
     signatures = [probed.signature for probed in checked.signatures.values()]
-    return _ModelNeeds(files, set(context.weights.used), context.features, signatures, samples)
+    return ModelNeeds(files, set(context.weights.used), context.features, signatures, recorded_samples(checked))
 
 
-def _possible_needs(model: SplitModel) -> _ModelNeeds:
+def _possible_needs(model: SplitModel) -> ModelNeeds:
     folder = model.folder
     config = model.context.config
     is_saved_model = config.graph.file and config.graph.file not in folder.files
@@ -150,7 +107,7 @@ def _possible_needs(model: SplitModel) -> _ModelNeeds:
     outputs = tuple(TensorSpec(each.name) for each in config.outputs)
     signature = Signature(DEFAULT_SIGNATURE, tuple(declared_inputs(config)), outputs)
     declared = [signature] if config.inputs and config.outputs else []
-    return _ModelNeeds(files, set(model.context.weights.shapes), features, declared, _samples(model, signature))
+    return ModelNeeds(files, set(model.context.weights.shapes), features, declared, _samples(model, signature))
 
 
 def _samples(model: SplitModel, signature: Signature) -> dict[str, SampleArrays]:
@@ -161,20 +118,6 @@ def _samples(model: SplitModel, signature: Signature) -> dict[str, SampleArrays]
     outputs = [spec.name for spec in signature.outputs]
     path = model.folder.find(name, "acceptance.samples")
     return {signature.name: read_samples(path, name, inputs, outputs, model.context.warnings)}
-
-
-def _store_files(model: SplitModel, names: Iterable[str], blobs: Blobs) -> tuple[File, ...]:
-    folder = model.folder
-    files = []
-    for name in sorted(names):
-        if name in model.skeletons:
-            files.append(File(name, blobs.put_bytes(model.skeletons[name])))
-        elif is_private_key(folder.files[name]):
-            model.context.warnings.append(f"{name} holds a private key, so it is not published.")
-        else:
-            refuse_pointer(folder.files[name], name)
-            files.append(File(name, blobs.put_file(folder.files[name])))
-    return tuple(files)
 
 
 def _watch_reads(*roots: Path) -> set[str]:

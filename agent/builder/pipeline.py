@@ -6,21 +6,21 @@ The build is written as soon as TensorFlow could serve it, and again after each 
 can crash the process, hang or run out of memory, and what is on disk then is a whole build that says so.
 """
 
-import functools
 import shutil
 import traceback
 from collections.abc import Iterable, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from agent.builder.blobs import Blobs
-from agent.builder.checks.acceptance import sample_cases
-from agent.builder.checks.probes import ProbedNetwork
+from agent.builder.checks.network import NetworkSubject
+from agent.builder.checks.probes import probe_model
 from agent.builder.checks.stress import stress_cases
-from agent.builder.checks.table import check_network
-from agent.builder.context import CONSTANT, OBJECT_GRAPH, BuildContext, Report, Weights
+from agent.builder.checks.table import check_model
+from agent.builder.contents import describe, stored_samples, unpack
+from agent.builder.context import BuildContext, Report
 from agent.builder.exports.table import EXPORTERS, find_obstacle, write_export
 from agent.builder.exports.tensorflow import export_tensorflow, reload_network, time_tensorflow
 from agent.builder.graph.frozen import frozen_signatures
@@ -30,10 +30,8 @@ from agent.builder.graph.writes import without_writes
 from agent.builder.samples import SampleArrays
 from agent.builder.sources.keras.selection import Samples, build_as_trained
 from agent.builder.sources.table import source_of
-from agent.builder.views import add_views, hook_warnings
-from agent.errors import DeviceFault
 from agent.ipc.jobs import Stage
-from model_contracts.build import CASES_FOLDER, FORMAT, Build, Export, read_build, write_build
+from model_contracts.build import CASES_FOLDER, Build, Export, read_build, write_build
 from model_contracts.engines import EXPORTS
 from model_contracts.errors import ContractError
 from model_contracts.release import OLD_KERAS, Contents
@@ -54,24 +52,25 @@ def build_release(
     report(Stage("read"))
     contents = msgspec.json.decode(contents_file.read_bytes(), type=Contents)
     blobs = Blobs(blobs_folder)
-    context = _unpack(contents, blobs, work, report)
-    samples = _read_samples(contents, blobs)
+    context = unpack(contents, blobs, work, report)
+    samples = stored_samples(contents, blobs)
 
     network = make_network(context, lambda signature: samples)
 
     samples = _without_doubtful_answers(samples, contents, network, context)
-    model = check_network(network, samples, context)
+    subject = NetworkSubject(network, context)
+    model = check_model(probe_model(subject, samples, context), context)
+    network = network.with_signatures(list(model.signatures))
     timing = time_tensorflow(model)
 
     report(Stage("export"))
     shutil.rmtree(folder, ignore_errors=True)
-    export_tensorflow(model.network, folder / _TENSORFLOW)
+    export_tensorflow(network, folder / _TENSORFLOW)
     obstacles = {name: find_obstacle(name, model) for name in wanted if name != _TENSORFLOW}
     exports = {name: _not_yet_made(name, obstacle) for name, obstacle in obstacles.items()}
     exports[_TENSORFLOW] = Export(_TENSORFLOW, timing=timing)
     cases = Blobs(folder / CASES_FOLDER)
-    build = _describe(model, cases, context, [*warnings, *context.warnings, *hook_warnings(contents, context.root)])
-    build = add_views(build, contents, context.root, folder)
+    build = describe(model, contents, context, folder, warnings)
     write_build(folder, replace(build, exports=tuple(exports.values())))
 
     convertible = [name for name, obstacle in obstacles.items() if obstacle is None]
@@ -79,12 +78,12 @@ def build_release(
         return
     # From here on a crash, as of TensorFlow on some odd input, does not cost the release.
     report(Stage("convert"))
-    build = replace(build, cases=(*build.cases, *stress_cases(model, cases, build.acceptance.tolerance)))
-    model.session.session.close()
+    build = replace(build, cases=(*build.cases, *stress_cases(model, network, cases, build.acceptance.tolerance)))
+    subject.close()
     write_build(folder, replace(build, exports=tuple(exports.values())))
     for name in convertible:
         if EXPORTERS[name].in_build:
-            exports[name] = _try_export(name, model.network, build.of_graph(), folder / name)
+            exports[name] = _try_export(name, network, build.of_graph(), folder / name)
             write_build(folder, replace(build, exports=tuple(exports.values())))
 
 
@@ -101,33 +100,6 @@ def make_network(context: BuildContext, samples: Samples) -> Network:
     source = source_of(context)
     network = build_as_trained(lambda: assemble(source.read(context), context), context, samples)
     return without_writes(network, context)
-
-
-def _unpack(contents: Contents, blobs: Blobs, work: Path, report: Report) -> BuildContext:
-    for blob in contents.blobs():
-        path = blobs.folder / blob.sha256
-        if not path.is_file() or path.stat().st_size != blob.size:
-            raise DeviceFault(f"The downloaded blob {blob.sha256[:12]} is absent or cut short. Download it again.")
-    root = work / "release"
-    root.mkdir()
-    for file in contents.files:
-        inner = PurePosixPath(file.path)
-        if inner.is_absolute() or ".." in inner.parts or not inner.parts:
-            raise ContractError(f"The release has a file at {file.path!r}, which leads out of its folder.")
-        (root / inner).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(blobs.folder / file.blob.sha256, root / inner)
-    weights = Weights()
-    for stored in contents.weights:
-        weights.add(stored.name, stored.shape, functools.partial(blobs.array, stored))
-    return BuildContext(contents.config, root, weights, work, report)
-
-
-def _read_samples(contents: Contents, blobs: Blobs) -> dict[str, SampleArrays]:
-    samples = {}
-    for stored in contents.samples:
-        truth = blobs.array(stored.truth) if stored.truth else None
-        samples[stored.signature] = SampleArrays(blobs.arrays(stored.inputs), blobs.arrays(stored.outputs), truth)
-    return samples
 
 
 def _without_doubtful_answers(
@@ -149,21 +121,6 @@ def _was_run_as_recent_keras(contents: Contents) -> bool:
     if not contents.signatures or OLD_KERAS in contents.requires:
         return False
     return all(spec.dtype for spec in contents.signatures[0].outputs)
-
-
-def _describe(model: ProbedNetwork, cases: Blobs, context: BuildContext, warnings: list[str]) -> Build:
-    used = context.weights.used - {OBJECT_GRAPH}
-    return Build(
-        format=FORMAT,
-        signatures=tuple(each.signature for each in model.signatures.values()),
-        findings={name: each.findings for name, each in model.signatures.items()},
-        exports=(),
-        cases=tuple(sample_cases(model, cases)),
-        acceptance=context.config.acceptance,
-        labels=model.labels,
-        variables_used=tuple(sorted(name.removeprefix(CONSTANT) for name in used)),
-        warnings=tuple(dict.fromkeys(warnings)),
-    )
 
 
 def _not_yet_made(name: str, obstacle: str | None) -> Export:

@@ -2,24 +2,25 @@
 
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from agent.builder.blobs import Array, Arrays
 from agent.builder.faults import listed
-from agent.builder.graph import graphdef
 from agent.media.images import from_pixels
 from model_contracts.errors import ContractError
 from model_contracts.model_toml import TRUTH
+from model_contracts.release import Allowance
 from model_contracts.tensors import FREE, STRING, Signature, Tensor, TensorSpec
 
 # How messages name the team's samples, and the label of their case in a build.
 SAMPLES = "the samples"
+
+SeedText = Callable[[np.random.Generator], bytes]
 
 _ROWS = 4
 # Tried in turn for free sizes: networks that halve their input many times refuse small ones.
@@ -33,6 +34,7 @@ class SampleArrays:
     inputs: Arrays
     outputs: Arrays = field(default_factory=dict)
     truth: Array | None = None
+    allowances: dict[str, Allowance] = field(default_factory=dict)
 
 
 def read_arrays(path: Path, name: str, wanted: Collection[str] | None = None) -> tuple[Arrays, list[str]]:
@@ -76,7 +78,7 @@ def fit_samples(given: SampleArrays, signature: Signature, file: str) -> SampleA
             raise _no_array(file, spec.name, listed(given.inputs) or "no other input")
         inputs[spec.name] = _fit(given.inputs[spec.name], spec, file)
     known = {name: array for name, array in given.inputs.items() if name not in inputs} | given.outputs
-    outputs = {spec.name: known[spec.name] for spec in signature.outputs if spec.name in known}
+    outputs = {spec.name: _as_real(known[spec.name], spec) for spec in signature.outputs if spec.name in known}
     return SampleArrays(inputs, outputs, given.truth)
 
 
@@ -90,6 +92,7 @@ def _fit(array: Array, spec: TensorSpec, file: str) -> Array:
     # The batch size is left to the probes, which may find that any will do.
     loose = TensorSpec(spec.name, spec.dtype, spec.shape and (FREE, *spec.shape[1:]))
     dtype = np.dtype(object if spec.dtype == STRING else spec.dtype)
+    array = _as_real(array, spec)
     takes_pixels = spec.image and dtype != np.uint8 and (dtype.kind == "f" or spec.image.range)
     if takes_pixels and array.dtype == np.uint8 and loose.fits(array.shape):
         array = from_pixels(array, spec)
@@ -101,6 +104,12 @@ def _fit(array: Array, spec: TensorSpec, file: str) -> Array:
     return array.astype(dtype, copy=False)
 
 
+def _as_real(array: Array, spec: TensorSpec) -> Array:
+    """Samples of a quantised model may hold its own integers."""
+    is_raw = spec.quantization is not None and array.dtype == spec.quantization.dtype
+    return spec.quantization.to_real(array) if spec.quantization and is_raw else array
+
+
 def _converts(array: Array, dtype: np.dtype[Any]) -> bool:
     """Text stays text, and only a float may be rounded."""
     if (array.dtype.kind == "O") != (dtype.kind == "O"):
@@ -108,20 +117,22 @@ def _converts(array: Array, dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "fO" or bool((array.astype(dtype) == array).all())
 
 
-def seeded_inputs(signature: Signature, nodes: list[graphdef.Node]) -> Iterator[Arrays]:
+def seeded_inputs(signature: Signature, seed_text: SeedText) -> Iterator[Arrays]:
     """Inputs to try, the likeliest to suit first. They are the same on every run."""
     free = any(FREE in (spec.shape or ())[1:] for spec in signature.inputs)
-    for size in _FREE_SIZES if free else _FREE_SIZES[:1]:
+    # A free size may have to be the number of rows, as in a recurrent state. With one of each, it is.
+    tries = [(_ROWS, size) for size in _FREE_SIZES] + [(1, 1)] if free else [(_ROWS, 1)]
+    for rows, size in tries:
         generator = np.random.default_rng(0)
-        yield {spec.name: _seed(spec, size, generator, nodes) for spec in signature.inputs}
+        yield {spec.name: _seed(spec, rows, size, generator, seed_text) for spec in signature.inputs}
 
 
-def _seed(spec: TensorSpec, size: int, generator: np.random.Generator, nodes: list[graphdef.Node]) -> Array:
+def _seed(spec: TensorSpec, rows: int, size: int, generator: np.random.Generator, seed_text: SeedText) -> Array:
     sizes = (FREE,) if spec.shape is None else spec.shape
-    chosen = (_ROWS, *[size] * len(sizes))
+    chosen = (rows, *[size] * len(sizes))
     shape = tuple(chosen[axis] if declared == FREE else declared for axis, declared in enumerate(sizes))
     if spec.dtype == STRING:
-        texts = (_seed_text(generator, nodes) for _ in range(int(np.prod(shape))))
+        texts = (seed_text(generator) for _ in range(int(np.prod(shape))))
         return np.fromiter(texts, object).reshape(shape)
     dtype = np.dtype(spec.dtype)
     if dtype.kind == "f":
@@ -129,43 +140,3 @@ def _seed(spec: TensorSpec, size: int, generator: np.random.Generator, nodes: li
         return np.asarray(generator.random(shape) * (high - low) + low, dtype)
     # Other integers are usually indices, and 0 and 1 are the only ones that any table has.
     return np.asarray(generator.integers(0, 256 if dtype == np.uint8 else 2, shape), dtype)
-
-
-def _seed_text(generator: np.random.Generator, nodes: list[graphdef.Node]) -> bytes:
-    """What the graph seems to expect of a string: a tf.train.Example, an image, a number or a word."""
-    ops = {node.op for node in nodes}
-    if ops & {"DecodeJpeg", "DecodePng", "DecodeImage"}:
-        text = bytes(tf.io.encode_png(generator.integers(0, 256, (32, 32, 3), np.uint8)).numpy())
-    else:
-        text = (b"%d" if "StringToNumber" in ops else b"word%d") % generator.integers(100)
-    parser = next((node for node in nodes if node.op.startswith(("ParseExample", "ParseSingleExample"))), None)
-    return text if parser is None else _seed_example(parser, {node.name: node for node in nodes}, text, generator)
-
-
-def _seed_example(
-    parser: graphdef.Node, nodes: Mapping[str, graphdef.Node], text: bytes, generator: np.random.Generator
-) -> bytes:
-    types = parser.attr["Tdense"].list.type
-    shapes = parser.attr["dense_shapes"].list.shape
-    if parser.op == "ParseSingleExample":
-        keys = list(parser.attr["dense_keys"].list.s)
-    else:
-        if parser.op == "ParseExampleV2":
-            # One input lists all the dense keys.
-            sources = parser.input[3:4]
-        else:
-            first = 2 + parser.attr["Nsparse"].i
-            sources = parser.input[first : first + len(types)]
-        holders = [nodes[graphdef.node_name(each)] for each in sources if graphdef.node_name(each) in nodes]
-        keys = [key for node in holders if node.op == "Const" for key in graphdef.constant_value(node).reshape(-1)]
-    example = tf.train.Example()
-    for key, dtype, shape in zip(keys, types, shapes, strict=False):
-        feature = example.features.feature[key.decode()]
-        count = abs(int(np.prod(graphdef.sizes(shape) or ())))
-        if dtype == tf.float32:
-            feature.float_list.value.extend(generator.random(count))
-        elif dtype == tf.int64:
-            feature.int64_list.value.extend(generator.integers(0, 2, count))
-        else:
-            feature.bytes_list.value.extend([text] * count)
-    return bytes(example.SerializeToString(deterministic=True))

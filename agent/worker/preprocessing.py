@@ -40,7 +40,7 @@ def split(view: View, tensors: Tensors, may_split: bool) -> Iterator[Piece | Non
     image_inputs: dict[str, images.Pictures] = {}
     for each in view.inputs:
         tensor = tensors[each.name]
-        if each.image is None or tensor.dtype == each.dtype:
+        if each.image is None or passes_as_it_is(each, tensor):
             arrays[each.to] = _array(each.name, tensor)
         elif _needs_no_fitting(each, tensor):
             arrays[each.to] = images.from_pixels(tensor.to_array(), each.decoded)
@@ -54,6 +54,14 @@ def split(view: View, tensors: Tensors, may_split: bool) -> Iterator[Piece | Non
         raise InvalidInput(f"The image inputs must hold as many images as each other, not {sorted(counts)}.")
     may_split = may_split and all(array.shape[:1] in ((), tuple(counts)) for array in arrays.values())
     return _Splitter(view, arrays, image_inputs, may_split).pieces(counts.pop())
+
+
+def passes_as_it_is(each: ViewInput, tensor: Tensor) -> bool:
+    """Whether it has the input's own type, or is a quantised input's integers. In another shape, those are pixels."""
+    if tensor.dtype == each.dtype:
+        return True
+    is_raw = each.quantization is not None and tensor.dtype == each.quantization.dtype
+    return is_raw and each.decoded.fits(tensor.shape)
 
 
 def _array(name: str, tensor: Tensor) -> Array:

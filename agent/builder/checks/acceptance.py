@@ -1,4 +1,4 @@
-"""Holds TensorFlow's answers to what the samples and the [acceptance] table of model.toml promise."""
+"""Holds the model's answers to what the samples and the [acceptance] table of model.toml promise."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,6 @@ from agent.builder.blobs import Blobs
 from agent.builder.checks.probes import ProbedNetwork
 from agent.builder.context import BuildContext
 from agent.builder.samples import SAMPLES
-from agent.builder.sources.restore import has_averages
 from model_contracts import acceptance
 from model_contracts.build import Case
 from model_contracts.errors import ContractError
@@ -20,19 +19,12 @@ def require_agreement(model: ProbedNetwork, context: BuildContext) -> None:
             continue
         for name, wanted in probed.given.outputs.items():
             tolerance = probed.findings.least_tolerances.get(name, 0) if stated is None else stated
+            outliers = probed.findings.outliers.get(name, 0)
             try:
-                acceptance.compare(name, probed.answers[name], wanted, tolerance, SAMPLES)
+                acceptance.compare(name, probed.answers[name], wanted, tolerance, SAMPLES, outliers)
             except ContractError as error:
-                raise ContractError(" ".join([str(error), *_likely_causes(context)])) from None
-
-
-def _likely_causes(context: BuildContext) -> list[str]:
-    # A refusal carries no warnings, and one of them may be the cause.
-    causes = list(context.warnings)
-    if has_averages(context.weights.shapes):
-        other = "false" if context.config.graph.averages else "true"
-        causes.append(f"The checkpoint has moving averages: try averages = {other} under [graph].")
-    return causes
+                # A refusal carries no warnings, and one of them may be the cause.
+                raise ContractError(" ".join([str(error), *context.warnings, *model.subject.advice()])) from None
 
 
 def require_accuracy(model: ProbedNetwork, context: BuildContext) -> None:
@@ -53,10 +45,11 @@ def require_accuracy(model: ProbedNetwork, context: BuildContext) -> None:
 
 
 def sample_cases(model: ProbedNetwork, blobs: Blobs) -> Iterator[Case]:
-    """What an engine must reproduce: the samples' own answers, and TensorFlow's to the samples and to the probes."""
+    """What an engine must reproduce: the samples' own answers, and the subject's to the samples and to the probes."""
+    runtime = model.subject.runtime
     for name, probed in model.signatures.items():
         given = probed.given
         yield Case(SAMPLES, blobs.put_samples(name, given.inputs, given.outputs or probed.answers, given.truth))
-        yield Case(f"TensorFlow on {SAMPLES}", blobs.put_samples(name, given.inputs, probed.answers))
+        yield Case(f"{runtime} on {SAMPLES}", blobs.put_samples(name, given.inputs, probed.answers))
         for label, (inputs, answers) in probed.others.items():
-            yield Case(f"TensorFlow {label}", blobs.put_samples(name, inputs, answers))
+            yield Case(f"{runtime} {label}", blobs.put_samples(name, inputs, answers))

@@ -1,8 +1,9 @@
-"""Runs a network to learn what no declaration can be trusted for.
+"""Runs a model to learn what no declaration can be trusted for.
 
 For each signature the probes find out whether its answers repeat, whether the graph has a batch size baked in, and
 whether a row's answer depends on that row alone. These `Findings` decide how a worker may pad, split and merge
-requests. Rows count as independent only if the probes find them so and `independence` also shows it from the graph.
+requests. Rows count as independent only if the probes find them so and the subject finds no coupling either. Where it
+cannot look, requests may be split but are never merged.
 
 Repeats and rows are compared on the logits too. A confident classifier gives the same class, and nearly the same
 scores, with dropout on or beside any other row, but the tensor before its final softmax, argmax or threshold differs.
@@ -11,27 +12,19 @@ scores, with dropout on or beside any other row, but the tensor before its final
 import contextlib
 import dataclasses
 import functools
-import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
-import tensorflow as tf
 
 from agent.builder.blobs import Arrays
-from agent.builder.checks.independence.coupling import find_coupling
 from agent.builder.checks.rows import RowProbe, Run, close, has_rows, row_count
+from agent.builder.checks.subject import Coupling, Subject
 from agent.builder.context import BuildContext
 from agent.builder.faults import listed
-from agent.builder.graph import graphdef
-from agent.builder.graph.network import Network
-from agent.builder.graph.writes import stateful_error
 from agent.builder.samples import SAMPLES, SampleArrays, fit_samples, seeded_inputs
 from agent.engines.batching import bytes_in, run_rows
-from agent.engines.layout import Route
-from agent.engines.tensorflow import GraphSession
 from agent.errors import InvalidInput, ModelFailure
 from model_contracts.acceptance import is_finite
 from model_contracts.build import Findings
@@ -42,18 +35,11 @@ _ASK_FOR_SAMPLES = (
     " Save real inputs with np.savez, each under its input's name, and name that file "
     "in model.toml as samples under [acceptance]."
 )
-_LARGEST_BATCH = 4096
+LARGEST_BATCH = 4096
 # Every device replays these trials, so they must not need much more memory than the samples do.
 _LARGEST_TRIAL = 4 * 2**20
 
-_RANDOM = re.compile(r"Random|Multinomial|TruncatedNormal|SampleDistorted|CandidateSampler|Rng")
 _REPEATS = 4
-
-_PASSING = ("Identity", "Cast")
-_SQUASHING = (
-    "Softmax", "Sigmoid", "Tanh", "ArgMax", "ArgMin", "TopKV2", "Round", "Sign",
-    "Greater", "GreaterEqual", "Less", "LessEqual",
-)  # fmt: skip
 
 
 class UnsuitableInputs(ContractError):
@@ -66,7 +52,7 @@ class ProbedSignature:
     signature: Signature
     findings: Findings
     given: SampleArrays
-    # TensorFlow's, to `given.inputs`.
+    # The subject's, to `given.inputs`.
     answers: Arrays
     # More inputs and answers, by a description such as "at batch size 1".
     others: dict[str, tuple[Arrays, Arrays]]
@@ -79,25 +65,22 @@ class ProbedSignature:
 class ProbedNetwork:
     """What the checks look at, and add to."""
 
-    # With only the signatures that are served.
-    network: Network
-    # By name, the default first.
+    subject: Subject
+    # Those that are served, by name, the default first.
     signatures: dict[str, ProbedSignature]
-    # Still open. It holds a copy of the weights, so close it before converting.
-    session: GraphSession
     # For the default signature's outputs, a label for each class number.
     labels: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def default(self) -> ProbedSignature:
-        return self.signatures[self.network.signatures[0].name]
+        return next(iter(self.signatures.values()))
 
 
-def probe_network(network: Network, samples: Mapping[str, SampleArrays], context: BuildContext) -> ProbedNetwork:
+def probe_model(subject: Subject, samples: Mapping[str, SampleArrays], context: BuildContext) -> ProbedNetwork:
     """A signature other than the default is left out if no input can be found to prove it on."""
-    with_logits = _with_logits(network)
-    prober = _Prober(with_logits, with_logits.start(), context.config.graph.random)
-    default, *rest = network.signatures
+    context.stage("probe")
+    prober = _Prober(subject, context.config.graph.random)
+    default, *rest = subject.signatures
     # Samples that were packed without building the model do not know its signature's name.
     given = samples.get(default.name) or next(iter(samples.values()), None)
     if given:
@@ -116,19 +99,18 @@ def probe_network(network: Network, samples: Mapping[str, SampleArrays], context
             )
     for each in probed.values():
         context.warnings += each.warnings
-    return ProbedNetwork(network.with_signatures(list(probed)), probed, prober.session)
+    return ProbedNetwork(subject, probed)
 
 
 @dataclass
 class _Prober:
-    network: Network
-    session: GraphSession
+    subject: Subject
     # Whether model.toml says that the outputs are meant to be random.
     random: bool
 
     def seeded(self, signature: Signature) -> ProbedSignature:
         problem = None
-        for inputs in seeded_inputs(signature, self.network.nodes(signature.name)):
+        for inputs in seeded_inputs(signature, functools.partial(self.subject.seed_text, signature.name)):
             try:
                 return self.probe(signature, SampleArrays(inputs), "seeded inputs", resize=True)
             except UnsuitableInputs as error:
@@ -155,7 +137,7 @@ class _Prober:
 
     def probe(self, signature: Signature, given: SampleArrays, label: str, resize: bool = False) -> ProbedSignature:
         """With `resize`, the inputs are ours, and may be cut or grown to the batch size that the graph takes."""
-        run: Run = functools.partial(self.session.run, signature.name)
+        run: Run = functools.partial(self.subject.run, signature.name)
         count = row_count(given.inputs) if all(spec.shape is not None for spec in signature.inputs) else None
         rows = RowProbe(run, given.inputs) if count else None
         baked = self._baked_batch(signature, rows, count) if rows and count else None
@@ -167,12 +149,14 @@ class _Prober:
             small = rows.batch(range(baked or 3))
         # Only for its errors.
         _answer(run, small, Findings(), label)
-        repeatable = _is_repeatable(self.network, self.session, signature.name, small, self.random)
+        repeatable = _is_repeatable(self.subject, signature.name, small, self.random)
         seems_independent = bool(
             rows and repeatable and rows.independent(baked) and self._logits_independent(signature, given.inputs, baked)
         )
-        coupling = self._coupling(signature, baked)
-        findings = Findings(repeatable, True, seems_independent and coupling is None, baked)
+        coupling = self.subject.coupling(signature, baked)
+        # With a batch size of 1, no run ever holds two rows.
+        probed_only = not self.subject.follows_rows and baked != 1
+        findings = Findings(repeatable, True, seems_independent and coupling is None, baked, probed_only)
         if baked and not seems_independent and row_count(given.inputs) != baked:
             raise UnsuitableInputs(
                 f"The graph takes exactly {baked} rows, and they cannot be padded or split, but {label} have {count}. "
@@ -180,7 +164,7 @@ class _Prober:
             )
         probed = ProbedSignature(signature, findings, given, _answer(run, given.inputs, findings, label), {}, [])
         probed.has_rows = seems_independent
-        if coupling is not None and graphdef.uses_batch_statistics(coupling):
+        if coupling is not None and coupling.uses_batch_statistics:
             probed.warnings.append(
                 "Batch norm is in training mode, so an answer depends on the other rows of its request. "
                 "Unless that is meant, switch it off with graph.arguments or graph.constants."
@@ -192,23 +176,10 @@ class _Prober:
         probed.signature = _as_served(probed)
         return probed
 
-    def _coupling(self, signature: Signature, baked: int | None) -> graphdef.Node | None:
-        route = self.network.plan.routes[signature.name]
-        shapes = {route.inputs[spec.name]: spec.shape for spec in signature.inputs}
-        nodes = graphdef.by_name(self.network.graph)
-        flags = {
-            nodes[f"{source}/fill"].input[0]: bool(value)
-            for source, value in self.network.values.items()
-            if source in self.network.readers and value.dtype == bool and value.shape == ()
-        }
-        return find_coupling(self.network.graph, shapes, route.outputs.values(), baked, flags)
-
     def _logits_independent(self, signature: Signature, inputs: Arrays, baked: int | None) -> bool:
-        routes = self.network.plan.routes
-        name = _logits_route(signature.name)
-        if routes[name] == routes[signature.name]:
+        if not self.subject.has_logits(signature.name):
             return True
-        logits = RowProbe(functools.partial(self.session.run, name), inputs)
+        logits = RowProbe(functools.partial(self.subject.run_with_logits, signature.name), inputs)
         count = baked or 3
         return not has_rows(logits.answer(range(count)), count) or logits.independent(baked)
 
@@ -218,33 +189,16 @@ class _Prober:
             return max(declared)
         # TensorFlow may optimise a `reshape` to a fixed batch away, but other engines will hold to it.
         stated = {spec.shape[0] if spec.shape else FREE for spec in signature.outputs}
-        if len(stated) == 1 and 1 < max(stated) <= _LARGEST_BATCH and rows.independent(max(stated)):
+        if len(stated) == 1 and 1 < max(stated) <= LARGEST_BATCH and rows.independent(max(stated)):
             return max(stated)
-        return rows.baked_batch([*self.network.batch_hints, *self._leading_sizes(signature), count, 1])
-
-    def _leading_sizes(self, signature: Signature) -> list[int]:
-        """Sizes that the graph's constants spell out, where a baked batch size would be among them."""
-        found: Counter[int] = Counter()
-        for node in self.network.nodes(signature.name):
-            if node.op == "Const" and _may_hold_sizes(node):
-                found.update(graphdef.constant_value(node).reshape(-1)[:1].tolist())
-            elif node.op == "Const":
-                found.update(graphdef.constant_shape(node)[:1])
-            found.update(node.attr[key].i for key in ("num", "num_split") if key in node.attr)
-        return [size for size, _ in found.most_common() if 1 < size <= _LARGEST_BATCH][:16]
-
-
-def _may_hold_sizes(constant: graphdef.Node) -> bool:
-    """Whether it is an integer, or a vector of them that is short enough to be a shape."""
-    shape = graphdef.constant_shape(constant)
-    return len(shape) < 2 and sum(shape) <= 6 and tf.as_dtype(constant.attr["dtype"].type).is_integer
+        return rows.baked_batch([*self.subject.batch_sizes(signature.name), count, 1])
 
 
 def _all_finite(answers: Arrays | None) -> bool:
     return answers is not None and all(map(is_finite, answers.values()))
 
 
-def _runs_alone(signature: Signature, coupling: graphdef.Node, baked: int | None) -> str:
+def _runs_alone(signature: Signature, coupling: Coupling, baked: int | None) -> str:
     filled = f", in groups of {baked} rows that are filled up with its own last row" if baked else ""
     return (
         f"In signature {signature.name!r}, a row's answer may depend on the other rows of its batch, through "
@@ -340,15 +294,17 @@ def _as_served(probed: ProbedSignature) -> Signature:
     return Signature(signature.name, inputs, outputs, signature.method)
 
 
-def _is_repeatable(network: Network, session: GraphSession, signature: str, inputs: Arrays, random: bool) -> bool:
+def _is_repeatable(subject: Subject, signature: str, inputs: Arrays, random: bool) -> bool:
     """Refuses a stateful graph, and a random one unless it is meant to be."""
-    nodes = network.nodes(signature)
-    random_nodes = [node.name for node in nodes if _RANDOM.search(node.op)]
-    route = _logits_route(signature)
-    first = session.run(route, inputs)
-    repeats = all(_same(session.run(route, inputs), first) for _ in range(_REPEATS if random_nodes else 1))
+    random_nodes = subject.random_nodes(signature)
+    run = functools.partial(subject.run_with_logits, signature, inputs)
+    first = run()
+    repeats = all(_same(run(), first) for _ in range(_REPEATS if random_nodes else 1))
     if not repeats and not random_nodes:
-        raise stateful_error("something that each call changes")
+        raise ContractError(
+            "The graph is stateful: its outputs depend on earlier calls, through something that each call changes. "
+            "Pass the state in as an input and return the new state as an output, so that each caller keeps its own."
+        )
     if not repeats and not random:
         raise ContractError(
             f"The outputs are random: one input gave different answers (see {listed(random_nodes, 3)}). "
@@ -360,32 +316,3 @@ def _is_repeatable(network: Network, session: GraphSession, signature: str, inpu
 
 def _same(one: Arrays, other: Arrays) -> bool:
     return all(close(one[name], other[name], 1e-5) for name in one)
-
-
-def _logits_route(signature: str) -> str:
-    return f"{graphdef.OURS}/logits/{signature}"
-
-
-def _with_logits(network: Network) -> Network:
-    """The network with a second route for each signature, which gives the logits as well as the outputs."""
-    nodes = graphdef.by_name(network.graph)
-    routes = dict(network.plan.routes)
-    for name, route in network.plan.routes.items():
-        fed = set(route.inputs.values())
-        found = {_logits(nodes, tensor, fed) for tensor in route.outputs.values()} - set(route.outputs.values())
-        routes[_logits_route(name)] = Route(route.inputs, route.outputs | {tensor: tensor for tensor in sorted(found)})
-    return dataclasses.replace(network, plan=msgspec.structs.replace(network.plan, routes=routes))
-
-
-def _logits(nodes: Mapping[str, graphdef.Node], output: str, fed: set[str]) -> str:
-    """The tensor before the output's last run of softmaxes, argmaxes and thresholds, or else the output itself."""
-    found = output
-    tensor = output
-    while tensor not in fed:
-        node = nodes[graphdef.node_name(tensor)]
-        if node.op not in _PASSING and node.op not in _SQUASHING:
-            break
-        tensor = graphdef.tensor_name(node.input[0])
-        if node.op in _SQUASHING and tensor not in fed and nodes[graphdef.node_name(tensor)].op != "Const":
-            found = tensor
-    return found

@@ -13,37 +13,22 @@ Making them must not exhaust the device. They have few rows, and an input whose 
 the value that it has in the samples. The noise is seeded, so a release always gives the same cases.
 """
 
-import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-from msgspec.structs import replace
 
 from agent.builder.blobs import Array, Arrays, Blobs
 from agent.builder.checks.probes import ProbedNetwork, ProbedSignature
-from agent.builder.checks.rows import are_equal, row_count
-from agent.builder.context import BuildContext
+from agent.builder.checks.rounding import MARGIN, Runner, few_rows, runner, spreads_of
+from agent.builder.checks.rows import are_equal
 from agent.builder.graph import graphdef
 from agent.builder.graph.frozen import inline_calls
 from agent.builder.graph.network import Network
-from agent.engines.batching import bytes_in, run_rows, select_rows
-from agent.engines.tensorflow import GraphSession
-from agent.errors import InvalidInput, ModelFailure
-from model_contracts.acceptance import DEFAULT_TOLERANCE, default_tolerance, magnitude
+from model_contracts.acceptance import default_tolerance, magnitude
 from model_contracts.build import Case
 from model_contracts.tensors import FREE
 
-# Gives None if TensorFlow refuses the inputs.
-_Runner = Callable[[Arrays], Arrays | None]
-
-# As a share of an input's size: some tens of times float32's rounding.
-_NOISE = 1e-5
-# How many times the noise's effect is put down to rounding.
-_MARGIN = 10
 _SCALE = 1000
-# One small row might happen to round well.
-_ROUNDING_BYTES = 1 << 16
 _LARGEST_LEAST_SIZE = 300
 
 # For operators whose time or memory follows the value of an input: which inputs those are.
@@ -60,39 +45,18 @@ _SIZING = {
 _BOUNDED = ("Shape", "Size", "Where", "ArgM", "NonMaxSuppression")
 
 
-def measure_rounding(model: ProbedNetwork, context: BuildContext) -> None:
-    """Records the least tolerance of each float output."""
-    for probed in model.signatures.values():
-        probed.findings = replace(probed.findings, least_tolerances=_least_tolerances(probed, model.session))
-
-
-def _least_tolerances(probed: ProbedSignature, session: GraphSession) -> dict[str, float]:
-    """For each float output, the default tolerance on the samples.
-
-    A small output may be all that is left when large values cancel, and then keeps their rounding errors.
-    """
-    least = {name: default_tolerance(array) for name, array in probed.answers.items() if array.dtype.kind == "f"}
-    if probed.findings.repeatable and min(least.values(), default=1) < DEFAULT_TOLERANCE / 2:
-        run = _runner(probed, session)
-        inputs = _few_rows(probed, _ROUNDING_BYTES)
-        spreads = _spreads(run, inputs, run(inputs) or {}, inputs, frozenset())
-        for name in least.keys() & spreads.keys():
-            least[name] = max(least[name], min(_MARGIN * spreads[name], DEFAULT_TOLERANCE))
-    return least
-
-
-def stress_cases(model: ProbedNetwork, blobs: Blobs, stated: float | None) -> Iterator[Case]:
+def stress_cases(model: ProbedNetwork, network: Network, blobs: Blobs, stated: float | None) -> Iterator[Case]:
     """`stated` is model.toml's tolerance."""
     for signature, probed in model.signatures.items():
-        run = _runner(probed, model.session)
-        usual = _few_rows(probed)
-        kept = _sizing_inputs(model.network, signature)
+        run = runner(probed, model.subject)
+        usual = few_rows(probed)
+        kept = _sizing_inputs(network, signature)
         for label, inputs in [*_other_values(usual, kept), *_least_sizes(probed, usual, run)]:
             answers = run(inputs)
             tolerances = {}
             compared = {}
             if answers is not None:
-                for name, spread in _spreads(run, inputs, answers, usual, kept).items():
+                for name, spread in spreads_of(run, inputs, answers, usual, kept).items():
                     tolerances[name] = _tolerance(probed, name, answers[name], spread, stated)
                     compared[name] = answers[name]
             samples = blobs.put_samples(signature, inputs, compared)
@@ -101,7 +65,7 @@ def stress_cases(model: ProbedNetwork, blobs: Blobs, stated: float | None) -> It
 
 def _tolerance(probed: ProbedSignature, output: str, answer: Array, spread: float, stated: float | None) -> float:
     least = probed.findings.least_tolerances.get(output, 0)
-    allowed = _MARGIN * max(default_tolerance(answer, least), spread)
+    allowed = MARGIN * max(default_tolerance(answer, least), spread)
     if stated is None:
         return allowed
     if answer.dtype.kind != "f":
@@ -109,58 +73,6 @@ def _tolerance(probed: ProbedSignature, output: str, answer: Array, spread: floa
     # It was stated for answers of the samples' size.
     growth = magnitude(answer) / (magnitude(probed.answers[output]) or 1)
     return max(allowed, stated * max(growth, 1))
-
-
-def _runner(probed: ProbedSignature, session: GraphSession) -> _Runner:
-    def run(inputs: Arrays) -> Arrays | None:
-        with contextlib.suppress(InvalidInput, ModelFailure):
-            return run_rows(functools.partial(session.run, probed.signature.name), inputs, probed.findings)
-        return None
-
-    return run
-
-
-def _few_rows(probed: ProbedSignature, most_bytes: int = 0) -> Arrays:
-    inputs = probed.given.inputs
-    if probed.findings.rows_independent:
-        row_bytes = sum(array[:1].nbytes for array in inputs.values() if array.ndim)
-        rows = max(most_bytes // max(row_bytes, 1), 1)
-        return select_rows(inputs, slice(rows))
-    batches = [case for case, _ in probed.others.values() if (row_count(case) or 0) > 1]
-    return min([inputs, *batches], key=bytes_in)
-
-
-def _spreads(run: _Runner, inputs: Arrays, answers: Arrays, usual: Arrays, kept: frozenset[str]) -> dict[str, float]:
-    """How far noise moves each output. One that it changes outright, such as a class number, is left out."""
-    random = np.random.default_rng(0)
-    noise = {}
-    for name, array in inputs.items():
-        if array.dtype.kind == "f" and name not in kept:
-            # By the samples' size too, since an input near zero is soon added to a bias of that order.
-            size = max(magnitude(array), magnitude(usual[name])) or 1
-            noise[name] = random.standard_normal(array.shape) * size * _NOISE
-    spreads = dict.fromkeys(answers, 0.0)
-    if not noise:
-        return spreads
-    for sign in (1, -1):
-        noisy = {name: np.asarray(inputs[name] + sign * each, inputs[name].dtype) for name, each in noise.items()}
-        moved = run(inputs | noisy)
-        for name in list(spreads):
-            distance = None if moved is None else _distance(moved[name], answers[name])
-            if distance is None:
-                del spreads[name]
-            else:
-                spreads[name] = max(spreads[name], distance)
-    return spreads
-
-
-def _distance(one: Array, other: Array) -> float | None:
-    if one.shape != other.shape or one.dtype.kind != "f":
-        return 0.0 if np.array_equal(one, other) else None
-    finite = np.isfinite(one) & np.isfinite(other)
-    if not np.array_equal(one[~finite], other[~finite], equal_nan=True):
-        return None
-    return magnitude(one[finite].astype(np.float64) - other[finite])
 
 
 def _other_values(usual: Arrays, kept: frozenset[str]) -> Iterator[tuple[str, Arrays]]:
@@ -181,7 +93,7 @@ def _other_values(usual: Arrays, kept: frozenset[str]) -> Iterator[tuple[str, Ar
             yield label, inputs
 
 
-def _least_sizes(probed: ProbedSignature, usual: Arrays, run: _Runner) -> Iterator[tuple[str, Arrays]]:
+def _least_sizes(probed: ProbedSignature, usual: Arrays, run: Runner) -> Iterator[tuple[str, Arrays]]:
     free = [
         (spec.name, axis)
         for spec in probed.signature.inputs

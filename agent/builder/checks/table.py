@@ -1,22 +1,20 @@
-"""The table of checks, and `check_network`, which probes a network and takes it through them.
+"""The table of checks, and `check_model`, which takes a probed model through them.
 
 A check is a function `(model, context) -> None`. It raises ContractError to refuse the release, adds a warning to the
 context, or records on the model what it has found.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from agent.builder.checks import acceptance, labels, outputs, stress
-from agent.builder.checks.probes import ProbedNetwork, probe_network
+from agent.builder.checks import acceptance, labels, outputs, rounding
+from agent.builder.checks.probes import ProbedNetwork
 from agent.builder.context import BuildContext
-from agent.builder.graph.network import Network
-from agent.builder.samples import SampleArrays
 
 Check = Callable[[ProbedNetwork, BuildContext], None]
 
 # In the order in which they run. Each may rely on what an earlier one has recorded.
 CHECKS: tuple[Check, ...] = (
-    stress.measure_rounding,
+    rounding.measure_rounding,
     acceptance.require_agreement,
     acceptance.require_accuracy,
     outputs.declare_outputs,
@@ -24,9 +22,7 @@ CHECKS: tuple[Check, ...] = (
 )
 
 
-def check_network(network: Network, samples: Mapping[str, SampleArrays], context: BuildContext) -> ProbedNetwork:
-    context.stage("probe")
-    model = probe_network(network, samples, context)
+def check_model(model: ProbedNetwork, context: BuildContext) -> ProbedNetwork:
     for check in CHECKS:
         check(model, context)
     return model

@@ -42,6 +42,6 @@ def reload_network(folder: Path) -> Network:
 def time_tensorflow(model: ProbedNetwork) -> Timing:
     """In the builder, since a worker would spend seconds and 600 MB on starting TensorFlow only to be timed."""
     probed = model.default
-    run = functools.partial(model.session.run, probed.signature.name)
+    run = functools.partial(model.subject.run, probed.signature.name)
     inputs = timing.with_rows(probed.given.inputs, 1) if probed.findings.rows_independent else probed.given.inputs
     return timing.measure(lambda: run_rows(run, inputs, probed.findings), visible_cores())
