@@ -132,6 +132,23 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.dtype or 'any type'} {'of any shape' if self.shape is None else list(self.shape)}"
 
 
+class State(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A tensor that a stream keeps from one call to the next. See `model_contracts.state`."""
+
+    # The graph's input that takes it.
+    input: str
+    # The graph's output that gives its next value.
+    output: str | None = None
+    # Instead of an output: callers send this input, and so many of its last values go before the next call's.
+    context: int = 0
+    axis: int = 1
+    # What every element is at the start.
+    initial: float = 0
+    # A free size is the number of rows in a request. The builder fills these two in.
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+
+
 class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     """One way to call a model. A model's first signature is its default."""
 
@@ -140,6 +157,8 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     outputs: tuple[TensorSpec, ...]
     # A SavedModel's own `method_name`.
     method: str | None = None
+    # With any, it can be called only in a stream.
+    state: tuple[State, ...] = ()
 
 
 class Tensor(msgspec.Struct, frozen=True, gc=False):
