@@ -63,7 +63,6 @@ def test_windows_files_read_the_same(tmp_path, encoding, separator):
         ("graph.keras_backend = 'Theano'", "Did you mean 'theano"),
         ("graph.entry = 'model.inference'", '"module:function"'),
         ("graph = { entry = 'a:b', file = 'c.pb' }", "Drop one of them"),
-        ("graph.entry = 'a:b'\ninputs.x.node = 'x'", "Drop the node"),
         ("graph.arguments.when = 2020-01-01", "finite numbers"),
         ("graph.weights = 'a/../../b'", "leads out of the model folder"),
         ('outputs.y.labels = "C:\\names.txt"', "leads out of the model folder"),

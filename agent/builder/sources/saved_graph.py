@@ -28,7 +28,7 @@ from agent.builder.sources.restore import restore, saved_slots, saved_tables
 from agent.builder.sources.signatures import describe_inputs, match_names, names_nodes
 from agent.builder.sources.weights import SplitModel, split_checkpoint, split_weights
 from agent.engines.layout import Route
-from model_contracts.config import Graph, Input
+from model_contracts.config import Graph, Input, ModelConfig
 from model_contracts.errors import ContractError, suggest
 from model_contracts.folder import SAVED_MODEL_FILES
 from model_contracts.model_toml import require_ends
@@ -166,7 +166,7 @@ def read(context: BuildContext) -> Draft:
     if path.name in SAVED_MODEL_FILES and not names_nodes(config):
         _add_signatures(draft, meta, context)
     else:
-        _cut_at_nodes(draft, context)
+        cut_at_nodes(draft, config)
     return draft
 
 
@@ -232,8 +232,7 @@ def _spec(name: str, info: Any) -> TensorSpec:
     return TensorSpec(name, tf.as_dtype(info.dtype).name, shape, node=info.name)
 
 
-def _cut_at_nodes(draft: Draft, context: BuildContext) -> None:
-    config = context.config
+def cut_at_nodes(draft: Draft, config: ModelConfig) -> None:
     graph = draft.graph
     require_ends(config, typed=False)
     inputs = {}

@@ -19,6 +19,7 @@ from agent.builder.sources.signatures import names_nodes
 from agent.builder.sources.weights import SplitModel, split_weights
 from model_contracts.config import Dialect, Graph, ModelConfig
 from model_contracts.errors import ContractError
+from model_contracts.release import OLD_SOURCE
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ def split_model(folder: Folder, context: BuildContext) -> SplitModel:
     if not context.config.graph.file:
         model.set_graph_keys(file=_default_file(folder, context.config, context.root))
     source_of(context).split(model)
+    graph = context.config.graph
+    if names_nodes(context.config) and not graph.file:
+        if graph.dialect not in (None, "tf1"):
+            raise ContractError(f"A `node` goes with a saved graph or TF1 source, not with {graph.dialect}. Drop it.")
+        model.features.add(OLD_SOURCE)
     for name, data in model.skeletons.items():
         # It may be a link to the original.
         (context.root / name).unlink()
@@ -81,6 +87,8 @@ def _default_file(folder: Folder, config: ModelConfig, root: Path) -> str | None
         raise ContractError(f"The folder holds several models: {listed(found)}. Name one as file under [graph].")
     if found and not (graph.dialect and default_entries(root)):
         return found[0]
-    if has_nodes:
-        raise ContractError("A `node` goes with a saved graph, but the folder has none. Name it in graph.file.")
+    if has_nodes and not default_entries(root):
+        raise ContractError(
+            "A `node` is part of a graph. Name a saved one in graph.file, or the code that builds one in graph.entry."
+        )
     return None

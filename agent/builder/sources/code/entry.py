@@ -9,13 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from msgspec.structs import replace
 
 from agent.builder.faults import listed
 from agent.builder.sources.code.imports import Importer
+from agent.builder.sources.compat.python import EasyDict
 from model_contracts.config import Graph
 from model_contracts.errors import ContractError, suggest
 
 DEFAULT_NAME = "inference"
+
+_OBJECT = re.compile(r"(\w+(?:\.\w+)*):(\w*)(\(\))?")
+_SESSIONS = ("sess", "session")
 
 
 def module_name(file: Path, root: Path) -> str:
@@ -66,6 +71,11 @@ def find_entry(graph: Graph, root: Path) -> str:
     )
 
 
+def is_script(entry: str) -> bool:
+    """Whether it names a module alone, which builds the network as it is imported."""
+    return entry.endswith(":")
+
+
 def import_entry(importer: Importer, entry: str) -> Any:
     name = entry.partition(":")[0]
     path = importer.root.joinpath(*name.split("."))
@@ -75,6 +85,24 @@ def import_entry(importer: Importer, entry: str) -> Any:
             f"graph.entry names the module {name!r}, which is not in the folder. {suggest(name, known)}"
         )
     return importer.load(name)
+
+
+def with_objects(graph: Graph, importer: Importer) -> Graph:
+    """Turns the values of `init` and `arguments` into the objects that code keeps its settings in.
+
+    A table's entries are attributes too, as a parsed command line's are. "module:Name" is that object of the folder,
+    and "module:Name()" is what calling it gives.
+    """
+
+    def convert(value: Any) -> Any:
+        named = _OBJECT.fullmatch(value) if isinstance(value, str) else None
+        if named and importer.root.joinpath(*named[1].split(".")).with_suffix(".py").is_file():
+            found = _attribute(importer.load(named[1]), named[2], value) if named[2] else importer.load(named[1])
+            return found() if named[3] else found
+        return EasyDict(value) if isinstance(value, dict) else value
+
+    init, arguments = ({key: convert(value) for key, value in each.items()} for each in (graph.init, graph.arguments))
+    return replace(graph, init=init, arguments=arguments)
 
 
 def resolve(module: Any, entry: str, graph: Graph) -> tuple[Any, Any]:
@@ -91,13 +119,28 @@ def resolve(module: Any, entry: str, graph: Graph) -> tuple[Any, Any]:
 def _attribute(owner: Any, name: str, entry: str) -> Any:
     if not hasattr(owner, name):
         known = [each for each in dir(owner) if not each.startswith("_")]
-        raise ContractError(f"graph.entry is {entry!r}, but there is no {name!r} there. {suggest(name, known)}")
+        raise ContractError(f"model.toml names {entry!r}, but there is no {name!r} there. {suggest(name, known)}")
     return getattr(owner, name)
 
 
 def call(function: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any], name: str, key: str) -> Any:
+    """A function that asks for a session is given one."""
+    parameters = list(_parameters(function).values())
+    for place, parameter in enumerate(parameters):
+        if parameter.name in _SESSIONS and parameter.default is parameter.empty and parameter.name not in keywords:
+            if place <= len(inputs) and parameter.kind is not parameter.KEYWORD_ONLY:
+                inputs = [*inputs[:place], tf.compat.v1.Session(), *inputs[place:]]
+            else:
+                keywords = {**keywords, parameter.name: tf.compat.v1.Session()}
     require_fit(function, len(inputs), keywords, name, key)
     return function(*inputs, **keywords)
+
+
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return {}
 
 
 def require_fit(function: Callable[..., Any], inputs: int, keywords: Mapping[str, Any], name: str, key: str) -> None:
@@ -114,16 +157,12 @@ def require_fit(function: Callable[..., Any], inputs: int, keywords: Mapping[str
         return
 
 
-def training_defaults(function: Any, keywords: Mapping[str, Any]) -> list[str]:
+def training_defaults(function: Any, keywords: Mapping[str, Any], key: str = "arguments") -> list[str]:
     """A warning for each switch such as `is_training=True` that model.toml leaves as it is."""
-    try:
-        parameters = inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return []
     return [
         f"{name} is true by default, so the network is built as in training. "
-        f"Unless that is meant, set arguments = {{ {name} = false }} under [graph]."
-        for name, parameter in parameters.items()
+        f"Unless that is meant, set {key} = {{ {name} = false }} under [graph]."
+        for name, parameter in _parameters(function).items()
         if parameter.default is True and name not in keywords and re.search("train(?!able|ed)|phase", name, re.I)
     ]
 
