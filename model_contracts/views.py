@@ -84,6 +84,14 @@ class View(msgspec.Struct, frozen=True, omit_defaults=True):
         return list(dict.fromkeys(r.size for r in self.results if r.size not in (MODEL_SIZE, PICTURE_SIZE)))
 
     @property
+    def picture_input(self) -> ViewInput | None:
+        """The one whose pictures boxes are found in: an image input, an array of pixels, or files for the graph."""
+        with_image = [each for each in self.inputs if each.image]
+        with_pixels = [each for each in self.inputs if each.shape is not None and len(each.shape) in (3, 4)]
+        with_files = [each for each in self.inputs if each.dtype == STRING]
+        return next(iter(with_image + with_pixels + with_files), None)
+
+    @property
     def detections(self) -> dict[str, DetectionNames]:
         """By result. The first one's outputs have plain names, and a later one's have its name in front."""
         names = [result.name for result in self.results if result.detector]
@@ -126,9 +134,9 @@ def _refuse(view: View, problem: str) -> NoReturn:
 
 def _takes_one_row(inputs: Sequence[ViewInput]) -> bool:
     shapes = [each.shape for each in inputs if each.shape]
-    if any(each.image and each.shape and layout_of(each.decoded).axes == "hwc" for each in inputs):
-        return False
-    return all(shape[0] in (FREE, 1) for shape in shapes)
+    # Three axes may be one picture, with no batch axis.
+    has_batch_axis = any(len(shape) == 4 for shape in shapes) or all(len(shape) != 3 for shape in shapes)
+    return has_batch_axis and all(shape[0] in (FREE, 1) for shape in shapes)
 
 
 def _input(view: View, given: ViewInput, own: Signature) -> ViewInput:
@@ -206,7 +214,7 @@ def _signature(view: View, own: Signature) -> Signature:
 def _presented_input(view: View, given: ViewInput) -> TensorSpec:
     if given.encoded:
         return TensorSpec(given.name, STRING, (FREE,))
-    if view.by_picture and given.shape and (given.image or len(view.inputs) == 1):
+    if view.by_picture and given.shape and given is view.picture_input:
         return replace(given.decoded, shape=(FREE, *given.shape[1:]))
     return given.decoded
 

@@ -46,6 +46,13 @@ def named_files(folder: Folder, config: ModelConfig) -> set[str]:
         if output.labels:
             folder.find(output.labels, f"outputs.{output.name}.labels")
             names.add(output.labels)
+    for result in (result for view in config.signatures for result in view.results):
+        if result.detector and result.detector.labels:
+            folder.find(result.detector.labels, f"results.{result.name}.labels")
+            names.add(result.detector.labels)
+        # Anchors may be one of the graph's outputs instead.
+        if result.detector and isinstance(result.detector.anchors, str) and result.detector.anchors in folder.files:
+            names.add(result.detector.anchors)
     for pattern in config.graph.include:
         globs = (pattern, pattern.replace("**/", ""))
         found = folder.below(pattern) or [n for n in folder.files if any(fnmatch.fnmatchcase(n, g) for g in globs)]

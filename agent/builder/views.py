@@ -11,12 +11,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from agent.builder.detectors.release import with_detectors
 from agent.builder.faults import listed
-from model_contracts.build import HOOKS_FOLDER, Build
+from model_contracts.build import CASES_FOLDER, HOOKS_FOLDER, Build
 from model_contracts.config import ModelConfig
 from model_contracts.errors import ContractError
 from model_contracts.model_code import FOR_HOOKS
-from model_contracts.release import Contents, with_shadow
+from model_contracts.release import DETECTIONS, Contents, with_shadow
 from model_contracts.tensors import ImageSpec, Signature, layout_of
 from model_contracts.views import View, complete, presented
 
@@ -32,6 +33,8 @@ def with_views(contents: Contents) -> Contents:
         requires.append("images")
     if config.signatures:
         requires.append("signatures")
+    if any(view.detections for view in config.signatures):
+        requires.append(DETECTIONS)
     signatures = presented(_completed(known, own, config), own)
     return with_shadow(replace(contents, signatures=signatures, requires=tuple(requires)), config.shadow)
 
@@ -46,6 +49,7 @@ def add_views(build: Build, contents: Contents, root: Path, folder: Path) -> Bui
     views = _completed(contents.config.signatures, build.signatures, contents.config)
     if not views:
         return build
+    views, build = with_detectors(views, build, root, folder / CASES_FOLDER)
     if any(view.hooks for view in views):
         for file in contents.files:
             target = folder / HOOKS_FOLDER / file.path

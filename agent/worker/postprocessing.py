@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from agent.errors import TooLarge
 from agent.ipc.frames import Tensors
-from agent.media import results
+from agent.media import boxes, detections, results
+from agent.media.geometry import Picture
 from agent.media.results import Canvas
 from agent.worker import preprocessing
+from model_contracts.detections import Detector
 from model_contracts.errors import ContractError
 from model_contracts.tensors import STRING, TensorSpec, layout_of
 from model_contracts.views import MODEL_SIZE, PICTURE_SIZE, RANKINGS, Result, View
@@ -36,10 +38,16 @@ class Postprocessor:
         self._on_progress = on_progress
         self._canvases: dict[str, list[Canvas]] = {}
         self._pixels = 0
-        self._parts: dict[str, list[Array]] = {result.name: [] for result in view.results}
+        self._parts: dict[str, list[Array]] = {result.name: [] for result in view.results if not result.detector}
+        # By result, each picture's detections.
+        self._found: dict[str, list[boxes.Found]] = {name: [] for name in view.detections}
+        # Of the piece in hand, with their EXIF orientations.
+        self._pictures: list[tuple[Picture, int]] = []
 
     def check_sizes(self, piece: preprocessing.Piece) -> None:
         """Whatever is wrong with the sizes that are asked for shows here, before the model has run."""
+        if self._found:
+            self._pictures = preprocessing.upright_pictures(self._view, piece)
         for size in {result.size for result in self._view.results} - {MODEL_SIZE}:
             self._canvases[size] = canvases = self._canvases_for(size, piece)
             self._pixels += sum(c.height * c.width for c in canvases)
@@ -53,6 +61,9 @@ class Postprocessor:
     def add(self, outputs: Mapping[str, Array], of_graph: Mapping[str, Array]) -> None:
         """`outputs` differ from the graph's own where `postprocess` has been at them."""
         for result in self._view.results:
+            if result.detector:
+                self._found[result.name] += self._detect(result.detector, outputs)
+                continue
             if result.of not in outputs:
                 raise ContractError(f"postprocess must return {result.of!r}, but it gave {list(outputs)}.")
             output = outputs[str(result.of)]
@@ -65,7 +76,20 @@ class Postprocessor:
             self._parts[result.name] += self._shape(result, output, as_graph)
 
     def finish(self) -> dict[str, Array]:
-        return {name: preprocessing.join(name, parts) for name, parts in self._parts.items()}
+        outputs: dict[str, Array] = {}
+        for result in self._view.results:
+            if result.detector:
+                labels = self._labels.get(self._view.labels_key(result), ())
+                outputs |= detections.as_outputs(self._view.detections[result.name], self._found[result.name], labels)
+            else:
+                outputs[result.name] = preprocessing.join(result.name, self._parts[result.name])
+        return outputs
+
+    def _detect(self, detector: Detector, outputs: Mapping[str, Array]) -> Iterator[boxes.Found]:
+        each_picture = detections.detect(detector, outputs, [picture for picture, _ in self._pictures])
+        for found, (picture, orientation) in zip(each_picture, self._pictures, strict=True):
+            yield found._replace(boxes=boxes.upright(found.boxes, picture, orientation))
+            self._on_progress()
 
     def _canvases_for(self, size: str, piece: preprocessing.Piece) -> list[Canvas]:
         pictures = preprocessing.pictures_of(self._view, piece)

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from agent.errors import InvalidInput, TooLarge
 from agent.ipc.frames import Tensors
 from agent.media import images
 from agent.media.geometry import Picture
 from model_contracts.errors import ContractError
-from model_contracts.tensors import STRING, Tensor
+from model_contracts.tensors import STRING, ImageSpec, Tensor
 from model_contracts.views import View, ViewInput
 
 if TYPE_CHECKING:
@@ -36,6 +37,28 @@ class Piece(NamedTuple):
 
 def split(view: View, tensors: Tensors, may_split: bool) -> Iterator[Piece | None]:
     """None comes between two pictures: a chance to do something else."""
+    first = view.picture_input if view.by_picture else None
+    if first and first.shape and (first.shape[0] == 1 or not may_split):
+        shape = tensors[first.name].shape
+        if shape and shape[0] > 1:
+            images.check_count(first.name, shape)
+            return _one_by_one(view, tensors, shape[0])
+    return _split(view, tensors, may_split)
+
+
+def _one_by_one(view: View, tensors: Tensors, count: int) -> Iterator[Piece | None]:
+    """For a graph that takes one picture, or may mix its rows up. An input with no row for each goes with all."""
+    arrays = {name: _array(name, tensor) for name, tensor in tensors.items() if tensor.shape[:1] == (count,)}
+    for index in range(count):
+        row = {name: Tensor.from_array(array[index : index + 1]) for name, array in arrays.items()}
+        try:
+            yield from _split(view, {**tensors, **row}, may_split=False)
+        except InvalidInput as error:
+            raise type(error)(str(error).replace("Image 0 ", f"Image {index} ", 1)) from None
+        yield None
+
+
+def _split(view: View, tensors: Tensors, may_split: bool) -> Iterator[Piece | None]:
     arrays: dict[str, Array] = {}
     image_inputs: dict[str, images.Pictures] = {}
     for each in view.inputs:
@@ -58,10 +81,10 @@ def split(view: View, tensors: Tensors, may_split: bool) -> Iterator[Piece | Non
 
 def passes_as_it_is(each: ViewInput, tensor: Tensor) -> bool:
     """Whether it has the input's own type, or is a quantised input's integers. In another shape, those are pixels."""
-    if tensor.dtype == each.dtype:
+    if tensor.dtype == each.dtype != "uint8":
         return True
     is_raw = each.quantization is not None and tensor.dtype == each.quantization.dtype
-    return is_raw and each.decoded.fits(tensor.shape)
+    return (is_raw or tensor.dtype == each.dtype) and each.decoded.fits(tensor.shape)
 
 
 def _array(name: str, tensor: Tensor) -> Array:
@@ -134,6 +157,22 @@ def pictures_of(view: View, piece: Piece) -> list[Picture]:
     if piece.pictures or first is None:
         return piece.pictures or []
     return images.unchanged_pictures(piece.inputs[first.to], first.decoded)
+
+
+def upright_pictures(view: View, piece: Piece) -> list[tuple[Picture, int]]:
+    """Those that boxes are found in, each with the EXIF orientation that has yet to be applied to it."""
+    first = view.picture_input
+    assert first is not None
+    array = piece.inputs[first.to]
+    if first.image:
+        return [(picture, 1) for picture in pictures_of(view, piece)]
+    if array.dtype != object:
+        return [(picture, 1) for picture in images.unchanged_pictures(array, replace(first.decoded, image=ImageSpec()))]
+    from agent.media.files import ImageFile
+
+    # The graph decodes them, as they are stored.
+    files = [ImageFile(data, None, f"Image {index} of input {first.name!r}") for index, data in enumerate(array.flat)]
+    return [(Picture.unchanged(*file.shape[:2]), file.orientation()) for file in files]
 
 
 def sizes_of(name: str, tensor: Tensor, piece: Piece, rows: int) -> list[tuple[int, int]]:
