@@ -34,6 +34,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     keras_version: str | None = None
     tensorflow_version: str | None = None
     keras_backend: KerasBackend | None = None
+    python_version: str | None = None
 
 
 class Input(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -42,6 +43,8 @@ class Input(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: tuple[int, ...] | None = None
     node: str | None = None
     image: ImageSpec | None = None
+    columns: tuple[str, ...] = ()
+    sample_rate: int | None = None
 
 
 class Output(msgspec.Struct, frozen=True, omit_defaults=True):

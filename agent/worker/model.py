@@ -21,7 +21,7 @@ from agent.engines.layout import MODERATE
 from agent.errors import DeviceFault, FieldmodelError, Refused
 from agent.ipc.frames import Tensors, size_of
 from agent.worker import preprocessing
-from agent.worker.hooks import Hook, place_in_hooks
+from agent.worker.hooks import Hook, describe_cause, using_result_of
 from agent.worker.postprocessing import Postprocessor, as_declared
 from model_contracts import acceptance
 from model_contracts.build import HOOKS_FOLDER, Build
@@ -49,10 +49,7 @@ class Suspect(Exception):
     @property
     def cause(self) -> str:
         """What was raised, and where. Not its message, which may repeat the input."""
-        first: BaseException = self.error
-        while first.__context__:
-            first = first.__context__
-        return f"It raised {type(first).__name__}{place_in_hooks(first)}."
+        return describe_cause(self.error)
 
 
 class ModelAnswer(msgspec.Struct, frozen=True):
@@ -184,9 +181,12 @@ class Model:
                 # The graph may keep an input in a variable, and a lane uses its memory again.
                 inputs = _copies(inputs)
             try:
-                outputs = yield from self.batcher.cut(self.batcher.whole(str(view.of), inputs))
+                with using_result_of(self._before.get(view.name)):
+                    outputs = yield from self.batcher.cut(self.batcher.whole(str(view.of), inputs))
                 suspect |= not is_finite(outputs) and _is_reasonable(piece.inputs)
-                postprocessor.add(self._postprocess(view, outputs, piece), outputs)
+                results = self._postprocess(view, outputs, piece)
+                with using_result_of(self._after.get(view.name)):
+                    postprocessor.add(results, outputs)
             except Exception as error:
                 raise _with_blame(error, piece.inputs) from None
         return ModelAnswer(postprocessor.finish(), suspect)
@@ -200,9 +200,10 @@ class Model:
         specs = self._graph[str(view.of)].inputs
         try:
             given = hook(_copies(piece.inputs))
-            if missing := [spec.name for spec in specs if spec.name not in given]:
-                raise ContractError(f"preprocess must return {missing[0]!r}, but it gave {list(given)}.")
-            return {spec.name: as_declared(given[spec.name], spec, "preprocess") for spec in specs}
+            with using_result_of(hook):
+                if missing := [spec.name for spec in specs if spec.name not in given]:
+                    raise ContractError(f"preprocess must return {missing[0]!r}, but it gave {list(given)}.")
+                return {spec.name: as_declared(given[spec.name], spec, "preprocess") for spec in specs}
         except ContractError as error:
             raise _with_blame(error, piece.inputs) from None
 
