@@ -68,10 +68,7 @@ class ImageFile:
                 return raster.lines(0, len(raster.samples), channels, self._title)
             mode = _mode_of(opened, channels, self._title)
             opened.load()
-            converted = opened if opened.mode == mode else opened.convert(mode)
-            turn = _UPRIGHT.get(orientation_of(opened))
-            if turn is not None:
-                converted = converted.transpose(turn)
+            converted = _upright(opened if opened.mode == mode else opened.convert(mode), opened)
             return np.asarray(converted).reshape(converted.height, converted.width, channels)
 
     def _opened(self) -> AbstractContextManager[Image.Image | RasterHeader]:
@@ -94,8 +91,7 @@ class LargePicture:
                 return
             self._mode = _mode_of(opened, channels, "It")
             opened.load()
-            turn = _UPRIGHT.get(orientation_of(opened))
-            self._image = opened if turn is None else opened.transpose(turn)
+            self._image = _upright(opened, opened)
             self.width, self.height = self._image.size
 
     def band(self, top: int, bottom: int) -> Array:
@@ -105,6 +101,33 @@ class LargePicture:
         with _pillow_limits(self._max_pixels):
             lines = self._image.crop((0, top, self.width, bottom))
         return np.asarray(lines.convert(self._mode)).reshape(-1, self.width, self._channels)
+
+
+def count_frames(file: BinaryIO) -> int:
+    with decoding("It"):
+        return int(getattr(Image.open(file, formats=_FORMATS), "n_frames", 1))
+
+
+class FrameReader:
+    """The frames of an animation, or the pages of a TIFF. It is quick only from first to last."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._image: Image.Image | None = None
+
+    def read(self, index: int) -> Array:
+        """uint8 [height, width] or [height, width, channels], upright, as it is shown over the frames before it."""
+        with decoding(f"Frame {index}"):
+            image = self._image = self._image or Image.open(self._file, formats=_FORMATS)
+            image.seek(index)
+            image.load()
+            mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
+            return np.asarray(_upright(image.convert(mode), image))
+
+
+def _upright(pixels: Image.Image, opened: Image.Image) -> Image.Image:
+    turn = _UPRIGHT.get(orientation_of(opened))
+    return pixels if turn is None else pixels.transpose(turn)
 
 
 def _mode_of(image: Image.Image, channels: int, title: str) -> str:
@@ -133,19 +156,26 @@ def _pillow_limits(max_pixels: int) -> Iterator[None]:
 @contextmanager
 def _opened(file: BinaryIO, title: str, max_pixels: int, max_bytes: int) -> Iterator[Image.Image | RasterHeader]:
     """Pillow's image, or the header of a picture that Pillow would not read whole."""
+    with decoding(title, max_pixels), ExitStack() as stack:
+        try:
+            image = stack.enter_context(Image.open(file, formats=_FORMATS))
+            header = header_of(image, file, title)
+        except UnidentifiedImageError:
+            # Pillow knows few TIFFs with more than four bands. Any other file fails here too.
+            header = tiff_header(file, title)
+        if header and header.shape[0] * header.shape[1] > max_pixels:
+            raise Image.DecompressionBombError
+        if header and header.size > max_bytes:
+            raise TooLarge(f"{title} decodes to more than {max_bytes} bytes. Scale it down.")
+        yield header or image
+
+
+@contextmanager
+def decoding(title: str, max_pixels: int = MAX_PIXELS) -> Iterator[None]:
+    """Holds Pillow to our limits, and explains whatever a decoder raises."""
     try:
-        with _pillow_limits(max_pixels), ExitStack() as stack:
-            try:
-                image = stack.enter_context(Image.open(file, formats=_FORMATS))
-                header = header_of(image, file, title)
-            except UnidentifiedImageError:
-                # Pillow knows few TIFFs with more than four bands. Any other file fails here too.
-                header = tiff_header(file, title)
-            if header and header.shape[0] * header.shape[1] > max_pixels:
-                raise Image.DecompressionBombError
-            if header and header.size > max_bytes:
-                raise TooLarge(f"{title} decodes to more than {max_bytes} bytes. Scale it down.")
-            yield header or image
+        with _pillow_limits(max_pixels):
+            yield
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
         raise TooLarge(f"{title} has more than {max_pixels} pixels. Scale it down.") from None
     except MemoryError:
