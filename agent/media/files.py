@@ -71,6 +71,11 @@ class ImageFile:
             converted = _upright(opened if opened.mode == mode else opened.convert(mode), opened)
             return np.asarray(converted).reshape(converted.height, converted.width, channels)
 
+    def orientation(self) -> int:
+        """EXIF's number for how `read` turns it. `shape` is from before that."""
+        with self._opened() as opened:
+            return 1 if isinstance(opened, RasterHeader) else orientation_of(opened)
+
     def _opened(self) -> AbstractContextManager[Image.Image | RasterHeader]:
         return _opened(io.BytesIO(self._data), self._title, MAX_PIXELS, _MAX_RASTER_BYTES)
 
