@@ -22,9 +22,10 @@ import numpy as np
 
 from agent.bulk._outputs import is_mask
 from agent.bulk._readers import MemoryArray, match_inputs
-from agent.bulk._types import BulkTask, Item
+from agent.bulk._types import BulkTask, Item, Kind
 from agent.errors import InvalidInput
 from agent.host.files import path_of
+from agent.media import dataframes, frames
 
 _ARRAYS = (".npy", ".npz")
 # We cannot decode the formats on the last line. They are listed so that such a file is reported, and not skipped.
@@ -34,7 +35,28 @@ _IMAGES = (
     ".heic", ".heif", ".jxl", ".jp2",
 )  # fmt: skip
 _IMAGE_MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|II[*+]\0|MM\0[*+]|\0\0\0(?s:.)ftypavi[fs]")
-_ARRAY_MAGIC = (b"\x93NUMPY", b"PK\3\4")
+_MOTION_JPEGS = (".mjpeg", ".mjpg")
+_VIDEOS = (
+    ".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".flv", ".wmv",
+    ".ogv", ".h264", ".264", ".h265", ".hevc", ".ivf", ".y4m",
+)  # fmt: skip
+_SOUNDS = (".wav", ".wave", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
+# Workbooks are listed so that their owners are told to save them as CSV.
+_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods")
+_SUFFIXES: dict[Kind, tuple[str, ...]] = {
+    "array": _ARRAYS,
+    "image": _IMAGES + _MOTION_JPEGS + _VIDEOS,
+    "sound": _SOUNDS,
+    "table": _TABLES,
+}
+_VIDEO_MAGIC = re.compile(rb"(?s:.{4})ftyp(?!avi[fs]|hei|hev|mif1|msf1|M4A)|\x1aE\xdf\xa3|RIFF(?s:.{4})AVI ")
+# For a file whose name does not tell, such as a pipe.
+_MAGIC: dict[Kind, re.Pattern[bytes]] = {
+    "array": re.compile(rb"\x93NUMPY|PK\x03\x04"),
+    "image": re.compile(b"|".join([_IMAGE_MAGIC.pattern, _VIDEO_MAGIC.pattern])),
+    "sound": re.compile(rb"(?:RIFF|RF64)(?s:.{4})WAVE|fLaC"),
+}
+_KINDS = "images, numpy files, videos, sound or CSV files"
 _CLUTTER = ("__MACOSX", "@eaDir")
 _WILD = re.compile(r"[*?[]")
 _DIGITS = re.compile(r"([0-9]+)")
@@ -46,7 +68,8 @@ class FileFinder:
         self._stack = stack
         self._output = os.path.realpath(output) if output else None
         self._passed_over = 0
-        self.arrays_passed_over = 0
+        # Of those, the ones that could have been read.
+        self.inputs_passed_over = 0
 
     @property
     def remark(self) -> str | None:
@@ -54,9 +77,9 @@ class FileFinder:
         count = self._passed_over
         if not count:
             return None
-        arrays = " Numpy files beside images are read only by name, or by a pattern such as '*.npy'."
-        what = "s that are not images" if count > 1 else " that is not an image"
-        return f"Passed over {count} file{what}.{arrays if self.arrays_passed_over else ''}"
+        hint = " A folder gives one kind of file, and images first. Others are read by a pattern, such as '*.npy'."
+        what = "s of other kinds" if count > 1 else " of another kind"
+        return f"Passed over {count} file{what}.{hint if self.inputs_passed_over else ''}"
 
     def find(self, names: Iterable[str]) -> list[Item]:
         return [item for name in names for item in self._expand(name)]
@@ -64,7 +87,7 @@ class FileFinder:
     def _expand(self, name: str) -> list[Item]:
         name = name if os.path.lexists(name) else os.path.expanduser(name)
         if os.path.isdir(name):
-            return self._select(name, name, list(self._walk(name, ())), "It holds no images and no numpy files.")
+            return self._select(name, name, list(self._walk(name, ())), f"It holds no {_KINDS}.")
         if os.path.lexists(name) or not _WILD.search(name):
             return [self._file(name, named=True)]
         # A folder that exists is meant as it stands, even "scans [2024]".
@@ -72,7 +95,7 @@ class FileFinder:
         while _WILD.search(start) and not os.path.isdir(start):
             start = os.path.dirname(start)
         found = {path for match in self._matches(name, start) for path in self._walk(match, ())}
-        return self._select(name, start or ".", list(found), "No image or numpy file matches it.")
+        return self._select(name, start or ".", list(found), f"It matches no {_KINDS}.")
 
     def _matches(self, pattern: str, start: str) -> Iterator[str]:
         """As in a shell, ** follows no links. `glob.glob` would go round a loop of them."""
@@ -93,16 +116,16 @@ class FileFinder:
                 yield os.path.join(start, below)
 
     def _select(self, name: str, base: str, paths: list[str], otherwise: str) -> list[Item]:
-        """Arrays beside images are their labels or earlier results, so they count only where there are no images."""
+        """Arrays and tables beside images or sound are their labels or earlier results, so only one kind counts."""
         unlistable = [path for path in paths if path.endswith("/")]
         if self._is_output(base):
             paths = [path for path in paths if not is_mask(Path(path))]
-        images = list(filter(_is_image, paths))
-        arrays = [path for path in paths if path.lower().endswith(_ARRAYS)]
-        wanted = images or arrays
+        kinds = [list(filter(_is_image, paths))]
+        for suffixes in (_ARRAYS, _VIDEOS + _MOTION_JPEGS, _SOUNDS, _TABLES):
+            kinds.append([path for path in paths if path.lower().endswith(suffixes)])
+        wanted = next(filter(None, kinds), [])
         self._passed_over += len(paths) - len(wanted) - len(unlistable)
-        if images:
-            self.arrays_passed_over += len(arrays)
+        self.inputs_passed_over += sum(map(len, kinds)) - len(wanted)
         items = [self._file(path) for path in sorted(wanted + unlistable, key=_natural_order)]
         for item in items:
             item.base = base
@@ -130,7 +153,7 @@ class FileFinder:
         return self._output is not None and Path(os.path.realpath(path)).is_relative_to(self._output)
 
     def _file(self, name: str, *, named: bool = False) -> Item:
-        item = Item(name, name, is_array=name.lower().endswith(_ARRAYS))
+        item = Item(name, name, kind=_kind_by_name(name))
         try:
             info = os.stat(name)
             if stat.S_ISDIR(info.st_mode):
@@ -145,12 +168,50 @@ class FileFinder:
                 item.path = path_of(copy.fileno())
                 info = os.fstat(copy.fileno())
             item.size = info.st_size
-            if not name.lower().endswith(_IMAGES + _ARRAYS):
-                item.is_array = _head(item.path or name).startswith(_ARRAY_MAGIC)
         except OSError as error:
-            item.problem = f"{error.strerror}."
-            item.rows = None if item.is_array else 1
+            return _unreadable(item, f"{error.strerror}.")
+        return _examined(item)
+
+
+def _kind_by_name(name: str) -> Kind:
+    lower = name.lower()
+    return next((kind for kind, suffixes in _SUFFIXES.items() if lower.endswith(suffixes)), "unknown")
+
+
+def _examined(item: Item) -> Item:
+    """Tell its kind by its first bytes if its name does not, and count its frames if it has several."""
+    if item.is_array:
         return item
+    name = item.name.lower()
+    try:
+        with item.opened() as file:
+            head = file.read(frames.HEAD_BYTES)
+        is_named = item.kind != "unknown"
+        if not is_named:
+            item.kind = next((kind for kind, magic in _MAGIC.items() if magic.match(head)), "unknown")
+        is_jpeg = head.startswith(frames.JPEG_START)
+        if _VIDEO_MAGIC.match(head) or (name.endswith(_VIDEOS) and not is_jpeg):
+            item.rows = None
+            item.frames = frames.survey_video(item.opened)
+        elif name.endswith(_MOTION_JPEGS + _VIDEOS):
+            item.frames = frames.survey_jpegs(item.opened, is_named_so=True)
+        elif is_jpeg:
+            # To count them is to read the whole file. That would double the reading of a folder of photos, so a .jpg
+            # is looked at only when its turn comes.
+            item.frames = None if is_named else frames.survey_jpegs(item.opened, is_named_so=False)
+        else:
+            item.frames = frames.survey_image(item.opened, head)
+    except InvalidInput as error:
+        return _unreadable(item, str(error))
+    item.rows = item.frames.length if item.frames else 1
+    return item
+
+
+def _unreadable(item: Item, problem: str) -> Item:
+    item.problem = problem
+    if item.is_array or item.name.lower().endswith(_VIDEOS + _MOTION_JPEGS):
+        item.rows = None
+    return item
 
 
 def _is_hidden(name: str) -> bool:
@@ -165,6 +226,8 @@ def _head(path: str) -> bytes:
 def _is_image(path: str) -> bool:
     if path.lower().endswith(_IMAGES):
         return True
+    if path.lower().endswith(_MOTION_JPEGS):
+        return False
     with suppress(OSError):
         return os.path.isfile(path) and bool(_IMAGE_MAGIC.match(_head(path)))
     return False
@@ -178,6 +241,8 @@ def _natural_order(path: str) -> tuple[list[list[str | int]], str]:
 
 def items_of(inputs: Any, task: BulkTask, finder: FileFinder) -> list[Item]:
     """The items for what a Python caller gave."""
+    if dataframes.is_data_frame(inputs):
+        inputs = dataframes.arrays_of(inputs, task.signature)
     is_array = hasattr(inputs, "__array__") or hasattr(inputs, "__array_interface__")
     if not (is_array or isinstance(inputs, Mapping)):
         if not (_is_file(inputs) or isinstance(inputs, Iterable)):
@@ -187,7 +252,7 @@ def items_of(inputs: Any, task: BulkTask, finder: FileFinder) -> list[Item]:
             return [item for index, each in enumerate(inputs) for item in _files(each, index, finder)]
     named = inputs if isinstance(inputs, Mapping) else {"": inputs}
     offered = {name: lambda name=name: _as_source(named[name]) for name in named}
-    return [Item("array", is_array=True, sources=match_inputs(offered, task.signature))]
+    return [Item("array", kind="array", sources=match_inputs(offered, task.signature))]
 
 
 def _is_file(value: Any) -> bool:
@@ -200,7 +265,12 @@ def _files(value: Any, index: int, finder: FileFinder) -> list[Item]:
     if hasattr(value, "encoding"):
         raise InvalidInput("A file was opened as text. Give its path, or open it with 'rb'.")
     data = bytes(value.read() if hasattr(value, "read") else value)
-    return [Item(f"image-{index}", size=len(data), data=data)]
+    item = _examined(Item(f"image-{index}", size=len(data), kind="unknown", data=data))
+    if item.kind == "array":
+        return [
+            Item(item.name, rows=None, problem="It is a numpy file. Give its path, or what numpy.load makes of it.")
+        ]
+    return [item]
 
 
 def _as_source(value: Any) -> MemoryArray:

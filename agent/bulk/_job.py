@@ -22,9 +22,11 @@ from itertools import accumulate, pairwise, starmap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from agent.bulk._outputs import OutputPath, replacing
-from agent.bulk._runner import BulkBatcher, plan_item, predict_rows
-from agent.bulk._types import BulkTask, Item, NothingToWrite, Options, Predictor, Sink, Span
+from agent.bulk._runner import BulkBatcher, plan_feed, plan_item, predict_rows, predict_streams
+from agent.bulk._types import BulkTask, Feed, Item, NothingToWrite, Options, Predictor, Sink, Span
 from agent.errors import FieldmodelError, InvalidInput, UsageError
 from agent.serving.inputs import check_inputs
 from model_contracts.tensors import STRING, Tensor
@@ -55,6 +57,13 @@ class BulkJob:
         self._options = options
         if options.batch and self.task.takes_one_picture:
             raise UsageError("The model takes one picture at a time. Leave out --batch.")
+        if self.task.is_stateful and (options.batch or options.tile):
+            raise UsageError("The model carries state, so it takes a row at a time. Leave out --batch and --tile.")
+        inputs = self.task.signature.inputs
+        if options.columns and len(inputs) > 1:
+            raise UsageError("--columns is for a model with one input. Name each column after its input.")
+        self._table_specs = [replace(inputs[0], columns=options.columns)] if options.columns else list(inputs)
+        self._predictor = predictor
         self._batcher = BulkBatcher(predictor, self.task, options.batch)
         self._tiler = None
         if options.tile:
@@ -63,6 +72,8 @@ class BulkJob:
             self._tiler = Tiler(self.task, options)
         self._plan_items()
         self.rows = sum(item.rows or 0 for item in items)
+        # What was assumed in reading the files, for the user to see.
+        self.remarks = list(dict.fromkeys(item.feed.remark for item in items if item.feed and item.feed.remark))
         self.failures: list[Failure] = []
         self.wrote = False
         # Told how many rows are done, which with tiles need not be a whole number.
@@ -73,20 +84,47 @@ class BulkJob:
     def _plan_items(self) -> None:
         """Count the rows of each item, and mark the items of which no row could be answered."""
         image_problem = self._image_problem()
+        # Such a model decodes files for itself.
+        takes_any_file = not image_problem and self.task.signature.inputs[0].dtype == STRING
         for item in self.items:
             if item.problem:
                 continue
+            if item.kind == "unknown":
+                item.kind = "table" if image_problem and not self._tiler else "image"
+            if item.kind == "sound" and takes_any_file:
+                item.kind = "image"
             if not item.is_array:
                 item.problem = image_problem
                 continue
             try:
-                if self._tiler:
-                    self._tiler.plan_item(item)
-                else:
-                    plan_item(item, self.task, self._options.batch)
+                self._plan_array(item)
             except InvalidInput as error:
                 item.problem = str(error)
                 item.rows = None
+
+    def _plan_array(self, item: Item) -> None:
+        batch = 1 if self.task.is_stateful else self._options.batch
+        if item.kind != "array":
+            plan_feed(item, self._feed_of(item), self.task, batch)
+        elif self._tiler:
+            self._tiler.plan_item(item)
+        else:
+            plan_item(item, self.task, batch)
+
+    def _feed_of(self, item: Item) -> Feed:
+        window = self._options.window
+        if self._tiler:
+            raise InvalidInput("--tile takes pictures and arrays, and not tables or sound.")
+        if item.kind == "sound":
+            from agent.bulk._recordings import Recording
+
+            return Recording(item, self.task.signature.inputs, window)
+        from agent.bulk._tables import Table
+
+        table = Table(item, self._table_specs, window, is_stream=self.task.is_stateful)
+        # Columns that this file gave by their order must come in that order from the next, however it has them.
+        self._table_specs = table.named_specs()
+        return table
 
     def _image_problem(self) -> str | None:
         """Why the signature takes no image files, found by checking a blank stand-in for one."""
@@ -104,6 +142,8 @@ class BulkJob:
             return self._tiler.predict(
                 self.items, self._batcher, folder, lambda part: self.on_progress(self._done + part)
             )
+        if self.task.is_stateful:
+            return predict_streams(self.items, self.task, self._predictor)
         return predict_rows(self.items, self.task, self._batcher, self._options.batch)
 
     def run(self, target: OutputPath | None, others: Iterable[Sink], spans: Iterable[Span] | None = None) -> None:

@@ -90,27 +90,30 @@ class LocalModel:
         batch: int | None = None,
         tile: bool | int | tuple[int, int] = False,
         overlap: int = 0,
+        window: int | None = None,
     ) -> Outcome:
-        """`inputs` is an array, a dict of arrays by input name, or one or a list of: images' bytes, paths, patterns."""
+        """`inputs` is an array, a dict of arrays, a DataFrame, or one or a list of: files' bytes, paths, patterns."""
         from agent.bulk._array_writers import to_memory
         from agent.bulk._inputs import items_of
 
         if os.getpid() != self._pid:
             raise UsageError("A LocalModel cannot be used after a fork. It uses every core as it is.")
         size = _tile_size(tile)
-        require_counts(batch=batch, top=top)
+        require_counts(batch=batch, top=top, window=window)
         require_counts(0, overlap=overlap)
         if overlap and not tile:
             raise UsageError("overlap needs tile=True.")
-        options = Options(signature, top, batch, bool(tile), size, overlap)
+        options = Options(signature, top, batch, bool(tile), size, overlap, window)
         target = None if output is None else OutputPath.named(output)
         outputs = dict[str, "Array"]()
         with ExitStack() as stack:
             finder = FileFinder(stack, target.path if target else None)
             items = items_of(inputs, BulkTask.of(self.name, self._pool.description, signature), finder)
-            if finder.arrays_passed_over:
+            if finder.inputs_passed_over:
                 warnings.warn(str(finder.remark), stacklevel=2)
             job = BulkJob(self.name, self._pool, items, options)
+            for remark in job.remarks:
+                warnings.warn(remark, stacklevel=2)
             if target:
                 job.run(target, [])
             else:

@@ -7,6 +7,9 @@ When a call with independent rows fails, it is halved until the bad rows stand a
 Rows that depend on each other fail together, except that an image file which cannot be decoded is taken out of its
 batch.
 
+A stateful model gets each item through a stream of its own, a row at a time. A row that fails there ends its item,
+since the state of the later rows would lack it.
+
 `BulkBatcher` sizes the calls from what earlier ones cost and keeps a few in flight. Memory is bounded by those calls,
 however large the job is, and the answers come back in the order of the input.
 """
@@ -20,16 +23,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
-from itertools import chain, groupby
-from pathlib import Path
+from functools import partial
+from itertools import chain, groupby, islice
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from agent.bulk._readers import ArraySource, InputReader, arrays_in, converted, match_inputs, size_of
-from agent.bulk._types import MAX_CALL_BYTES, Arrays, BulkTask, Item, Predictor, Span
+from agent.bulk._types import MAX_CALL_BYTES, Arrays, Block, BulkTask, Feed, Item, Predict, Predictor, Span
 from agent.errors import FieldmodelError, InvalidInput, ModelFailure, TooLarge
 from agent.host.threads import start_thread
+from agent.media.frames import is_motion_jpeg
 from agent.serving.inputs import check_inputs
 from model_contracts.tensors import ITEM_SIZES, Signature, Tensor
 
@@ -43,6 +47,7 @@ _MAX_ROWS = 16_384
 # A call has at most this many times the rows of the one before.
 _GROWTH = 8
 _BATCH_HINT = "If its rows may go in groups, say how many with --batch."
+_CHANGED = "It changed while it was being read."
 
 _C = TypeVar("_C")
 _R = TypeVar("_R")
@@ -78,6 +83,22 @@ def plan_item(item: Item, task: BulkTask, batch: int | None, *, exact: bool = Fa
     is_picture = task.takes_one_picture and not item.one_by_one
     item.readers = readers
     item.rows = 1 if is_picture else next(iter(counts.values()), 1)
+
+
+def plan_feed(item: Item, feed: Feed, task: BulkTask, batch: int | None) -> None:
+    """As `plan_item`, for a table or a recording."""
+    if feed.unbatched and batch not in (None, 1):
+        raise InvalidInput(f"Input {min(feed.unbatched)!r} has no batch axis. Leave out --batch.")
+    takes_one_row = any((spec.shape or ())[:1] == (1,) for spec in task.signature.inputs)
+    item.one_by_one = bool(feed.unbatched) or (
+        not batch and not task.independent and (feed.is_windowed or takes_one_row)
+    )
+    goes_whole = not (task.independent or batch or item.one_by_one)
+    if feed.row_bytes * (feed.rows if goes_whole else 1) > MAX_CALL_BYTES:
+        hint = _BATCH_HINT if goes_whole else "Cut it into rows with --window."
+        raise TooLarge(f"It makes over {MAX_CALL_BYTES >> 30} GiB, and this model takes it whole. {hint}")
+    item.feed = feed
+    item.rows = feed.rows
 
 
 def _is_one_by_one(readers: Mapping[str, InputReader], task: BulkTask) -> bool:
@@ -162,25 +183,72 @@ def predict_rows(
     items: Iterable[Item], task: BulkTask, batcher: BulkBatcher, batch: int | None, *, adds_axes: bool = True
 ) -> Iterator[Span]:
     """Answer the items in order. With `adds_axes`, the outputs of a row that went alone always get a batch axis."""
-    rows = _RowRunner(task, batcher, batch, adds_axes)
+    rows = _RowRunner(task, batcher, batch, adds_axes, batcher.predict)
     return chain.from_iterable(batcher.in_order(rows.answer, rows.calls(items)))
 
 
-def _read(item: Item) -> bytes:
+def predict_streams(items: Iterable[Item], task: BulkTask, predictor: Predictor) -> Iterator[Span]:
+    """Answer each item through a stream of its own."""
+    batcher = BulkBatcher(predictor, task, 1)
+    for item in items:
+        rows = _RowRunner(task, batcher, 1, True, partial(_call_stream, predictor.stream(), task.signature.name))
+        for span in chain.from_iterable(map(rows.answer, rows.calls([item]))):
+            if span.error and not span.ends_item:
+                error = f"{span.error} The model carries state, so the rows after it got no answer either."
+                yield span._replace(rows=(item.rows or 0) - span.start, error=error)
+                break
+            yield span
+
+
+def _call_stream(predict: Predict, signature: str, inputs: Arrays, _rows: int) -> Arrays:
+    return predict(signature, inputs)
+
+
+def pictures_of(item: Item) -> Iterator[bytes]:
+    """An image file for each of its rows. Raises InvalidInput at a row past which it cannot be read."""
     if item.problem:
         raise InvalidInput(item.problem)
+    if item.frames:
+        count = 0
+        for count, frame in enumerate(islice(item.frames.read(), item.frames.length), 1):  # noqa: B007
+            yield frame
+        if count < item.frames.length:
+            raise InvalidInput(_CHANGED)
+        return
+    if item.size > MAX_CALL_BYTES:
+        raise TooLarge(f"It is over {MAX_CALL_BYTES >> 30} GiB. Scale it down, or add --tile.")
+    with item.opened() as file:
+        data = file.read()
+    if is_motion_jpeg(data):
+        raise InvalidInput("It holds several JPEG frames. To get a row for each, end its name in .mjpeg.")
+    yield data
+
+
+def _picture_rows(item: Item) -> Iterator[tuple[Span, bytes | None]]:
+    row = 0
     try:
-        return item.data if item.data is not None else Path(item.path or "").read_bytes()
-    except OSError as error:
-        raise InvalidInput(f"{error.strerror}.") from None
+        for file in pictures_of(item):
+            yield Span(item, row, 1), file
+            row += 1
+    except InvalidInput as error:
+        yield Span(item, row, (item.rows or 1) - row, error=str(error)), None
 
 
 class _RowRunner:
-    def __init__(self, task: BulkTask, batcher: BulkBatcher, batch: int | None, adds_axes: bool) -> None:
+    def __init__(
+        self,
+        task: BulkTask,
+        batcher: BulkBatcher,
+        batch: int | None,
+        adds_axes: bool,
+        call: Callable[[Arrays, int], Arrays],
+    ) -> None:
+        """`call` takes the inputs and the number of their rows."""
         self._task = task
         self._batcher = batcher
         self._batch = batch
         self._adds_axes = adds_axes
+        self._call = call
         self._may_cut = task.independent or batch is not None
 
     def calls(self, items: Iterable[Item]) -> Iterator[_RowCall]:
@@ -194,20 +262,16 @@ class _RowRunner:
         spans: list[Span] = []
         files: list[bytes] = []
         size = 0
-        for item in items:
-            if spans and not self._batcher.has_room(len(spans) + 1, size + item.size):
+        for span, file in chain.from_iterable(map(_picture_rows, items)):
+            if spans and not self._batcher.has_room(len(spans) + 1, size + len(file or b"")):
                 yield self._image_call(spans, files)
                 spans = []
                 files = []
                 size = 0
-            try:
-                if item.size > MAX_CALL_BYTES:
-                    raise TooLarge(f"It is over {MAX_CALL_BYTES >> 30} GiB. Scale it down, or add --tile.")
-                files.append(_read(item))
-                spans.append(Span(item, 0, 1))
-                size += item.size
-            except InvalidInput as error:
-                spans.append(Span(item, 0, 1, error=str(error)))
+            spans.append(span)
+            if file is not None:
+                files.append(file)
+                size += len(file)
         yield self._image_call(spans, files)
 
     def _image_call(self, spans: list[Span], files: list[bytes]) -> _RowCall:
@@ -216,25 +280,47 @@ class _RowRunner:
     def _array_calls(self, item: Item) -> Iterator[_RowCall]:
         start = 0
         total = item.rows or 0
-        may_cut = self._may_cut or item.one_by_one
         try:
-            if item.problem or item.readers is None:
+            if item.problem:
                 raise InvalidInput(item.problem)
-            row_bytes = sum(reader.row_bytes for reader in item.readers.values())
-            with ExitStack() as stack:
-                takers = {name: (stack.enter_context(reader.opened()), reader) for name, reader in item.readers.items()}
-                while start < total:
-                    count = min(self._batcher.rows_per_call(row_bytes), total - start) if may_cut else total
-                    inputs = {
-                        name: take(count if may_cut or reader.shared else reader.shape[0])
-                        for name, (take, reader) in takers.items()
-                    }
-                    yield _RowCall([Span(item, start, count)], inputs)
-                    start += count
+            for block in self._feed_blocks(item, item.feed) if item.feed else self._array_blocks(item):
+                yield _RowCall([Span(item, start, block.rows, error=block.error)], block.inputs)
+                start += block.rows
+            if start < total:
+                raise InvalidInput(_CHANGED)
             if not total:
                 yield _RowCall([Span(item, 0, 0, {})])
         except InvalidInput as error:
             yield _RowCall([Span(item, start, total - start, error=str(error))])
+
+    def _array_blocks(self, item: Item) -> Iterator[Block]:
+        left = item.rows or 0
+        readers = item.readers or {}
+        may_cut = self._may_cut or item.one_by_one
+        row_bytes = sum(reader.row_bytes for reader in readers.values())
+        with ExitStack() as stack:
+            takers = {name: (stack.enter_context(reader.opened()), reader) for name, reader in readers.items()}
+            while left:
+                count = min(self._batcher.rows_per_call(row_bytes), left) if may_cut else left
+                inputs = {
+                    name: take(count if may_cut or reader.shared else reader.shape[0])
+                    for name, (take, reader) in takers.items()
+                }
+                yield Block(count, inputs)
+                left -= count
+
+    def _feed_blocks(self, item: Item, feed: Feed) -> Iterator[Block]:
+        if item.one_by_one:
+            yield from feed.blocks(lambda: 1)
+        elif self._may_cut:
+            yield from feed.blocks(partial(self._batcher.rows_per_call, feed.row_bytes))
+        else:
+            # Its rows may depend on each other, so one bad cell leaves all of them without an answer.
+            for block in feed.blocks(lambda: feed.rows):
+                if block.error:
+                    raise InvalidInput(f"{block.error} {_BATCH_HINT}" if feed.rows > 1 else block.error)
+                if block.rows == feed.rows:
+                    yield block
 
     def answer(self, call: _RowCall) -> list[Span]:
         spans, inputs = call
@@ -246,23 +332,32 @@ class _RowRunner:
         return [span if span.error else next(answered) for span in spans]
 
     def _answer_array(self, span: Span, inputs: Arrays) -> list[Span]:
-        readers = span.item.readers or {}
         try:
-            ready = {name: converted(array, readers[name].dtype, name) for name, array in inputs.items()}
-            if span.item.one_by_one and self._task.takes_one_picture:
-                ready = {name: array[0] for name, array in ready.items()}
-            alone = span.item.one_by_one or self._batch == 1
-            return [span._replace(outputs=self._predict(ready, span.rows, alone=alone))]
+            return [span._replace(outputs=self._predict_array(span, inputs))]
         except (InvalidInput, ModelFailure) as error:
             if span.rows == 1 or not self._task.independent:
                 batch_would_help = isinstance(error, TooLarge) and span.rows > 1 and not self._may_cut
                 return [span._replace(error=f"{error} {_BATCH_HINT}" if batch_would_help else str(error))]
         half = span.rows // 2
+        shared = {name for name, reader in (span.item.readers or {}).items() if reader.shared}
         spans = []
         for first, last in ((0, half), (half, span.rows)):
-            part = {name: array if readers[name].shared else array[first:last] for name, array in inputs.items()}
+            part = {name: array if name in shared else array[first:last] for name, array in inputs.items()}
             spans += self._answer_array(Span(span.item, span.start + first, last - first), part)
         return spans
+
+    def _predict_array(self, span: Span, inputs: Arrays) -> Arrays:
+        item = span.item
+        if item.feed and item.feed.unbatched:
+            ready = {name: array[0, ...] if name in item.feed.unbatched else array for name, array in inputs.items()}
+            # What the build takes for independent rows are then the samples of one window.
+            return self._task._replace(independent=False).with_batch_axis(self._call(ready, 1), of_one_row=True)
+        ready = inputs
+        if item.readers:
+            ready = {name: converted(array, item.readers[name].dtype, name) for name, array in inputs.items()}
+        if item.one_by_one and self._task.takes_one_picture:
+            ready = {name: array[0] for name, array in ready.items()}
+        return self._predict(ready, span.rows, alone=item.one_by_one or self._batch == 1)
 
     def _answer_images(self, spans: list[Span], inputs: Arrays) -> list[Span]:
         ((name, files),) = inputs.items()
@@ -301,4 +396,4 @@ class _RowRunner:
         return [span if span.error else next(together) for span in alone]
 
     def _predict(self, inputs: Arrays, rows: int, *, alone: bool) -> Arrays:
-        return self._task.with_batch_axis(self._batcher.predict(inputs, rows), of_one_row=alone and self._adds_axes)
+        return self._task.with_batch_axis(self._call(inputs, rows), of_one_row=alone and self._adds_axes)

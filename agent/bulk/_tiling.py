@@ -18,7 +18,7 @@ import math
 import mmap
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,7 +26,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from agent.bulk._readers import converted, wire_dtype
-from agent.bulk._runner import BulkBatcher, sources_of
+from agent.bulk._runner import BulkBatcher, pictures_of, sources_of
 from agent.bulk._types import PNG_MAGIC, Arrays, BulkTask, Item, Options, Span
 from agent.errors import FieldmodelError, InvalidInput, ModelFailure, UsageError
 from agent.host import usage
@@ -183,12 +183,12 @@ class Tiler:
             return
         from agent.media.files import LargePicture
 
-        try:
-            with io.BytesIO(item.data) if item.data is not None else Path(item.path or "").open("rb") as file:
+        files = (nullcontext(io.BytesIO(frame)) for frame in pictures_of(item)) if item.frames else [item.opened()]
+        for opened in files:
+            with opened as file:
                 large = LargePicture(file, self._layout.channels, usage.free_memory())
-        except OSError as error:
-            raise InvalidInput(f"{error.strerror}.") from None
-        yield _Picture(large.height, large.width, large.band)
+            yield _Picture(large.height, large.width, large.band)
+            del large
 
     def _cut(self, span: Span, picture: _Picture, batcher: BulkBatcher) -> Iterator[_TileCall]:
         tall, wide = self._tile

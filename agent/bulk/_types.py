@@ -6,16 +6,23 @@ the order of the input, to one or more `Sink`s.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import io
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, Literal, NamedTuple, Protocol
 
+from msgspec.structs import replace
+
+from agent.errors import InvalidInput
 from agent.serving.inputs import find_signature
 from model_contracts.interface import Description
 from model_contracts.tensors import FREE, Layout, Signature, layout_of
 
 if TYPE_CHECKING:
     from agent.bulk._readers import ArraySource, InputReader
+    from agent.media.frames import Frames
     from model_contracts.tensors import Array
 
 Arrays = dict[str, "Array"]
@@ -24,6 +31,12 @@ CALL_BYTES = 2 << 20
 # The most that is read at once, of something that cannot be cut.
 MAX_CALL_BYTES = 1 << 30
 PNG_MAGIC = b"\x89PNG"
+
+# An "image" goes to the model as it is, or frame by frame. An "unknown" file becomes an image or a table, by what
+# the model takes.
+Kind = Literal["image", "array", "table", "sound", "unknown"]
+# Takes a signature's name and its inputs.
+Predict = Callable[[str, Mapping[str, "Array"]], Arrays]
 
 
 class Predictor(Protocol):
@@ -42,6 +55,9 @@ class Predictor(Protocol):
 
     def predict(self, signature: str, inputs: Mapping[str, Array]) -> Arrays: ...
 
+    def stream(self) -> Predict:
+        """Like `predict`, but with state that starts now and is kept from call to call. One job has one at a time."""
+
 
 @dataclass(frozen=True)
 class Options:
@@ -52,6 +68,10 @@ class Options:
     tile: bool = False
     tile_size: tuple[int, int] | None = None
     overlap: int = 0
+    # Samples of a recording, or lines of a table, for an input that takes any number.
+    window: int | None = None
+    # In the place of those that the model names.
+    columns: tuple[str, ...] = ()
 
 
 class BulkTask(NamedTuple):
@@ -67,6 +87,8 @@ class BulkTask(NamedTuple):
     layout: Layout | None
     # The outputs that have no batch axis.
     unbatched: tuple[str, ...]
+    # It carries state, so each file goes through a stream of its own. `signature` leaves the state out.
+    is_stateful: bool = False
 
     @classmethod
     def of(cls, model: str, description: Description, name: str | None) -> BulkTask:
@@ -80,6 +102,8 @@ class BulkTask(NamedTuple):
         # The rows of a graph for one picture are that picture's lines.
         independent = signature.name in description.independent and (layout is None or layout.rows == FREE)
         unbatched = description.unbatched.get(signature.name, ())
+        if signature.state:
+            return cls(model, description.version, replace(signature, state=()), labels, False, layout, unbatched, True)
         return cls(model, description.version, signature, labels, independent, layout, unbatched)
 
     @property
@@ -107,6 +131,39 @@ class BulkTask(NamedTuple):
         }
 
 
+class Block(NamedTuple):
+    """Consecutive rows of a table or a recording, with their inputs or with the reason why they have none."""
+
+    rows: int
+    inputs: Arrays | None = None
+    error: str | None = None
+
+
+class Feed(Protocol):
+    """A table or a recording, as rows for one signature."""
+
+    rows: int
+    row_bytes: int
+    # Its rows were cut from one series by us, so nobody meant them to share a call.
+    is_windowed: bool
+    # The inputs that have no batch axis. Blocks give them one all the same.
+    unbatched: frozenset[str]
+    # What was assumed in reading it, for the user to see.
+    remark: str | None
+
+    def blocks(self, most_rows: Callable[[], int]) -> Iterator[Block]:
+        """Every row, in order. `most_rows` is asked before each block."""
+
+
+def window_of(own: int, asked: int | None, default: int) -> int:
+    """The samples or lines in each row of a feed. `own` is what the input takes, which may be FREE."""
+    if own == FREE:
+        return asked or max(default, 1)
+    if asked not in (None, own):
+        raise InvalidInput(f"The model takes a window of {own}. Leave out --window.")
+    return own
+
+
 @dataclass(slots=True, eq=False)
 class Item:
     """One file, or what a Python caller gave in place of one."""
@@ -117,18 +174,35 @@ class Item:
     # The folder that the user named, if it was found in one.
     base: str | None = None
     size: int = 0
-    is_array: bool = False
-    # An image file that is already in memory.
+    kind: Kind = "image"
+    # A file that is already in memory.
     data: bytes | None = None
+    # Of a video, an animation or a TIFF with several pages. Each is a row.
+    frames: Frames | None = None
     # Arrays that are already in memory, by input name.
     sources: dict[str, ArraySource] | None = None
     # Set by `plan_item`, by input name.
     readers: dict[str, InputReader] | None = None
+    # Set in their place for a table or a recording.
+    feed: Feed | None = None
     # The model takes only one of its rows in a call.
     one_by_one: bool = False
     # None where a problem hides how many it has.
     rows: int | None = 1
     problem: str | None = None
+
+    @property
+    def is_array(self) -> bool:
+        """Whether its rows go to the model as arrays, and not as files."""
+        return self.kind in ("array", "table", "sound")
+
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        try:
+            with io.BytesIO(self.data) if self.data is not None else Path(self.path or "").open("rb") as file:
+                yield file
+        except OSError as error:
+            raise InvalidInput(f"{error.strerror}.") from None
 
 
 class Span(NamedTuple):

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from agent.bulk._types import Sink, Span
 
 _NAME_HELP = "The model's name. With a slash in it, such as ./my_model, a model folder to run with no daemon."
-_FILES_HELP = "Images, .npy, .npz with an array per input, folders, or quoted patterns such as 'scans/**/*.png'."
+_FILES_HELP = "Images, videos, CSV, WAV, .npy, .npz, folders, or quoted patterns such as 'scans/**/*.png'."
+_COLUMNS_HELP = "The CSV columns for a model with one input, in order and with commas between."
 _OUTPUT_HELP = "Save to a .npy, .npz, .json, .jsonl, .csv or .png, or a folder of masks. With -, print JSON Lines."
 
 
@@ -43,6 +44,10 @@ def predict(
     signature: Annotated[str | None, typer.Option(metavar="NAME", help="The signature to call.")] = None,
     top: Annotated[int, typer.Option(metavar="K", min=1, help="How many labels to give for each row.")] = 3,
     batch: Annotated[int | None, _count("Send N rows at a time, even if they depend on one another.")] = None,
+    columns: Annotated[str | None, typer.Option(metavar="NAMES", help=_COLUMNS_HELP)] = None,
+    window: Annotated[
+        int | None, _count("Samples of sound, or CSV lines, in each row, for a model that takes any number.")
+    ] = None,
     tile: Annotated[bool, typer.Option("--tile", help="Cut each picture into tiles, and stitch one mask.")] = False,
     tile_size: Annotated[
         str | None, typer.Option(metavar="N|HxW", help="The tile size, for a model that takes any. Default: 512.")
@@ -88,7 +93,8 @@ def predict(
     from agent.bulk._outputs import OutputPath
     from agent.bulk._types import Options
 
-    options = Options(signature, top, batch, tile, _parse_tile_size(tile_size), overlap)
+    names = tuple(name.strip() for name in columns.split(",")) if columns else ()
+    options = Options(signature, top, batch, tile, _parse_tile_size(tile_size), overlap, window, names)
     target = None if output is None or output == "-" else OutputPath.named(output)
     # So that workers are stopped and partial outputs removed.
     raise_on_stop()
@@ -121,6 +127,8 @@ def predict(
                     raise
                 hint = f"To run the model folder {name} with no daemon, write ./{name}."
                 raise type(error)(f"{error} {hint}") from None
+        for remark in job.remarks:
+            complain(remark)
         _run(job, spans, target, _print_format(as_json, output), top)
     if job.wrote:
         complain(f"Wrote {output}.")

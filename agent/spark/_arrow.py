@@ -75,7 +75,7 @@ def _batch_key(row: Arrays, task: BulkTask) -> list[Any]:
 def _stacked(run: list[Arrays], task: BulkTask) -> Iterator[Item]:
     if not run:
         return
-    item = Item("", is_array=True)
+    item = Item("", kind="array")
     item.sources = {
         spec.name: MemoryArray(
             np.stack([row[spec.name] for row in run]) if _has_batch_axis(spec) else run[0][spec.name]
