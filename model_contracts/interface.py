@@ -158,6 +158,10 @@ def _compare(old: Signature, new: Signature, growth: Mapping[int, int]) -> Itera
                 yield f"{kind} {spec.name!r} changed from {spec} to {now[spec.name]}"
             elif spec.image and not now[spec.name].image:
                 yield f"{kind} {spec.name!r} no longer takes images"
+            elif spec.columns and now[spec.name].columns not in ((), spec.columns):
+                yield f"{kind} {spec.name!r} has other columns, or has them in another order"
+            elif spec.sample_rate and now[spec.name].sample_rate not in (None, spec.sample_rate):
+                yield f"{kind} {spec.name!r} changed from {spec.sample_rate} Hz to {now[spec.name].sample_rate} Hz"
     if old.inputs and len(new.inputs) > len(old.inputs):
         added = {spec.name for spec in new.inputs} - {spec.name for spec in old.inputs}
         yield f"callers would have to send {', '.join(map(repr, sorted(added)))} too"

@@ -99,7 +99,7 @@ def hook_behind(error: BaseException) -> str | None:
 def describe_cause(error: BaseException) -> str:
     """What was raised first, and where. It is fit for logs and reports, unlike a message, which may repeat an input."""
     *_, first = _chain(error)
-    place = place_in_hooks(first)
+    place = _place_in_hooks(first)
     hook = hook_behind(error)
     if hook and not place:
         return f"The hook {hook} gave what the model cannot use."
@@ -114,10 +114,10 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _explain(error: BaseException) -> str:
     message = str(error).replace(f"{_PACKAGE}.", "")[:1000]
-    return f"{type(error).__name__}: {message}{place_in_hooks(error)}"
+    return f"{type(error).__name__}: {message}{_place_in_hooks(error)}"
 
 
-def place_in_hooks(error: BaseException) -> str:
+def _place_in_hooks(error: BaseException) -> str:
     """The last line of the model's own code that it passed through, in brackets. Empty if there is none."""
     package = sys.modules.get(_PACKAGE)
     place = ""
