@@ -15,6 +15,7 @@ import msgspec
 
 AUTO = "auto"
 WINOGRAD = "litert+winograd"
+DELEGATE = "litert+delegate"
 
 
 class ExportKind(NamedTuple):
@@ -61,7 +62,8 @@ class EngineKind(NamedTuple):
 
 
 _litert = partial(EngineKind, module="litert", export="litert", runtime="ai_edge_litert")
-_delegate = partial(_litert, falls_back_to="litert", single_threaded=True, library="delegate-*.so")
+_delegate = partial(_litert, falls_back_to="litert")
+_winograd = partial(_delegate, single_threaded=True, library="delegate-*.so")
 _onnx = partial(EngineKind, module="onnx", export="onnx", runtime="onnxruntime")
 _tensorrt = partial(_onnx, gpu="onnxruntime/capi/libonnxruntime_providers_tensorrt.so", compiles=True)
 _xla = partial(EngineKind, module="xla", export="xla", runtime="jax", extra="xla", compiles=True)
@@ -72,7 +74,8 @@ _JAX_CUDA = "jax_plugins/xla_cuda*"
 # The lightest first.
 ENGINES = {
     "litert": _litert("LiteRT", 1, 0),
-    WINOGRAD: _delegate("Winograd's method", 1.1, 0, module="winograd", hint="*.winograd"),
+    WINOGRAD: _winograd("Winograd's method", 1.1, 0, module="winograd", hint="*.winograd"),
+    DELEGATE: _delegate("The delegate", 1.05, 0, module="delegate"),
     "onnx": _onnx("ONNX Runtime", 1.15, 5e-5),
     "xla": _xla("XLA", 1.4, 5e-4),
     "xla-fp16": _xla_fp16("XLA in FP16", 1.5, 5e-4),
@@ -96,12 +99,21 @@ def base_engine(engine: str) -> str:
 
 def as_shown(engine: str) -> dict[str, str | bool]:
     """The documented fields by which `status --json` and `check --json` name an engine."""
-    return {"engine": base_engine(engine), "winograd": engine == WINOGRAD}
+    return {"engine": base_engine(engine), "winograd": engine == WINOGRAD, "delegate": engine == DELEGATE}
 
 
 def excluded_by(*, winograd: str | None) -> tuple[str, ...]:
     """The engines that this setting turns off."""
     return (WINOGRAD,) if winograd == "off" else ()
+
+
+class Delegate(msgspec.Struct, frozen=True):
+    """An accelerator's LiteRT delegate, as the settings name it."""
+
+    library: str
+    options: tuple[tuple[str, str], ...] = ()
+    # What its worker may open for reading and writing. Each may be a pattern.
+    devices: tuple[str, ...] = ()
 
 
 class EngineOptions(msgspec.Struct, frozen=True):
@@ -114,11 +126,12 @@ class EngineOptions(msgspec.Struct, frozen=True):
     # The size of the calls to be fast at, where rows are independent.
     rows: int = 1
     excluded: tuple[str, ...] = ()
+    delegate: Delegate | None = None
 
     def admits(self, engine: str) -> bool:
         """A runtime's name, such as "onnx", also stands for its GPU and FP16 engines."""
         kind = ENGINES[engine]
-        if engine in self.excluded:
+        if engine in self.excluded or (engine == DELEGATE and self.delegate is None):
             return False
         if kind.falls_back_to:
             return self.admits(kind.falls_back_to)
@@ -159,6 +172,8 @@ class EngineChoice(msgspec.Struct, frozen=True):
     threads_fixed: bool = False
     # Where more threads won: an engine that falls back to the winner, and beats it in a worker that has only one.
     for_one_thread: str | None = None
+    # The one that was tried. If the settings name another, the choice is made again.
+    delegate: Delegate | None = None
 
     def engine_for(self, threads: int) -> str:
         """The engine for a worker that has this many threads, which need not be as many as were chosen."""

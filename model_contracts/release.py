@@ -71,8 +71,8 @@ class Samples(msgspec.Struct, frozen=True, omit_defaults=True):
     inputs: tuple[StoredTensor, ...]
     outputs: tuple[StoredTensor, ...] = ()
     truth: StoredTensor | None = None
-    # Of a ready file, by output name.
-    allowances: dict[str, Allowance] = {}
+    # Of a ready file that the publisher has run, by output name.
+    allowances: dict[str, Allowance] | None = None
 
     def tensors(self) -> list[StoredTensor]:
         tensors = [*self.inputs, *self.outputs]

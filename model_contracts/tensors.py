@@ -70,16 +70,25 @@ class ImageSpec(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Quantization(msgspec.Struct, frozen=True):
-    """How a model holds real numbers as integers: real = scale * (integer - zero_point)."""
+    """How a model holds real numbers as integers: real = scale * (integer - zero_point). Or else as float16."""
 
     dtype: str
     scale: float
     zero_point: int
 
-    def to_integers(self, real: Array) -> Array:
+    @property
+    def range(self) -> tuple[float, float]:
+        """The least and the greatest real number that its integers stand for."""
+        count = 1 << 8 * ITEM_SIZES[self.dtype]
+        least = 0 if self.dtype.startswith("u") else -count // 2
+        return self.scale * (least - self.zero_point), self.scale * (least + count - 1 - self.zero_point)
+
+    def encode(self, real: Array) -> Array:
         """To the nearest, and clipped. NaN becomes the least."""
         import numpy as np
 
+        if self.dtype == "float16":
+            return real.astype(np.float16)
         limits = np.iinfo(self.dtype)
         steps = np.divide(real, np.float32(self.scale), np.empty(real.shape, np.float32))
         np.rint(steps, steps)
@@ -87,8 +96,8 @@ class Quantization(msgspec.Struct, frozen=True):
         np.fmax(steps, limits.min, steps)
         return np.fmin(steps, limits.max, steps).astype(self.dtype)
 
-    def to_real(self, integers: Array) -> Array:
-        real = integers.astype("float32")
+    def decode(self, stored: Array) -> Array:
+        real = stored.astype("float32")
         real -= self.zero_point
         real *= self.scale
         return real

@@ -5,7 +5,7 @@ The file is a FlatBuffer, whose tables keep each field under a number. Those bel
 
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _MODEL_CODES = 1
 _MODEL_SUBGRAPHS = 2
@@ -23,6 +23,8 @@ _TENSOR_TYPE = 1
 _TENSOR_BUFFER = 2
 _TENSOR_SIGNATURE = 7
 _BUFFER_DATA = 0
+_BUFFER_OFFSET = 1
+_BUFFER_SIZE = 2
 _INT32 = 2
 _INT64 = 4
 
@@ -36,9 +38,13 @@ class FlatTable(NamedTuple):
         at = self._place(field)
         return self._read(at, kind) if at else 0
 
-    def numbers(self, field: int) -> tuple[int, ...]:
+    def numbers(self, field: int, kind: str = "i") -> tuple[Any, ...]:
         start, count = self.vector(field)
-        return struct.unpack_from(f"<{count}i", self.data, start)
+        return struct.unpack_from(f"<{count}{kind}", self.data, start)
+
+    def text(self, field: int) -> str:
+        start, count = self.vector(field)
+        return str(self.data[start : start + count], "utf-8")
 
     def table(self, field: int) -> "FlatTable | None":
         at = self._place(field)
@@ -89,12 +95,18 @@ class Operator(NamedTuple):
 
 def buffers(data: memoryview) -> list[tuple[int, int]]:
     """Where each constant starts, and its size."""
-    return [buffer.vector(_BUFFER_DATA) for buffer in _model(data).tables(_MODEL_BUFFERS)]
+    return [_extent(buffer) for buffer in root(data).tables(_MODEL_BUFFERS)]
+
+
+def _extent(buffer: FlatTable) -> tuple[int, int]:
+    """A large model keeps its constants after the FlatBuffer, which ends at 2 GB."""
+    size = buffer.number(_BUFFER_SIZE, "Q")
+    return (buffer.number(_BUFFER_OFFSET, "Q"), size) if size else buffer.vector(_BUFFER_DATA)
 
 
 def operators(data: memoryview) -> Iterator[Operator]:
     """Of every subgraph, so also those in loops and branches."""
-    model = _model(data)
+    model = root(data)
     # Codes above 127 came later, in a wider field.
     codes = [max(code.number(_CODE_AS_BYTE, "b"), code.number(_CODE, "i")) for code in model.tables(_MODEL_CODES)]
     values = [data[start : start + size] for start, size in buffers(data)]
@@ -112,7 +124,7 @@ def operators(data: memoryview) -> Iterator[Operator]:
             )
 
 
-def _model(data: memoryview) -> FlatTable:
+def root(data: memoryview) -> FlatTable:
     return FlatTable(data, struct.unpack_from("<I", data)[0])
 
 

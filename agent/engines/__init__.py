@@ -9,13 +9,13 @@ from pathlib import Path
 
 from agent.engines.base import Engine, EngineSpec, Unusable
 from model_contracts.build import Build
-from model_contracts.engines import ENGINES
+from model_contracts.engines import ENGINES, Delegate
 
 __all__ = ["Engine", "Unusable", "load"]
 
 
-def load(engine: str, folder: Path, build: Build, threads: int) -> Engine:
+def load(engine: str, folder: Path, build: Build, threads: int, delegate: Delegate | None = None) -> Engine:
     """Load one of `ENGINES` on its export from the build in `folder`."""
     module = import_module(f"{__name__}.{ENGINES[engine].module}")
-    loaded: Engine = module.load(EngineSpec(engine, folder.absolute(), build, threads))
+    loaded: Engine = module.load(EngineSpec(engine, folder.absolute(), build, threads, delegate))
     return loaded

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from model_contracts.build import CACHE_FOLDER, Build
-from model_contracts.engines import ENGINES, EngineKind
+from model_contracts.engines import ENGINES, Delegate, EngineKind
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -33,6 +33,7 @@ class EngineSpec(NamedTuple):
     folder: Path
     build: Build
     threads: int
+    delegate: Delegate | None = None
 
     @property
     def kind(self) -> EngineKind:

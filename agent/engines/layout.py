@@ -1,9 +1,17 @@
 """How the exports are laid out: the builder writes these files and the engines read them."""
 
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
 import msgspec
 
 from model_contracts.release import StoredTensor
-from model_contracts.tensors import Signature, TensorSpec
+from model_contracts.tensors import STRING, Quantization, Signature, TensorSpec
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
 
 GRAPH_FILE = "graph.pb"
 PLAN_FILE = "plan.json"
@@ -13,6 +21,8 @@ ASSETS_FOLDER = "assets"
 GPU_ROWS = 64
 # In a light engine's export: `Guards`, by signature name.
 GUARDS_FILE = "guards.json"
+# In the export of a ready file, whose one file serves every signature: a `Binding` by each one's name.
+BINDINGS_FILE = "bindings.json"
 # The output that has a truth value for each guard.
 VERDICTS = "fieldmodel/verdicts"
 # The usual program of a signature vouches for values up to this size, whose squares still fit float32.
@@ -68,6 +78,54 @@ class Guards(msgspec.Struct, frozen=True):
     conditions: tuple[Guard, ...] = ()
     # The inputs that it takes to be finite and moderate.
     screened: tuple[str, ...] = ()
+
+
+class Port(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An input or output of a ready file."""
+
+    # Its number in a .tflite file, or its name in an .onnx file.
+    tensor: int | str
+    quantization: Quantization | None = None
+    # Of an input that callers do not send: its value, its type, and the shape that a single value is to fill.
+    constant: Any = None
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+
+    def constant_array(self) -> Array:
+        import numpy as np
+
+        array = np.array(self.constant, bytes).astype(object) if self.dtype == STRING else np.array(self.constant)
+        if self.dtype != STRING:
+            array = array.astype(self.dtype, casting="same_kind")
+        return array if self.shape is None else np.full(self.shape, array)
+
+
+class Binding(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where one signature is in a ready file, by the names that callers know."""
+
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    subgraph: int = 0
+    # A fused recurrent layer keeps its state from one run to the next, unless that is cleared.
+    resets: bool = False
+    # The output that says how many of the other outputs' entries are filled in.
+    count: str | None = None
+
+
+def read_bindings(folder: Path) -> dict[str, Binding]:
+    """Empty for an export that a converter made."""
+    if not (folder / BINDINGS_FILE).exists():
+        return {}
+    return msgspec.json.decode((folder / BINDINGS_FILE).read_bytes(), type=dict[str, Binding])
+
+
+def write_bindings(folder: Path, bindings: dict[str, Binding]) -> None:
+    (folder / BINDINGS_FILE).write_bytes(msgspec.json.encode(bindings))
+
+
+def twin_folder(number: int | str) -> str:
+    """Within the export of a ready file, and laid out as that is: the file as it was compiled for an accelerator."""
+    return f"twin-{number}"
 
 
 def with_guards(signature: Signature, guards: Guards) -> Signature:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from agent.engines.base import Engine, EngineSpec
 from agent.engines.guarded import guarded
-from agent.engines.layout import litert_file
+from agent.engines.layout import Binding, litert_file, read_bindings
+from agent.engines.ready import bound
 from agent.errors import InvalidInput, Refused
 from model_contracts.build import Build
 from model_contracts.tensors import Signature
@@ -32,22 +34,44 @@ _WRONG_SIZE = re.compile(
 Delegates = Callable[[Path], list[Any]]
 
 
-def load(spec: EngineSpec, delegates: Delegates = lambda file: []) -> Engine:
+def load(spec: EngineSpec, delegates: Delegates = lambda file: [], twin: Path | None = None) -> Engine:
+    """`twin` is a folder whose files are run in the place of the export's."""
+
     def open_programs(folder: Path, build: Build) -> Engine:
         # A fallback is for odd values and empty tensors, which the built-in kernels treat alike on every processor.
-        is_fallback = folder != spec.export
-        return LiteRtEngine(folder, build, spec.threads, None if is_fallback else delegates)
+        if folder != spec.export:
+            return LiteRtEngine(folder, build.signatures, spec.threads, None)
+        folder = twin or folder
+        return bound(folder, LiteRtEngine(folder, build.signatures, spec.threads, delegates))
 
     return guarded(spec, open_programs)
+
+
+def can_prepare(folder: Path, delegates: Delegates) -> bool:
+    """Whether LiteRT and these delegates have every operator of the folder's first file between them."""
+    file = folder / litert_file(0)
+    try:
+        Interpreter(model_content=file.read_bytes(), experimental_delegates=delegates(file)).allocate_tensors()
+    except RuntimeError:
+        return False
+    return True
+
+
+class _Program(NamedTuple):
+    file: Path
+    # LiteRT would map the file, and whatever happened to it later would change the answers.
+    content: bytes
+    # Without one, the inputs and outputs are in the signature's order.
+    binding: Binding | None
 
 
 class _LiteRtRunner:
     """One signature's interpreter."""
 
-    def __init__(self, file: Path, signature: Signature, threads: int, delegates: Delegates | None) -> None:
-        self._file = file
-        # LiteRT would map the file, and whatever happened to it later would change the answers.
-        self._content = file.read_bytes()
+    def __init__(self, program: _Program, signature: Signature, threads: int, delegates: Delegates | None) -> None:
+        self._program = program
+        self._subgraph = program.binding.subgraph if program.binding else 0
+        self._resets = program.binding is not None and program.binding.resets
         self._signature = signature
         self._threads = threads
         self._delegates = delegates
@@ -56,20 +80,27 @@ class _LiteRtRunner:
     def _open(self) -> None:
         builtin = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         self._interpreter: Any = Interpreter(
-            model_content=self._content,
+            model_content=self._program.content,
             num_threads=self._threads,
-            experimental_delegates=self._delegates(self._file) if self._delegates else [],
+            experimental_delegates=self._delegates(self._program.file) if self._delegates else [],
             experimental_op_resolver_type=OpResolverType.AUTO if self._delegates else builtin,
         )
-        inputs = self._interpreter.get_input_details()
-        outputs = self._interpreter.get_output_details()
-        self._inputs = [(spec.name, each["index"]) for spec, each in zip(self._signature.inputs, inputs, strict=True)]
-        self._outputs = [(spec.name, end["index"]) for spec, end in zip(self._signature.outputs, outputs, strict=True)]
+        self._inputs, self._outputs = self._ends()
         self._most_bytes = 0
         # What it has been prepared for.
         self._shapes: dict[str, tuple[int, ...] | None] = {name: None for name, _ in self._inputs}
         if not self._inputs:
-            self._interpreter.allocate_tensors()
+            self._interpreter._interpreter.AllocateTensors(self._subgraph)
+
+    def _ends(self) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
+        """The name and tensor of each input, and of each output."""
+        if binding := self._program.binding:
+            inputs = [(name, port.tensor) for name, port in binding.inputs.items()]
+            return inputs, [(name, port.tensor) for name, port in binding.outputs.items()]
+        native = self._interpreter._interpreter
+        inputs = [(spec.name, at) for spec, at in zip(self._signature.inputs, native.InputIndices(), strict=True)]
+        outputs = [(spec.name, at) for spec, at in zip(self._signature.outputs, native.OutputIndices(), strict=True)]
+        return inputs, outputs
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         if self._interpreter is None:
@@ -81,18 +112,21 @@ class _LiteRtRunner:
                     break
             # Its wrappers only see that no view of a tensor is still held, and cost a small model a tenth of its time.
             native = self._interpreter._interpreter
+            subgraph = self._subgraph
+            if self._resets:
+                native.ResetVariableTensors()
             for name, index in self._inputs:
                 array = inputs[name]
-                if array.nbytes < _LARGE_BYTES:
-                    native.SetTensor(index, array)
+                if array.nbytes < _LARGE_BYTES or array.dtype.hasobject:
+                    native.SetTensor(index, array, subgraph)
                 else:
                     # That would copy a read-only array twice.
-                    np.copyto(self._interpreter.tensor(index)(), array, casting="no")
-            native.Invoke()
+                    np.copyto(native.tensor(native, index, subgraph), array, casting="no")
+            native.Invoke(subgraph)
             outputs = {}
             try:
                 for name, index in self._outputs:
-                    outputs[name] = np.asarray(native.GetTensor(index, 0))
+                    outputs[name] = np.asarray(native.GetTensor(index, subgraph))
                 return outputs
             except ValueError:
                 return self._outputs_with_empty()
@@ -113,11 +147,15 @@ class _LiteRtRunner:
 
     def _outputs_with_empty(self) -> dict[str, Array]:
         """LiteRT will not hand over a tensor with no values, such as the boxes of a picture with nothing in it."""
-        get = self._interpreter.get_tensor
+        native = self._interpreter._interpreter
         outputs = {}
-        for (name, index), end in zip(self._outputs, self._interpreter.get_output_details(), strict=True):
-            dtype = object if end["dtype"] is np.bytes_ else end["dtype"]
-            outputs[name] = np.asarray(get(index)) if end["shape"].all() else np.empty(end["shape"], dtype)
+        for name, index in self._outputs:
+            shape = native.TensorSize(index, self._subgraph)
+            if shape.all():
+                outputs[name] = np.asarray(native.GetTensor(index, self._subgraph))
+            else:
+                dtype = native.TensorType(index, self._subgraph)
+                outputs[name] = np.empty(shape, object if dtype is np.bytes_ else dtype)
         return outputs
 
     def _resize(self, inputs: Mapping[str, Array]) -> None:
@@ -127,21 +165,27 @@ class _LiteRtRunner:
             self._interpreter = None
             self._open()
         self._most_bytes = max(self._most_bytes, size)
+        native = self._interpreter._interpreter
         for name, index in self._inputs:
             if shape := inputs[name].shape:
-                self._interpreter.resize_tensor_input(index, shape)
-        self._interpreter.allocate_tensors()
+                native.ResizeInputTensor(index, np.array(shape, np.int32), False, self._subgraph)
+        native.AllocateTensors(self._subgraph)
         self._shapes = {name: inputs[name].shape for name, _ in self._inputs}
 
 
 class LiteRtEngine:
     """With `delegates` of None, only the built-in kernels are used."""
 
-    def __init__(self, folder: Path, build: Build, threads: int, delegates: Delegates | None) -> None:
-        self._runners = {
-            signature.name: _LiteRtRunner(folder.absolute() / litert_file(index), signature, threads, delegates)
-            for index, signature in enumerate(build.signatures)
-        }
+    def __init__(
+        self, folder: Path, signatures: Sequence[Signature], threads: int, delegates: Delegates | None
+    ) -> None:
+        bindings = read_bindings(folder)
+        read = functools.cache(Path.read_bytes)
+        self._runners = {}
+        for index, signature in enumerate(signatures):
+            file = folder.absolute() / litert_file(0 if bindings else index)
+            program = _Program(file, read(file), bindings.get(signature.name))
+            self._runners[signature.name] = _LiteRtRunner(program, signature, threads, delegates)
 
     def run(self, signature: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self._runners[signature].run(inputs)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from agent.engines.base import Engine, EngineSpec, Unusable
 from agent.engines.batching import join_rows, select_rows
 from agent.engines.guarded import guarded
-from agent.engines.layout import GPU_ROWS, onnx_file, onnx_input
+from agent.engines.layout import GPU_ROWS, onnx_file, onnx_input, read_bindings
+from agent.engines.ready import bound
 from agent.errors import InvalidInput, ModelFailure
-from model_contracts.build import Build, Findings
+from model_contracts.build import CACHE_FOLDER, Build, Findings
 from model_contracts.engines import ENGINES
 from model_contracts.errors import ContractError
 from model_contracts.tensors import FREE, Signature
@@ -42,11 +43,35 @@ _GPU_FAULT = re.compile(r"\b(CU[A-Z_]+|NCCL) (failure|error)|cudaError|CU[A-Z]+_
 
 
 def load(spec: EngineSpec) -> Engine:
-    return guarded(spec, lambda folder, build: OnnxEngine(folder, build, spec.threads, spec.name, spec.cache))
+    def open_programs(folder: Path, build: Build) -> Engine:
+        return bound(folder, OnnxEngine(folder, build.signatures, build.findings, spec.threads, spec.name, spec.cache))
+
+    return guarded(spec, open_programs)
+
+
+class _Session(NamedTuple):
+    session: Any
+    # The file's name for each input.
+    inputs: dict[str, str]
+    outputs: list[str]
+    # The file's names for those outputs. None if they are all that it has, in order.
+    fetches: list[str] | None
+    # The most rows in one run, if there is a limit.
+    most_rows: int | None
 
 
 class OnnxEngine:
-    def __init__(self, folder: Path, build: Build, threads: int, engine: str, cache: Path) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        signatures: Sequence[Signature],
+        findings: Mapping[str, Findings],
+        threads: int,
+        engine: str = "onnx",
+        cache: Path | None = None,
+        *,
+        optimized: bool = True,
+    ) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime
 
@@ -54,33 +79,64 @@ class OnnxEngine:
         if self.accelerated and hasattr(onnxruntime, "preload_dlls"):
             # Finds the CUDA libraries that pip installed.
             onnxruntime.preload_dlls()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.inter_op_num_threads = 1
-        options.log_severity_level = 4
-        # The pool spins within a call only, so that between calls the cores are the callers'.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._sessions: dict[str, tuple[Any, dict[str, str], list[str], int | None]] = {}
-        for index, signature in enumerate(build.signatures):
-            file = folder / onnx_file(index)
-            findings = build.findings[signature.name]
-            names = {spec.name: onnx_input(number) for number, spec in enumerate(signature.inputs)}
-            wanted = providers(engine, signature, findings, cache / str(index))
-            session = _open(onnxruntime, file, options, wanted)
-            most = GPU_ROWS if "tensorrt" in engine and findings.rows_independent and not findings.baked_batch else None
-            self._sessions[signature.name] = session, names, [spec.name for spec in signature.outputs], most
+        bindings = read_bindings(folder)
+        self._sessions: dict[str, _Session] = {}
+        for index, signature in enumerate(signatures):
+            found = findings[signature.name]
+            options = _options(onnxruntime, threads, optimized)
+            wanted = providers(engine, signature, found, (cache or folder / CACHE_FOLDER) / str(index))
+            session = _open(onnxruntime, folder / onnx_file(index), options, wanted)
+            most = GPU_ROWS if "tensorrt" in engine and found.rows_independent and not found.baked_batch else None
+            if binding := bindings.get(signature.name):
+                inputs = {name: str(port.tensor) for name, port in binding.inputs.items()}
+                fetches = [str(port.tensor) for port in binding.outputs.values()]
+                self._sessions[signature.name] = _Session(session, inputs, list(binding.outputs), fetches, most)
+            else:
+                inputs = {spec.name: onnx_input(number) for number, spec in enumerate(signature.inputs)}
+                outputs = [spec.name for spec in signature.outputs]
+                self._sessions[signature.name] = _Session(session, inputs, outputs, None, most)
 
     def run(self, signature: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        session, names, outputs, most = self._sessions[signature]
+        session, names, outputs, fetches, most = self._sessions[signature]
         rows = max((len(array) for array in inputs.values() if array.ndim), default=0) if most else 0
         if most and rows > most:
             pieces = (select_rows(inputs, slice(start, start + most)) for start in range(0, rows, most))
             return join_rows([self.run(signature, piece) for piece in pieces])
         try:
-            answers = session.run(None, {names[name]: np.require(inputs[name], None, ("C", "A")) for name in names})
+            answers = session.run(fetches, {names[name]: _fed(inputs[name]) for name in names})
         except Exception as error:
             raise translated(error) from None
-        return dict(zip(outputs, map(np.asarray, answers), strict=True))
+        return dict(zip(outputs, map(_fetched, answers), strict=True))
+
+
+def _options(onnxruntime: Any, threads: int, optimized: bool) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 4
+    # The pool spins within a call only, so that between calls the cores are the callers'.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Without VNNI, x86 would otherwise add up int8 products in 16 bits, which can overflow.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def _fed(array: Array) -> Array:
+    """ONNX Runtime's strings are text, and ours are bytes."""
+    if array.dtype.hasobject:
+        return np.fromiter((item.decode() for item in array.flat), object).reshape(array.shape)
+    return np.require(array, None, ("C", "A"))
+
+
+def _fetched(answer: Any) -> Array:
+    if isinstance(answer, list):
+        # A map from class to score for each row.
+        return np.array([list(row.values()) for row in answer], np.float32)
+    if answer.dtype.hasobject:
+        return np.fromiter((item.encode() for item in answer.flat), object).reshape(answer.shape)
+    return np.asarray(answer)
 
 
 def translated(error: Exception) -> Exception:
@@ -116,6 +172,11 @@ def _open(onnxruntime: Any, file: Path, options: Any, wanted: list[Provider]) ->
     first = wanted[0][0]
     if first not in onnxruntime.get_available_providers():
         raise Unusable(f"This build of ONNX Runtime has no {first}. Install onnxruntime-gpu in its place.")
+    # It would map the files of weights, and whatever happened to them later would change the answers.
+    weights = {path.name: path.read_bytes() for path in file.parent.glob(f"{file.stem}.[0-9]*")}
+    if weights:
+        sizes = [len(data) for data in weights.values()]
+        options.add_external_initializers_from_files_in_memory(list(weights), list(weights.values()), sizes)
     try:
         session = onnxruntime.InferenceSession(str(file), options, wanted)
     except Exception as error:
