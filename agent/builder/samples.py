@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ class SampleArrays:
     inputs: Arrays
     outputs: Arrays = field(default_factory=dict)
     truth: Array | None = None
-    allowances: dict[str, Allowance] = field(default_factory=dict)
+    allowances: dict[str, Allowance] | None = None
 
 
 def read_arrays(path: Path, name: str, wanted: Collection[str] | None = None) -> tuple[Arrays, list[str]]:
@@ -53,14 +53,25 @@ def read_arrays(path: Path, name: str, wanted: Collection[str] | None = None) ->
 
 
 def read_samples(
-    path: Path, name: str, inputs: Collection[str], outputs: Collection[str], warnings: list[str]
+    path: Path,
+    name: str,
+    inputs: Collection[str],
+    outputs: Collection[str],
+    warnings: list[str],
+    aliases: Mapping[str, str] | None = None,
 ) -> SampleArrays:
-    """Where the names of the inputs or outputs are not known yet, every other array goes with the inputs."""
-    arrays, held = read_arrays(path, name, {*inputs, *outputs, TRUTH} if inputs and outputs else None)
+    """Where the names of the inputs or outputs are not known yet, every other array goes with the inputs.
+
+    `aliases` leads from other names that an array may have to those of the inputs and outputs.
+    """
+    ends = {*inputs, *outputs}
+    others = {alias: end for alias, end in (aliases or {}).items() if alias not in ends and end in ends}
+    arrays, held = read_arrays(path, name, {*ends, *others, TRUTH} if inputs and outputs else None)
+    arrays = {others.get(key, key): array for key, array in arrays.items()}
     for each in inputs:
         if each not in arrays:
             raise _no_array(name, each, listed(held) or "none")
-    spare = [key for key in held if key not in arrays]
+    spare = [key for key in held if others.get(key, key) not in arrays]
     if spare:
         warnings.append(
             f"{name} has arrays that are named after no input or output, and so prove nothing: {listed(spare)}."
@@ -107,7 +118,7 @@ def _fit(array: Array, spec: TensorSpec, file: str) -> Array:
 def _as_real(array: Array, spec: TensorSpec) -> Array:
     """Samples of a quantised model may hold its own integers."""
     is_raw = spec.quantization is not None and array.dtype == spec.quantization.dtype
-    return spec.quantization.to_real(array) if spec.quantization and is_raw else array
+    return spec.quantization.decode(array) if spec.quantization and is_raw else array
 
 
 def _converts(array: Array, dtype: np.dtype[Any]) -> bool:
@@ -136,7 +147,9 @@ def _seed(spec: TensorSpec, rows: int, size: int, generator: np.random.Generator
         return np.fromiter(texts, object).reshape(shape)
     dtype = np.dtype(spec.dtype)
     if dtype.kind == "f":
-        low, high = (spec.image and spec.image.range) or (0, 1)
+        is_stepped = spec.quantization is not None and spec.quantization.dtype != "float16"
+        own = spec.quantization.range if spec.quantization and is_stepped else (0, 1)
+        low, high = (spec.image and spec.image.range) or own
         return np.asarray(generator.random(shape) * (high - low) + low, dtype)
     # Other integers are usually indices, and 0 and 1 are the only ones that any table has.
     return np.asarray(generator.integers(0, 256 if dtype == np.uint8 else 2, shape), dtype)
