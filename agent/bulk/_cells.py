@@ -63,7 +63,7 @@ def _float_reader(dtype: str, mark: str | None) -> CellReader:
 def _text(cell: str) -> bytes:
     if "\ufffd" in cell:
         raise ValueError("is not UTF-8 text. Save the file as CSV UTF-8.")
-    return cell.encode()
+    return cell.strip().encode()
 
 
 def _plain(cell: str) -> str:

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from agent.bulk._cells import cell_reader, decimal_mark_in, is_number
 from agent.bulk._types import Block, Item, window_of
 from agent.errors import InvalidInput
-from agent.media.columns import Match, match_columns, match_names, match_unheaded
+from agent.media.columns import Match, has_names, match_columns, match_names, match_unheaded
 from model_contracts.tensors import STRING, TensorSpec
 
 if TYPE_CHECKING:
@@ -215,14 +215,15 @@ def _rows_split_alike(lines: list[str], delimiter: str) -> tuple[int, bool]:
 
 def _find_headings(rows: list[_Row], specs: Sequence[TensorSpec]) -> tuple[int, list[str], Match]:
     """The number of the row above the data, the headings (blank if it has none), and what they match."""
-    for number, cells in rows:
+    usual_width = Counter(len(cells) for _, cells in rows[::-1]).most_common(1)[0][0]
+    # Titles above a table are narrower than it is.
+    start = next(at for at, (_, cells) in enumerate(rows) if len(cells) >= usual_width or is_number(cells[0]))
+    # A model's own names find the headings below any preamble. An input's mere name might be some cell's text.
+    for number, cells in rows if has_names(specs) else rows[start : start + 1]:
         with suppress(InvalidInput):
             return number, cells, match_names(cells, specs)
         if all(map(is_number, cells)):
             break
-    usual_width = Counter(len(cells) for _, cells in rows[::-1]).most_common(1)[0][0]
-    # Titles above a table are narrower than it is.
-    start = next(at for at, (_, cells) in enumerate(rows) if len(cells) >= usual_width or is_number(cells[0]))
     number, cells = rows[start]
     below = [cells for _, cells in rows[start + 1 :]]
     if not any(map(is_number, cells)):

@@ -11,6 +11,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from agent.errors import InvalidInput
@@ -60,10 +61,17 @@ class Match(NamedTuple):
         return self.placements[0].example.lines
 
 
+def has_names(specs: Sequence[TensorSpec]) -> bool:
+    """Whether the model's columns can be found only by name."""
+    return len(specs) > 1 or bool(specs[0].columns)
+
+
 def match_columns(headings: Sequence[str], specs: Sequence[TensorSpec]) -> Match:
     """By name, or failing that by order."""
     spec = specs[0]
-    if len(specs) > 1 or spec.columns or _named_after(spec, headings):
+    if has_names(specs):
+        return match_names(headings, specs)
+    with suppress(InvalidInput):
         return match_names(headings, specs)
     positions = [at for at, heading in enumerate(headings) if not _IDENTIFIER.fullmatch(heading.strip())]
     taken = _listed([headings[at].strip() for at in positions])
@@ -98,7 +106,9 @@ def match_names(headings: Sequence[str], specs: Sequence[TensorSpec]) -> Match:
         if not positions:
             raise _no_column(spec.name, headings)
         example = example_of(spec, len(positions))
-        if example is None:
+        # An input that happens to be called x is not to be filled from the first of the columns x, y and z.
+        is_chance = example and example.lines != 1 and len(positions) == 1 and not has_names(specs)
+        if example is None or is_chance:
             taken = _listed([headings[at] for at in positions])
             raise InvalidInput(f"Input {spec.name!r} is {spec}, which the columns {taken} do not fill.")
         placements.append(Placement(spec, positions, example))
@@ -145,7 +155,8 @@ def _named_after(spec: TensorSpec, headings: Sequence[str]) -> tuple[int, ...]:
     keys = [_key(heading) for heading in headings]
     if name in keys:
         return _positions_of([spec.name], headings)
-    pattern = re.compile(rf"{re.escape(name)}_?(\d+)")
+    # "input_12" is not the second column of "input_1".
+    pattern = re.compile(re.escape(name) + (r"_(\d+)" if name[-1:].isdigit() else r"(\d+)"))
     numbered = sorted((int(found[1]), at) for at, key in enumerate(keys) if (found := pattern.fullmatch(key)))
     numbers = [number for number, _ in numbered]
     is_whole = numbers in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))

@@ -145,7 +145,7 @@ def test_an_outcome_says_which_rows_and_labels_each_input_has(model, tmp_path):
     assert [[each["label"] for each in best] for best in outcome.top["scores"]] == wanted
     for lone in (io.BytesIO(picture.read_bytes()), Image.fromarray(PIXELS[0])):
         np.testing.assert_allclose(model.predict(lone).outputs["scores"], SCORES[:1], atol=1e-5)
-    with pytest.warns(UserWarning, match="Numpy files beside images"):
+    with pytest.warns(UserWarning, match="A folder gives one kind of file"):
         assert model.predict(tmp_path).files == [str(picture)]
 
 

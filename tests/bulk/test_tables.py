@@ -125,6 +125,11 @@ def test_without_names_order_is_used_only_when_it_is_all_there_is_and_is_said(ru
     assert run("a,b,label\n1,2,3\n", UNNAMED, columns=("b", "a")).values() == [[2, 1]]
 
 
+def test_an_input_called_like_one_column_still_takes_them_all(run):
+    assert run("x,y\n1,2\n3,4\n", UNNAMED).values() == [[1, 2], [3, 4]]
+    assert run("review\ngood \nx\n", spec("x", [-1], "string")).values() == [b"good", b"x"]
+
+
 @pytest.mark.parametrize(
     ("content", "values"),
     [("0,1\n2,3\n", [[0, 1], [2, 3]]), ("0,1\n2.5,3.0\n", [[2.5, 3]]), (",0,1\n0,2,3\n", [[2, 3]])],
