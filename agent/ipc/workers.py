@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from model_contracts.engines import Timing
+from model_contracts.engines import Delegate, Timing
 
 
 class WorkerSpec(msgspec.Struct, frozen=True):
@@ -16,6 +16,7 @@ class WorkerSpec(msgspec.Struct, frozen=True):
     # Time calls of this many rows. A thorough proof times one row in any case.
     timed_rows: int = 0
     request_memory: int | None = None
+    delegate: Delegate | None = None
 
 
 class Proof(msgspec.Struct, frozen=True):

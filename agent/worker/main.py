@@ -47,7 +47,7 @@ def main(spec: WorkerSpec, channel: socket.socket, passed: list[int]) -> None:
 def load(spec: WorkerSpec, on_progress: Callable[[], None]) -> tuple[Model, Proof]:
     folder = Path(spec.folder)
     build = read_build(folder)
-    engine = engines.load(spec.engine, folder, build.of_graph(), spec.threads)
+    engine = engines.load(spec.engine, folder, build.of_graph(), spec.threads, spec.delegate)
     model = Model(build, folder, engine, on_progress)
     return model, prove(model, engine, spec)
 
