@@ -1,10 +1,16 @@
 """A result of kind "detections": how a graph's outputs are read as boxes. docs/detectors.md describes each key."""
 
-from typing import Literal, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 
-from model_contracts.tensors import FREE, STRING, TensorSpec
+from model_contracts.tensors import FREE, STRING, Signature, TensorSpec
+
+if TYPE_CHECKING:
+    from model_contracts.tensors import Array
 
 Layout = Literal[
     "list", "rows", "candidates", "ssd", "mediapipe", "yolov2", "yolov3", "yolov4", "yolov5", "yolov8", "yolox"
@@ -73,6 +79,14 @@ class Detector(msgspec.Struct, frozen=True, omit_defaults=True):
     anchor_boxes: str = ""
 
 
+class Detection(NamedTuple):
+    # Left, top, right and bottom, in the pixels of the caller's picture.
+    box: tuple[float, float, float, float]
+    score: float
+    class_number: int
+    label: str
+
+
 class DetectionNames(NamedTuple):
     """What callers know the outputs of one result by."""
 
@@ -84,7 +98,7 @@ class DetectionNames(NamedTuple):
     counts: str
 
     @classmethod
-    def with_prefix(cls, prefix: str) -> "DetectionNames":
+    def with_prefix(cls, prefix: str) -> DetectionNames:
         return cls(*(prefix + part for part in ("boxes", "scores", "classes", "labels", "count")))
 
     def specs(self) -> list[TensorSpec]:
@@ -95,3 +109,29 @@ class DetectionNames(NamedTuple):
             TensorSpec(self.labels, STRING, (FREE, FREE)),
             TensorSpec(self.counts, "int32", (FREE,)),
         ]
+
+    def listed(self, outputs: Mapping[str, Array]) -> list[list[Detection]]:
+        """Each picture's detections, without the padding."""
+        if not all(name in outputs for name in self):
+            raise AttributeError('These outputs are no detections. Give model.toml a result of kind = "detections".')
+        pictures = []
+        for row, count in enumerate(outputs[self.counts].tolist()):
+            columns = (outputs[name][row, :count].tolist() for name in self[:4])
+            pictures.append(
+                [
+                    Detection(tuple(box), score, number, label.decode())
+                    for box, score, number, label in zip(*columns, strict=True)
+                ]
+            )
+        return pictures
+
+
+# Those of a signature's first result of this kind.
+PLAIN_NAMES = DetectionNames.with_prefix("")
+
+
+def detections_in(signature: Signature) -> list[DetectionNames]:
+    """For those who know a model only by its signature."""
+    prefixes = [spec.name.removesuffix("boxes") for spec in signature.outputs if spec.name.endswith("boxes")]
+    groups = map(DetectionNames.with_prefix, prefixes)
+    return [names for names in groups if all(spec in signature.outputs for spec in names.specs())]

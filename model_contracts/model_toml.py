@@ -258,7 +258,7 @@ class SsdAnchorsTable(TomlTable):
 
 
 Anchors = Annotated[
-    Text | tuple[Positive | tuple[Positive, ...], ...] | SsdAnchorsTable,
+    Text | tuple[Positive | tuple[Positive | tuple[Positive, ...], ...], ...] | SsdAnchorsTable,
     Meta(description="a file's name, widths and heights such as [[10, 13], [16, 30]], or a table of SSD's parameters"),
 ]
 
@@ -320,8 +320,7 @@ class ResultTable(TomlTable):
         if isinstance(self.anchors, SsdAnchorsTable):
             keys["anchors"] = self.anchors.stored()
         elif isinstance(self.anchors, tuple):
-            groups = [each if isinstance(each, tuple) else (each,) for each in self.anchors]
-            keys["anchors"] = tuple(number for group in groups for number in group)
+            keys["anchors"] = _flattened(self.anchors)
         return Detector(**keys, threshold=self.threshold, top=int(self.top) if self.top else None)
 
     def stored(self, name: str, default_top: int) -> Result:
@@ -580,6 +579,12 @@ def _stored_image(image: bool | ImageTable) -> ImageSpec | None:
     if isinstance(image, ImageTable):
         return image.stored()
     return ImageSpec() if image else None
+
+
+def _flattened(nested: float | tuple[Any, ...]) -> tuple[float, ...]:
+    if not isinstance(nested, tuple):
+        return (nested,)
+    return tuple(number for part in nested for number in _flattened(part))
 
 
 def _rgb(colour: Colour) -> tuple[int, int, int]:

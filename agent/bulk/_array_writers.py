@@ -18,12 +18,14 @@ from numpy.lib import format as npy
 from agent.bulk._outputs import replacing
 from agent.bulk._types import Arrays, BulkTask, Span
 from agent.errors import FieldmodelError
+from model_contracts.detections import NO_CLASS, detections_in
 from model_contracts.tensors import STRING, TensorSpec
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
 
 _BLOCK_BYTES = 4 << 20
+_ENTRIES_AT_ONCE = 1 << 18
 _LENGTH = struct.Struct("<I")
 
 
@@ -80,12 +82,57 @@ class _OutputRows:
         self.shape = (self.shape[0] + len(array), *self.shape[1:])
         self._store(array)
 
+    def finish(self) -> None:
+        self.fill_failed()
+
+
+class _DetectionRows(_OutputRows):
+    """A list for each row. All are padded to the longest of the job, so they wait for its end without padding."""
+
+    def __init__(self, spec: TensorSpec, store: Callable[[Array], None], counts: str, blank: object) -> None:
+        super().__init__(spec, store)
+        self._counts_name = counts
+        self._blank = blank
+        self._counts: list[int] = []
+        self._entries: list[Array] = []
+
+    def add(self, span: Span) -> None:
+        if not span.outputs:
+            self._counts += [0] * span.rows
+            return
+        counts = span.outputs[self._counts_name]
+        padded = span.outputs[self._name]
+        self._counts += counts.tolist()
+        if counts.any():
+            self._entries.append(padded[np.arange(padded.shape[1]) < counts[:, None]])
+
+    def finish(self) -> None:
+        entry_shape = self.shape[2:]
+        entries = np.concatenate([np.empty((0, *entry_shape), self.dtype), *self._entries])
+        longest = max(self._counts, default=0)
+        self.shape = (0, longest, *entry_shape)
+        step = max(_ENTRIES_AT_ONCE // max(longest, 1), 1)
+        for start in range(0, len(self._counts), step):
+            counts = np.array(self._counts[start : start + step])
+            padded = np.full((len(counts), longest, *entry_shape), self._blank, self.dtype)
+            padded[np.arange(longest) < counts[:, None]] = entries[: counts.sum()]
+            entries = entries[counts.sum() :]
+            self._put(padded)
+
+
+def _rows_of(spec: TensorSpec, task: BulkTask, store: Callable[[Array], None]) -> _OutputRows:
+    for names in detections_in(task.signature):
+        blanks = {names.boxes: 0, names.scores: 0, names.classes: NO_CLASS, names.labels: b""}
+        if spec.name in blanks:
+            return _DetectionRows(spec, store, names.counts, blanks[spec.name])
+    return _OutputRows(spec, store)
+
 
 class _NpyWriter:
     """Writes rows as they come, and the header once their number is known."""
 
-    def __init__(self, spec: TensorSpec, file: IO[bytes], folder: Path, stack: ExitStack) -> None:
-        self.rows = _OutputRows(spec, self._store)
+    def __init__(self, spec: TensorSpec, task: BulkTask, file: IO[bytes], folder: Path, stack: ExitStack) -> None:
+        self.rows = _rows_of(spec, task, self._store)
         self._file = file
         # Strings are padded to the longest, so they have to wait for it.
         self._strings = stack.enter_context(tempfile.SpooledTemporaryFile(_BLOCK_BYTES, dir=str(folder)))  # noqa: SIM115
@@ -109,7 +156,7 @@ class _NpyWriter:
         npy.write_array_header_1_0(self._file, {"descr": dtype.str, "fortran_order": False, "shape": self.rows.shape})
 
     def finish(self) -> None:
-        self.rows.fill_failed()
+        self.rows.finish()
         self._write_header()
         self._strings.seek(0)
         while length := self._strings.read(_LENGTH.size):
@@ -143,7 +190,7 @@ def to_npy(path: Path, task: BulkTask) -> Iterator[_ArraySink]:
         names = ", ".join(spec.name for spec in task.signature.outputs)
         raise FieldmodelError(f"A .npy holds one array, but the model gives {names}. Use .npz.")
     with replacing(path) as file, ExitStack() as stack:
-        writer = _NpyWriter(task.signature.outputs[0], file, path.parent, stack)
+        writer = _NpyWriter(task.signature.outputs[0], task, file, path.parent, stack)
         yield _ArraySink([writer.rows])
         writer.finish()
 
@@ -153,7 +200,7 @@ def to_npz(path: Path, task: BulkTask) -> Iterator[_ArraySink]:
     with replacing(path) as file, ExitStack() as stack:
         specs = task.signature.outputs
         parts = [stack.enter_context(tempfile.TemporaryFile(dir=path.parent)) for _ in specs]
-        writers = [_NpyWriter(spec, part, path.parent, stack) for spec, part in zip(specs, parts, strict=True)]
+        writers = [_NpyWriter(spec, task, part, path.parent, stack) for spec, part in zip(specs, parts, strict=True)]
         yield _ArraySink([writer.rows for writer in writers])
         with zipfile.ZipFile(file, "w") as archive:
             for spec, part, writer in zip(specs, parts, writers, strict=True):
@@ -168,8 +215,8 @@ def to_npz(path: Path, task: BulkTask) -> Iterator[_ArraySink]:
 class _MemoryWriter:
     """Grows one array in place, since joining parts at the end would hold everything twice."""
 
-    def __init__(self, spec: TensorSpec, expected: int) -> None:
-        self.rows = _OutputRows(spec, self._store)
+    def __init__(self, spec: TensorSpec, task: BulkTask, expected: int) -> None:
+        self.rows = _rows_of(spec, task, self._store)
         self._expected = expected
         self._array: Array | None = None
 
@@ -182,12 +229,12 @@ class _MemoryWriter:
         self._array[end - len(array) : end] = array
 
     def finish(self) -> Array:
-        self.rows.fill_failed()
+        self.rows.finish()
         return np.empty(self.rows.shape, self.rows.dtype) if self._array is None else self._array[: self.rows.shape[0]]
 
 
 @contextmanager
 def to_memory(outputs: Arrays, task: BulkTask, rows: int) -> Iterator[_ArraySink]:
-    growing = {spec.name: _MemoryWriter(spec, rows if task.independent else 0) for spec in task.signature.outputs}
+    growing = {spec.name: _MemoryWriter(spec, task, rows if task.independent else 0) for spec in task.signature.outputs}
     yield _ArraySink([each.rows for each in growing.values()])
     outputs |= {name: each.finish() for name, each in growing.items() if not each.rows.is_left_out}

@@ -1,4 +1,7 @@
-"""Writes PNG masks: one file, or a folder of them that are named after their inputs. No picture is ever replaced."""
+"""Writes masks, or pictures with their boxes, as PNG: one file, or a folder named after the inputs.
+
+No picture is ever replaced.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,13 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
+from agent.bulk._detections import Painter, unpadded
 from agent.bulk._outputs import MARK, is_mask, marked, replacing, staging
 from agent.bulk._types import PNG_MAGIC, Arrays, BulkTask, Item, Span
 from agent.errors import FieldmodelError, UsageError
@@ -56,9 +60,9 @@ def _write(file: IO[bytes], mask: Array) -> None:
     write_png(file, mask.shape[:2], pixels, palette, MARK)
 
 
-def _masks_of(span: Span, task: BulkTask) -> dict[str, Array]:
+def _masks_of(span: Span, task: BulkTask, painter: Painter) -> dict[str, Array]:
     """The outputs that can be drawn, with their channels last."""
-    outputs = span.outputs or {}
+    outputs = painter.with_drawings(span)
     found = Arrays()
     for name, array in outputs.items():
         if array.shape[:1] != (span.rows,) or not array.size:
@@ -100,14 +104,21 @@ def _with_parents(folder: str) -> list[Path]:
 
 
 class _FolderWriter:
-    def __init__(self, folder: Path, task: BulkTask, stems: dict[Item, str], guard: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: Path, task: BulkTask, stems: dict[Item, str], guard: Callable[[str], None], painter: Painter
+    ) -> None:
+        self._painter = painter
         self._folder = folder
         self._task = task
         self._stems = stems
         self._guard = guard
 
     def add(self, span: Span) -> None:
-        masks = _masks_of(span, self._task)
+        for part in unpadded(span, self._task):
+            self._add(part)
+
+    def _add(self, span: Span) -> None:
+        masks = _masks_of(span, self._task, self._painter)
         stem = self._stems[span.item]
         digits = len(str((span.item.rows or 1) - 1))
         for name, array in masks.items():
@@ -146,8 +157,8 @@ def to_folder(folder: Path, task: BulkTask, items: Sequence[Item]) -> Iterator[_
     if exists:
         for stem in stems.values():
             guard(f"{stem}.png")
-    with staging(folder if exists else folder.parent) as partial:
-        yield _FolderWriter(partial, task, stems, guard)
+    with staging(folder if exists else folder.parent) as partial, closing(Painter(task)) as painter:
+        yield _FolderWriter(partial, task, stems, guard, painter)
         sync_file_system(partial)
         _move(partial, folder)
         sync_file_system(folder)
@@ -167,7 +178,8 @@ class _PngWriter:
         self._task = task
 
     def add(self, span: Span) -> None:
-        masks = _masks_of(span, self._task)
+        with closing(Painter(self._task)) as painter:
+            masks = _masks_of(span, self._task, painter)
         if len(masks) > 1:
             raise FieldmodelError(f"A .png holds one mask, but the model gives {', '.join(masks)}. Name a folder.")
         for array in masks.values():

@@ -19,10 +19,12 @@ from typing import IO, TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
+from agent.bulk._detections import unpadded
 from agent.bulk._outputs import replacing
 from agent.bulk._types import Arrays, BulkTask, Span
 from agent.errors import FieldmodelError
 from agent.media.results import label_of
+from model_contracts.detections import detections_in
 from model_contracts.tensors import FREE, TensorSpec
 
 if TYPE_CHECKING:
@@ -125,7 +127,8 @@ class JsonLinesWriter:
         self._top = top
 
     def add(self, span: Span) -> None:
-        for row, outputs, best in rows_of(span, self._task, self._top):
+        rows = (rows_of(part, self._task, self._top) for part in unpadded(span, self._task))
+        for row, outputs, best in chain.from_iterable(rows):
             line: dict[str, Any] = {"file": span.item.name, "row": row}
             if span.error:
                 line["error"] = span.error
@@ -153,6 +156,10 @@ class _JsonWriter:
         self._answered = False
 
     def add(self, span: Span) -> None:
+        for part in unpadded(span, self._task):
+            self._add(part)
+
+    def _add(self, span: Span) -> None:
         if span.outputs is None:
             self._errors.append({"row": span.start, "rows": span.rows, "error": span.error})
             self._failed_rows += span.rows
@@ -238,6 +245,7 @@ def to_json_lines_file(path: Path, task: BulkTask, top: int) -> Iterator[JsonLin
 
 # Spreadsheets have no more.
 _MAX_COLUMNS = 16_384
+_BOX_TITLES = ("count", "label", "score", "class", "left", "top", "right", "bottom")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
 # What a spreadsheet would run, or turn into a number, a date or a truth value.
 _NOT_TEXT = re.compile(
@@ -254,7 +262,10 @@ def as_text(text: str) -> str:
 
 
 class _CsvWriter:
-    """The first answer decides the columns, so failures that come before it wait for the header."""
+    """The first answer decides the columns, so failures that come before it wait for the header.
+
+    A picture has a line for each detection, or one line if it has none.
+    """
 
     def __init__(self, body: IO[str], task: BulkTask, top: int) -> None:
         self._task = task
@@ -265,6 +276,10 @@ class _CsvWriter:
         self._written: list[str] = []
         self._width = 0
         self._early_failures: list[list[Any]] = []
+        self._detections = detections_in(task.signature)
+        self._box_titles = list(_BOX_TITLES) if self._detections else []
+        if len(self._detections) > 1:
+            self._box_titles.insert(0, "of")
         self.is_ascii = True
 
     def add(self, span: Span) -> None:
@@ -283,6 +298,8 @@ class _CsvWriter:
                 else:
                     self._write_failed(failed)
                 continue
+            boxes = self._box_cells(outputs)
+            outputs = {name: a for name, a in outputs.items() if not any(name in each for each in self._detections)}
             self.write_header(outputs, best)
             shapes = {name: array.shape for name, array in outputs.items()}
             if shapes != self._shapes:
@@ -294,14 +311,27 @@ class _CsvWriter:
             for each in chain.from_iterable(best.values()):
                 cells += self._text(each["label"]), each["score"]
             values = [cell for name in self._written for cell in self._cells(outputs[name])]
-            self._writer.writerow([*start, *cells, *values, self._task.version, ""])
+            self._writer.writerows([*start, *box, *cells, *values, self._task.version, ""] for box in boxes)
+
+    def _box_cells(self, row: Arrays) -> list[list[Any]]:
+        """Those of each line."""
+        lines = []
+        for names in self._detections:
+            (found,) = names.listed({name: row[name][None] for name in names})
+            start = [self._text(names.boxes), len(found)] if len(self._detections) > 1 else [len(found)]
+            for each in found:
+                corners = [round(value, 2) for value in each.box]
+                lines.append([*start, self._text(each.label), round(each.score, 6), each.class_number, *corners])
+            if not found:
+                lines.append(start + [""] * (len(_BOX_TITLES) - 1))
+        return lines or [[]]
 
     def write_header(self, outputs: Arrays, best: dict[str, Any]) -> None:
         """Only the first call counts. Scores that would not fit are left out, since their best labels are there."""
         if self._shapes is not None:
             return
         self._shapes = {name: array.shape for name, array in outputs.items()}
-        titles = ["file", "row"]
+        titles = ["file", "row", *self._box_titles]
         for name, ranks in best.items():
             prefix = f"{name}_" if len(best) > 1 else ""
             titles += (f"{prefix}{what}_{rank + 1}" for rank in range(len(ranks)) for what in ("label", "score"))

@@ -1,4 +1,4 @@
-"""The text that `predict` prints for people: labels, short outputs, failures and a progress bar."""
+"""The text that `predict` prints for people: labels, detections, short outputs, failures and a progress bar."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from agent.bulk._outputs import OutputPath
 from agent.bulk._text_writers import best_labels, builtin
 from agent.bulk._types import BulkTask, Span
 from agent.cli.terminal import complain, say
+from model_contracts.detections import Detection, detections_in
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -64,6 +65,11 @@ class TextSink:
 
     def _lines(self, span: Span) -> Iterator[str]:
         outputs = span.outputs or {}
+        for names in detections_in(self._task.signature) if outputs else ():
+            for index, found in enumerate(names.listed(outputs)):
+                where = span.item.name if span.item.rows == 1 else f"{span.item.name}[{span.start + index}]"
+                yield from (f"{where}: {text}" for text in list(map(_placed, found)) or ["nothing found"])
+            outputs = {name: array for name, array in outputs.items() if name not in names}
         best = best_labels(outputs, self._task, self._top)
         shown = [name for name, array in outputs.items() if name in best or _is_short(array)]
         for name, array in outputs.items():
@@ -89,6 +95,11 @@ def _value(value: object) -> str:
 
 def _scored(label: str, score: float | None) -> str:
     return label if score is None else f"{label} {score:.3f}"
+
+
+def _placed(found: Detection) -> str:
+    left, top, right, bottom = map(round, found.box)
+    return f"{_scored(found.label, found.score)} from ({left}, {top}) to ({right}, {bottom})"
 
 
 def _is_short(array: Array) -> bool:

@@ -267,7 +267,7 @@ def as_outputs(names: DetectionNames, pictures: Sequence[Found], labels: Sequenc
         names.boxes: np.zeros((*shape, 4), np.float32),
         names.scores: np.zeros(shape, np.float32),
         names.classes: np.full(shape, NO_CLASS, np.int32),
-        names.labels: np.full(shape, "", object),
+        names.labels: np.full(shape, b"", object),
         names.counts: counts,
     }
     for row, found in enumerate(pictures):
@@ -275,5 +275,5 @@ def as_outputs(names: DetectionNames, pictures: Sequence[Found], labels: Sequenc
         outputs[names.boxes][used] = found.boxes
         outputs[names.scores][used] = found.scores
         outputs[names.classes][used] = found.classes
-        outputs[names.labels][used] = [label_of(number, labels) for number in found.classes.tolist()]
+        outputs[names.labels][used] = [label_of(number, labels).encode() for number in found.classes.tolist()]
     return outputs

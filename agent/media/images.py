@@ -31,7 +31,7 @@ class Pictures:
         self._spec = spec
         self._image = spec.image
         self._layout = layout_of(spec)
-        self._pixels = None if array.dtype == object else _as_pictures(array, spec)
+        self._pixels = None if array.dtype == object else as_pictures(array, spec)
         self.count = array.size if self._pixels is None else len(self._pixels)
         if self._layout.rows not in (FREE, self.count) or not self.count:
             wanted = "at least one image" if self._layout.rows == FREE else f"exactly {self._layout.rows}"
@@ -88,12 +88,12 @@ def check_count(name: str, shape: Sequence[int]) -> None:
 
 def from_pixels(array: Array, spec: TensorSpec) -> Array:
     """For uint8 pixels that have the input's own shape."""
-    return arranged(normalised(_as_pictures(array, spec), spec), spec)
+    return arranged(normalised(as_pictures(array, spec), spec), spec)
 
 
 def unchanged_pictures(array: Array, spec: TensorSpec) -> list[Picture]:
     """For an array that has the input's own shape."""
-    count, height, width, _ = _as_pictures(array, spec).shape
+    count, height, width, _ = as_pictures(array, spec).shape
     return [Picture.unchanged(height, width)] * count
 
 
@@ -117,7 +117,7 @@ def normalised(pixels: Array, spec: TensorSpec) -> Array:
     return values.astype(dtype, copy=False)
 
 
-def _as_pictures(array: Array, spec: TensorSpec) -> Array:
+def as_pictures(array: Array, spec: TensorSpec) -> Array:
     """[count, height, width, channels], from that or from the input's own arrangement."""
     layout = layout_of(spec)
     if layout.axes == "nchw" and spec.shape and spec.fits((spec.shape[0], *array.shape[1:])):

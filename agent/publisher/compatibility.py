@@ -68,7 +68,10 @@ def fetch_label_files(catalog: Catalog, manifest: Manifest) -> LabelFiles | None
 
 def _labelled(contents: Contents) -> dict[str, File]:
     files = {file.path: file for file in contents.files}
-    return {output.name: files[output.labels] for output in contents.config.outputs if output.labels in files}
+    paths = {output.name: output.labels for output in contents.config.outputs}
+    for view in contents.config.signatures:
+        paths |= {view.labels_key(result): result.detector.labels for result in view.results if result.detector}
+    return {name: files[path] for name, path in paths.items() if path in files}
 
 
 def _known_outputs(contents: Contents) -> dict[str, TensorSpec]:

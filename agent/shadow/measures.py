@@ -1,8 +1,8 @@
 """Whether two versions' answers agree, row by row, and how sure an answer is. Only child processes import this.
 
 Two good versions never give equal numbers, so each output is compared by what a caller would take from it: the top
-label of class scores, the overlap of masks, or the distance between any other values. Where model.toml does not say
-which, `choose` guesses from the output's name and from the live version's answers, never from the new one's.
+label of class scores, the overlap of masks or boxes, or the distance between any other values. Where model.toml does
+not say which, `choose` guesses from the output's name and from the live version's answers, never from the new one's.
 """
 
 from __future__ import annotations
@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from agent.media.boxes import Found, overlaps
 from agent.shadow.plans import Comparison, ComparisonPlan, OutputComparison, OutputRule
 from model_contracts.acceptance import is_finite
+from model_contracts.detections import NO_CLASS, DetectionNames
 from model_contracts.shadow import Measure
 from model_contracts.tensors import Tensor
 
@@ -24,7 +26,10 @@ if TYPE_CHECKING:
 
 MIN_OVERLAP = 0.5
 MAX_DISTANCE = 0.25
+# Of the boxes that either version finds in a picture, weighed by their scores. Losing one of three falls short.
+MIN_MATCHED = 0.7
 _MAX_ROWS = 256
+_MAX_BOXES = 1000
 # Added to both sides of an overlap, so that a speck on an empty mask is no disagreement.
 _SPECK = 0.001
 _OF_KIND: dict[str, Measure] = {
@@ -47,7 +52,9 @@ def compare(
     for rule in plan.rules:
         name = rule.terms.name
         answer = new[name].to_array() if name in new else None
-        if _has_rows(old[name], count):
+        if rule.detections and rule.measure == "overlap":
+            outputs[name] = _compare_detections(rule, rule.detections, live, new, None if count is None else rows)
+        elif _has_rows(old[name], count):
             new_rows = _take(answer, rows) if answer is not None and _has_rows(answer, count) else []
             outputs[name] = _compare_output(rule, _take(old[name], rows), new_rows)
         else:
@@ -105,6 +112,47 @@ def _compare_output(rule: OutputRule, old: list[Array], new: list[Array]) -> Out
         else:
             agrees.append(None)
     return OutputComparison(measure, agrees, scale)
+
+
+def _compare_detections(
+    rule: OutputRule,
+    names: DetectionNames,
+    live: Mapping[str, Tensor],
+    new: Mapping[str, Tensor],
+    rows: list[int] | None,
+) -> OutputComparison:
+    """Most of a camera's pictures may be empty. If those counted as agreeing, a version that is blind would pass."""
+    places = [0] if rows is None else rows
+    if any(name not in new or new[name].shape[:1] != live[name].shape[:1] for name in names):
+        return OutputComparison("overlap", [False] * len(places))
+    before, after = ({name: answer[name].to_array() for name in names[:3]} for answer in (live, new))
+    shares = [_share_matched(rule, _found(names, before, row), _found(names, after, row)) for row in places]
+    agrees = [None if share is None else share >= MIN_MATCHED for share in shares]
+    return OutputComparison("overlap", agrees, answered=True)
+
+
+def _found(names: DetectionNames, outputs: Mapping[str, Array], row: int) -> Found:
+    padded = Found(outputs[names.boxes][row], outputs[names.scores][row], outputs[names.classes][row])
+    return padded.take(padded.classes != NO_CLASS).take(slice(_MAX_BOXES))
+
+
+def _share_matched(rule: OutputRule, old: Found, new: Found) -> float | None:
+    """Each box, the best first, pairs with the free box of its class that it overlaps most. None if there are none."""
+    least_overlap = MIN_OVERLAP if rule.terms.min_overlap is None else rule.terms.min_overlap
+    is_free = np.ones(len(new.scores), bool)
+    # Pairs weigh as much as their better box.
+    paired = []
+    alone = []
+    for box, score, number in zip(*old, strict=True):
+        fits = np.where(is_free & (new.classes == number), overlaps(box, new.boxes), -1)
+        if fits.max(initial=-1) >= least_overlap:
+            is_free[fits.argmax()] = False
+            paired.append(max(score, new.scores[fits.argmax()]))
+        else:
+            alone.append(score)
+    alone += list(new.scores[is_free])
+    matched, missed = (sum(score for score in each if score >= rule.least_score) for each in (paired, alone))
+    return float(matched / (matched + missed)) if matched or missed else None
 
 
 def choose(rule: OutputRule, rows: list[Array]) -> Measure:
@@ -232,15 +280,22 @@ def unsure_rows(
     """Each with its confidence, by the first output that has one; the least sure first."""
     found = []
     for row in [0] if count is None else _spread(count):
-        confidences = (confidence(rule, _row_or_whole(outputs[rule.terms.name], count, row)) for rule in rules)
+        confidences = (confidence(rule, _row_or_whole(outputs[_scores_name(rule)], count, row)) for rule in rules)
         first = next((each for each in confidences if each is not None), 1)
         if first < below:
             found.append((row, first))
     return sorted(found, key=lambda each: each[1])
 
 
+def _scores_name(rule: OutputRule) -> str:
+    return rule.detections.scores if rule.detections else rule.terms.name
+
+
 def confidence(rule: OutputRule, row: Array) -> float | None:
-    """The probability of the top label; for a mask, its mean where the mask is not plainly background."""
+    """The probability of the top label; or its mean over the boxes, or where a mask is not plainly background."""
+    if rule.kind == "detections":
+        counted = row[row >= rule.least_score] if rule.detections else ()
+        return float(np.mean(counted)) if len(counted) else None
     if row.dtype.kind != "f" or not row.size or not is_finite(row):
         return None
     if rule.kind == "scores":

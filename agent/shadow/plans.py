@@ -6,6 +6,7 @@ The supervisor imports this and must not import numpy, so the arithmetic is in `
 import msgspec
 
 from model_contracts.build import Build
+from model_contracts.detections import DEFAULT_THRESHOLD, DetectionNames, Detector
 from model_contracts.interface import breaking_changes
 from model_contracts.shadow import Measure, ShadowConfig, ShadowOutputConfig
 from model_contracts.tensors import FREE, Holds, Signature, layout_of
@@ -29,17 +30,22 @@ class OutputRule(msgspec.Struct):
     holds: Holds | None = None
     # The usual size of the live version's values, against which a distance near zero is taken.
     scale: float = 0
+    # Of the boxes of detections, which stand for the whole result: its outputs, and the least score that counts.
+    detections: DetectionNames | None = None
+    least_score: float = 0
 
 
 class OutputComparison(msgspec.Struct):
     measure: Measure
-    # For each row. None where the live version's answer was not finite.
+    # For each row. None where the live version's answer was not finite, or neither version detected anything.
     agrees: list[bool | None]
     scale: float = 0
+    # Both versions answered, even if `agrees` has nothing to say.
+    answered: bool = False
 
     @property
     def has_evidence(self) -> bool:
-        return any(agrees is not None for agrees in self.agrees)
+        return self.answered or any(agrees is not None for agrees in self.agrees)
 
 
 class Comparison(msgspec.Struct):
@@ -103,6 +109,9 @@ def _comparable_outputs(signature: Signature, successor: Signature) -> list[str]
 
 def rule_for(terms: ShadowConfig, build: Build, signature: Signature, output: str) -> OutputRule:
     view = next((view for view in build.views if view.name == signature.name), View(signature.name))
+    for result in view.results:
+        if result.detector and output in view.detections[result.name]:
+            return _rule_for_detections(terms.of_output(output), result.detector, view.detections[result.name])
     result = next((result for result in view.results if result.name == output), Result(output))
     image = next((spec for spec in signature.inputs if spec.image and spec.shape), None)
     spec = next(spec for spec in signature.outputs if spec.name == output)
@@ -123,6 +132,14 @@ def rule_for(terms: ShadowConfig, build: Build, signature: Signature, output: st
         background=result.palette[0] if result.palette else _BLACK,
         holds=holds,
     )
+
+
+def _rule_for_detections(terms: ShadowOutputConfig, detector: Detector, names: DetectionNames) -> OutputRule:
+    if terms.name != names.boxes:
+        return OutputRule(terms, terms.measure or "ignore", "detections")
+    # A graph that fills its list whatever it sees gives many boxes that no caller would use.
+    least_score = detector.threshold or DEFAULT_THRESHOLD
+    return OutputRule(terms, terms.measure or "overlap", "detections", detections=names, least_score=least_score)
 
 
 def is_batched(build: Build, signature: Signature) -> bool:

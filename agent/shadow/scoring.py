@@ -22,7 +22,7 @@ _EXTENSION = 5
 _KEYS_KEPT = 20_000
 _TIMES_KEPT = 1000
 _ROUNDING = 1e-9
-_WORDS = {"label": "the same top label", "overlap": "an overlapping mask", "distance": "values near enough"}
+_WORDS = {"label": "the same top label", "overlap": "enough overlap", "distance": "values near enough"}
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,13 @@ def as_anchors(numbers: Array, box_format: BoxFormat) -> Array:
     values = x_first(numbers.reshape(-1, 4), box_format)
     first = values[:, :2]
     second = values[:, 2:]
-    # Across a grid the second corner moves with the first, and a size does not.
-    are_corners = (second > first).all() and (second - first).var() < second.var()
+    # Anchors have a few sizes, and many places.
+    are_corners = (second > first).all() and _distinct(second - first) < _distinct(second)
     return np.hstack([(first + second) / 2, second - first]) if are_corners else values
+
+
+def _distinct(values: Array) -> int:
+    return len(np.unique(values.round(3)))
 
 
 def encode(anchors: Array) -> str:

@@ -156,13 +156,11 @@ class _Settler:
 
     def _refuse_missing(self) -> None:
         if self._missing:
-            keys = "".join(f"\n  {advice}" for advice in self._missing)
-            self._refuse(f"does not follow from the outputs, which are {self._listing()}. Add to it:{keys}")
+            self._ask()
 
-    def _ask(self, advice: str) -> NoReturn:
-        self._missing.append(advice)
-        self._refuse_missing()
-        raise AssertionError
+    def _ask(self, *more: str) -> NoReturn:
+        keys = "; and ".join([*more, *self._missing])
+        self._refuse(f"cannot be read from the outputs alone, which are {self._listing()}. Add to it: {keys}.")
 
     def _refuse(self, problem: str) -> NoReturn:
         raise ContractError(f"model.toml: {self._title} {problem}")
@@ -194,10 +192,10 @@ class _Settler:
         named = [each for each in candidates if each.is_named(role)]
         # The Object Detection API also gives what its suppression took in.
         named = [each for each in named if "raw_detection" not in each.name] or named
-        for choice in (candidates, named):
-            if len(choice) == 1:
-                return choice[0]
-        self._ask(f'{role} = "OUTPUT", naming one of {", ".join(each.name for each in candidates)}')
+        chosen = candidates if len(candidates) == 1 else named
+        if len(chosen) != 1:
+            self._ask(f'{role} = "OUTPUT", naming one of {", ".join(each.name for each in candidates)}')
+        return chosen[0]
 
     def _with_partners(self, widths: Callable[[int], bool]) -> list[Output]:
         """The outputs that could be boxes: each has such a last axis, and another output goes with it."""
@@ -255,12 +253,11 @@ class _Settler:
         one_score = [each for each in self._outputs if len(each.shape) == 3 and each.shape[-1] == 1]
         if self._detector.scores or (self._with_partners(_has_keypoints) and one_score):
             self._ask('layout = "ssd" or "mediapipe", with anchors, since each box has more than four values')
-        if tables := self._tables():
-            return self._layout_of_table(self._pick("boxes", tables, "a table"))
-        if self._grid_outputs():
+        tables = self._tables()
+        if self._grid_outputs() and not tables:
             self._need("anchors", _ADVICE["sizes"])
             self._ask('layout = "yolov2", "yolov3", "yolov4" or "yolov5", which read such grids differently')
-        self._refuse_shapes("a detector's boxes and scores")
+        return self._layout_of_table(self._pick("boxes", tables, "a detector's boxes and scores"))
 
     def _mediapipe_anchors(self) -> SsdAnchors | None:
         """MediaPipe's detectors give a box with keypoints, and one logit, for each anchor of a few known grids."""
@@ -315,28 +312,25 @@ class _Settler:
         boxes = self._pick("boxes", self._with_partners(lambda width: width == 4), "boxes shaped [batch, boxes, 4]")
         count = self._count(boxes)
         per_box = [each for each in self._per_box(boxes) if each is not count]
-        is_counted = _counted(boxes, count)
+        is_counted = _counted(boxes.values.reshape(-1, 4), _lead(boxes)[-1], count)
         is_tflite = self._is_from_tflite(boxes, count)
         scores, classes = self._scores_and_classes(boxes, per_box, is_counted)
         self._set(boxes=boxes.name, scores=scores.name, classes=classes and classes.name, count=count and count.name)
 
         values = boxes.values.reshape(-1, 4)[is_counted]
-        gives_zero = classes is not None and (classes.values.reshape(-1)[is_counted] == 0).any()
         is_api = "detection_boxes" in boxes.name
         # Others borrow TensorFlow's names for boxes in pixels, with x first.
         in_pixels = self._detector.units == "pixels" or are_pixels(values)
         if is_tflite or ((is_api or "nmsed_" in boxes.name) and not in_pixels):
             self._default(box_format="yxyx")
-        if is_tflite or gives_zero or classes is None or "nmsed_" in boxes.name:
-            self._default(first_class=0)
-        elif is_api and not in_pixels:
-            self._default(first_class=1)
+        usual_first = 1 if is_api and not in_pixels else None
+        if is_tflite or "nmsed_" in boxes.name:
+            usual_first = 0
+        self._first_class(classes.values.reshape(-1)[is_counted] if classes else None, usual_first)
         self._need("box_format")
         if not _are_shares(scores.values.reshape(-1)[is_counted]):
             self._need("activation", 'activation = "sigmoid" or "none", since the scores are not from 0 to 1')
         self._default_for_list(boxes)
-        if classes is not None:
-            self._require_label(classes.values.reshape(-1)[is_counted])
 
     def _default_for_list(self, boxes: Output) -> None:
         is_chosen = self._is_chosen(boxes)
@@ -345,10 +339,16 @@ class _Settler:
         if is_chosen or _lead(boxes)[-1] <= _LONGEST_LIST:
             self._default(suppression="none")
 
-    def _require_label(self, classes: Array) -> None:
+    def _first_class(self, classes: Array | None, usual: int | None = None) -> None:
+        """Where it stays unknown, class numbers are looked up in the label file as they are."""
+        self._default(first_class=0 if classes is None or (classes == 0).any() else usual)
+        if classes is None:
+            return
         highest = classes[np.isfinite(classes)].max(initial=0)
+        first = self._detector.first_class
         labels = max(self._evidence.label_counts, default=0)
-        if labels and highest - (self._detector.first_class or 0) >= labels:
+        # The file may have a line for the background, or skip class 0.
+        if labels and highest >= labels + (1 if first is None else first):
             self._refuse(
                 f"has no label for class {highest:g}, which the graph gives. "
                 "Add it to the label file, or set first_class = 1 if the graph counts from 1."
@@ -431,8 +431,10 @@ class _Settler:
             self._set(classes=self._pick("classes", beside, "one value for each box").name)
         self._set(boxes=output.name, count=count and count.name)
         self._default_for_list(output)
-        if "class" in parts:
-            self._require_label(parts["class"])
+        is_counted = _counted(parts["box"], _lead(output)[-1], count) if parts else None
+        if self._detector.classes:
+            parts["class"] = self._pick("classes", beside, "classes").values.reshape(-1)
+        self._first_class(parts["class"][is_counted] if "class" in parts else None)
 
     # Raw heads, with a box for each place in the picture.
 
@@ -479,14 +481,14 @@ class _Settler:
         self._need("activation")
 
         labels = self._evidence.label_counts
-        # Most boxes are on no object, so a background that was trained is the best class of nearly all of them.
+        # Most boxes are on no object, so a background that was trained is the best class of most.
         best = table.argmax(axis=1)
         is_exclusive = self._detector.activation == "softmax" or np.allclose(table.sum(axis=1), 1, atol=_SLACK)
         if width == 1 or (labels == (width,) and not is_exclusive):
             self._default(background="none")
-        elif is_exclusive and np.mean(best == width - 1) > 0.9:
+        elif is_exclusive and np.mean(best == width - 1) > 0.5:
             self._default(background="last")
-        elif (is_exclusive and np.mean(best == 0) > 0.9) or width - 1 in labels:
+        elif (is_exclusive and np.mean(best == 0) > 0.5) or width - 1 in labels:
             self._default(background="first")
         elif self._detector.layout == "candidates" and self._detector.activation == "none" and not is_exclusive:
             self._default(background="none")
@@ -639,13 +641,12 @@ def _as_table(output: Output, *, channels_first: bool) -> Array:
     return values.reshape(-1, values.shape[-1])
 
 
-def _counted(boxes: Output, count: Output | None) -> Array:
-    """For each box of all pictures, whether it is more than padding."""
-    values = boxes.values.reshape(-1, 4)
+def _counted(values: Array, length: int, count: Output | None) -> Array:
+    """For each box of all pictures' lists of this length, whether it is more than padding."""
     is_box = values.any(axis=1) & (values != -1).any(axis=1)
     if count is None:
         return np.asarray(is_box)
-    return np.asarray(is_box & (np.arange(_lead(boxes)[-1]) < count.values.reshape(-1, 1)).reshape(-1))
+    return np.asarray(is_box & (np.arange(length) < count.values.reshape(-1, 1)).reshape(-1))
 
 
 def _has_keypoints(width: int) -> bool:
@@ -667,6 +668,6 @@ def _are_corners(values: Array) -> bool:
 
 
 def _are_offsets(values: Array) -> bool:
-    """Differences from anchors are often below 0. A box's first corner seldom is, and its size or other corner never."""
+    """Differences from anchors are often below 0. A box's first two values seldom are, and its last two never."""
     below = np.count_nonzero(values.reshape(-1, 2, 2) < -_SLACK, axis=(0, 2))
     return bool(below[0] > values.size / 6 or below[1] > values.size / 100)
