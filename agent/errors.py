@@ -74,6 +74,12 @@ class DeadlineExceeded(FieldmodelError, TimeoutError):
     code = "deadline_exceeded"
 
 
+class StateLost(FieldmodelError):
+    """A stream's state is gone, and this call was not run. The stream starts again from the initial state."""
+
+    code = "state_lost"
+
+
 class ModelFailure(FieldmodelError):
     """The model raised, crashed or hung on this input."""
 
@@ -96,7 +102,7 @@ _BY_CODE = {
     kind.code: kind
     for kind in (
         InvalidInput, TooLarge, NotFound, Unavailable, Busy, DeadlineExceeded, ModelFailure, PermissionDenied,
-        ProtocolError,
+        ProtocolError, StateLost,
     )
 }  # fmt: skip
 

@@ -95,7 +95,8 @@ class Build(msgspec.Struct, frozen=True):
     labels: dict[str, list[str]] = {}
     variables_used: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    # Where model.toml declares signatures: those, and the signatures, findings and labels of the graph itself.
+    # Where model.toml declares signatures, or there is state to hide: the declared signatures, and the signatures,
+    # findings and labels of the graph itself.
     views: tuple[View, ...] = ()
     graph: "Build | None" = None
     # The exports are the publisher's, and were not made here.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from model_contracts.shadow import ShadowConfig
-from model_contracts.tensors import ImageSpec
+from model_contracts.tensors import ImageSpec, State
 from model_contracts.views import View
 
 Dialect = Literal["tf1", "tf2", "keras2", "keras3"]
@@ -69,3 +69,4 @@ class ModelConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     acceptance: Acceptance = msgspec.field(default_factory=Acceptance)
     signatures: tuple[View, ...] = ()
     shadow: ShadowConfig | None = None
+    state: tuple[State, ...] = ()

@@ -28,7 +28,7 @@ from agent.builder.context import BuildContext, Report, Weights
 from agent.builder.folder import Folder, refuse_pointer
 from agent.builder.forked import in_child
 from agent.builder.pipeline import build_release, make_network
-from agent.builder.samples import SampleArrays, read_samples
+from agent.builder.samples import SampleArrays, read_samples, sampled_inputs
 from agent.builder.sources.code import entry
 from agent.builder.sources.keras.detection import may_be_old
 from agent.builder.sources.signatures import declared_inputs
@@ -105,7 +105,7 @@ def _possible_needs(model: SplitModel) -> ModelNeeds:
     if OLD_KERAS not in features and may_be_old(model.context):
         features.add(OLD_KERAS)
     outputs = tuple(TensorSpec(each.name) for each in config.outputs)
-    signature = Signature(DEFAULT_SIGNATURE, tuple(declared_inputs(config)), outputs)
+    signature = Signature(DEFAULT_SIGNATURE, tuple(declared_inputs(config)), outputs, state=config.state)
     declared = [signature] if config.inputs and config.outputs else []
     return ModelNeeds(files, set(model.context.weights.shapes), features, declared, _samples(model, signature))
 
@@ -114,7 +114,7 @@ def _samples(model: SplitModel, signature: Signature) -> dict[str, SampleArrays]
     name = model.context.config.acceptance.samples
     if name is None:
         return {}
-    inputs = [spec.name for spec in signature.inputs]
+    inputs = sampled_inputs(signature, model.context.config.state)
     outputs = [spec.name for spec in signature.outputs]
     path = model.folder.find(name, "acceptance.samples")
     return {signature.name: read_samples(path, name, inputs, outputs, model.context.warnings)}

@@ -2,12 +2,13 @@
 
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from agent.builder.blobs import Array, Arrays
 from agent.builder.faults import listed
@@ -15,7 +16,7 @@ from agent.media.images import from_pixels
 from model_contracts.errors import ContractError
 from model_contracts.model_toml import TRUTH
 from model_contracts.release import Allowance
-from model_contracts.tensors import FREE, STRING, Signature, Tensor, TensorSpec
+from model_contracts.tensors import FREE, STRING, Signature, State, Tensor, TensorSpec
 
 # How messages name the team's samples, and the label of their case in a build.
 SAMPLES = "the samples"
@@ -25,6 +26,10 @@ SeedText = Callable[[np.random.Generator], bytes]
 _ROWS = 4
 # Tried in turn for free sizes: networks that halve their input many times refuse small ones.
 _FREE_SIZES = (32, 64, 224, 256, 8, 1)
+# Likewise for a stream's chunks, which are often of sound.
+_FREE_CHUNKS = (32, 512, 256, 1024, 8, 1)
+# A model with state is proved on at least so many.
+STEPS = 12
 
 
 @dataclass
@@ -50,6 +55,12 @@ def read_arrays(path: Path, name: str, wanted: Collection[str] | None = None) ->
                 "Save plain arrays; for text, use np.array(texts, dtype=bytes)."
             ) from None
         raise ContractError(f"{name} is not a readable .npz ({error}). Write it with np.savez.") from None
+
+
+def sampled_inputs(signature: Signature, declared: Iterable[State]) -> list[str]:
+    """The inputs that samples must hold. The state starts as it does in a stream."""
+    fed_back = {state.input for state in (*signature.state, *declared) if state.output}
+    return [spec.name for spec in signature.inputs if spec.name not in fed_back]
 
 
 def read_samples(
@@ -91,6 +102,57 @@ def fit_samples(given: SampleArrays, signature: Signature, file: str) -> SampleA
     known = {name: array for name, array in given.inputs.items() if name not in inputs} | given.outputs
     outputs = {spec.name: _as_real(known[spec.name], spec) for spec in signature.outputs if spec.name in known}
     return SampleArrays(inputs, outputs, given.truth)
+
+
+def fit_sequences(given: SampleArrays, signature: Signature, file: str) -> list[SampleArrays]:
+    """The ways to read the samples of a stateful signature as a sequence, the likeliest first.
+
+    `signature` is as callers see it. Arrays with one axis more than their input have a step in each place along it.
+    Others are cut along their first axis into steps of the input's batch size, as Keras's `predict` cuts them. If that
+    size is free, each row is a step, or else all are one step. A scalar goes with every step.
+    """
+    arrays = {}
+    for spec in signature.inputs:
+        if spec.name not in given.inputs:
+            raise _no_array(file, spec.name, listed(given.inputs) or "no other input")
+        arrays[spec.name] = given.inputs[spec.name]
+    answers = fit_samples(given, replace(signature, inputs=()), file).outputs
+    readings = []
+    for free_rows in (1, None):
+        stacked = {spec.name: _as_steps(arrays[spec.name], spec, free_rows, file) for spec in signature.inputs}
+        counts = {name: len(array) for name, array in stacked.items()}
+        steps = max(counts.values())
+        if set(counts.values()) <= {1, steps}:
+            inputs = {name: array.repeat(steps // len(array), 0) for name, array in stacked.items()}
+            readings.append(SampleArrays(inputs, answers, given.truth, given.allowances))
+    if not readings:
+        raise ContractError(f"{file}: the inputs must have the same number of steps, but they have {counts}.")
+    return readings[:1] if len(readings) > 1 and _shapes(readings[0]) == _shapes(readings[1]) else readings
+
+
+def _shapes(samples: SampleArrays) -> list[tuple[int, ...]]:
+    return [array.shape for array in samples.inputs.values()]
+
+
+def _as_steps(array: Array, spec: TensorSpec, free_rows: int | None, file: str) -> Array:
+    held = list(array.shape)
+    if spec.shape is not None and array.ndim == len(spec.shape):
+        rows = spec.shape[0] if spec.shape else None
+        if rows == FREE:
+            # With one axis, it is one of time.
+            rows = free_rows if array.ndim > 1 else None
+        if rows and array.size and len(array) % rows == 0:
+            array = array.reshape(-1, rows, *array.shape[1:])
+        else:
+            array = array[None]
+    elif spec.shape and array.ndim == len(spec.shape) - 1:
+        array = array[None, None]
+    if not array.ndim or not array.size or not spec.fits(array.shape[1:]):
+        raise ContractError(
+            f"{file}: {spec.name!r} is {held}, but the model carries state, so it must be a sequence: "
+            f"an axis of steps, and then {spec}."
+        )
+    return np.stack([_fit(array[step, ...], spec, file) for step in range(len(array))])
 
 
 def _no_array(file: str, name: str, held: str) -> ContractError:
@@ -136,6 +198,20 @@ def seeded_inputs(signature: Signature, seed_text: SeedText) -> Iterator[Arrays]
     for rows, size in tries:
         generator = np.random.default_rng(0)
         yield {spec.name: _seed(spec, rows, size, generator, seed_text) for spec in signature.inputs}
+
+
+def seeded_sequences(signature: Signature, rows: Iterable[int], seed_text: SeedText) -> Iterator[Arrays]:
+    """Like `seeded_inputs`, for a stateful signature as callers see it. `rows` are tried for a free batch size."""
+    tries = [[_with_sizes(spec, count, size) for spec in signature.inputs] for count in rows for size in _FREE_CHUNKS]
+    for specs in dict.fromkeys(map(tuple, tries)):
+        generator = np.random.default_rng(0)
+        yield {spec.name: np.stack([_seed(spec, 1, 1, generator, seed_text) for _ in range(STEPS)]) for spec in specs}
+
+
+def _with_sizes(spec: TensorSpec, rows: int, size: int) -> TensorSpec:
+    declared = (FREE,) if spec.shape is None else spec.shape
+    chosen = [rows if len(declared) > 1 else size, *[size] * len(declared)]
+    return replace(spec, shape=tuple(chosen[axis] if each == FREE else each for axis, each in enumerate(declared)))
 
 
 def _seed(spec: TensorSpec, rows: int, size: int, generator: np.random.Generator, seed_text: SeedText) -> Array:

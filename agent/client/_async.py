@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Generator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
@@ -11,7 +11,8 @@ from agent.client._connections import READ_SIZE, Call, ConnectionPool
 from agent.client._lanes import Lane, LanePool
 from agent.client._leases import LeaseState
 from agent.client._predictions import LaneKey, PredictCall, Prediction, to_prediction, to_version
-from agent.errors import NotFound
+from agent.client._streams import StreamState
+from agent.errors import NotFound, StateLost
 from agent.host.transport import receive_with_descriptors
 from agent.ipc.frames import Decoder, Frame, Reply, Request
 
@@ -59,6 +60,10 @@ class AsyncClient:
             yield lease
         finally:
             lease._state.close()
+
+    def stream(self, model: str, *, version: int | None = None, timeout: float | None = None) -> "AsyncStream":
+        """It is opened by `async with`, by `await`, or else by its first call."""
+        return AsyncStream(self, Request("stream", model, to_version(model, version)), timeout)
 
     async def close(self) -> None:
         self._pool.close()
@@ -178,6 +183,60 @@ class AsyncLease:
 
     async def _take(self, timeout: float | None) -> None:
         call = self._state.lease_call(timeout)
+        self._state.accept(call, (await self._client._ask(call)).header)
+
+
+class AsyncStream:
+    """The twin of `Stream`. Tasks take turns, in the order in which they called."""
+
+    def __init__(self, client: AsyncClient, request: Request, timeout: float | None) -> None:
+        self._client = client
+        self._timeout = timeout
+        self._lock = asyncio.Lock()
+        self._state = StreamState(client._pool, request)
+
+    @property
+    def version(self) -> int:
+        return self._state.version
+
+    def describe(self) -> dict[str, Any]:
+        return self._state.describe()
+
+    async def predict(self, inputs: Any, *, signature: str | None = None, timeout: float | None = None) -> Prediction:
+        async with self._lock:
+            try:
+                return await self._step(inputs, signature, timeout)
+            except StateLost:
+                if self._state.has_state:
+                    raise
+            return await self._step(inputs, signature, timeout)
+
+    async def reset(self, *, timeout: float | None = None) -> None:
+        async with self._lock:
+            await self._open(timeout)
+
+    async def close(self) -> None:
+        self._state.close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        async with self._lock:
+            if self._state.needs_opening:
+                await self._open(self._timeout)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _step(self, inputs: Any, signature: str | None, timeout: float | None) -> Prediction:
+        if self._state.needs_opening:
+            await self._open(timeout)
+        return self._state.finish(await self._client._ask(self._state.step_call(inputs, signature, timeout)))
+
+    async def _open(self, timeout: float | None) -> None:
+        call = self._state.open_call(timeout)
         self._state.accept(call, (await self._client._ask(call)).header)
 
 

@@ -11,7 +11,8 @@ from agent.client._connections import READ_SIZE, Call, ConnectionPool
 from agent.client._lanes import Lane, LanePool
 from agent.client._leases import LeaseState
 from agent.client._predictions import LaneKey, PredictCall, Prediction, to_prediction, to_version
-from agent.errors import NotFound
+from agent.client._streams import StreamState
+from agent.errors import NotFound, StateLost
 from agent.host.transport import receive_with_descriptors
 from agent.ipc.frames import Decoder, Frame, Reply, Request
 
@@ -46,6 +47,10 @@ class Client:
     def lease(self, model: str, *, version: int | None = None, timeout: float | None = None) -> "Lease":
         """Hold the live version for a bulk job, until the lease is closed."""
         return Lease(self, Request("lease", model, to_version(model, version)), timeout)
+
+    def stream(self, model: str, *, version: int | None = None, timeout: float | None = None) -> "Stream":
+        """Open a stream, whose calls carry the model's state from one to the next."""
+        return Stream(self, Request("stream", model, to_version(model, version)), timeout)
 
     def close(self) -> None:
         self._pool.close()
@@ -155,6 +160,56 @@ class Lease:
 
     def _take(self, timeout: float | None) -> None:
         call = self._state.lease_call(timeout)
+        self._state.accept(call, self._client._ask(call).header)
+
+
+class Stream:
+    """The daemon keeps its state, and its version. A call that raises has not moved the state. Threads take turns."""
+
+    def __init__(self, client: Client, request: Request, timeout: float | None) -> None:
+        self._client = client
+        self._lock = threading.Lock()
+        self._state = StreamState(client._pool, request)
+        self._open(timeout)
+
+    @property
+    def version(self) -> int:
+        return self._state.version
+
+    def describe(self) -> dict[str, Any]:
+        return self._state.describe()
+
+    def predict(self, inputs: Any, *, signature: str | None = None, timeout: float | None = None) -> Prediction:
+        """Raises StateLost if the state is gone. The next call then starts again, on the live version."""
+        with self._lock:
+            try:
+                return self._step(inputs, signature, timeout)
+            except StateLost:
+                if self._state.has_state:
+                    raise
+            return self._step(inputs, signature, timeout)
+
+    def reset(self, *, timeout: float | None = None) -> None:
+        """Start again from the initial state, on the live version."""
+        with self._lock:
+            self._open(timeout)
+
+    def close(self) -> None:
+        self._state.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _step(self, inputs: Any, signature: str | None, timeout: float | None) -> Prediction:
+        if self._state.needs_opening:
+            self._open(timeout)
+        return self._state.finish(self._client._ask(self._state.step_call(inputs, signature, timeout)))
+
+    def _open(self, timeout: float | None) -> None:
+        call = self._state.open_call(timeout)
         self._state.accept(call, self._client._ask(call).header)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from agent.install.device import DeviceInstaller
 from agent.install.source import Listing
 from agent.serving.plane import DataPlane, ModelSlot
+from agent.serving.streams import Streams
 from agent.settings.run import Settings
 from agent.settings.window import UpdateWindows
 from agent.state.store import StateStore
@@ -61,7 +62,7 @@ class FollowedModels:
         named = self._settings.follow
         if name not in self.updaters and (not named or name in named):
             served = [each for each, record in self._state_store.records.items() if record.live]
-            slot = ModelSlot(expected=name in served or name in named or not served)
+            slot = ModelSlot(expected=name in served or name in named or not served, streams=Streams(self._settings))
             updater = ModelUpdater(
                 name, slot, self._state_store, self._installer, self._settings, self.windows, self._observer
             )

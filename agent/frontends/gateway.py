@@ -15,6 +15,7 @@ from agent.frontends.offload import Offload
 from agent.ipc.frames import Tensors, size_of
 from agent.serving.inputs import find_signature
 from agent.serving.plane import Answer, DataPlane
+from agent.serving.streams import StreamStep
 from agent.serving.version import ServedVersion
 from model_contracts.build import Build
 from model_contracts.errors import suggest
@@ -26,6 +27,8 @@ MAX_CONNECTIONS = 512
 MAX_TENSORS = 1024
 # A request this small is taken even when large ones have used up the budget.
 _SMALL = 1 << 20
+# Triton's limit.
+_MAX_SEQUENCE_ID = 128
 
 _R = TypeVar("_R")
 
@@ -37,6 +40,24 @@ class Target(NamedTuple):
     version: int | None = None
     label: str | None = None
     timeout: float | None = None
+    step: StreamStep | None = None
+
+
+def sequence_step(sequence_id: object, start: object = False, end: object = False) -> StreamStep | None:
+    """From Triton's three parameters. As there, 0 and "" mean that the request is in no sequence."""
+    for name, flag in (("sequence_start", start), ("sequence_end", end)):
+        if not isinstance(flag, bool | None):
+            raise InvalidInput(f"{name} must be true or false.")
+    is_number = type(sequence_id) is int and 0 <= sequence_id < 1 << 64
+    is_text = isinstance(sequence_id, str) and len(sequence_id) <= _MAX_SEQUENCE_ID
+    if not (sequence_id is None or is_number or is_text):
+        raise InvalidInput(f"sequence_id must be a whole number above 0, or up to {_MAX_SEQUENCE_ID} characters.")
+    if sequence_id:
+        # Apart from the native socket's streams, whose keys are text.
+        return StreamStep(("sequence", sequence_id), bool(start), bool(end))
+    if start or end:
+        raise InvalidInput("sequence_start and sequence_end need a sequence_id that is not 0 or empty.")
+    return None
 
 
 def parse_version(text: str | None) -> int | None:
@@ -109,6 +130,8 @@ class Gateway:
                 f"There is no version label {target.label[:100]!r}. The live version goes by "
                 f"{', '.join(self._labels)}; the version_label setting names others."
             )
+        if target.step and not target.step.start:
+            return await self.plane.find_stream_version(target.model, target.step.key, target.version, target.timeout)
         return await self.plane.find_live(target.model, target.version, target.timeout)
 
     async def on_one_version(self, target: Target, work: Callable[[Target, Build], Awaitable[_R]]) -> _R:
@@ -118,7 +141,8 @@ class Gateway:
             try:
                 return await work(target._replace(version=live.version), live.build)
             except NotFound:
-                if self.live_version(target.model) == live.version:
+                keeps_version = target.step and not target.step.start
+                if keeps_version or self.live_version(target.model) == live.version:
                     raise
 
     async def predict(self, target: Target, signature: Signature, tensors: Tensors) -> Answer:
@@ -129,7 +153,12 @@ class Gateway:
         with self.budget() as share:
             share.add(size)
             return await self.plane.predict(
-                target.model, tensors, version=target.version, signature=signature.name, timeout=target.timeout
+                target.model,
+                tensors,
+                version=target.version,
+                signature=signature.name,
+                timeout=target.timeout,
+                step=target.step,
             )
 
     def live_version(self, model: str) -> int | None:

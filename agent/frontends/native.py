@@ -8,6 +8,7 @@ the limit a new connection displaces the quietest one. Each connection's answers
 import asyncio
 import logging
 import os
+import secrets
 import socket
 import time
 from collections import deque
@@ -25,6 +26,7 @@ from agent.ipc import lane
 from agent.ipc.frames import Decoder, Frame, Reply, Request, Tensors, encode
 from agent.serving.leases import GrantedLease
 from agent.serving.plane import DataPlane
+from agent.serving.streams import Streams, StreamStep
 from model_contracts.interface import describe
 from model_contracts.tensors import Buffer
 
@@ -46,6 +48,8 @@ class Caller:
     is_operator: bool
     # They end with the connection, so a job that is killed leaves no workers behind.
     leases: list[GrantedLease] = field(default_factory=list)
+    # Those of each model on which it has opened a stream. Its own there end with the connection too.
+    streams: set[Streams] = field(default_factory=set)
     # It is passed to the client with the next reply.
     lane_socket: socket.socket | None = None
 
@@ -75,6 +79,7 @@ class Operations:
             return encode(Reply.of_error(FieldmodelError(f"The daemon failed: {error!r}. Its log has the details.")))
 
     async def _predict(self, request: Request, tensors: Tensors) -> tuple[Reply, Tensors]:
+        step = StreamStep(request.stream, number=request.step, after=request.after) if request.stream else None
         version, outputs = await self.plane.predict(
             request.model,
             tensors,
@@ -83,6 +88,7 @@ class Operations:
             timeout=request.timeout,
             lease=request.lease,
             lane=request.lane,
+            step=step,
         )
         return Reply(model=request.model, version=version), outputs
 
@@ -92,13 +98,15 @@ class Operations:
             return await self._describe(request)
         if op == "lease":
             return await self._lease(request, caller)
+        if op == "stream":
+            return await self._stream(request, caller)
         if op == "lane":
             return self._lane(request, caller)
         await self.started.wait()
         if op == "status":
             return Reply(result=self.status())
         if op not in CONTROL_OPS:
-            known = ", ".join(("predict", "status", "describe", "lease", "lane", *CONTROL_OPS))
+            known = ", ".join(("predict", "status", "describe", "lease", "stream", "lane", *CONTROL_OPS))
             raise InvalidInput(f"Unknown op {op[:40]!r}. Use {known}.")
         if not caller.is_operator:
             raise PermissionDenied(f"Only root and the daemon's own user may {op}. Try again with sudo.")
@@ -115,6 +123,20 @@ class Operations:
         leased = lease.leased
         result = asdict(describe(leased.build, leased.version)) | {"lease": lease.id, "workers": leased.workers}
         return Reply(model=request.model, version=leased.version, result=result)
+
+    async def _stream(self, request: Request, caller: Caller) -> Reply:
+        """A request that names an open stream starts that one again."""
+        model = request.model
+        streams = self.plane.streams_of(model)
+        earlier = streams.get(request.stream)
+        if earlier and earlier.version == request.version:
+            served = await self.plane.find_stream_version(model, earlier.key, None, request.timeout)
+        else:
+            served = await self.plane.find_live(model, request.version, request.timeout)
+        stream = streams.open(earlier.key if earlier else secrets.token_hex(12), served, owner=caller)
+        caller.streams.add(streams)
+        result = asdict(describe(served.build, served.version)) | {"stream": stream.key}
+        return Reply(model=model, version=served.version, result=result)
 
     def _lane(self, request: Request, caller: Caller) -> Reply:
         """A reply with no lane tells the client to go on using the socket."""
@@ -157,8 +179,10 @@ class NativeServer:
         if len(self.connections) < self._capacity:
             return True
         idle = [connection for connection in self.connections if connection.task is None]
-        # Hanging up ends a caller's leases, so those that hold one go last.
-        quiet = min(idle, key=lambda each: (bool(each.caller.leases), each.active_at), default=None)
+        # Hanging up ends a caller's leases and streams, so those that hold one go last.
+        quiet = min(
+            idle, key=lambda each: (bool(each.caller.leases or each.caller.streams), each.active_at), default=None
+        )
         if quiet:
             quiet.drop()
         return quiet is not None
@@ -229,6 +253,8 @@ class _NativeConnection(asyncio.Protocol):
                 pending.cancel()
         for lease in self.caller.leases:
             lease.end()
+        for streams in self.caller.streams:
+            streams.close_all_of(self.caller)
 
     def drop(self) -> None:
         self._server.connections.discard(self)

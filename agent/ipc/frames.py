@@ -59,6 +59,10 @@ class Request(msgspec.Struct, omit_defaults=True):
     format: int | None = None
     # Of `predict`: the lane on which this request was sent first, and got no answer.
     lane: int | None = None
+    # Of `predict`: its stream, its own number there, and the number of the last call that was answered.
+    stream: str | None = None
+    step: int | None = None
+    after: int = 0
     tensors: list[TensorHeader] = []
     # To workers only. `alone`: do not merge it with others. `bulk`: others go first.
     ticket: int = 0

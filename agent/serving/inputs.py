@@ -17,8 +17,14 @@ def find_signature(signatures: Sequence[Signature], name: str | None) -> Signatu
     raise NotFound(f"The model has no signature {name[:100]!r}. {suggest(name[:100], (s.name for s in signatures))}")
 
 
-def check_inputs(signature: Signature, tensors: Tensors) -> dict[str, Tensor]:
+def check_inputs(signature: Signature, tensors: Tensors, *, in_stream: bool = False) -> dict[str, Tensor]:
     """The tensors by input name. One with no name stands for the only input."""
+    if signature.state and not in_stream:
+        # Answering from the initial state would be silently wrong for every chunk but a recording's first.
+        raise InvalidInput(
+            "The model carries state from call to call, so it answers only in a stream. "
+            "Use client.stream(name), or send a sequence_id over the Open Inference protocol."
+        )
     specs = signature.inputs
     named = {specs[0].name: tensors[""]} if len(specs) == len(tensors) == 1 and "" in tensors else dict(tensors)
     if len(named) != len(specs) or any(spec.name not in named for spec in specs):

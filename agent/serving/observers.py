@@ -15,6 +15,17 @@ from agent.ipc.frames import Tensors, size_of
 
 # Below this no caller would notice a slowdown, and timing is mostly noise.
 NOTICEABLE_SECONDS = 0.005
+# A stream's steps are sampled in runs of this many, since a stateful model means little on scattered ones.
+RUN_OF_STEPS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class StreamSample:
+    """Stands for one run of a stream's steps."""
+
+    stream: int
+    # From 0 to 1. An observer whose share is above it sees the whole run.
+    draw: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +37,8 @@ class ObservedRequest:
     outputs: Tensors
     # In the worker, without waiting.
     seconds: float
+    # Of a step of a stateful model. Its state is not among the inputs and outputs.
+    sample: StreamSample | None = None
 
 
 class RequestObserver(Protocol):
@@ -58,14 +71,15 @@ class RequestObservers:
     def remove(self, observer: RequestObserver) -> None:
         self._observers = [other for other in self._observers if other is not observer]
 
-    def draw(self) -> bool:
-        return random.random() < self.share
+    def draw(self, sample: StreamSample | None = None) -> bool:
+        return (sample.draw if sample else random.random()) < self.share
 
     def notify(self, request: ObservedRequest) -> None:
         """Of a request that passed the first draw."""
         share = self.share
         for observer in self._observers:
-            if random.random() * share < observer.share:
+            draw = request.sample.draw if request.sample else random.random() * share
+            if draw < observer.share:
                 observer.observe(request)
 
 

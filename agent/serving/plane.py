@@ -4,9 +4,9 @@ A request has one path. A front end decodes it and calls `DataPlane.predict`, wh
 against its signature and counts the outcome. `ServedVersion.run` owes the answer and holds back one that is in doubt.
 Its `WorkerPool` sends the call to a worker, and again if that worker dies. The worker has the one queue.
 
-The version is the model's live one, or the one that the request's lease holds. If it is retired before it answers, the
-request starts again from here, and so reaches the version that has taken its place. While a version that was here
-before is starting, requests wait for it up to their deadline.
+The version is the model's live one, or the one that the request's lease or stream holds. If it is retired before it
+answers, the request starts again from here, and so reaches the version that has taken its place. While a version that
+was here before is starting, requests wait for it up to their deadline.
 
 A caller that is given a lane reaches the worker's queue directly. A lane serves only the ordinary case: in any other it
 closes, and the same request comes here. So the rules need to be written only once, on this path.
@@ -15,7 +15,7 @@ closes, and the same request comes here. So the rules need to be written only on
 import asyncio
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from agent.ipc.frames import Tensors
 from agent.ipc.worker_status import RequestCounts
 from agent.serving.inputs import check_inputs, find_signature
 from agent.serving.leases import GrantedLease, LeasedVersion, Leases
+from agent.serving.streams import Stream, Streams, StreamStep
 from agent.serving.version import Outputs, Retired, ServedVersion
 from model_contracts.errors import suggest
 
@@ -49,6 +50,7 @@ class ModelSlot:
     # Of every version, since the daemon started.
     counts: RequestCounts = field(default_factory=RequestCounts)
     leases: Leases = field(default_factory=Leases)
+    streams: Streams = field(default_factory=Streams)
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def set(self, live: ServedVersion | None, absence: str | None = None) -> None:
@@ -58,6 +60,7 @@ class ModelSlot:
         if live:
             live.model_counts = self.counts
             self.expected = True
+            self.streams.went_live(live)
         self.live = live
         self.absence = absence
         self._changed.set()
@@ -69,6 +72,11 @@ class ModelSlot:
                 raise Unavailable(self.absence)
             await self._changed.wait()
         return self.live
+
+    async def wait_for_version_of(self, stream: Stream) -> ServedVersion:
+        while (served := self.streams.version_of(stream, self.live)) is None:
+            await self.wait_for_live()
+        return served
 
 
 class DataPlane:
@@ -87,6 +95,7 @@ class DataPlane:
         timeout: float | None = None,
         lease: str | None = None,
         lane: int | None = None,
+        step: StreamStep | None = None,
     ) -> Answer:
         """`lane` is the one on which this request was sent first, and got no answer."""
         started = time.monotonic()
@@ -94,6 +103,10 @@ class DataPlane:
         try:
             seconds = _timeout_seconds(timeout)
             deadline = started + seconds
+            if step:
+                answer = await self._step(model, version, step, signature, tensors, seconds)
+                code = "ok"
+                return answer
             while True:
                 try:
                     served = self._route(model, version, lease)
@@ -118,6 +131,45 @@ class DataPlane:
         finally:
             counts = self.slots[model].counts if model in self.slots else self._unknown_models
             counts.count(code, time.monotonic() - started)
+
+    async def _step(
+        self, model: str, version: int | None, step: StreamStep, signature: str | None, tensors: Tensors, seconds: float
+    ) -> Answer:
+        slot = self._slot(model)
+        try:
+            async with asyncio.timeout(seconds):
+                if step.start:
+                    slot.streams.open(step.key, await self._wait_for_live(model, version))
+                stream = slot.streams.find(step.key)
+                _require_version(model, version, stream)
+                async with stream.turn:
+                    try:
+                        while True:
+                            served = await slot.wait_for_version_of(stream)
+                            with suppress(Retired):
+                                outputs = await slot.streams.run(stream, step, served, signature, tensors)
+                                return Answer(served.version, outputs)
+                            await asyncio.sleep(0)
+                    finally:
+                        stream.used_at = time.monotonic()
+        except TimeoutError:
+            raise _too_late(model, seconds) from None
+
+    def streams_of(self, model: str) -> Streams:
+        return self._slot(model).streams
+
+    async def find_stream_version(
+        self, model: str, key: Hashable, version: int | None, timeout: float | None
+    ) -> ServedVersion:
+        """The version that a stream is on, to be described."""
+        slot = self._slot(model)
+        stream = slot.streams.find(key)
+        _require_version(model, version, stream)
+        try:
+            async with asyncio.timeout(min(timeout or DEFAULT_TIMEOUT, DEFAULT_TIMEOUT)):
+                return await slot.wait_for_version_of(stream)
+        except TimeoutError:
+            raise DeadlineExceeded(f"{model!r} is still starting.") from None
 
     async def find_live(self, model: str, version: int | None = None, timeout: float | None = None) -> ServedVersion:
         """The live version, to be described. It may be swapped as soon as the caller next waits."""
@@ -183,6 +235,7 @@ class DataPlane:
                 yield slot.live
             for leased in slot.leases.versions:
                 yield leased.served
+            yield from slot.streams.old_versions
 
     def _slot(self, model: str) -> ModelSlot:
         if slot := self.slots.get(model):
@@ -190,6 +243,11 @@ class DataPlane:
         if not self.slots:
             raise Unavailable(f"The device has no model {model[:100]!r}, nor any other yet. See `fieldmodel status`.")
         raise NotFound(f"The device has no model {model[:100]!r}. {suggest(model[:100], self.slots)}")
+
+
+def _require_version(model: str, version: int | None, stream: Stream) -> None:
+    if version not in (None, stream.version):
+        raise NotFound(f"The stream is on version {stream.version} of {model!r}, and not on version {version}.")
 
 
 def _timeout_seconds(timeout: float | None) -> float:

@@ -19,6 +19,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 
 from agent.errors import Busy, FieldmodelError, ModelFailure, from_code
 from agent.ipc.frames import Frame, Reply, Tensors
@@ -27,8 +28,16 @@ from agent.ipc.worker_status import RequestCounts
 from agent.pool.calls import CallOutcome, WorkerCall
 from agent.pool.pool import PoolListener, StartWorker, WorkerPool
 from agent.pool.worker import WorkerLost
-from agent.serving.observers import ObservedRequest, RequestObserver, RequestObservers, VersionMonitor, is_slow
+from agent.serving.observers import (
+    ObservedRequest,
+    RequestObserver,
+    RequestObservers,
+    StreamSample,
+    VersionMonitor,
+    is_slow,
+)
 from model_contracts.build import Build
+from model_contracts.state import split_state
 from model_contracts.tensors import Tensor
 
 log = logging.getLogger(__name__)
@@ -51,16 +60,18 @@ class ServedVersion(PoolListener):
         build: Build,
         pool: WorkerPool,
         *,
+        release: str = "",
         start_spare: StartWorker | None = None,
         keep_build: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """The last two are for leases, which may outlast it.
+        """`release` is its hash. The last two are for leases, which may outlast it.
 
         `start_spare` starts a worker of their own; without it they share `pool`. The build's folder must stay on the
         disk inside `keep_build`.
         """
         self.name = name
         self.version = version
+        self.release = release or str(version)
         self.build = build
         self.pool = pool
         self.start_spare = start_spare
@@ -72,6 +83,7 @@ class ServedVersion(PoolListener):
         self.model_counts = RequestCounts()
         self._counts = RequestCounts()
         self._answers: dict[WorkerCall, asyncio.Future[Outputs]] = {}
+        self._samples: dict[WorkerCall, StreamSample] = {}
         self._observers = RequestObservers()
         self._monitor: VersionMonitor | None = None
         self._comparisons: set[asyncio.Task[None]] = set()
@@ -95,8 +107,9 @@ class ServedVersion(PoolListener):
         deadline: float | None = None,
         bulk: bool = False,
         lane: int | None = None,
+        sample: StreamSample | None = None,
     ) -> Outputs:
-        """Raises TimeoutError at `deadline`, a monotonic time."""
+        """Raises TimeoutError at `deadline`, a monotonic time. A step of a stateful model has a `sample`."""
         if self.retired:
             raise Retired
         if len(self._answers) >= MAX_QUEUE * self.pool.size:
@@ -105,6 +118,8 @@ class ServedVersion(PoolListener):
         call = WorkerCall(signature, tensors, bulk=bulk, lane=lane)
         # No local names the future: an error's traceback would lead through it back to the error, and keep the inputs.
         self._answers[call] = loop.create_future()
+        if sample:
+            self._samples[call] = sample
         self.pool.submit(call, self._on_outcome)
         # Set after sending, so that the worker need not wait for this.
         timer = None if deadline is None else loop.call_later(deadline - call.submitted_at, self._time_out, call)
@@ -115,6 +130,7 @@ class ServedVersion(PoolListener):
             raise
         finally:
             del self._answers[call]
+            self._samples.pop(call, None)
             if timer:
                 timer.cancel()
 
@@ -140,8 +156,9 @@ class ServedVersion(PoolListener):
             return
         self._deliver(call, result)
         if (self._observers or self._monitor) and not reply.error and not call.bulk:
-            request = ObservedRequest(call.signature, call.tensors, frame.tensors, reply.seconds)
-            self._observe(request, sampled=self._observers.draw())
+            sample = self._samples.get(call)
+            request = ObservedRequest(call.signature, call.tensors, frame.tensors, reply.seconds, sample)
+            self._observe(request, sampled=call in self._answers and self._observers.draw(sample))
 
     def _deliver_doubtful(self, call: WorkerCall, result: Outputs | FieldmodelError, reason: str) -> None:
         """Give the caller `result`, unless the monitor finds the version at fault."""
@@ -203,6 +220,10 @@ class ServedVersion(PoolListener):
         if self._monitor and is_slow(request.inputs, request.seconds, self._monitor.cleared_pace):
             self._monitor.report_slow(request.signature, request.inputs)
         if sampled:
+            if request.sample:
+                request = replace(
+                    request, inputs=split_state(request.inputs)[0], outputs=split_state(request.outputs)[0]
+                )
             asyncio.get_running_loop().call_soon(self._observers.notify, request)
         # The monitor may have cleared a slower pace since the workers were last told.
         self._update_sampling()

@@ -143,6 +143,8 @@ class Settings:
     max_request: int | None = _setting(
         SIZE, None, "The most tensor bytes in one request.", "a sixteenth of the memory, up to 256MiB"
     )
+    max_streams: int = _setting(COUNT, 256, "The most streams that may be open on one model.")
+    stream_timeout: float = _setting(INTERVAL, 600, "Forget the state of a stream that is unused for this long.")
     swap: str = _setting(
         _one_of("overlap", "stop-first"), "overlap", "With stop-first, one worker runs at a time and requests wait."
     )

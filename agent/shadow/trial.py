@@ -16,13 +16,16 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
-from agent.errors import InvalidInput, ReleaseFault, TooLarge
+from agent.errors import InvalidInput, ModelFailure, ReleaseFault, TooLarge
 from agent.ipc.frames import Frame, Reply, Tensors, size_of
+from agent.pool.calls import WorkerCall
 from agent.serving.observers import ObservedRequest
 from agent.serving.version import ServedVersion
 from agent.shadow.plans import ComparisonPlan
 from agent.shadow.scoring import TrialScore, Verdict
+from agent.shadow.sequences import ReplayedStates
 from agent.shadow.worker import ShadowWorker
 from model_contracts.shadow import Evidence, ShadowConfig
 
@@ -64,6 +67,8 @@ class ShadowTrial:
         self._stop_first = stop_first
         self._score = TrialScore(terms, so_far)
         self._queue: deque[ObservedRequest] = deque()
+        self._live_states = ReplayedStates()
+        self._new_states = ReplayedStates()
         self._arrived = asyncio.Event()
         self._replaying = False
         now = time.monotonic()
@@ -161,12 +166,13 @@ class ShadowTrial:
     async def _replay(self) -> None:
         self._replaying = True
         if self._stop_first:
-            requests = list(self._queue)
+            gathered = list(self._queue)
             self._queue.clear()
+            requests = await self._with_live_answers(gathered)
             answers = await self._answer_in_pause(requests)
         else:
-            requests = [self._queue.popleft()]
-            answers = [await self._answer(requests[0])]
+            requests = await self._with_live_answers([self._queue.popleft()])
+            answers = [await self._answer(request) for request in requests]
         for request, answer in zip(requests, answers, strict=True):
             await self._compare(request, answer)
             await asyncio.sleep(_PACE_SECONDS)
@@ -174,6 +180,20 @@ class ShadowTrial:
         self._replayed_at = time.monotonic()
         # A full queue took no requests meanwhile, which is no sign that traffic has stopped.
         self._active_at = max(self._active_at, self._replayed_at - _LULL_SECONDS / 2)
+
+    async def _with_live_answers(self, requests: list[ObservedRequest]) -> list[ObservedRequest]:
+        """A stream's steps are run again on the live version: see `sequences`. Any that it fails are left out."""
+        answered = []
+        for request in requests:
+            if request.sample is None:
+                answered.append(request)
+                continue
+            call = WorkerCall(request.signature, self._live_states.inputs_of(request), bulk=True)
+            with suppress(ModelFailure):
+                reply, tensors = await self._served.pool.run(call)
+                if not reply.error and not reply.suspect:
+                    answered.append(replace(request, outputs=self._live_states.outputs_of(request, tensors)))
+        return answered
 
     async def _answer_in_pause(self, requests: list[ObservedRequest]) -> list[Frame[Reply]]:
         async with self._served.pool.paused():
@@ -183,11 +203,11 @@ class ShadowTrial:
                 await self._shadow_worker.stop_worker()
 
     async def _answer(self, request: ObservedRequest) -> Frame[Reply]:
-        answer = await self._shadow_worker.answer(self._plans[request.signature].signature, request)
-        reply = answer.header
+        with_state = replace(request, inputs=self._new_states.inputs_of(request))
+        reply, tensors = await self._shadow_worker.answer(self._plans[request.signature].signature, with_state)
         if reply.suspect:
             raise ReleaseFault(reply.suspect)
-        return answer
+        return Frame(reply, dict(self._new_states.outputs_of(request, tensors)))
 
     async def _compare(self, request: ObservedRequest, answer: Frame[Reply]) -> None:
         plan = self._plans[request.signature]

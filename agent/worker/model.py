@@ -7,7 +7,8 @@ with other requests' or do something else in between.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -18,14 +19,15 @@ import numpy as np
 from agent.engines import Engine
 from agent.engines.batching import Arrays, Batcher, Run
 from agent.engines.layout import MODERATE
-from agent.errors import DeviceFault, FieldmodelError, Refused
+from agent.errors import DeviceFault, FieldmodelError, InvalidInput, Refused
 from agent.ipc.frames import Tensors, size_of
 from agent.worker import preprocessing
 from agent.worker.hooks import Hook, describe_cause, using_result_of
 from agent.worker.postprocessing import Postprocessor, as_declared
-from model_contracts import acceptance
+from model_contracts import acceptance, sequences
 from model_contracts.build import HOOKS_FOLDER, Build
 from model_contracts.errors import ContractError
+from model_contracts.state import as_called, split_state
 from model_contracts.tensors import STRING
 from model_contracts.views import View, complete
 
@@ -123,15 +125,20 @@ class Model:
         self.batcher = Batcher(engine, self.build.findings)
         self._on_progress = on_progress
         self._graph = {signature.name: signature for signature in self.build.signatures}
-        plain = [complete(View(name), self.build.signatures, ()) for name in self._graph]
-        self._views = {view.name: view for view in (*plain, *build.views)}
-        self._plain = {name for name, view in self._views.items() if _is_plain(view) and self._is_repeatable(view)}
+        self._views = {view.name: view for view in build.views}
+        for name in self._graph.keys() - self._views.keys():
+            self._views[name] = complete(View(name), build.signatures, ())
+        self._plain = {
+            name
+            for name, view in self._views.items()
+            if _is_plain(view) and self._is_repeatable(view) and not self._graph[str(view.of)].state
+        }
         hooks = folder.absolute() / HOOKS_FOLDER
         self._before = {v.name: Hook(hooks, v.preprocess, may_refuse=True) for v in build.views if v.preprocess}
         self._after = {v.name: Hook(hooks, v.postprocess, may_refuse=False) for v in build.views if v.postprocess}
 
     def prepare(self, signature: str, tensors: Tensors) -> Task:
-        """For a signature as callers see it, and tensors that have passed `check_inputs`."""
+        """For a signature as callers see it, and tensors that have passed `check_inputs`, with any state."""
         view = self._views[signature]
         graph_signature = str(view.of)
         rows = 1
@@ -158,6 +165,10 @@ class Model:
         """The graph alone."""
         return self.batcher.run_all(signature, inputs, self._on_progress)
 
+    def run_case(self, signature: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Like `run`, but step by step if the signature has state."""
+        return sequences.run_case(partial(self.run, signature), self._graph[signature], inputs)
+
     def _as_one_run(self, view: View, tensors: Tensors) -> Run | None:
         if view.name not in self._plain or not _has_declared_types(view, tensors):
             return None
@@ -168,8 +179,11 @@ class Model:
             return None
 
     def _steps(self, view: View, tensors: Tensors) -> Steps:
-        """For pictures to decode, hooks to call, rows to cut, or results to make from the graph's outputs."""
+        """For pictures to decode, hooks to call, rows to cut, state to carry, or results to make."""
         postprocessor = Postprocessor(view, tensors, self.build.labels, self._on_progress)
+        graph = self._graph[str(view.of)]
+        # A signature with state is never cut into pieces.
+        state = {name: tensor.to_array() for name, tensor in split_state(tensors)[1].items()}
         suspect = False
         for piece in preprocessing.split(view, tensors, self.build.findings[str(view.of)].rows_independent):
             if piece is None:
@@ -180,16 +194,23 @@ class Model:
             if not self._is_repeatable(view):
                 # The graph may keep an input in a variable, and a lane uses its memory again.
                 inputs = _copies(inputs)
+            # The state comes of the caller's earlier inputs, so NaN in it is no more the model's fault than in these.
+            judged = piece.inputs | {name: array for name, array in state.items() if array.size}
+            if graph.state:
+                with _as_invalid_input():
+                    inputs = sequences.with_state(graph, inputs, state)
             try:
                 with using_result_of(self._before.get(view.name)):
                     outputs = yield from self.batcher.cut(self.batcher.whole(str(view.of), inputs))
-                suspect |= not is_finite(outputs) and _is_reasonable(piece.inputs)
+                suspect |= not is_finite(outputs) and _is_reasonable(judged)
+                with _as_invalid_input():
+                    state = sequences.next_state(graph, inputs, outputs)
                 results = self._postprocess(view, outputs, piece)
                 with using_result_of(self._after.get(view.name)):
                     postprocessor.add(results, outputs)
             except Exception as error:
-                raise _with_blame(error, piece.inputs) from None
-        return ModelAnswer(postprocessor.finish(), suspect)
+                raise _with_blame(error, judged) from None
+        return ModelAnswer(postprocessor.finish() | state, suspect)
 
     def _is_repeatable(self, view: View) -> bool:
         return self.build.findings[str(view.of)].repeatable
@@ -197,7 +218,7 @@ class Model:
     def _preprocess(self, view: View, piece: preprocessing.Piece) -> dict[str, Array]:
         if (hook := self._before.get(view.name)) is None:
             return piece.inputs
-        specs = self._graph[str(view.of)].inputs
+        specs = as_called(self._graph[str(view.of)]).inputs
         try:
             given = hook(_copies(piece.inputs))
             with using_result_of(hook):
@@ -230,6 +251,14 @@ def describe_error(error: Exception) -> str:
         return "The worker ran out of memory."
     explained = isinstance(error, FieldmodelError | ContractError)
     return (str(error) if explained else f"{type(error).__name__}: {error}")[:2000]
+
+
+@contextmanager
+def _as_invalid_input() -> Iterator[None]:
+    try:
+        yield
+    except ContractError as error:
+        raise InvalidInput(str(error)) from None
 
 
 def _has_declared_types(view: View, tensors: Tensors) -> bool:

@@ -6,6 +6,8 @@ A worker takes no request until `prove` has returned, so the very process that a
   chosen, and again when the software changes. Otherwise a few rows are replayed, to show that it still loads and runs.
 - Cases go through the model, as requests do, so splitting and padding are proved too. An engine that has other code
   for each batch size is also called directly at each size.
+- The cases of a signature with state are sequences. The engine is fed its own state from step to step, so an error that
+  grows is seen. Its stress cases are single steps.
 - An engine may refuse a stress case if it says what is wrong with the input. It may never answer one wrongly, nor
   answer one that TensorFlow refuses.
 """
@@ -26,12 +28,13 @@ from agent.host.usage import own_memory
 from agent.ipc.workers import Proof, WorkerSpec
 from agent.media import images
 from agent.worker.model import Model, Suspect, is_finite
-from model_contracts import acceptance
+from model_contracts import acceptance, sequences
 from model_contracts.build import CASES_FOLDER, Case, load_arrays, read_tensor
 from model_contracts.engines import ENGINES, Timing
 from model_contracts.errors import ContractError
 from model_contracts.release import StoredTensor
-from model_contracts.tensors import FREE, STRING, Tensor
+from model_contracts.state import as_called
+from model_contracts.tensors import FREE, STRING, Signature, Tensor
 from model_contracts.views import View, ViewInput
 
 if TYPE_CHECKING:
@@ -85,20 +88,23 @@ class _Prover:
         samples = case.samples
         terms = self._build.acceptance
         findings = self._build.findings[samples.signature]
-        rows = rows if findings.rows_independent else None
+        signature = _signature(self._model, samples.signature)
+        # The first axis of a sequence is its steps, and the first few do not depend on the others.
+        rows = rows if findings.rows_independent or signature.state else None
         key = (samples.signature, samples.inputs, rows)
         if self._last[0] != key:
-            self._last = key, self._model.run(samples.signature, self._load(samples.inputs, rows))
+            self._last = key, self._model.run_case(samples.signature, self._load(samples.inputs, rows))
         outputs = self._last[1]
         if findings.finite and not is_finite(outputs):
             raise ContractError(f"An output is NaN or infinite where it should match {case.label}.")
         error = self._compare(outputs, case, rows) if findings.repeatable else 0.0
         accuracy = None
         if samples.truth and not rows:
-            first = next(s for s in self._build.signatures if s.name == samples.signature).outputs[0].name
+            first = outputs[as_called(signature).outputs[0].name]
             truth = read_tensor(self._blobs, samples.truth).to_array()
             try:
-                accuracy = acceptance.require_accuracy(outputs[first], truth, terms.min_accuracy)
+                graded = first[: len(truth)] if signature.state else first
+                accuracy = acceptance.require_accuracy(graded, truth, terms.min_accuracy)
             except ContractError:
                 if terms.min_accuracy is not None:
                     raise
@@ -136,6 +142,9 @@ class _Prover:
         signature = case.samples.signature
         threads = self._spec.threads
         inputs = self._load(case.samples.inputs)
+        graph = _signature(self._model, signature)
+        if graph.state:
+            inputs = sequences.with_state(graph, sequences.step_of(inputs, 0), {})
         if self._build.findings[signature].rows_independent:
             inputs = timing.with_rows(inputs, self._spec.timed_rows or 1)
         whole = ENGINES[self._spec.engine].gpu and self._takes_any_rows(signature)
@@ -161,6 +170,10 @@ class _Prover:
         return select_rows(load_arrays(self._blobs, tensors), slice(rows))
 
 
+def _signature(model: Model, name: str) -> Signature:
+    return next(signature for signature in model.build.signatures if signature.name == name)
+
+
 def _overlaid(whole: Array, first_rows: Array) -> Array:
     return np.concatenate([first_rows, whole[len(first_rows) :].astype(first_rows.dtype)])
 
@@ -183,7 +196,10 @@ def rehearse(model: Model, folder: Path) -> None:
 def _samples(model: Model, folder: Path, view: View) -> dict[str, Array]:
     stored = next((case.samples.inputs for case in model.build.cases if case.samples.signature == view.of), ())
     rows = _QUICK_ROWS if model.build.findings[str(view.of)].rows_independent else None
-    return select_rows(load_arrays(folder / CASES_FOLDER, stored), slice(rows))
+    arrays = load_arrays(folder / CASES_FOLDER, stored)
+    if _signature(model, str(view.of)).state:
+        return sequences.step_of(arrays, 0)
+    return select_rows(arrays, slice(rows))
 
 
 def _input(each: ViewInput, samples: dict[str, Array], rows: int) -> Array:

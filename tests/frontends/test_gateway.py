@@ -29,7 +29,7 @@ def rolling_back(max_request=100):
             return {"scores": Tensor("float32", (1, 1), bytes(4))}
 
         build = SimpleNamespace(signatures=(SIGNATURE,), labels_of=lambda _: {"scores": [f"label {number}"]})
-        return SimpleNamespace(version=number, build=build, run=run, pool=SimpleNamespace(close_lanes=lambda: None))
+        return SimpleNamespace(release="", version=number, build=build, run=run, pool=SimpleNamespace(close_lanes=lambda: None))
 
     plane = DataPlane()
     plane.slots["m"] = slot = ModelSlot(version(2))

@@ -24,8 +24,7 @@ def inputs(value=0):
 
 
 def value_of(tensors):
-    (tensor,) = tensors.values()
-    return tensor.data[0]
+    return next(iter(tensors.values())).data[0]
 
 
 async def until(condition):
@@ -92,6 +91,7 @@ class FakeWorker:
 
     def submit(self, request, tensors, done):
         job = SimpleNamespace(ticket=next(_tickets), request=request, value=value_of(tensors), done=done)
+        job.tensors = tensors
         job.cancelled = False
         if self.lost:
             asyncio.get_running_loop().call_soon(done, self.lost)

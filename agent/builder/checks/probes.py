@@ -5,6 +5,9 @@ whether a row's answer depends on that row alone. These `Findings` decide how a 
 requests. Rows count as independent only if the probes find them so and the subject finds no coupling either. Where it
 cannot look, requests may be split but are never merged.
 
+A signature with state is probed over a sequence of steps instead. Its requests are never padded, split or merged, since
+nothing says which part of a state belongs to which row.
+
 Repeats and rows are compared on the logits too. A confident classifier gives the same class, and nearly the same
 scores, with dropout on or beside any other row, but the tensor before its final softmax, argmax or threshold differs.
 """
@@ -12,23 +15,25 @@ scores, with dropout on or beside any other row, but the tensor before its final
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
 
 from agent.builder.blobs import Arrays
+from agent.builder.checks import sequences
 from agent.builder.checks.rows import RowProbe, Run, close, has_rows, row_count
 from agent.builder.checks.subject import Coupling, Subject
 from agent.builder.context import BuildContext
 from agent.builder.faults import listed
-from agent.builder.samples import SAMPLES, SampleArrays, fit_samples, seeded_inputs
+from agent.builder.samples import SAMPLES, SampleArrays, fit_samples, fit_sequences, seeded_inputs, seeded_sequences
 from agent.engines.batching import bytes_in, run_rows
 from agent.errors import InvalidInput, ModelFailure
 from model_contracts.acceptance import is_finite
 from model_contracts.build import Findings
 from model_contracts.errors import ContractError
+from model_contracts.state import as_called, paired
 from model_contracts.tensors import FREE, Signature, TensorSpec
 
 _ASK_FOR_SAMPLES = (
@@ -59,6 +64,13 @@ class ProbedSignature:
     warnings: list[str]
     # Each output has a row for each row of input, and the probes found them independent, whatever the graph shows.
     has_rows: bool = False
+    # Of a signature with state. The fields above are then of one step, with the state among its inputs and outputs.
+    sequence: "ProbedSignature | None" = None
+
+    @property
+    def recorded(self) -> "ProbedSignature":
+        """What its samples and cases are made from."""
+        return self.sequence or self
 
 
 @dataclass
@@ -81,11 +93,14 @@ def probe_model(subject: Subject, samples: Mapping[str, SampleArrays], context: 
     context.stage("probe")
     prober = _Prober(subject, context.config.graph.random)
     default, *rest = subject.signatures
+    default = paired(default, context.config.state)
+    file = context.config.acceptance.samples or SAMPLES
     # Samples that were packed without building the model do not know its signature's name.
     given = samples.get(default.name) or next(iter(samples.values()), None)
-    if given:
-        fitted = fit_samples(given, default, context.config.acceptance.samples or SAMPLES)
-        probed = {default.name: prober.probe(default, fitted, SAMPLES)}
+    if default.state:
+        probed = {default.name: prober.stateful(default, given, file)}
+    elif given:
+        probed = {default.name: prober.probe(default, fit_samples(given, default, file), SAMPLES)}
     else:
         probed = {default.name: prober.seeded(default)}
     for signature in rest:
@@ -99,6 +114,7 @@ def probe_model(subject: Subject, samples: Mapping[str, SampleArrays], context: 
             )
     for each in probed.values():
         context.warnings += each.warnings
+    context.warnings += sequences.unpaired_state(default)
     return ProbedNetwork(subject, probed)
 
 
@@ -116,6 +132,48 @@ class _Prober:
             except UnsuitableInputs as error:
                 problem = problem or error
         raise UnsuitableInputs(f"{problem}{_ASK_FOR_SAMPLES}")
+
+    def stateful(self, signature: Signature, given: SampleArrays | None, file: str) -> ProbedSignature:
+        """Of several ways to read the samples, the one that comes nearest to their answers is taken."""
+        called = as_called(signature)
+        if given:
+            readings: Iterable[SampleArrays] = fit_sequences(
+                given, msgspec.structs.replace(called, outputs=signature.outputs), file
+            )
+        else:
+            rows = [1, *(state.shape[0] for state in signature.state if state.shape and state.shape[0] > 1)]
+            seed_text = functools.partial(self.subject.seed_text, signature.name)
+            readings = map(SampleArrays, seeded_sequences(called, rows, seed_text))
+        found = []
+        problem = None
+        for reading in readings:
+            try:
+                found.append(self._over_sequence(signature, reading, SAMPLES if given else "seeded inputs"))
+            except UnsuitableInputs as error:
+                problem = problem or error
+            if found and not reading.outputs:
+                break
+        if not found:
+            raise UnsuitableInputs(f"{problem}{'' if given else _ASK_FOR_SAMPLES}")
+        return min(found, key=lambda each: sequences.distance(each.recorded.answers, each.recorded.given.outputs))
+
+    def _over_sequence(self, signature: Signature, given: SampleArrays, label: str) -> ProbedSignature:
+        def run(inputs: Arrays) -> Arrays:
+            return _answer(functools.partial(self.subject.run, signature.name), inputs, Findings(), label)
+
+        try:
+            step, answers = sequences.answer(run, signature, sequences.long_enough(given.inputs))
+        except ContractError as error:
+            raise UnsuitableInputs(str(error)) from None
+        findings = Findings(_is_repeatable(self.subject, signature.name, step, self.random))
+        given = sequences.aligned(given, answers)
+        sequence = ProbedSignature(signature, findings, given, answers, {}, [])
+        if findings.repeatable:
+            sequences.require_as_saved(self.subject, signature, given.inputs)
+            for other, inputs in sequences.other_shapes(signature, given.inputs):
+                with contextlib.suppress(ContractError):
+                    sequence.others[other] = inputs, sequences.answer(run, signature, inputs)[1]
+        return ProbedSignature(signature, findings, SampleArrays(step), run(step), {}, [], sequence=sequence)
 
     def other(self, signature: Signature, recorded: SampleArrays | None, shared: Arrays) -> ProbedSignature:
         """Probes on the signature's own samples if it has any, else on the default's if they suit, else on seeds.
@@ -303,7 +361,7 @@ def _is_repeatable(subject: Subject, signature: str, inputs: Arrays, random: boo
     if not repeats and not random_nodes:
         raise ContractError(
             "The graph is stateful: its outputs depend on earlier calls, through something that each call changes. "
-            "Pass the state in as an input and return the new state as an output, so that each caller keeps its own."
+            "Pass the state in as an input, return it as an output, and pair them under [state] in model.toml."
         )
     if not repeats and not random:
         raise ContractError(

@@ -5,7 +5,7 @@ subject that cannot tell.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -69,6 +69,10 @@ class Subject(ABC):
 
     def provenance(self, signature: str, output: str) -> Provenance:
         return Provenance()
+
+    def as_saved(self, signature: str) -> Callable[[Arrays], Arrays] | None:
+        """If its state was taken out of variables: calls a fresh copy of the model that still keeps it there."""
+        return None
 
     def advice(self) -> list[str]:
         """What to try if its answers differ from the samples'."""
