@@ -78,7 +78,7 @@ def _by_class(title: str, labels: list[str], detector: Detector) -> list[str]:
     count = detector.class_count
     if labels and detector.first_class is not None:
         has_spare = len(labels) == count + 1 and detector.background in ("first", "last")
-        if has_spare and detector.background == "last" and labels[0]:
+        if has_spare and detector.background == "last" and not _has_background(labels):
             labels = labels[:-1]
         elif has_spare or (_has_background(labels) and not (len(labels) == count and labels[0])):
             labels = labels[1:]
