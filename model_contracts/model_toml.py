@@ -22,7 +22,8 @@ from model_contracts.config import Acceptance, Dialect, Graph, Input, KerasBacke
 from model_contracts.detections import Detector, SsdAnchors
 from model_contracts.errors import ContractError
 from model_contracts.shadow import Measure, ShadowConfig, ShadowOutputConfig, TimeoutAction
-from model_contracts.tensors import DEFAULT_SIGNATURE, DTYPES, FREE, MAX_RANK, STRING, Fit, ImageSpec, Resize
+from model_contracts.state import with_state_ends
+from model_contracts.tensors import DEFAULT_SIGNATURE, DTYPES, FREE, MAX_RANK, STRING, Fit, ImageSpec, Resize, State
 from model_contracts.text import parse_toml
 from model_contracts.validation import TomlTable, wrong_value
 from model_contracts.views import DEFAULT_TOP, MODEL_SIZE, PICTURE_SIZE, RANKINGS, Kind, Result, View, ViewInput
@@ -120,6 +121,7 @@ AspectRatios = Annotated[
 TrafficShare = Annotated[float, Meta(gt=0, le=1, description="a share above 0 and up to 1, such as 0.1")]
 Count = Annotated[int, Meta(ge=1, le=1_000_000, description="a whole number from 1 to 1000000")]
 Seconds = Annotated[Positive, Meta(description="a number of seconds above 0, such as 3600")]
+Axis = Annotated[int, Meta(ge=-MAX_RANK, lt=MAX_RANK, description="the number of the axis of time, such as 1 or -1")]
 
 
 class GraphTable(TomlTable):
@@ -402,6 +404,31 @@ class SignatureTable(HooksTable):
         return view
 
 
+class StateTable(TomlTable):
+    output: Text | None = None
+    shape: Shape | None = None
+    initial: Number = 0
+    context: Count | None = None
+    axis: Axis | None = None
+
+    def __post_init__(self) -> None:
+        if (self.output is None) == (self.context is None):
+            raise ValueError("output or context is needed, and only one: the output to feed back, or how much to keep.")
+        for key, partner in (("shape", "output"), ("axis", "context")):
+            if getattr(self, key) is not None and getattr(self, partner) is None:
+                raise ValueError(f"{key} goes with {partner}. Drop it.")
+        # A size may be 0, for a cache that starts empty.
+        if self.shape and min(self.shape) < FREE:
+            raise ValueError(wrong_value("shape", self.shape, Shape))
+
+    def stored(self, name: str) -> State:
+        axis = 1 if self.axis is None else self.axis
+        return State(name, self.output, self.context or 0, axis, self.initial, self.shape)
+
+
+States = dict[Text, Annotated[Text | StateTable, Meta(description="a table, or an output's name in quotes")]]
+
+
 class ShadowOutputTable(TomlTable):
     measure: Measure | None = None
     min_agreement: Share | None = None
@@ -443,6 +470,7 @@ class ModelToml(TomlTable):
     inputs: dict[Text, InputTable] = field(default_factory=dict)
     outputs: dict[Text, OutputTable] = field(default_factory=dict)
     acceptance: AcceptanceTable = field(default_factory=AcceptanceTable)
+    state: States = field(default_factory=dict)
     # These two are short for [signatures.serving_default].
     hooks: HooksTable | None = None
     results: Results | None = None
@@ -467,6 +495,7 @@ class ModelToml(TomlTable):
 
     def stored(self) -> ModelConfig:
         shadow = ShadowTable() if self.shadow is True else self.shadow
+        states = {name: StateTable(given) if isinstance(given, str) else given for name, given in self.state.items()}
         config = ModelConfig(
             name=self.name,
             graph=self.graph.stored(),
@@ -475,8 +504,9 @@ class ModelToml(TomlTable):
             acceptance=self.acceptance.stored(),
             signatures=tuple(table.stored(name) for name, table in self.signatures.items()),
             shadow=shadow.stored() if shadow else None,
+            state=tuple(table.stored(name) for name, table in states.items()),
         )
-        return _with_shadow_of_boxes(_with_labels_of_detections(config))
+        return with_state_ends(_with_shadow_of_boxes(_with_labels_of_detections(config)))
 
 
 def _with_labels_of_detections(config: ModelConfig) -> ModelConfig:

@@ -208,7 +208,7 @@ def _signature(view: View, own: Signature) -> Signature:
     outputs: list[TensorSpec] = []
     for result in view.results:
         outputs += view.detections[result.name].specs() if result.detector else [_output(result, own)]
-    return Signature(view.name, tuple(inputs), tuple(outputs))
+    return Signature(view.name, tuple(inputs), tuple(outputs), state=own.state)
 
 
 def _presented_input(view: View, given: ViewInput) -> TensorSpec:

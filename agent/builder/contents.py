@@ -65,7 +65,8 @@ def named_files(folder: Folder, config: ModelConfig) -> set[str]:
 def recorded_samples(model: ProbedNetwork) -> dict[str, SampleArrays]:
     """With the model's answers wherever the team gave none."""
     samples = {}
-    for name, probed in model.signatures.items():
+    for name, each in model.signatures.items():
+        probed = each.recorded
         answers = probed.answers | probed.given.outputs if probed.findings.repeatable else {}
         samples[name] = SampleArrays(probed.given.inputs, answers, probed.given.truth)
     return samples

@@ -17,7 +17,8 @@ from model_contracts.build import CASES_FOLDER, HOOKS_FOLDER, Build
 from model_contracts.config import ModelConfig
 from model_contracts.errors import ContractError
 from model_contracts.model_code import FOR_HOOKS
-from model_contracts.release import DETECTIONS, Contents, with_shadow
+from model_contracts.release import DETECTIONS, STREAMS, Contents, with_shadow
+from model_contracts.state import as_called
 from model_contracts.tensors import ImageSpec, Signature, layout_of
 from model_contracts.views import View, complete, presented
 
@@ -25,7 +26,7 @@ from model_contracts.views import View, complete, presented
 def with_views(contents: Contents) -> Contents:
     """Where no model code has run, the graph's signatures are only as far known as model.toml declares them."""
     config = contents.config
-    own = contents.signatures
+    own = [as_called(signature, config.signatures) for signature in contents.signatures]
     names = {signature.name for signature in own}
     known = [view for view in config.signatures if own and (view.of is None or view.of in names)]
     requires = list(contents.requires)
@@ -35,6 +36,8 @@ def with_views(contents: Contents) -> Contents:
         requires.append("signatures")
     if any(view.detections for view in config.signatures):
         requires.append(DETECTIONS)
+    if config.state or any(signature.state for signature in own):
+        requires.append(STREAMS)
     signatures = presented(_completed(known, own, config), own)
     return with_shadow(replace(contents, signatures=signatures, requires=tuple(requires)), config.shadow)
 
@@ -46,8 +49,9 @@ def add_views(build: Build, contents: Contents, root: Path, folder: Path) -> Bui
             if spec.image:
                 # Raises if the input's shape cannot hold an image.
                 layout_of(spec)
-    views = _completed(contents.config.signatures, build.signatures, contents.config)
-    if not views:
+    own = [as_called(signature, contents.config.signatures) for signature in build.signatures]
+    views = _completed(contents.config.signatures, own, contents.config)
+    if not views and not any(signature.state for signature in own):
         return build
     views, build = with_detectors(views, build, root, folder / CASES_FOLDER)
     if any(view.hooks for view in views):
@@ -57,7 +61,7 @@ def add_views(build: Build, contents: Contents, root: Path, folder: Path) -> Bui
             shutil.copyfile(root / file.path, target)
     viewed = replace(
         build,
-        signatures=presented(views, build.signatures),
+        signatures=presented(views, own),
         findings=build.findings | {view.name: build.findings[str(view.of)] for view in views},
         views=views,
         graph=replace(build, cases=(), variables_used=(), warnings=()),
