@@ -49,6 +49,7 @@ def _unbatched(build: Build, signature: Signature) -> tuple[str, ...]:
     view = next((view for view in build.views if view.name == signature.name), View("", signature.name))
     # The graph's own name for each result. One that is computed from an output has none.
     sources = {result.name: result.of if result.kind == "tensor" else None for result in view.results}
+    sources |= {name: None for names in view.detections.values() for name in names}
     found: set[str | None] = set()
     if not view.hooks:
         found |= _unbatched_in_cases(build, signature, view)

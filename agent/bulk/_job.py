@@ -29,6 +29,7 @@ from agent.bulk._runner import BulkBatcher, plan_feed, plan_item, predict_rows, 
 from agent.bulk._types import BulkTask, Feed, Item, NothingToWrite, Options, Predictor, Sink, Span
 from agent.errors import FieldmodelError, InvalidInput, UsageError
 from agent.serving.inputs import check_inputs
+from model_contracts.detections import PLAIN_NAMES, Detection
 from model_contracts.tensors import STRING, Tensor
 
 if TYPE_CHECKING:
@@ -279,6 +280,11 @@ class Outcome:
                 for failure in self.failures:
                     rows[failure.rows.start : failure.rows.stop] = ([] for _ in failure.rows)
         return best
+
+    @cached_property
+    def detections(self) -> list[list[Detection]]:
+        """For a detector, what was found in each row. A row that failed has nothing."""
+        return PLAIN_NAMES.listed(self.outputs)
 
     def __repr__(self) -> str:
         shapes = {name: array.shape for name, array in self.outputs.items()}

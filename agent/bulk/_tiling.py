@@ -32,6 +32,7 @@ from agent.errors import FieldmodelError, InvalidInput, ModelFailure, UsageError
 from agent.host import usage
 from agent.host.files import reserve
 from agent.media import images
+from model_contracts.detections import detections_in
 from model_contracts.errors import ContractError
 from model_contracts.tensors import FREE, STRING, ImageSpec, layout_of
 
@@ -79,6 +80,8 @@ class _TileCall(NamedTuple):
 
 class Tiler:
     def __init__(self, task: BulkTask, options: Options) -> None:
+        if detections_in(task.signature):
+            raise UsageError("--tile stitches masks, and the model gives boxes. Leave out --tile.")
         inputs = task.signature.inputs
         if len(inputs) != 1 or inputs[0].dtype == STRING:
             takes = ", ".join(f"{spec.name!r} ({spec})" for spec in inputs)

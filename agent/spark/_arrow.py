@@ -14,12 +14,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from agent.bulk._detections import unpadded
 from agent.bulk._readers import MemoryArray, size_of
 from agent.bulk._runner import plan_item
 from agent.bulk._text_writers import best_labels
 from agent.bulk._types import CALL_BYTES, Arrays, BulkTask, Item, Span
 from agent.errors import InvalidInput
 from model_contracts.build import Build
+from model_contracts.detections import detections_in
 from model_contracts.tensors import FREE, STRING, TensorSpec, layout_of
 from model_contracts.views import Result, View
 
@@ -178,6 +180,9 @@ class _OutputField(NamedTuple):
 
 
 def _plan_field(spec: TensorSpec, task: BulkTask, build: Build) -> _OutputField:
+    if spec.shape and any(spec.name in names for names in detections_in(task.signature)):
+        leaf = pa.string() if spec.dtype == STRING else pa.from_numpy_dtype(np.dtype(spec.dtype))
+        return _OutputField(spec.name, leaf, len(spec.shape) - 1, has_rows=True)
     view = next((view for view in build.views if view.name == task.signature.name), View("", task.signature.name))
     result = next((result for result in view.results if result.name == spec.name), Result(spec.name, of=spec.name))
     # The samples show what a graph's signature leaves open.
@@ -212,7 +217,7 @@ class AnswerColumn:
         self.type = pa.struct([*parts, ("error", pa.string()), ("version", pa.int64())])
 
     def from_spans(self, spans: list[Span]) -> pa.Array:
-        return pa.concat_arrays([self._from_span(span) for span in spans])
+        return pa.concat_arrays([self._from_span(part) for span in spans for part in unpadded(span, self._task)])
 
     def _from_span(self, span: Span) -> pa.Array:
         if span.outputs is None:
