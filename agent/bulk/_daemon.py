@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from copy import copy
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from agent.bulk._job import BulkJob
-from agent.bulk._types import CALL_BYTES, Arrays, Item, Options, Span
-from agent.client import Busy, Client, NotFound, Prediction
+from agent.bulk._types import CALL_BYTES, Arrays, BulkTask, Item, Options, Predict, Span
+from agent.client import Busy, Client, FieldmodelError, NotFound, Prediction, Stream
 from model_contracts.interface import Description
 
 if TYPE_CHECKING:
@@ -29,10 +30,18 @@ _TIMEOUT = 3600.0
 class _DaemonPredictor:
     call_bytes = CALL_BYTES
 
-    def __init__(self, description: dict[str, Any], concurrency: int, call: Callable[..., Prediction]) -> None:
+    def __init__(
+        self,
+        description: dict[str, Any],
+        concurrency: int,
+        call: Callable[..., Prediction],
+        reset: Callable[[], None] | None = None,
+    ) -> None:
+        """`reset` is given if `call` is a stream's."""
         self.description = msgspec.convert(description, Description)
         self.concurrency = concurrency
         self._call = call
+        self._reset = reset
 
     def predict(self, signature: str, inputs: Mapping[str, Array]) -> Arrays:
         while True:
@@ -40,14 +49,23 @@ class _DaemonPredictor:
                 return self._call(inputs, signature=signature, timeout=_TIMEOUT).outputs
             time.sleep(0.1)
 
+    def stream(self) -> Predict:
+        assert self._reset is not None
+        self._reset()
+        return self.predict
+
 
 def start(
     client: Client, model: str, items: Sequence[Item], options: Options, stack: ExitStack
 ) -> tuple[BulkJob, list[Span] | None]:
-    """A small job is done at once, as ordinary requests, and comes with its spans. Any other gets a lease."""
+    """A small job is done at once, as ordinary requests, and comes with its spans. Others get a lease or a stream."""
+    description = client.describe(model)
+    if BulkTask.of(model, msgspec.convert(description, Description), options.signature).is_stateful:
+        stream = stack.enter_context(client.stream(model))
+        predictor = _DaemonPredictor(stream.describe(), 1, partial(_on, stream.version, stream), stream.reset)
+        return BulkJob(model, predictor, items, options), None
     size = sum(item.size for item in items)
     if not options.tile and len(items) <= _SMALL_ROWS and size <= _SMALL_BYTES:
-        description = client.describe(model)
         unplanned = [copy(item) for item in items]
         live = _DaemonPredictor(
             description, 1, lambda inputs, **more: client.predict(model, inputs, version=description["version"], **more)
@@ -61,6 +79,14 @@ def start(
         items = unplanned
     lease = stack.enter_context(client.lease(model))
     return BulkJob(model, _DaemonPredictor(lease.describe(), lease.workers, lease.predict), items, options), None
+
+
+def _on(version: int, stream: Stream, inputs: Mapping[str, Array], **more: Any) -> Prediction:
+    """A stream that starts again moves to the live version, and a job must not."""
+    prediction = stream.predict(inputs, **more)
+    if prediction.version != version:
+        raise FieldmodelError(f"Version {prediction.version} went live during the job. Run the job again.")
+    return prediction
 
 
 def _try_without_lease(job: BulkJob) -> list[Span] | None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agent.bulk._loop import LoopThread
-from agent.bulk._types import CALL_BYTES, Arrays
+from agent.bulk._types import CALL_BYTES, Arrays, Predict
 from agent.errors import DeviceFault, InvalidInput
 from agent.host import usage
 from agent.install.building import open_build
@@ -22,6 +23,7 @@ from agent.pool.worker import Worker
 from agent.serving.inputs import check_inputs, find_signature
 from model_contracts.errors import ContractError
 from model_contracts.interface import describe
+from model_contracts.state import split_state
 from model_contracts.tensors import Tensor
 
 if TYPE_CHECKING:
@@ -60,14 +62,25 @@ class LocalPredictor:
         return await start_worker(self._folder, self.choice.engine, self._worker_options, thorough=False)
 
     def predict(self, signature: str, inputs: Mapping[str, Array]) -> Arrays:
+        return self._predict(signature, inputs, None)
+
+    def stream(self) -> Predict:
+        return partial(self._predict, states={})
+
+    def _predict(self, signature: str, inputs: Mapping[str, Array], states: dict[str, Tensor] | None) -> Arrays:
+        """In a stream, `states` goes with the call, and is replaced by what comes back."""
         try:
             tensors = {name: Tensor.from_array(array) for name, array in inputs.items()}
         except ContractError as error:
             raise InvalidInput(str(error)) from None
-        checked = check_inputs(find_signature(self.description.signatures, signature), tensors)
+        chosen = find_signature(self.description.signatures, signature)
+        checked = check_inputs(chosen, tensors, in_stream=states is not None) | (states or {})
         try:
             reply, outputs = self._loop.run(self._pool.run(WorkerCall(signature, checked, alone=True)))
         except NoWorker as error:
             raise DeviceFault(f"No worker can be started. {error}") from None
         reply.raise_error()
+        outputs, next_states = split_state(outputs)
+        if states is not None:
+            states.update(next_states)
         return {name: tensor.to_array() for name, tensor in outputs.items()}
