@@ -9,14 +9,15 @@ folder (`device`), bulk jobs and Spark in the user's cache (`cache`), and `check
 - A build answers nobody until it has been proved on this machine, on the engine that serves it.
 - None of the model's code runs in this process. It runs in a confined builder, and then in confined workers.
 - ReleaseFault means that the release is wrong, and trying again is useless. DeviceFault, StoreError and OSError say
-  nothing against it.
+  nothing against it. BuildFault is a ReleaseFault that damage to the build's own files could also explain.
 - A build is made in a work folder that the caller provides and deletes. So a step can be cancelled or killed at any
   moment, and a folder that has been moved out of there is a whole build.
 """
 
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,18 +30,31 @@ from agent.host.threads import in_thread
 from agent.install import prebuilt, runtimes
 from agent.install.building import BuildLimits, OnStage, open_build, run_builder
 from agent.install.selector import EngineSelector, explain
-from agent.ipc.jobs import BLOBS_FOLDER, BUILD_FOLDER, CONTENTS_FILE, BuildJob, Done, PackJob
+from agent.ipc.jobs import (
+    BLOBS_FOLDER,
+    BUILD_FOLDER,
+    CONTENTS_FILE,
+    RELEASE_FOLDER,
+    WORK_FOLDER,
+    BuildJob,
+    Done,
+    PackJob,
+)
 from agent.pool.launch import WorkerOptions
 from agent.pool.worker import Worker, stopped_on_error
 from model_contracts.build import CACHE_FOLDER, Build, write_choice
 from model_contracts.engines import ENGINES, EXPORTS, EngineOptions, base_engine
 from model_contracts.errors import ContractError
-from model_contracts.release import Blob, Contents, Manifest, UnsupportedRelease, decode_manifest
+from model_contracts.release import Blob, Contents, File, Manifest, UnsupportedRelease, decode_manifest
 
 log = logging.getLogger(__name__)
 
 # Gets blobs into the folder of blobs, checked. It is also told about how many bytes the build will need beside them.
 Fetch = Callable[[list[Blob], int], None]
+
+
+class BuildFault(ReleaseFault):
+    """The release is at fault, unless this build's files were damaged before they were sealed. Another build tells."""
 
 
 def read_manifest(data: bytes, name: str, version: int) -> Manifest:
@@ -99,11 +113,35 @@ async def build(
 
     try:
         await run_builder(BuildJob(str(work / CONTENTS_FILE), str(blobs), str(out), exports), limits, on_stage)
-    except ReleaseFault:
+    except ReleaseFault as fault:
         await require_unchanged()
+        if await in_thread(_may_have_read_damage, out, contents):
+            raise BuildFault(str(fault)) from None
         raise
     await require_unchanged()
+    with before_the_seal():
+        open_build(out / BUILD_FOLDER)
     return out / BUILD_FOLDER
+
+
+def _may_have_read_damage(out: Path, contents: Contents) -> bool:
+    """Whether a builder that failed had files of its own that no hash vouches for, or that have lost theirs."""
+    copies = out / WORK_FOLDER / RELEASE_FOLDER
+
+    def is_whole(file: File) -> bool:
+        copy = copies / file.path
+        return copy.is_file() and files.file_digest(copy) == file.blob.sha256
+
+    return (out / BUILD_FOLDER).exists() or (copies.is_dir() and not all(map(is_whole, contents.files)))
+
+
+@contextmanager
+def before_the_seal() -> Iterator[None]:
+    """For whatever judges a release by a build that has no seal yet."""
+    try:
+        yield
+    except ReleaseFault as fault:
+        raise BuildFault(str(fault)) from None
 
 
 def _identities(paths: list[Path]) -> list[tuple[int, str]]:
@@ -152,8 +190,12 @@ async def prove(
 ) -> ProvedBuild:
     """Choose an engine, write the choice into the build, and delete what only the other engines need."""
     shutil.rmtree(folder / CACHE_FOLDER, ignore_errors=True)
+    given = await in_thread(seal_of, folder)
     choice, worker = await EngineSelector(folder, worker_options, options, priority, usual_threads).run()
     async with stopped_on_error(worker):
+        # Otherwise the seal would vouch for bytes that no worker has proved.
+        if await in_thread(seal_of, folder) != given:
+            raise DeviceFault("Its build on the disk changed while it was being proved.")
         write_choice(folder, choice)
         chosen = open_build(folder)
     unused = [folder / name for name in EXPORTS if name != ENGINES[choice.engine].export]

@@ -9,6 +9,9 @@ from agent.errors import DeviceFault, ReleaseFault
 CONTENTS_FILE = "contents.json"
 BLOBS_FOLDER = "blobs"
 BUILD_FOLDER = "build"
+# In a job's `out`. A builder that fails leaves it, with its copy of the release's files.
+WORK_FOLDER = "work"
+RELEASE_FOLDER = "release"
 SCAFFOLD_FILE = "model.toml"
 
 

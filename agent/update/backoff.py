@@ -5,15 +5,17 @@ from enum import Enum, auto
 from msgspec import Struct
 
 _LONGEST_FIRST_WAIT = 15
-_FIRST_WAIT_FOR_A_WORKER = 0.25
-# Requests wait through this many failures to start a worker, before they are told that nothing answers.
+_FIRST_URGENT_WAIT = 0.25
+# Requests wait through this many failures to get a version back, before they are told that nothing answers.
 PATIENT_FAILURES = 5
 
 
 class Fault(Enum):
-    """What a failure is laid to. Only `RELEASE` can reject a release."""
+    """What a failure is laid to. Only the first two can reject a release."""
 
     RELEASE = auto()
+    # The release, or damage to a build that had no seal yet. The second of these counts as `RELEASE`.
+    BUILD = auto()
     # The release needs a newer agent.
     UNSUPPORTED = auto()
     # The store answered, but this release's files are missing or damaged.
@@ -22,6 +24,8 @@ class Fault(Enum):
     IO = auto()
     # The device cannot run the engine of a build.
     ENGINE = auto()
+    # The daemon went down, as in a power cut that the work itself may have caused.
+    INTERRUPTED = auto()
     # Anything else on the device, such as a lack of memory.
     DEVICE = auto()
 
@@ -47,9 +51,12 @@ class Backoff(Struct, frozen=True):
         return self.failures <= PATIENT_FAILURES
 
 
-def seconds_to_wait(fault: Fault, failures: int, poll_seconds: float, *, for_worker: bool) -> float:
-    """Doubles with each failure, up to a limit that is low for what costs little to try again."""
+def seconds_to_wait(
+    fault: Fault, failures: int, poll_seconds: float, *, for_worker: bool, stranded: bool = False
+) -> float:
+    """Doubles with each failure, up to a limit that is low for what costs little, or for a model that is down."""
     if for_worker:
-        return _FIRST_WAIT_FOR_A_WORKER * 2.0 ** min(failures - 1, 7)
+        return _FIRST_URGENT_WAIT * 2.0 ** min(failures - 1, 7)
     most_doublings = 4 if fault in (Fault.FILES, Fault.IO) else 8
-    return min(poll_seconds, _LONGEST_FIRST_WAIT) * 2.0 ** min(failures - 1, most_doublings)
+    usual = min(poll_seconds, _LONGEST_FIRST_WAIT) * 2.0 ** min(failures - 1, most_doublings)
+    return min(usual, _FIRST_URGENT_WAIT * 2.0 ** min(failures - 1, 10)) if stranded else usual

@@ -9,6 +9,8 @@ These hold, and tests/update/simulation.py tries to break them:
 - A rejected version stops answering at once if there is an earlier one. A withdrawn one answers until its
   replacement is ready.
 - Only a fault of the release rejects it. Any other failure makes it wait, for longer each time, so nothing loops.
+- A model that has answered here is *stranded* once it has no build left to start. Its callers then wait, and its
+  back-offs start afresh and are short.
 - A switch is on disk before the new version answers. A full disk may keep a device from moving on, but never from
   starting or going back: see `_must_save`.
 
@@ -147,6 +149,8 @@ class ModelState(Struct, frozen=True):
     backoffs: Mapping[Offer, Backoff] = {}
     # The releases whose manifests have been read, and ask for a shadow trial.
     asks_for_trial: frozenset[Offer] = frozenset()
+    # The releases of which one build has been wrong. They are built once more before that is held against them.
+    doubted: frozenset[Offer] = frozenset()
     # An operator has asked for an update, so the window does not apply.
     hurried: bool = False
     needs_cleaning: bool = False
@@ -248,12 +252,20 @@ def _when_idle(state: ModelState, now: float) -> ev.Action | None:
 
 
 def _to_repair(state: ModelState, now: float) -> Installed | None:
-    """With `stop_first` there is no room to prove one, so it is made again only when it is wanted."""
-    if state.serving is None or state.conditions.stop_first:
+    if state.serving is None or _repair_must_wait(state):
         return None
     waiting = _waiting(state, now)
     damaged = (build for build in state.record.earlier if build.folder in state.damaged)
     return next((build for build in damaged if state.is_fit(build.offer) and build.offer not in waiting), None)
+
+
+def _repair_must_wait(state: ModelState) -> bool:
+    """With `stop_first` the live worker makes room for the proof. It must be able to start again, and callers wait."""
+    if not state.conditions.stop_first or state.serving is None:
+        return False
+    # On probation a rollback may be needed at any moment, and callers wait for comparisons anyway.
+    may_pause = state.probation is not None or state.hurried or state.conditions.window_opens is None
+    return state.serving.folder in state.damaged or not may_pause
 
 
 def _has_other_work(state: ModelState, now: float) -> bool:
@@ -313,7 +325,8 @@ def _next_deadline(state: ModelState, now: float) -> float | None:
         deadlines.append(state.probation.next_count)
     # The window goes by the wall clock, which may be set at any time. So it is looked at, and not waited for.
     waits_to_open = state.step in (Step.IDLE, Step.REPAIRING) and next_release(state, now) is not None
-    if waits_to_open or state.step is Step.DOWNLOADING:
+    has_damage = any(build.folder in state.damaged for build in state.record.earlier)
+    if waits_to_open or state.step is Step.DOWNLOADING or (has_damage and _repair_must_wait(state)):
         deadlines.append(now + _WINDOW_CHECK_SECONDS)
     return min(deadlines, default=None)
 
@@ -471,6 +484,23 @@ def _is_restarting(state: ModelState, backoffs: Mapping[Offer, Backoff]) -> bool
     return state.serving is None and any(_startable(state, offer) for offer in hopeful)
 
 
+def is_stranded(state: ModelState) -> bool:
+    record = state.record
+    if state.serving is not None or record.live is None:
+        return False
+    return not any(_startable(state, kept.offer) for kept in record.kept() if not record.rejection(kept.offer))
+
+
+def _is_rebuilding(state: ModelState, backoffs: Mapping[Offer, Backoff]) -> bool:
+    """It is stranded, but a release will soon be built again."""
+    wanted = {*_chosen(state), *(kept.offer for kept in state.record.kept())}
+    return is_stranded(state) and any(
+        backoff.is_hopeful and backoff.fault is not Fault.INTERRUPTED
+        for offer, backoff in backoffs.items()
+        if offer in wanted and not state.record.rejection(offer)
+    )
+
+
 def trial_comes_last(state: ModelState, offer: Offer) -> bool:
     """Whether the device should first be on the best of the other releases, to have that to compare `offer` with."""
     record = state.record
@@ -533,6 +563,10 @@ def apply(state: ModelState, event: ev.Event) -> ModelState:
     if step is None:
         raise IllegalTransition(f"{type(event).__name__} cannot come while {state.name!r} is in {state.step.name}.")
     after = replace(_changed(state, event), step=step)
+    if is_stranded(after) and not is_stranded(state):
+        # These waits were chosen while it cost callers nothing. One that may keep the device from going down stays.
+        needed = {offer: backoff for offer, backoff in after.backoffs.items() if backoff.fault is Fault.INTERRUPTED}
+        after = replace(after, backoffs=needed)
     if step is not state.step and step in (Step.IDLE, Step.STOPPING) and state.step is not Step.CLEANING:
         return _work_over(after, was_repair=state.step is Step.REPAIRING)
     return after
@@ -637,16 +671,16 @@ def _booted(state: ModelState, event: ev.Booted) -> ModelState:
         # Building may be what browns the device out, or it may be chance. So wait, but do not reject.
         failures = step.interruptions - _FREE_INTERRUPTIONS
         problem = f"The daemon went down {step.interruptions} times while taking it."
-        seconds = seconds_to_wait(Fault.DEVICE, failures, state.conditions.poll_seconds, for_worker=False)
-        backoff = Backoff(Fault.DEVICE, problem, failures, event.now + seconds * event.jitter)
+        seconds = seconds_to_wait(Fault.INTERRUPTED, failures, state.conditions.poll_seconds, for_worker=False)
+        backoff = Backoff(Fault.INTERRUPTED, problem, failures, event.now + seconds * event.jitter)
         state = replace(state, backoffs={step.offer: backoff})
     return state
 
 
 def _begun(state: ModelState, attempt: Attempt) -> ModelState:
-    """Requests wait for a version that was here before, but not for a first download."""
+    """Requests wait for a model that has answered here before, but not for a first download."""
     absence = None
-    if state.serving is None and not state.record.installed(attempt.offer):
+    if state.record.live is None:
         absence = f"{state.name!r} has no proved version yet. Version {attempt.offer.version} is on its way."
     return replace(state, attempt=attempt, absence=absence)
 
@@ -663,7 +697,7 @@ def _proved(state: ModelState, event: ev.Proved) -> ModelState:
     build = event.build
     terms = event.trial_terms
     if state.step is Step.PROVING:
-        state = _up_to_date(state, build)
+        state = replace(_up_to_date(state, build), doubted=state.doubted - {build.offer})
         if earlier := state.record.installed(build.offer):
             # It was only built again. Its trial is behind it, and its probation has gone on meanwhile.
             terms = None
@@ -693,11 +727,14 @@ def _failed(state: ModelState, failure: ev.Failed) -> ModelState:
     if state.step in (Step.STARTING, Step.RESUMING) and failure.fault in (Fault.RELEASE, Fault.ENGINE):
         folders = {build.folder for build in state.record.on_disk() if build.offer == offer}
         return _without_backoff(replace(state, damaged=state.damaged | folders), offer)
-    if failure.fault is not Fault.RELEASE:
+    if failure.fault is Fault.BUILD and offer not in state.doubted:
+        return replace(state, doubted=state.doubted | {offer})
+    if failure.fault not in (Fault.RELEASE, Fault.BUILD):
         return _backing_off(state, offer, failure)
 
     earlier = state.record.installed(offer)
     if earlier is None:
+        state = replace(state, doubted=state.doubted - {offer})
         return _rejected(_without_backoff(state, offer), offer, failure.problem, failure.at)
     inspected = state.inspected.get(earlier.folder)
     if inspected and inspected.old_rules and earlier.folder not in state.damaged:
@@ -713,7 +750,8 @@ def _backing_off(state: ModelState, offer: Offer, failure: ev.Failed) -> ModelSt
     last = state.backoffs.get(offer)
     failures = last.failures + 1 if last and last.of_start == of_start else 1
     for_worker = of_start and not isinstance(failure, ev.NotSaved)
-    seconds = seconds_to_wait(failure.fault, failures, state.conditions.poll_seconds, for_worker=for_worker)
+    poll_seconds = state.conditions.poll_seconds
+    seconds = seconds_to_wait(failure.fault, failures, poll_seconds, for_worker=for_worker, stranded=is_stranded(state))
     backoff = Backoff(failure.fault, failure.problem, failures, failure.now + seconds * failure.jitter, of_start)
     return replace(state, backoffs={**state.backoffs, offer: backoff})
 
@@ -763,7 +801,7 @@ def _rested(state: ModelState) -> ModelState:
     if record.step and state.listing.offers and record.step.offer not in backoffs and not is_repair:
         record = replace(record, step=None)
     absence = state.absence
-    if state.serving is None and not _is_restarting(state, backoffs):
+    if state.serving is None and not _is_restarting(state, backoffs) and not _is_rebuilding(state, backoffs):
         reasons = [backoff.problem for backoff in backoffs.values()] or [each.reason for each in record.rejected[-1:]]
         absence = " ".join([f"{state.name!r} has no proved version on this device.", *reasons[:1]])
     return replace(state, record=record, backoffs=backoffs, hurried=False, absence=absence)

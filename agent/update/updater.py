@@ -12,6 +12,7 @@ import logging
 import random
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from functools import partial
 
@@ -20,7 +21,7 @@ from msgspec.structs import replace
 from agent.errors import FieldmodelError, ReleaseFault, StoreError
 from agent.install.building import open_build
 from agent.install.device import DeviceInstaller, protect_callers
-from agent.install.installer import ProvedBuild
+from agent.install.installer import BuildFault, ProvedBuild, before_the_seal
 from agent.install.source import Listing
 from agent.pool.worker import EngineUnusable
 from agent.serving.plane import ModelSlot
@@ -45,6 +46,7 @@ log = logging.getLogger(__name__)
 
 # The first that fits. Anything else is the device's fault.
 _FAULTS: dict[type[BaseException], Fault] = {
+    BuildFault: Fault.BUILD,
     ReleaseFault: Fault.RELEASE,
     UnsupportedRelease: Fault.UNSUPPORTED,
     Missing: Fault.FILES,
@@ -267,18 +269,20 @@ class ModelUpdater:
             await self._state_store.save()
             patient = policy.builds_patiently(self.state)
             folder = await installer.build(manifest, offer, built, self._on_build_stage, patient=patient)
-            build = open_build(folder)
-            if protected:
-                protect_callers(protected, build.signatures, build.of_graph().labels)
-            elif live_build and is_rebuild:
-                # Today's rules may correct its labels, and may drop a signature that spoils the others' answers.
-                kept = tuple(each for each in live_build.signatures if each.name in build.findings)
-                protect_callers(replace(live_build, signatures=kept), build.signatures)
+            with before_the_seal():
+                build = open_build(folder)
+                if protected:
+                    protect_callers(protected, build.signatures, build.of_graph().labels)
+                elif live_build and is_rebuild:
+                    # Today's rules may correct its labels, and may drop a signature that spoils the others' answers.
+                    kept = tuple(each for each in live_build.signatures if each.name in build.findings)
+                    protect_callers(replace(live_build, signatures=kept), build.signatures)
 
             self._progress(ev.Built())
             await self._state_store.save()
             await self._make_room()
-            installed, self._proved = await installer.prove(folder, manifest, offer)
+            with before_the_seal():
+                installed, self._proved = await installer.prove(folder, manifest, offer)
             return await self._save(ev.Proved(installed, time.monotonic(), terms))
 
     async def _start(self, build: Installed, *, check_disk: bool) -> ev.Event:
@@ -338,8 +342,10 @@ class ModelUpdater:
             manifest = await installer.source.manifest(self.name, damaged.offer, is_over)
             built = await installer.source.fetch(manifest, damaged.offer, is_over)
             folder = await installer.build(manifest, damaged.offer, built, lambda _: None, patient=False)
-            installed, proved = await installer.prove(folder, manifest, damaged.offer)
-            await proved.worker.stop()
+            live = self.slot.live
+            async with live.pool.paused() if live and self.state.conditions.stop_first else nullcontext():
+                installed, proved = await installer.prove(folder, manifest, damaged.offer)
+                await proved.worker.stop()
             self._progress(ev.Repaired(installed))
         return ev.Ended()
 
@@ -378,11 +384,14 @@ class ModelUpdater:
         state = self.state
         trial = state.record.trial
         match event:
-            case ev.Install(offer) if not state.failures(offer):
+            case ev.Install(offer) if not state.failures(offer) and offer not in state.doubted:
                 note = self.old_builds.note if offer == state.serving_offer else None
                 log.info("Taking %s version %d%s", self.name, offer.version, f". {note}" if note else "")
             case ev.Failed(problem=problem) if before.attempt and state.damaged != before.damaged:
                 log.warning("%s version %d will be built again. %s", self.name, before.attempt.offer.version, problem)
+            case ev.Failed(problem=problem) if before.attempt and state.doubted > before.doubted:
+                version = before.attempt.offer.version
+                log.warning("%s version %d is built once more, to rule out damage. %s", self.name, version, problem)
             case ev.Failed() if before.attempt and state.unbuildable != before.unbuildable:
                 log.warning("%s version %d: %s", self.name, before.attempt.offer.version, self.old_builds.doubt)
             case ev.TrialEnded() | ev.SkipTrial() if trial and trial.outcome != "failed":

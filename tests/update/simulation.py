@@ -44,6 +44,8 @@ class SimulatedDevice:
         self.link_down = False
         self.disk_full = False
         self.workers_fail = False
+        # The next build of each of these is damaged before it is sealed.
+        self.unlucky = set()
         self.disk = ModelRecord()
         # By folder: the builds that are whole, those that have ever answered, and those that are outdated.
         self.sound = set()
@@ -157,8 +159,10 @@ class SimulatedDevice:
         raise AssertionError(f"It loops without back-off: {self.actions[-12:]}")
 
     def _apply(self, event):
+        was_stranded = policy.is_stranded(self.state)
         self.state = policy.apply(self.state, event)
-        if isinstance(event, ev.Hurried | ev.Pinned | ev.Forgiven | ev.Reloaded | ev.Listed):
+        is_news = isinstance(event, ev.Hurried | ev.Pinned | ev.Forgiven | ev.Reloaded | ev.Listed)
+        if is_news or policy.is_stranded(self.state) > was_stranded:
             self._failed_at.clear()
 
     def _advance(self):
@@ -226,6 +230,12 @@ class SimulatedDevice:
         yield from self._make_room()
         if self.workers_fail:
             yield failure(Fault.DEVICE)
+        if wanted in self.unlucky:
+            self.unlucky.remove(wanted)
+            if wanted in self.state.doubted:
+                # Twice in a row is more than a device can tell from a fault of the release.
+                self.blamed.add(wanted)
+            yield self._failure(Fault.BUILD)
         folder = f"{wanted.version}-{next(self._numbers)}"
         self.sound.add(folder)
         build = Installed(wanted, "ours", folder, "seal", "litert", probation_left=self.conditions.probation)
@@ -305,6 +315,7 @@ class SimulatedDevice:
         """With every fault mended, it gets to the best release that it can have, with nobody's help."""
         self.link_down = self.disk_full = self.workers_fail = False
         self.releases = {each: replace(release, files_missing=False) for each, release in self.releases.items()}
+        self.unlucky.clear()
         self.configure(window_opens=None)
         self.scrub()
         for _ in range(30):
@@ -319,7 +330,7 @@ class SimulatedDevice:
         chosen = [self.record.pin] if self.record.pin else self.listing.offers
         usable = [each for each in chosen if not self.record.rejection(each)]
         assert not usable or self.state.serving_offer == usable[0]
-        if self.state.serving and not self.conditions.stop_first:
+        if self.state.serving:
             fit = [build for build in self.record.kept() if self.state.is_fit(build.offer)]
             assert all(build.folder in self.sound for build in fit), "A damaged build is never made again."
 
@@ -383,6 +394,11 @@ class DeviceMachine(RuleBasedStateMachine):
         else:
             self.device.outdated.add(folder)
 
+    @precondition(lambda self: self.device.state.attempt)
+    @rule()
+    def spoil_the_next_build(self):
+        self.device.unlucky.add(self.device.state.attempt.offer)
+
     @rule()
     def scrub(self):
         self.device.scrub()
@@ -429,6 +445,8 @@ class DeviceMachine(RuleBasedStateMachine):
         record = device.record
         serving = device.state.serving
         assert {rejection.offer for rejection in record.rejected} <= device.blamed, "It rejected a blameless release."
+        if record.live and device.state.attempt:
+            assert not device.state.absence, "Callers are turned away while a version is on its way back."
         if serving:
             assert serving.folder == record.live.folder
             assert not (record.rejection(serving.offer) and record.previous()), "A rollback does not hold at once."

@@ -233,7 +233,8 @@ def test_only_a_fault_of_the_release_rejects_it():
         device = device_on(1)
         device.publish()
         fail(device, fault)
-        assert (device.settle().version, rejected(device)) == (1, [2] if fault is Fault.RELEASE else [])
+        expected = {Fault.RELEASE: (1, [2]), Fault.BUILD: (2, [])}.get(fault, (1, []))
+        assert (device.settle().version, rejected(device)) == expected
 
 
 def test_a_wait_doubles_up_to_a_limit_that_follows_the_cost():
@@ -597,9 +598,51 @@ def test_a_repair_that_keeps_taking_the_device_down_has_to_wait():
     assert (device.settle().record.step, device.record.previous().folder in device.sound) == (None, True)
 
 
-def test_with_room_for_one_worker_an_earlier_build_is_made_again_only_when_it_is_wanted():
-    device = device_on(2, stop_first=True)
+@pytest.mark.parametrize("allowed_by", ["probation", "the window", "an operator"])
+def test_with_room_for_one_worker_a_repair_keeps_callers_waiting_only_when_it_may(allowed_by):
+    device = device_on(2, stop_first=True, probation=600 * (allowed_by == "probation"))
+    device.configure(window_opens="tomorrow")
     rot(device, 1)
-    assert count(device.settle(), ev.Repair) == 0
-    device.roll_back()
-    assert device.settle().version == 1
+    if allowed_by != "probation":
+        assert count(device.settle(), ev.Repair) == 0
+        assert device.wakes_at is not None
+        if allowed_by == "the window":
+            device.configure(window_opens=None)
+        else:
+            device.report(ev.Hurried())
+    assert (device.settle().version, device.record.previous().folder in device.sound) == (2, True)
+
+
+def test_a_worker_whose_build_is_damaged_does_not_make_room_for_a_repair():
+    device = device_on(2, stop_first=True)
+    device.link_down = True
+    rot(device, 2)
+    rot(device, 1)
+    assert (count(device.settle(), ev.Repair), device.version) == (0, 2)
+
+
+def test_a_stranded_model_forgets_its_long_waits_and_its_callers_wait_through_a_few_failures():
+    device = device_on(2, probation=0)
+    device.link_down = True
+    rot(device, 1)
+    rot(device, 2)
+    for _ in range(8):
+        device.settle().pass_time(device.wakes_at - device.now)
+    assert min(backoff.failures for backoff in device.settle().state.backoffs.values()) > 3
+    device.lose_worker()
+    for seconds in (0.25, 0.5, 1, 2, 4):
+        assert (device.settle().state.absence, device.wakes_at - device.now) == (None, seconds)
+        device.pass_time(seconds)
+    assert "IO failed" in device.settle().state.absence
+    device.link_down = False
+    device.pass_time(8)
+    assert device.settle().version == 2
+
+
+@pytest.mark.parametrize(("wrong_builds", "version", "refused"), [(1, 2, []), (2, 1, [2])])
+def test_a_build_that_is_wrong_before_its_seal_is_made_once_more_at_once(wrong_builds, version, refused):
+    device = device_on(1)
+    device.publish()
+    for _ in range(wrong_builds):
+        fail(device.settle(until=Step.PROVING), Fault.BUILD)
+    assert (device.settle().version, rejected(device)) == (version, refused)

@@ -39,6 +39,7 @@ class FakeInstaller:
         self.may_build = asyncio.Event()
         self.may_build.set()
         self.on_start = lambda: None
+        self.folder_suffix = ""
 
     async def manifest(self, name, release, stop):
         if self.error:
@@ -55,7 +56,8 @@ class FakeInstaller:
         await self.may_build.wait()
 
     async def prove(self, folder, manifest, release):
-        return await self.reopen(Installed(release, "ours", str(release.version), "", "litert", probation_left=600))
+        folder = f"{release.version}{self.folder_suffix}"
+        return await self.reopen(Installed(release, "ours", folder, "", "litert", probation_left=600))
 
     async def reopen(self, installed, **_):
         self.on_start()
@@ -249,3 +251,16 @@ async def test_a_command_stops_waiting_when_its_model_is_taken_away(rig, wait):
         await until(lambda: rig.updater.state.step.value == "building")
         command = asyncio.create_task(wait(rig.updater))
     await command
+
+
+@in_event_loop
+async def test_with_room_for_one_worker_a_repair_is_proved_while_the_live_worker_is_stopped(rig):
+    async with rig.running("stop-first"):
+        await rig.publish(1, 2)
+        others = []
+        rig.installer.on_start = lambda: others.append(rig.installer.running)
+        rig.installer.folder_suffix = " again"
+        rig.updater.report(ev.FoundDamaged("1"))
+        await rig.updater.idle()
+        assert await rig.ask() == 2
+        assert (others, rig.updater.state.record.previous().folder) == ([0, 0], "1 again")
