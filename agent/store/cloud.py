@@ -3,8 +3,8 @@
 import re
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from concurrent.futures import wait
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from agent.errors import StoreError, UsageError
 from agent.host import sockets
 from agent.host.threads import start_thread
 from agent.settings.access import Access
-from agent.store import http, layout, least_rate, urls
+from agent.store import http, layout, least_rate, relay, urls
 from agent.store.backend import Conflict, Denied, FileInfo, Missing
 from agent.store.http import HttpStore
 from agent.store.logins import login
@@ -24,16 +24,10 @@ from agent.store.logins import login
 _IDENTITY_SERVICES = "169.254.0.0/16,fd00:ec2::/32,metadata.google.internal"
 # No file has this tag or generation.
 _STALE_VERSION = {"e_tag": '"0x0"', "version": "1"}
-# Requests under way together, to hide the round trips.
-_AT_ONCE = 32
 
 
 class _InvalidName(StoreError):
     """A bucket takes names that obstore does not, such as one with an empty segment."""
-
-
-def _info(item: Any) -> FileInfo:
-    return FileInfo(item["path"], item["size"], item["last_modified"].timestamp())
 
 
 class CloudStore:
@@ -57,22 +51,32 @@ class CloudStore:
         """obstore's read timeout runs until the reply begins, so it would cut an upload off however well that went."""
         return self._open()
 
-    def _open(self, **client: Any) -> Any:
+    def _open(self, *, relayed: bool = False, **client: Any) -> Any:
         import obstore.store
 
         found = self._login
-        client["allow_http"] = found.endpoint.startswith("http://")
-        client["connect_timeout"] = timedelta(seconds=http.CONNECT_SECONDS)
-        client["timeout"] = timedelta(days=30)
-        if self._proxy:
-            client["proxy_url"] = self._proxy
-            client["proxy_excludes"] = _IDENTITY_SERVICES
+        proxy = self._proxy
+        direct = _IDENTITY_SERVICES
         if self._access.ca_file:
             # For its clear error, if the file is not a certificate.
             http.tls_context(self._access)
             client["root_certificate"] = self._access.ca_file.read_bytes()
+            relayed |= relay.names_host(self._access, urlsplit(found.endpoint).hostname or "")
+        if relayed:
+            proxy = relay.relay_to(found.endpoint, self._access, self.location).url
+            # The relay reaches only the store. That must never be called directly, since it is now without TLS.
+            direct = ",".join(found.token_hosts())
+            if self._access.instance_identity:
+                direct += f",{_IDENTITY_SERVICES}"
+            found = found.without_tls()
+        client["allow_http"] = found.endpoint.startswith("http://")
+        client["connect_timeout"] = timedelta(seconds=http.CONNECT_SECONDS)
+        client["timeout"] = timedelta(days=30)
+        if proxy:
+            client["proxy_url"] = proxy
+            client["proxy_excludes"] = direct
         try:
-            with found.alone():
+            with found.alone(_IDENTITY_SERVICES):
                 return getattr(obstore.store, found.kind)(
                     prefix=found.prefix, config=found.config, client_options=client, retry_config={"max_retries": 2}
                 )
@@ -113,30 +117,20 @@ class CloudStore:
         self._require_conditions(path, old)
         self._put_if(path, new, version)
 
-    def list(self, folder: str, after: str | None = None) -> Iterator[FileInfo]:
-        with self._explained(folder):
-            for page in self._store.list(folder, offset=after):
-                yield from map(_info, page)
+    def list(self, folder: str) -> Iterator[FileInfo]:
+        return self._list(self._store, folder)
 
     def list_each(self, folder: str, name: str) -> Iterator[FileInfo]:
-        return (item for item in self._list_around_invalid(folder, name) if item.path.split("/")[2:] == [name])
+        try:
+            found = tuple(self.list(folder))
+        except _InvalidName:
+            found = tuple(self._list(self._open(relayed=True), folder))
+        return (item for item in found if item.path.split("/")[2:] == [name])
 
-    def _list_around_invalid(self, folder: str, name: str) -> tuple[FileInfo, ...]:
-        """obstore loses a whole page of a listing to one name that it cannot parse."""
-        # Folders whose names are empty, dots or control characters all sort before the digits.
-        for after in (None, f"{folder}/0"):
-            with suppress(_InvalidName):
-                return tuple(self.list(folder, after))
-        # Then it is within one of the folders, and a listing of only those does not show it.
+    def _list(self, store: Any, folder: str) -> Iterator[FileInfo]:
         with self._explained(folder):
-            folders = self._store.list_with_delimiter(folder)["common_prefixes"]
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            return tuple(filter(None, pool.map(self._find, (f"{each}/{name}" for each in folders))))
-
-    def _find(self, path: str) -> FileInfo | None:
-        with suppress(Missing), self._explained(path):
-            return _info(self._store.head(path))
-        return None
+            for page in store.list(folder):
+                yield from (FileInfo(item["path"], item["size"], item["last_modified"].timestamp()) for item in page)
 
     def delete(self, path: str) -> None:
         sas_url = self._login.sas_url()

@@ -40,18 +40,7 @@ class HttpStore:
         if authorization:
             self._headers["authorization"] = authorization
         self._secrets = [parts.query, self._headers.get("authorization", "")]
-        options: dict[str, Any] = {"timeout": urllib3.Timeout(connect=CONNECT_SECONDS, read=READ_SECONDS)}
-        if parts.scheme == "https" or access.ca_file:
-            options["ssl_context"] = tls_context(access)
-        if access.rate_limit:
-            # Otherwise the kernel would fetch megabytes ahead of us, at the link's full speed.
-            options["socket_options"] = [(SOL_SOCKET, SO_RCVBUF, min(max(access.rate_limit, 8192), 1 << 22))]
-        if proxy := proxy_for(parts.geturl(), access):
-            headers = urllib3.make_headers(proxy_basic_auth=_login(urlsplit(proxy)))
-            self._pool: urllib3.PoolManager = urllib3.ProxyManager(proxy, proxy_headers=headers, **options)
-        else:
-            self._pool = urllib3.PoolManager(**options)
-        _hold_to_least_rate(self._pool, self.location)
+        self._pool = open_pool(parts.geturl(), access, self.location)
 
     def read(self, path: str, offset: int = 0, size: int | None = None) -> Iterator[bytes]:
         headers = dict(self._headers)
@@ -73,7 +62,7 @@ class HttpStore:
                     response.close()
                 response.release_conn()
         except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
-            cause = redact(_root_cause(error), self._secrets)
+            cause = redact(root_cause(error), self._secrets)
             raise StoreError(f"Cannot read {self.location}: {cause}.{advice(cause)}") from None
 
     def delete(self, path: str) -> None:
@@ -81,7 +70,7 @@ class HttpStore:
         try:
             status = self._pool.request("DELETE", self._url(path), headers=self._headers, retries=2).status
         except urllib3.exceptions.HTTPError as error:
-            raise StoreError(f"Cannot reach {self.location}: {redact(_root_cause(error), self._secrets)}.") from None
+            raise StoreError(f"Cannot reach {self.location}: {redact(root_cause(error), self._secrets)}.") from None
         if status >= 300 and status != 404:
             raise StoreError(f"{self.location} would not delete {path} (HTTP {status}). Check what the login allows.")
 
@@ -105,6 +94,22 @@ class HttpStore:
             raise CannotResume(f"{self.location} ignores ranges.")
         while chunk := response.read1(1 << 16):
             yield chunk
+
+
+def open_pool(url: str, access: Access, location: str) -> urllib3.PoolManager:
+    options: dict[str, Any] = {"timeout": urllib3.Timeout(connect=CONNECT_SECONDS, read=READ_SECONDS)}
+    if urlsplit(url).scheme == "https" or access.ca_file:
+        options["ssl_context"] = tls_context(access)
+    if access.rate_limit:
+        # Otherwise the kernel would fetch megabytes ahead of us, at the link's full speed.
+        options["socket_options"] = [(SOL_SOCKET, SO_RCVBUF, min(max(access.rate_limit, 8192), 1 << 22))]
+    if proxy := proxy_for(url, access):
+        headers = urllib3.make_headers(proxy_basic_auth=_login(urlsplit(proxy)))
+        pool: urllib3.PoolManager = urllib3.ProxyManager(proxy, proxy_headers=headers, **options)
+    else:
+        pool = urllib3.PoolManager(**options)
+    _hold_to_least_rate(pool, location)
+    return pool
 
 
 class _MeteredStream(io.RawIOBase):
@@ -145,7 +150,7 @@ def _login(parts: SplitResult) -> str | None:
     return f"{unquote(parts.username)}:{unquote(parts.password or '')}" if parts.username else None
 
 
-def _root_cause(error: BaseException) -> str:
+def root_cause(error: BaseException) -> str:
     through_proxy = isinstance(getattr(error, "reason", None), urllib3.exceptions.ProxyError)
     while deeper := error.__cause__ or next((a for a in error.args if isinstance(a, BaseException)), None):
         error = deeper
@@ -182,11 +187,6 @@ def advice(failure: str) -> str:
     text = failure.lower().replace(" ", "")
     if any(word in text for word in ("notyetvalid", "notvalidyet", "expired", "timetooskewed")):
         return f" Check this machine's clock, which reads {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}."
-    if "causedasendentity" in text:
-        return (
-            " The server's certificate is marked as an authority's, which the cloud client refuses. Make it again with"
-            " `openssl req -x509 -addext basicConstraints=CA:FALSE`, and give the new one as ca_file."
-        )
     if "certificate" in text or "unknownissuer" in text:
-        return " If the store has a private certificate authority, give it as ca_file."
+        return " If the store has a private certificate authority or a self-signed certificate, give it as ca_file."
     return ""

@@ -13,7 +13,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -74,15 +74,34 @@ class CloudLogin:
     def secrets(self) -> list[str]:
         return [value for key, value in self.config.items() if key not in _PUBLIC and isinstance(value, str)]
 
+    def token_hosts(self) -> list[str]:
+        """Where a login may be exchanged for a token."""
+        region = self.config.get("region", "us-east-1")
+        return ["oauth2.googleapis.com", "login.microsoftonline.com", f"sts.{region}.amazonaws.com"]
+
+    def without_tls(self) -> "CloudLogin":
+        """For requests that a relay will encrypt."""
+        endpoint = urlsplit(self.endpoint)._replace(scheme="http").geturl()
+        setting = "base_url" if self.kind == "GCSStore" else "endpoint"
+        return replace(self, config=self.config | {setting: endpoint}, endpoint=endpoint)
+
     @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Make obstore's store within this. It adds the environment to its settings, and cannot be told not to."""
+    def alone(self, unproxied: str) -> Iterator[None]:
+        """Make obstore's store within this. It adds the environment to its settings, and cannot be told not to.
+
+        Given no proxy, it also takes the environment's. That is kept from the hosts in `unproxied`.
+        """
         with _environment:
             rivals = [name for name in os.environ if name.startswith(_READ_BY_OBSTORE)]
             hidden = {name: os.environ.pop(name) for name in rivals if self.outranks_environment}
+            if "NO_PROXY" in os.environ:
+                hidden["NO_PROXY"] = os.environ["NO_PROXY"]
+            exempt = (os.environ.get("no_proxy"), os.environ.get("NO_PROXY"), unproxied)
+            os.environ["NO_PROXY"] = ",".join(filter(None, exempt))
             try:
                 yield
             finally:
+                del os.environ["NO_PROXY"]
                 os.environ.update(hidden)
 
 

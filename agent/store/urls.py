@@ -69,6 +69,16 @@ def _is_mistyped_url(path: str) -> bool:
     return "://" in path or bool(found and not os.path.lexists(found[0]))
 
 
+def without_secrets_of(words: Iterable[str], message: str) -> str:
+    """A message that may quote any of a command's words, or the value in a word such as --store=URL."""
+    for word in words:
+        value = word.partition("=")[2] if word.startswith("-") else word
+        if shown(value) != value:
+            for form in (value, repr(value)[1:-1]):
+                message = message.replace(form, shown(value))
+    return message
+
+
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """A library's message, without the login or query of any URL, and without `secrets` however they are quoted."""
     for secret in secrets:

@@ -6,13 +6,19 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
+_MODIFIED = "<LastModified>2020-01-01T00:00:00Z</LastModified>"
+
 
 class Bucket(ThreadingHTTPServer):
-    def __init__(self):
+    request_queue_size = 128
+
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         # Small, so that an upload is acknowledged only as fast as it is read.
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.files = {}
         self.fails_with = None
         self.ignores = ()
@@ -36,6 +42,10 @@ def _etag(data):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    # As real buckets do, it keeps connections open. A client may take one up again just as the server closes it.
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
     @property
     def key(self):
         return urlsplit(self.path).path.removeprefix("/bucket").lstrip("/")
@@ -71,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._reply(200, headers={"ETag": _etag(data)})
 
     def _body(self):
-        size = int(self.headers["Content-Length"])
+        size = int(self.headers.get("Content-Length", 0))
         rate = self.server.upload_rate
         if rate is None:
             return self.rfile.read(size)
@@ -80,24 +90,14 @@ class _Handler(BaseHTTPRequestHandler):
             data += self.rfile.read(min(rate // 20, size - len(data)))
         return data
 
-    def do_HEAD(self):
-        data = self.server.files.get(self.key)
-        self._reply(404 if data is None else 200, data or b"", {"ETag": _etag(data or b"")})
-
     def _list(self):
-        asked = dict(parse_qsl(urlsplit(self.path).query))
-        prefix = asked.get("prefix", "")
-        entries = {}
-        for key, data in sorted(self.server.files.items()):
-            folder, slash, _ = key.removeprefix(prefix).partition("/")
-            if not key.startswith(prefix) or key <= asked.get("start-after", ""):
-                continue
-            if slash and "delimiter" in asked:
-                entries[folder] = f"<CommonPrefixes><Prefix>{prefix}{folder}/</Prefix></CommonPrefixes>"
-            else:
-                about = f"<Size>{len(data)}</Size><LastModified>2020-01-01T00:00:00Z</LastModified>"
-                entries[key] = f"<Contents><Key>{key}</Key>{about}</Contents>"
-        self._reply(200, f"<ListBucketResult>{''.join(entries.values())}</ListBucketResult>".encode())
+        prefix = dict(parse_qsl(urlsplit(self.path).query)).get("prefix", "")
+        entries = "".join(
+            f"<Contents><Key>{key}</Key><Size>{len(data)}</Size>{_MODIFIED}</Contents>"
+            for key, data in sorted(self.server.files.items())
+            if key.startswith(prefix)
+        )
+        self._reply(200, f"<ListBucketResult>{entries}</ListBucketResult>".encode())
 
     def _reply(self, status, body=b"", headers=None):
         self.send_response(status)
@@ -106,8 +106,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (headers or {}).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(body)
+        self.wfile.write(body)
 
     def log_message(self, *_):
         pass

@@ -4,14 +4,15 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
+import certifi
 import numpy as np
 import pytest
 
-from agent.errors import StoreError
 from agent.settings.access import Access
-from agent.store import blobs
-from agent.store.locations import open_reader
+from agent.store import blobs, relay
+from agent.store.locations import open_reader, open_writer
 from agent.store.transfer import Downloader
 from model_contracts.release import File
 from tests.support.processes import Traffic, fieldmodel
@@ -39,7 +40,7 @@ def azure_sas(folder):
 
 
 @pytest.mark.parametrize("server", [s3, azure_key, azure_sas])
-def test_the_whole_cycle_in_a_cloud_store(server, tmp_path, shelf, devices):
+def test_the_whole_cycle_in_a_cloud_store(server, tmp_path, shelf, devices, monkeypatch):
     with server(tmp_path / "server") as (to_write, to_read, variables):
         login = tmp_path / "login"
         login.write_text("".join(f"{name}={value}\n" for name, value in variables.items()))
@@ -78,6 +79,16 @@ def test_the_whole_cycle_in_a_cloud_store(server, tmp_path, shelf, devices):
         for name in ("reports/0/status.json", "reports/gate/status.json", "reports/gate/other.json"):
             writer.put(name, b"{}")
         assert len(list(writer.list_each("reports", "status.json"))) == 2
+
+        # The server takes the same signatures through the relay, as for a certificate that needs it.
+        with monkeypatch.context() as patch:
+            patch.setattr(relay, "names_host", lambda *_: True)
+            relayed = open_writer(to_write, Access(credentials=login, ca_file=Path(certifi.where())))
+            relayed.put("reports/a b+é/status.json", large)
+            assert b"".join(relayed.read("reports/a b+é/status.json", 5)) == large[5:]
+            assert len(list(relayed.list_each("reports", "status.json"))) == 3
+            relayed.delete("reports/0/status.json")
+            assert len(list(writer.list_each("reports", "status.json"))) == 2
 
         assert "raced 1" in fieldmodel("store", "prune", to_write, *keys, "--keep=1", "--grace=0").stdout
         assert "sound" in fieldmodel("store", "verify", to_read, *keys).stdout
@@ -118,7 +129,7 @@ def test_the_whole_cycle_on_nginx_with_a_private_ca_through_a_proxy(team, shelf,
 
 
 @pytest.mark.parametrize("marked", ["CA:TRUE", "CA:FALSE"])
-def test_a_self_signed_certificate_is_trusted_or_the_fix_is_named(tmp_path, marked):
+def test_a_self_signed_certificate_is_trusted(tmp_path, marked):
     (tmp_path / "site/models").mkdir(parents=True)
     (tmp_path / "site/models/file").write_bytes(b"whole")
     nginx = servers.Nginx(tmp_path / "nginx", tmp_path / "site", self_signed=marked)
@@ -130,11 +141,7 @@ def test_a_self_signed_certificate_is_trusted_or_the_fix_is_named(tmp_path, mark
 
     with nginx.running:
         assert read(f"{nginx.tls_url}/models") == b"whole"
-        if marked == "CA:FALSE":
-            assert read("s3://models", credentials=login) == b"whole"
-        else:
-            with pytest.raises(StoreError, match="basicConstraints=CA:FALSE"):
-                read("s3://models", credentials=login)
+        assert read("s3://models", credentials=login) == b"whole"
 
 
 def test_a_device_with_no_network_takes_a_stick(field, shelf, tmp_path):
