@@ -3,16 +3,36 @@
 import io
 import os
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from agent.cli import device, fleet, predict, stores, training
 from agent.cli.options import Command
 from agent.cli.terminal import complain, say
 from agent.errors import FieldmodelError, UsageError
+from agent.store import urls
 from model_contracts.errors import ContractError
 
+
+class _Commands(TyperGroup):
+    """The parser quotes a word that is out of place, and that may be a URL with a secret in it."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        ctx.meta["words"] = list(args)
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except typer.TyperException as error:
+            error.message = urls.without_secrets_of(ctx.meta.get("words", ()), error.message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Keeps TensorFlow models fresh on devices in the field, and serves them to local programs.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -69,7 +89,7 @@ def run() -> None:
     try:
         app(prog_name="fieldmodel")
     except (FieldmodelError, ContractError) as error:
-        complain(f"Error: {error}")
+        complain(urls.without_secrets_of(sys.argv[1:], f"Error: {error}"))
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -149,6 +149,8 @@ def _control(socket: Path | None, request: Request) -> None:
         say("The channel has no models for this device.")
     for warning in after["warnings"]:
         say(f"Warning: {warning}")
+    if request.wait and request.op == "update" and (absent := after["store"].get("channel_error")):
+        raise FieldmodelError(absent)
     if failed:
         raise FieldmodelError(f"{', '.join(failed)} did not reach the wanted version; the reason is above.")
 
@@ -178,7 +180,7 @@ def update(
 ) -> None:
     """Poll the store now and install what is new, ignoring back-off and update windows.
 
-    With `--wait`, it fails unless each model ends on its pin or the channel's first choice.
+    With `--wait`, it fails unless each model ends on its pin or the channel's first choice, and the channel exists.
     """
     if source:
         _control(socket, Request("update", wait=True, source=str(source.absolute())))

@@ -210,14 +210,16 @@ def _run_auto_rollout(auto_rollout: "AutoRollout", watch: float | None, as_json:
 def _show_step(auto_rollout: "AutoRollout", step: "RolloutStep", as_json: bool) -> None:
     from agent.fleet.formatting import one_line
 
-    counts = {health: step.counts[health] for health in ("healthy", "pending", "silent", "failed")}
+    counts = {health: step.counts[health] for health in ("healthy", "waiting", "silent", "failed")}
     if not as_json:
         heading = f"Would {step.action}" if auto_rollout.dry_run else step.action.capitalize()
         tally = ", ".join(f"{number} {health}" for health, number in counts.items() if number)
         if tally:
             heading += f" ({tally})"
         say(one_line(f"{heading}: {step.reason}"))
-    decision = {"action": step.action, "reason": step.reason, "devices": counts}
+    # Scripts know those that are waiting by this name.
+    devices = {"pending" if health == "waiting" else health: number for health, number in counts.items()}
+    decision = {"action": step.action, "reason": step.reason, "devices": devices}
     _show_entry(auto_rollout.name, auto_rollout.channel, step.entry, as_json, **decision)
 
 

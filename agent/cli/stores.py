@@ -90,6 +90,21 @@ def open_catalog(store: str, root: Path | None, keys: Path | None, flags: dict[s
     return read_catalog(link, read_root(root_file) if root_file else None)
 
 
+def _open_latest_catalog(store: str, root: Path | None, keys: Path | None, flags: dict[str, Any]) -> "Catalog":
+    """Refuses a store that has gone backwards, if there is a key folder to tell by."""
+    from agent.publisher.memory import PublisherMemory, refuse_if_behind
+
+    if keys is None and store == os.environ.get("FIELDMODEL_STORE") and os.environ.get("FIELDMODEL_KEYS"):
+        folder: Path | None = Path(os.environ["FIELDMODEL_KEYS"])
+    else:
+        folder = keys
+    remembered = PublisherMemory(folder).read() if folder else []
+    catalog = open_catalog(store, root, keys, flags)
+    if folder:
+        refuse_if_behind(remembered, catalog, folder)
+    return catalog
+
+
 def _root_file(store: str, root: Path | None, keys: Path | None) -> Path | None:
     if root:
         return root
@@ -166,7 +181,7 @@ def verify(store: Store, root: Root = None, keys: RootInKeys = None, **flags: An
     from agent.fleet import formatting
     from agent.publisher import maintenance
 
-    catalog = open_catalog(store, root, keys, flags)
+    catalog = _open_latest_catalog(store, root, keys, flags)
     count, problems = maintenance.verify(catalog)
     for problem in problems:
         say(problem)
@@ -222,7 +237,7 @@ def export(
     from agent.fleet import formatting
     from agent.publisher import maintenance
 
-    releases = maintenance.export(open_catalog(store, root, keys, flags), destination.absolute(), channel)
+    releases = maintenance.export(_open_latest_catalog(store, root, keys, flags), destination.absolute(), channel)
     exported = formatting.count(len(releases), "release")
     say(f"Exported {exported} to {destination}. On a device, run `fieldmodel update --from FOLDER`.")
 

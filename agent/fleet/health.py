@@ -2,7 +2,7 @@
 
 Only accepted devices in the candidate's share count. Each is healthy (the candidate is live, past probation and has
 answered requests, by a fresh report), failed (it rejected the candidate, or the candidate fails too many requests),
-silent or pending. Nothing is believed of a report that lacks its device's accepted key. If anyone has overwritten such
+silent or waiting. Nothing is believed of a report that lacks its device's accepted key. If anyone has overwritten such
 a device's report, it is silent; and reports under other names count for nothing at all.
 
 Good and bad news are not treated alike. Widening needs fresh reports of health, both from the whole share and from
@@ -23,7 +23,7 @@ from agent.fleet.snapshot import FleetDevice, FleetSnapshot
 from agent.telemetry.reports import ModelReport, clip, folder_of
 from model_contracts.channel import Candidate, Ref
 
-Health = Literal["healthy", "failed", "pending", "silent"]
+Health = Literal["healthy", "failed", "waiting", "silent"]
 RolloutAction = Literal["hold", "widen", "finish", "roll back"]
 
 # A device that had been silent this long when a release was published is taken to be out of service.
@@ -172,11 +172,11 @@ def _health(device: FleetDevice, model: ModelReport, release: Ref, policy: Rollo
     if device.stale:
         return "silent", "Its report is stale."
     if not live:
-        return "pending", "It does not run the candidate yet."
+        return "waiting", "It does not run the candidate yet."
     if model.state != "good":
-        return "pending", "The candidate has not passed probation."
+        return "waiting", "The candidate has not passed probation."
     if requests < policy.min_requests:
-        return "pending", f"The candidate has answered fewer than {policy.min_requests} requests (--min-requests)."
+        return "waiting", f"The candidate has answered fewer than {policy.min_requests} requests (--min-requests)."
     if erring:
-        return "pending", "The model has failed on a request or two."
+        return "waiting", "The model has failed on a request or two."
     return "healthy", ""

@@ -107,6 +107,17 @@ def last_signed(remembered: list[LastSigned], catalog: Catalog) -> LastSigned | 
     return max(copies, key=lambda signed: (signed.location == _location(catalog), signed.version), default=None)
 
 
+def refuse_if_behind(remembered: list[LastSigned], catalog: Catalog, keys: Path) -> None:
+    signed = last_signed(remembered, catalog)
+    if signed and signed.is_ahead_of(catalog):
+        raise FieldmodelError(
+            f"{catalog.downloader.reader.location} is older than what was last signed with {keys}, as after a restore "
+            "from a backup. Nothing was done, since that could bring back withdrawn releases and give version "
+            "numbers twice. Use a later copy, or run `fieldmodel store recover`, with the key folder that "
+            "changed the store last if there are several."
+        )
+
+
 def _location(catalog: Catalog) -> str:
     """Hashed, since a key folder may be handed on, and a path need not be text."""
     return digest(os.fsencode(catalog.downloader.reader.location.rstrip("/")))

@@ -33,7 +33,7 @@ from tuf.api.serialization.json import JSONSerializer
 from agent.errors import FieldmodelError
 from agent.publisher.catalog import Catalog, blob_of, read_catalog
 from agent.publisher.keys import Keyring
-from agent.publisher.memory import PublisherMemory, last_signed
+from agent.publisher.memory import PublisherMemory, refuse_if_behind
 from agent.store import layout
 from agent.store.backend import Conflict, StoreWriter
 from agent.store.transfer import Downloader
@@ -103,14 +103,8 @@ class Repository:
         while catalog.is_deleting and self._changes_soon(catalog):
             catalog = self.read(rotating_to=rotating_to)
         catalog.timestamp.unrecognized_fields[layout.OURS].pop("deleting", None)
-        signed = last_signed(remembered, catalog)
-        if signed and signed.is_ahead_of(catalog) and not may_be_behind:
-            raise FieldmodelError(
-                f"{self.store.location} is older than what was last signed with {self.keys.folder}, as after a restore "
-                "from a backup. Nothing was changed, since that could bring back withdrawn releases and give version "
-                "numbers twice. Restore a later copy, or run `fieldmodel store recover`, with the key folder that "
-                "changed the store last if there are several."
-            )
+        if not may_be_behind:
+            refuse_if_behind(remembered, catalog, self.keys.folder)
         return catalog
 
     def _changes_soon(self, catalog: Catalog) -> bool:

@@ -85,3 +85,11 @@ def test_a_url_is_not_taken_for_a_path(command, tmp_path, monkeypatch):
     refusal = str(invoke(*command, "http://user:hunter2@127.0.0.1:1/store").exception)
     assert "not a URL" in refusal and "hunter2" not in refusal
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("url", ["http://user:hunter2@127.0.0.1:1/s", "az://c/p?sig=hunter2", "user:a\\hunter2@host/s"])
+@pytest.mark.parametrize("words", ["URL", "store URL", "status URL", "store list a URL", "store prune s --keep=URL"])
+def test_a_word_that_the_parser_refuses_is_shown_without_its_secret(words, url):
+    result = invoke(*words.replace("URL", url).split())
+    assert result.exit_code == 2
+    assert "Error" in result.output and "hunter2" not in result.output

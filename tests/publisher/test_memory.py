@@ -10,6 +10,7 @@ from agent.publisher import accepting, maintenance, pruning, rollouts, roots
 from agent.publisher.catalog import CHANGES_KEPT
 from agent.store import layout
 from model_contracts.channel import Entry
+from tests.cli.test_options import invoke
 from tests.support.processes import fieldmodel
 from tests.support.releases import Team
 
@@ -145,3 +146,15 @@ def test_a_damaged_memory_is_named(team, restore):
     file.write_text("rot")
     with pytest.raises(FieldmodelError, match=f"Cannot read {file}"):
         maintenance.refresh(team.repository, None)
+
+
+def test_verify_and_export_notice_it_too(team, restore, tmp_path):
+    rollouts.roll_back(team.repository, "default", "line", None)
+    assert invoke("store", "verify", team.store, "--keys", team.keys).exit_code == 0
+    restore()
+    for result in (
+        invoke("store", "verify", team.store, "--keys", team.keys),
+        invoke("store", "export", tmp_path / "stick", store=team.store, keys=team.keys),
+    ):
+        assert "fieldmodel store recover" in str(result.exception)
+    assert not (tmp_path / "stick").exists()

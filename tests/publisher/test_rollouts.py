@@ -134,7 +134,7 @@ def test_only_an_accepted_devices_own_word_counts(fleet):
     )
     write_raw(fleet.folder, share[0], edited)
     write_raw(fleet.folder, share[1], stripped.partition(b',"signed"')[0] + b"}")
-    assert fleet.step().counts == {"silent": 2, "pending": len(share) - 2}
+    assert fleet.step().counts == {"silent": 2, "waiting": len(share) - 2}
     # And strangers do not hold a rollout up.
     write_raw(fleet.folder, made_up[0], b"{")
     fleet.report(share, running(fleet.new))
