@@ -10,7 +10,7 @@ COMPRESSION = 3
 REVISION = 1
 FUZZ_SECONDS = 600
 
-.PHONY: demo test test-system servers extras coverage soak soak-graphs soak-faults fuzz test-arm bundle deb lint pin docs protos
+.PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults fuzz test-arm bundle deb lint pin docs protos
 .PHONY: bench bench-gpu bench-bulk bench-spark bench-fleet
 
 demo: $(READY)
@@ -32,6 +32,10 @@ servers:
 
 extras: $(READY)
 	for part in clients engines spark; do tests/system/install-$$part || exit; done
+
+# Only the rows of tests/faults/table.py, from both suites.
+faults: servers extras
+	$(PYTEST) -n 2 --dist loadfile $$($(BIN)/python -m tests.faults)
 
 soak: soak-graphs soak-faults
 	$(PYTEST) -s tests/soak/test_soak.py

@@ -7,15 +7,13 @@ import time
 from contextlib import suppress
 
 import numpy as np
-import psutil
 import pytest
 
 from agent.client import FieldmodelError, InvalidInput, NotFound
 from agent.ipc.frames import Request
 from agent.publisher import maintenance, rollouts
-from agent.state.document import Document
-from agent.state.store import StoredState
 from model_contracts.channel import Entry
+from tests.faults.strikes import build_of, rot
 from tests.frontends.callers import Http
 from tests.support.processes import PATIENCE, Traffic, fieldmodel, wait_for
 from tests.support.releases import ask_line
@@ -121,18 +119,6 @@ def test_several_models_are_followed_unless_told_which(field, shelf):
     assert "Did you mean 'line'" in device.status()["warnings"][0]
 
 
-def build_of(device, version):
-    record = Document(device.state / "state.json", StoredState).read().models["line"]
-    return device.state / "builds" / next(kept.folder for kept in record.kept() if kept.offer.version == version)
-
-
-def rot(path, old=None, new=b"rot"):
-    """In place, as a failing disk would."""
-    with path.open("r+b") as file:
-        file.seek(file.read().index(old) if old else 0)
-        file.write(new)
-
-
 def test_rot_changes_no_answer_and_is_mended_from_the_store(field, shelf):
     _, device = field(2)
     device.start().wait_live("line", 2)
@@ -201,15 +187,6 @@ def test_it_serves_with_its_root_file_lost(field):
     assert ask_line(device.client) == 1
 
 
-def test_a_worker_starts_after_the_scratch_folder_was_deleted(field):
-    _, device = field()
-    assert ask_line(device.start().client) == 1
-    shutil.rmtree(device.state / "scratch")
-    psutil.Process(device.model("line")["worker_pid"]).kill()
-    device.wait(lambda: device.model("line")["worker_restarts"])
-    assert ask_line(device.client) == 1
-
-
 @pytest.mark.parametrize("drips_from", ["headers", "body"])
 def test_a_stick_goes_before_a_poll_or_a_download_that_drips(field, shelf, web, tmp_path, drips_from):
     team, device = field(store=web.url)
@@ -233,6 +210,7 @@ def test_a_mistyped_channel_and_a_store_that_has_long_been_quiet_are_shown_every
     device.start().wait(lambda: device.status()["store"]["channel_error"] and device.status()["reports"]["last_sent"])
     for shown in (device.run("status").stdout, device.run("doctor", "daemon").stdout):
         assert "no channel 'defualt'" in shown and "40 days old" in shown
+    assert "no channel 'defualt'" in device.run("update", "--wait", expect=1).stderr
     wait_for(lambda: "no channel 'defualt'" in fieldmodel("fleet", "--reports", reports).stdout)
 
     # The key that the device shows is the one that signs its reports, also after a restart.

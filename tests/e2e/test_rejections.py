@@ -48,22 +48,6 @@ def test_bad_releases_are_rejected_remembered_and_passed(field, shelf):
     device.wait(lambda: len(list((device.state / "builds").iterdir())) == 2)
 
 
-@pytest.mark.parametrize("damage", ["deleted", "changed"])
-def test_weights_that_are_damaged_during_a_build_neither_reject_nor_serve(field, shelf, damage):
-    team, device = field()
-    device.start()
-    team.publish(package := shelf.line(2))
-    device.wait(lambda: device.children("_builder"))
-    blob = device.state / "blobs" / package.contents.weights[0].blob.sha256
-    if damage == "deleted":
-        shutil.rmtree(blob.parent)
-    else:
-        blob.write_bytes(np.float32(7).tobytes())
-    device.wait_live("line", 2)
-    assert ask_line(device.client) == 2
-    assert device.model("line")["rejected"] == []
-
-
 def test_an_agent_that_lacks_a_feature_says_so_and_keeps_serving(field, shelf):
     team, device = field()
     team.publish(shelf.line(2).changed(requires=("build", "telepathy")))

@@ -1,24 +1,29 @@
 """A real device under traffic and updates, while faults from one table strike it in a seeded order. It needs root.
 
-No answer may be wrong, no sound release may be rejected, and once the faults end the device must reach the newest
-release with nobody's help.
+No answer may be wrong, no call may fail while a whole build is on the disk, and no sound release may be rejected. Once
+the faults end, the device must reach the newest release with nobody's help. FAULTS sets their number, and SEED their
+order.
 """
 
+import json
 import os
 import random
 import shutil
 import signal
 import subprocess
 import threading
+import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import psutil
 import pytest
 
-from agent.client import FieldmodelError
-from tests.support.processes import Traffic
+from agent.client import Client, FieldmodelError
+from agent.install.installer import seal_of
+from tests.support.processes import PATIENCE, Traffic
 from tests.support.releases import ask_line
 from tests.system.conftest import clock, mounted  # noqa: F401
 
@@ -26,15 +31,25 @@ pytestmark = pytest.mark.timeout(4 * 3600)
 COUNT = int(os.environ.get("FAULTS", 1000))
 # After so many faults the device is left alone, and must catch up.
 ROUND = 25
+# The step of the update in which a round's faults begin. Few builds outlast a round, so later steps need waiting for.
+FIRST_STRIKES = ["", "", "", "building: importing", "building: converting", "proving"]
 
 
 class Field:
     def __init__(self, device, disk, web, wall_clock):
         self.device, self.disk, self.web, self.clock = device, disk, web, wall_clock
-        self.chance = random.Random(1)
+        self.chance = random.Random(int(os.environ.get("SEED", 1)))
 
     def pause(self):
-        threading.Event().wait(self.chance.uniform(0, 0.6))
+        threading.Event().wait(self.chance.uniform(0, 0.3))
+
+    def wait_for_step(self, step, version):
+        def has_come():
+            model = self.device.model("line")
+            update = model["update"] or {"version": None}
+            return model["version"] == version or (update["version"] == version and update["step"].startswith(step))
+
+        self.device.wait(has_come)
 
     def some_file(self):
         """Not both copies of the state, which nothing could mend: the first is spared."""
@@ -123,38 +138,64 @@ FAULTS = {
 }
 
 
+def has_a_whole_build(state):
+    """By the copy of the state that is spared. `Document` would write to it."""
+    record = json.loads((state / "state.json").read_bytes())["body"]["models"]["line"]
+    for build in (record["live"], *record.get("earlier", ())):
+        with suppress(OSError):
+            if seal_of(state / "builds" / build["folder"]) == build["seal"]:
+                return True
+    return False
+
+
 def test_faults_give_no_wrong_answer_and_strand_no_device(field, shelf, web, mounted, clock, tmp_path):  # noqa: F811
     clock.set(datetime.now(UTC))
-    team, device = field(2, store=web.url, env=clock.environment, probation=5)
-    struck, newest, unanswered = Counter(), 2, []
+    team, device = field(2, store=web.url, env=clock.environment, probation=5, poll=0.1)
+    struck = Counter()
+    refusals = Counter()
+    waits = []
+    newest = 2
 
     def ask():
-        """With every build on the disk damaged, a device that restarts has nothing to answer from for a while."""
+        began = time.monotonic()
         try:
             return ask_line(device.client)
         except FieldmodelError as error:
-            unanswered.append(error)
+            assert not has_a_whole_build(device.state), f"A call failed, though a build could have answered: {error}"
+            refusals[str(error)] += 1
             return None
+        finally:
+            waits.append(time.monotonic() - began)
+
+    def check(after):
+        assert not traffic.failures, (
+            f"After {struck.total()} faults, {after}: {traffic.failures[0]}\n{device.log[-5000:]}"
+        )
 
     with mounted(tmp_path / "disk", "-t", "tmpfs", "-o", "size=8m", "tmpfs") as disk:
         device.state = shutil.copytree(device.state, disk / "state")
         place = Field(device.start(state=device.state), disk, web, clock)
-        with Traffic(ask, threads=1, pause=0.02) as traffic:
+        # On a busy machine, restarts in a row can keep the daemon away for longer than a client waits.
+        patient = mock.patch("agent.client._connections._RESTART_SECONDS", PATIENCE)
+        device.client = Client(device.socket, timeout=PATIENCE)
+        with patient, Traffic(ask, threads=1, pause=0.02) as traffic:
             while struck.total() < COUNT:
-                team.publish(shelf.line(newest := newest + 1))
-                for name in place.chance.choices(list(FAULTS), k=ROUND):
+                newest += 1
+                team.publish(shelf.line(newest))
+                place.wait_for_step(place.chance.choice(FIRST_STRIKES), newest)
+                for name in place.chance.choices(list(FAULTS), k=min(ROUND, COUNT - struck.total())):
                     with FAULTS[name](place):
                         place.pause()
                         # What lasts must also be survived by a daemon that starts in the middle of it.
                         if place.chance.random() < 0.1:
                             place.restart()
                     struck[name] += 1
-                    assert not traffic.failures, (name, traffic.failures[0], device.log[-3000:])
+                    check(name)
                 device.wait_live("line", newest)
                 traffic.wait_answer_from(newest)
+                check("at the end of a round")
                 assert device.model("line")["rejected"] == []
         device.kill()
-    print(
-        f"\n{dict(struck)}\n{newest - 2} updates; {len(traffic.versions)} calls, none wrong, {len(unanswered)} failed"
-    )
-    print(Counter(type(error).__name__ for error in unanswered))
+    print(f"\n{dict(struck)}\n{newest - 2} updates, and {len(waits)} calls with no wrong answer.")
+    print(f"{sum(wait > 2 for wait in waits)} calls waited for over 2 s, and the longest for {max(waits):.1f} s.")
+    print(f"{refusals.total()} were refused, with every build on the disk damaged: {dict(refusals)}")
