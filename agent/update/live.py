@@ -34,7 +34,7 @@ class LiveVersion:
         self._stopping: set[asyncio.Task[None]] = set()
 
     def switch(self, installed: Installed, proved: ProvedBuild) -> ServedVersion:
-        """New requests go to `proved`. The version before it finishes its queue."""
+        """New requests go to `proved`. The version before it finishes its queue, and its streams."""
 
         async def restart() -> Worker:
             return (await self._installer.reopen(installed))[1].worker
@@ -55,12 +55,13 @@ class LiveVersion:
             installed.offer.version,
             proved.build,
             WorkerPool(restart, first=proved.worker),
+            release=installed.offer.id,
             start_spare=None if self._settings.swap == "stop-first" else start_spare,
             keep_build=keep_build,
         )
         served.on_broken = lambda reason: self._broken(served, reason)
         if old := self._detach():
-            self._stop_in_background(old.drain(DEFAULT_TIMEOUT))
+            self._stop_in_background(_drain_when(self._slot.streams.keep(old), old))
         self._slot.set(served)
         return served
 
@@ -105,6 +106,8 @@ class LiveVersion:
         """Finish what was asked and stop every worker. New requests wait. With no `seconds`, bulk jobs finish first."""
         if seconds is not None:
             self._slot.leases.end("The daemon is stopping.")
+            self._slot.streams.drop("the daemon stopped serving the model")
+        await self._slot.streams.make_room()
         await self._slot.leases.none_left()
         if old := self._detach():
             self._stop_in_background(old.drain(seconds or DEFAULT_TIMEOUT))
@@ -130,3 +133,8 @@ class LiveVersion:
         task = asyncio.create_task(work)
         self._stopping.add(task)
         task.add_done_callback(self._stopping.discard)
+
+
+async def _drain_when(unneeded: asyncio.Event, old: ServedVersion) -> None:
+    await unneeded.wait()
+    await old.drain(DEFAULT_TIMEOUT)

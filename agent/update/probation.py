@@ -27,6 +27,7 @@ from agent.pool.worker import Worker
 from agent.serving.inputs import check_inputs, find_signature
 from agent.serving.observers import NOTICEABLE_SECONDS
 from agent.serving.version import ServedVersion
+from model_contracts.state import split_state
 from model_contracts.tensors import Signature
 
 MAX_DEATHS = 3
@@ -131,7 +132,12 @@ class ProbationMonitor:
     async def _time_previous(self, signature: str, inputs: Tensors) -> float | None:
         """How long the previous version takes to answer well. None, or FieldmodelError, if it does not."""
         chosen = find_signature(self._previous_signatures, signature)
-        frame = await self._previous.run(WorkerCall(chosen.name, check_inputs(chosen, inputs), alone=True))
+        own, state = split_state(inputs)
+        tensors = check_inputs(chosen, own, in_stream=True)
+        # A fault may lie in the state, and be the same in both. A state of another form can only start afresh.
+        if chosen.state == find_signature(self._served.build.signatures, signature).state:
+            tensors |= state
+        frame = await self._previous.run(WorkerCall(chosen.name, tensors, alone=True))
         reply = frame.header
         return None if reply.error or reply.suspect else reply.seconds
 

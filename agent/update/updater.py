@@ -202,6 +202,10 @@ class ModelUpdater:
         state = self.state
         if self.slot.live is None and self.slot.absence != state.absence:
             self.slot.set(None, state.absence)
+        # A stream may never end, so it must not keep a version that the device has left for cause.
+        for old in self.slot.streams.old_versions:
+            if not state.is_fit(Offer(old.release, old.version)):
+                self.slot.streams.drop(f"version {old.version} was withdrawn or rejected", old.version)
         if state.step in (Step.IDLE, Step.SHADOW):
             self._waiting.set()
         else:
@@ -417,6 +421,7 @@ class ModelUpdater:
         self.rejections += 1
         log.error("%s version %d is rejected. %s", self.name, version, reason)
         self.slot.leases.end(f"The lease has ended, because version {version} was rejected. {reason}", version)
+        self.slot.streams.drop(f"version {version} was rejected", version)
 
 
 def time_of_day() -> str:
