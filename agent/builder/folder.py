@@ -16,6 +16,7 @@ from model_contracts.folder import open_zip
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".p", ".pt", ".pth", ".joblib", ".sav")
 _KEY_NAMES = re.compile(r"(^id_(rsa|dsa|ecdsa|ed25519)|\.(key|p12|pfx|p8|ppk|jks|keystore))$", re.IGNORECASE)
 _KEY_TEXT = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY( BLOCK)?-----")
+_UNNAMED_CHECKPOINT = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})")
 _COPIED_FILES = 2000
 _COPIED_BYTES = 2**20
 
@@ -35,7 +36,7 @@ class Folder:
             target = Path(os.path.realpath(path))
             if not target.is_relative_to(self.path):
                 self.barred[name] = "a link that leads out of the folder"
-            elif any(part.startswith(".") for part in (path.name, *target.relative_to(self.path).parts)):
+            elif any(_is_hidden(each) for each in (path, target, *target.parents) if self.path in each.parents):
                 self.barred[name] = "hidden"
             elif not os.access(target, os.R_OK):
                 self.barred[name] = "unreadable"
@@ -82,6 +83,13 @@ class Folder:
                 shutil.copyfile(source, target)
             else:
                 target.symlink_to(source)
+
+
+def _is_hidden(path: Path) -> bool:
+    """A checkpoint that was saved with the prefix "./" has files that only look so."""
+    if _UNNAMED_CHECKPOINT.fullmatch(path.name) and path.is_file():
+        return not ((path.parent / ".index").is_file() and any(path.parent.glob(".data-00000-of-?????")))
+    return path.name.startswith(".")
 
 
 def _unzip(path: Path, folder: Path) -> Path:
