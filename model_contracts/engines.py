@@ -75,7 +75,7 @@ _JAX_CUDA = "jax_plugins/xla_cuda*"
 ENGINES = {
     "litert": _litert("LiteRT", 1, 0),
     WINOGRAD: _winograd("Winograd's method", 1.1, 0, module="winograd", hint="*.winograd"),
-    DELEGATE: _delegate("The delegate", 1.05, 0, module="delegate"),
+    DELEGATE: _delegate("LiteRT's delegate", 1.05, 0, module="delegate"),
     "onnx": _onnx("ONNX Runtime", 1.15, 5e-5),
     "xla": _xla("XLA", 1.4, 5e-4),
     "xla-fp16": _xla_fp16("XLA in FP16", 1.5, 5e-4),
@@ -99,7 +99,11 @@ def base_engine(engine: str) -> str:
 
 def as_shown(engine: str) -> dict[str, str | bool]:
     """The documented fields by which `status --json` and `check --json` name an engine."""
-    return {"engine": base_engine(engine), "winograd": engine == WINOGRAD, "delegate": engine == DELEGATE}
+    return {"engine": base_engine(engine), **speed_ups(engine)}
+
+
+def speed_ups(engine: str | None) -> dict[str, bool]:
+    return {"winograd": engine == WINOGRAD, "delegate": engine == DELEGATE}
 
 
 def excluded_by(*, winograd: str | None) -> tuple[str, ...]:

@@ -1,33 +1,90 @@
-"""Finds model.toml in a model folder, or in a .zip of one."""
+"""Finds model.toml and any ready file in a model folder, or in a .zip of one."""
 
+import os
 import re
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from model_contracts.config import ModelConfig
+from msgspec.structs import replace
+
+from model_contracts.config import Graph, ModelConfig
 from model_contracts.errors import ContractError
 from model_contracts.model_toml import CONFIG_FILE, parse_config
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
+# Files that their own runtime serves as they are.
+READY_SUFFIXES = (".tflite", ".onnx")
+# How the Edge TPU compiler and Vela end the name of a file that they have compiled.
+_TWIN = re.compile(r"_(edgetpu|vela)(?=\.tflite\Z)", re.IGNORECASE)
+_OF_TENSORFLOW = (*SAVED_MODEL_FILES, *KERAS_SUFFIXES, ".index", ".ckpt", ".meta")
+_DEFAULT_ENTRY = re.compile(rb"\bdef\s+inference\b")
 
 
 def read_config(path: Path) -> ModelConfig:
-    """The folder's model.toml. A SavedModel or a whole Keras file describes itself, and may come without one."""
+    """The folder's model.toml, with graph.file filled in if the model is a ready file.
+
+    A SavedModel, a whole Keras file or a ready file describes itself, and may come without one. A ready file may even
+    come without a folder.
+    """
     if path.is_dir():
         name = default_name(path.resolve().name)
-        if (path / CONFIG_FILE).exists():
-            return parse_config(_read(path / CONFIG_FILE), name)
-        return _without_toml(path, name, [file.relative_to(path).as_posix() for file in path.rglob("*")])
+        return _config(path, name, _files_in(path), lambda file: _read(path / file))
+    if is_ready_file(path.name) and path.is_file():
+        return ModelConfig(default_name(path.stem), Graph(file=path.name))
     with open_zip(path) as (archive, top, members):
-        name = default_name(top or path.stem)
-        if CONFIG_FILE in members:
-            return parse_config(archive.read(members[CONFIG_FILE]), name)
-        return _without_toml(path, name, list(members))
+        return _config(path, default_name(top or path.stem), list(members), lambda file: archive.read(members[file]))
+
+
+def _files_in(folder: Path) -> list[str]:
+    found = []
+    for parent, folders, names in os.walk(folder):
+        inner = Path(parent).relative_to(folder)
+        # As the builder's own listing does, which also says why.
+        is_left_out = "pyvenv.cfg" in names and inner.parts
+        folders[:] = [] if is_left_out else [each for each in folders if not each.startswith(".")]
+        found += [] if is_left_out else [(inner / name).as_posix() for name in names]
+    return found
+
+
+def _config(path: Path, name: str, files: list[str], read: Callable[[str], bytes]) -> ModelConfig:
+    config = parse_config(read(CONFIG_FILE), name) if CONFIG_FILE in files else _without_toml(path, name, files)
+    visible = [file for file in files if not any(part.startswith(".") for part in file.split("/"))]
+    twins = {twin for file in visible for twin in twins_of(file, visible)}
+    ready = sorted(file for file in visible if is_ready_file(file) and file not in twins)
+    if config.graph.file or not ready or _has_other_model(config, files, read):
+        return config
+    if len(ready) > 1:
+        raise ContractError(
+            f"The folder holds several models: {', '.join(ready[:8])}. Name one as file under [graph] in model.toml."
+        )
+    return replace(config, graph=replace(config.graph, file=ready[0]))
+
+
+def _has_other_model(config: ModelConfig, files: list[str], read: Callable[[str], bytes]) -> bool:
+    """A ready file beside a TensorFlow model is taken to be an export of that."""
+    graph = config.graph
+    if graph.entry or graph.weights or graph.dialect or any(file.lower().endswith(_OF_TENSORFLOW) for file in files):
+        return True
+    if any(each.node for each in config.inputs) and any(file.endswith((".pb", ".pbtxt")) for file in files):
+        return True
+    is_typed = config.inputs and all(each.dtype for each in config.inputs)
+    return bool(is_typed) and any(_DEFAULT_ENTRY.search(read(file)) for file in files if file.endswith(".py"))
+
+
+def is_ready_file(name: str | None) -> bool:
+    return (name or "").lower().endswith(READY_SUFFIXES)
+
+
+def twins_of(name: str, files: Collection[str]) -> list[str]:
+    """The files that were compiled from this one for an accelerator."""
+    if not name.lower().endswith(".tflite"):
+        return []
+    return sorted(file for file in files if file != name and _TWIN.sub("", file) == name)
 
 
 def default_name(folder_name: str) -> str:
@@ -41,7 +98,9 @@ def open_zip(path: Path) -> Iterator[tuple[zipfile.ZipFile, str, dict[str, zipfi
     if not path.exists():
         raise ContractError(f"{path} does not exist. Name a model folder, or a .zip of one.")
     if not path.is_file() or path.suffix.lower() != ".zip":
-        raise ContractError(f"{path} is not a model folder or a .zip of one. Name the folder that holds it.")
+        raise ContractError(
+            f"{path} is not a model folder, a .zip of one, a .tflite or an .onnx. Name the folder that holds it."
+        )
     try:
         with zipfile.ZipFile(path) as archive:
             top, members = _members(archive, path)
@@ -80,6 +139,6 @@ def _without_toml(path: Path, name: str, files: list[str]) -> ModelConfig:
             raise ContractError(f"{path} has {file} but no {CONFIG_FILE}. Rename it.")
     if inner := sorted(str(PurePosixPath(file).parent) for file in files if file.endswith(f"/{CONFIG_FILE}")):
         raise ContractError(f"{path} has no {CONFIG_FILE}, but folders in it do: {', '.join(inner[:8])}. Name one.")
-    if any(PurePosixPath(file).name in SAVED_MODEL_FILES or file.lower().endswith(KERAS_SUFFIXES) for file in files):
+    if any(file.lower().endswith((*SAVED_MODEL_FILES, *KERAS_SUFFIXES, *READY_SUFFIXES)) for file in files):
         return ModelConfig(name)
     raise ContractError(f"{path} has no {CONFIG_FILE}. Run `fieldmodel scaffold` on the folder to write one.")

@@ -7,7 +7,8 @@ thread and those that it starts later. From then on, the child and its descendan
 - read only the system's libraries, our own code and `Sandbox.readable`, and write only in `Sandbox.writable` and
   `Sandbox.cache` (Landlock);
 - open no connection, trace no process and change no file's attributes (seccomp). They talk through the descriptors that
-  they were given. A GPU's worker may also bind a unix socket and use the driver's devices;
+  they were given. A GPU's worker may also bind a unix socket and use the driver's devices, and a delegate's
+  may use those that the settings name;
 - have no capability but root's way past file modes, and can gain none;
 - cannot leave their process group, which the kernel kills when the parent dies, however it dies.
 
@@ -19,6 +20,7 @@ that is there but fails to apply ends the child. docs/security.md says what this
 import ctypes
 import errno
 import fcntl
+import glob
 import os
 import resource
 import select
@@ -46,6 +48,7 @@ _SYSTEM = (
     "/proc/self", "/proc/cpuinfo", "/proc/meminfo", "/proc/stat", "/proc/sys/vm", "/dev/urandom", "/dev/random",
     "/etc/ld.so.cache", "/etc/localtime", "/etc/os-release", "/etc/passwd", "/etc/mime.types",
 )  # fmt: skip
+_ABOUT_DEVICES = ("/sys/bus", "/sys/class", "/sys/devices", "/run/udev/data")
 
 
 class Sandbox(msgspec.Struct, frozen=True):
@@ -59,6 +62,8 @@ class Sandbox(msgspec.Struct, frozen=True):
     # Another folder that may be written to, if it exists.
     cache: str | None = None
     gpu: bool = False
+    # An accelerator's device files, as patterns. With any, what the kernel says of devices may be read too.
+    devices: tuple[str, ...] = ()
 
 
 class ChildSetup(msgspec.Struct, frozen=True):
@@ -95,6 +100,9 @@ def enter(setup: ChildSetup) -> None:
         if sandbox.gpu:
             readable = readable + gpu.readable()
             writable = writable + gpu.writable()
+        if sandbox.devices:
+            readable += map(Path, _ABOUT_DEVICES)
+            writable += (Path(found) for pattern in sandbox.devices for found in glob.glob(pattern))  # noqa: PTH207
         confine(readable, writable, gpu=sandbox.gpu)
 
 
@@ -248,7 +256,10 @@ def _apply_seccomp(gpu: bool) -> None:
     if gpu:
         # CUDA will not start unless it can bind a unix socket. It then looks for an MPS server, and can do without.
         socket, connect, bind = (_REFUSED[name][column] for name in ("socket", "connect", "bind"))
-        program += [(if_equal, 0, 4, socket), (load, 0, 0, 16), (if_equal, 0, 1, _AF_UNIX), (give, 0, 0, allow), refuse]
+        program += [(if_equal, 0, 8, socket), (load, 0, 0, 16), (if_equal, 0, 5, _AF_UNIX)]
+        # Not one for datagrams, which could send to any address without connecting.
+        program += [(load, 0, 0, 24), (keep_bits, 0, 0, _SOCK_TYPE_MASK)]
+        program += [(if_equal, 1, 0, _SOCK_STREAM), (if_equal, 0, 1, _SOCK_SEQPACKET), (give, 0, 0, allow), refuse]
         program += [(if_equal, 0, 1, bind), (give, 0, 0, allow)]
         program += [(if_equal, 0, 1, connect), (give, 0, 0, fail_with | errno.ENOENT)]
 

@@ -28,6 +28,8 @@ def name_a_thread():
 tries = {
     "name a thread": name_a_thread,
     "bind": lambda: socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET).bind(f"\\0fieldmodel-test-{os.getpid()}"),
+    "datagrams": lambda: socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM),
+    "raw datagrams": lambda: socket.socket(socket.AF_UNIX, socket.SOCK_RAW),
     "network": lambda: socket.socket(socket.AF_INET),
     "connect": lambda: socket.socket(socket.AF_UNIX).connect(sys.argv[2]),
 }
