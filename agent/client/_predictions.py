@@ -11,6 +11,7 @@ from agent.client._connections import Call, ConnectionPool
 from agent.errors import InvalidInput
 from agent.ipc.frames import Frame, Reply, Request, Tensors
 from agent.ipc.lane import layout_of
+from model_contracts.detections import PLAIN_NAMES, Detection
 from model_contracts.errors import ContractError
 from model_contracts.tensors import Tensor
 
@@ -33,6 +34,11 @@ class Prediction:
         fields["outputs"] = outputs
         fields["version"] = version
         fields["model"] = model
+
+    @property
+    def detections(self) -> list[list[Detection]]:
+        """Of a detector: for each picture what was found in it, the best first."""
+        return PLAIN_NAMES.listed(self.outputs)
 
 
 class PredictCall(Call):

@@ -51,7 +51,7 @@ def _check(spec: TensorSpec, tensor: Tensor) -> None:
         return
     if spec.quantization and tensor.dtype == spec.quantization.dtype and spec.fits(tensor.shape):
         return
-    if spec.image and tensor.dtype == "uint8" != spec.dtype and _are_pictures(spec, tensor.shape):
+    if spec.image and tensor.dtype == "uint8" and _are_pictures(spec, tensor.shape):
         return
     also = f" (or {'' if spec.dtype == 'uint8' else 'uint8 pixels, or '}encoded images)" if spec.image else ""
     if spec.quantization:
