@@ -15,6 +15,7 @@ from agent.client._streams import StreamState
 from agent.errors import NotFound, StateLost
 from agent.host.transport import receive_with_descriptors
 from agent.ipc.frames import Decoder, Frame, Reply, Request
+from agent.media.dataframes import described_arrays, is_data_frame
 
 # Calls to one model beyond this wait their turn in the client, since each in flight takes descriptors and memory.
 _IN_FLIGHT = 64
@@ -42,6 +43,8 @@ class AsyncClient:
         signature: str | None = None,
         timeout: float | None = None,
     ) -> Prediction:
+        if is_data_frame(inputs):
+            return await self._predict_frame(model, inputs, version, signature, timeout)
         return await self._predict(PredictCall(self._pool, (model, None), inputs, version, signature, timeout))
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
@@ -74,6 +77,23 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _predict_frame(
+        self, model: str, frame: Any, version: int | None, signature: str | None, timeout: float | None
+    ) -> Prediction:
+        """It goes to the version by whose description its columns were matched."""
+        description = await self.describe(model, timeout=timeout)
+        while True:
+            described = description["version"]
+            arrays = described_arrays(frame, description, signature)
+            try:
+                return await self.predict(
+                    model, arrays, version=version or described, signature=signature, timeout=timeout
+                )
+            except NotFound:
+                description = await self.describe(model, timeout=timeout)
+                if description["version"] == described:
+                    raise
 
     async def _predict(self, call: PredictCall) -> Prediction:
         slots = self._slots.get(call.key)

@@ -15,6 +15,7 @@ from agent.client._streams import StreamState
 from agent.errors import NotFound, StateLost
 from agent.host.transport import receive_with_descriptors
 from agent.ipc.frames import Decoder, Frame, Reply, Request
+from agent.media.dataframes import described_arrays, is_data_frame
 
 
 class Client:
@@ -33,7 +34,9 @@ class Client:
         signature: str | None = None,
         timeout: float | None = None,
     ) -> Prediction:
-        """`inputs` is an array, a list of encoded images, or a dict of those by input name."""
+        """`inputs` is an array, a list of encoded images, a dict of those by input name, or a DataFrame."""
+        if is_data_frame(inputs):
+            return self._predict_frame(model, inputs, version, signature, timeout)
         return self._predict(PredictCall(self._pool, (model, None), inputs, version, signature, timeout))
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
@@ -61,6 +64,21 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _predict_frame(
+        self, model: str, frame: Any, version: int | None, signature: str | None, timeout: float | None
+    ) -> Prediction:
+        """It goes to the version by whose description its columns were matched."""
+        description = self.describe(model, timeout=timeout)
+        while True:
+            described = description["version"]
+            arrays = described_arrays(frame, description, signature)
+            try:
+                return self.predict(model, arrays, version=version or described, signature=signature, timeout=timeout)
+            except NotFound:
+                description = self.describe(model, timeout=timeout)
+                if description["version"] == described:
+                    raise
 
     def _predict(self, call: PredictCall) -> Prediction:
         lanes = self._lanes

@@ -15,6 +15,8 @@ from model_contracts.tensors import Buffer
 # How long a daemon that has answered before may be away, as for a restart, before calls stop waiting for it.
 _RESTART_SECONDS = 10.0
 _RETRY_SECONDS = 0.05
+# A try that lasted this long had reached the daemon, so its failure begins a new absence.
+_REACHED_SECONDS = 1.0
 _LONGEST_WAIT = 7 * 24 * 3600.0
 # Connections that a burst of calls opened beyond this are closed after it.
 _MAX_IDLE = 32
@@ -76,6 +78,7 @@ class Call:
     # Set once there is a reply, if `keeps_connection`.
     connection: socket.socket | None = None
     _away_since: float | None = None
+    _failed_at = 0.0
 
     def __init__(self, pool: ConnectionPool, message: tuple[Request, Tensors] | None, timeout: float | None) -> None:
         seconds = pool.timeout if timeout is None else timeout
@@ -132,7 +135,9 @@ class Call:
         if isinstance(error, PermissionError):
             raise PermissionDenied(f"This user may not open {pool.path}. Join the group that owns it.") from None
         pool.drop_idle()
-        self._away_since = self._away_since or now
+        if self._away_since is None or now - self._failed_at > _REACHED_SECONDS:
+            self._away_since = now
+        self._failed_at = now
         wait = pool.restart_wait if self.is_repeatable else 0
         if isinstance(error, BlockingIOError):
             # A full backlog means that the daemon is there.

@@ -9,6 +9,7 @@ from agent.client._lanes import LanePool
 from agent.client._predictions import PredictCall
 from agent.errors import InvalidInput
 from agent.ipc.frames import Reply, Request
+from agent.media.dataframes import described_arrays, is_data_frame
 
 
 class LeaseState:
@@ -45,6 +46,8 @@ class LeaseState:
     def call(self, inputs: Any, signature: str | None, timeout: float | None) -> PredictCall:
         if self._id is None:
             raise InvalidInput("The lease is closed. Take a new one.")
+        if is_data_frame(inputs):
+            inputs = described_arrays(inputs, self._description, signature)
         return PredictCall(self._pool, (self._request.model, self._id), inputs, None, signature, timeout)
 
     def is_current(self, call: PredictCall) -> bool:

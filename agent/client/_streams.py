@@ -9,6 +9,7 @@ from agent.client._connections import Call, ConnectionPool
 from agent.client._predictions import PredictCall, Prediction, to_prediction
 from agent.errors import InvalidInput, StateLost
 from agent.ipc.frames import Frame, Reply, Request
+from agent.media.dataframes import described_arrays, is_data_frame
 
 
 class StreamState:
@@ -58,6 +59,8 @@ class StreamState:
 
     def step_call(self, inputs: Any, signature: str | None, timeout: float | None) -> PredictCall:
         self._require_usable()
+        if is_data_frame(inputs):
+            inputs = described_arrays(inputs, self._description, signature)
         call = PredictCall(self._pool, (self._request.model, None), inputs, None, signature, timeout)
         self._calls += 1
         request, _ = call.message()

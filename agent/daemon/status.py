@@ -12,7 +12,7 @@ from agent.state.record import Offer, TrialRecord
 from agent.update import policy
 from agent.update.policy import Step
 from agent.update.updater import ModelUpdater
-from model_contracts.engines import as_shown, describe_benchmarks
+from model_contracts.engines import describe_benchmarks, speed_ups
 
 # The fields that only a signed store fills in.
 NO_STORE: dict[str, Any] = dict.fromkeys(("channel", "channel_error", "signed", "expires"))
@@ -24,13 +24,14 @@ def of_model(updater: ModelUpdater) -> dict[str, Any]:
     installed = state.serving
     served = updater.slot.live
     previous = record.previous()
+    worker = served.pool.worker if served else None
     return {
         "version": installed.offer.version if installed else None,
         "state": _state(updater),
         "engine": installed.engine if installed else None,
         "engine_reason": installed.engine_note if installed else None,
         "threads": served.build.choice.threads if served and served.build.choice else None,
-        "winograd": bool(served and served.pool.worker and as_shown(served.pool.worker.proof.engine)["winograd"]),
+        **speed_ups(worker.proof.engine if worker else None),
         "engines": describe_benchmarks(served.build.choice if served else None),
         "doubt": updater.old_builds.doubt,
         "build_note": updater.old_builds.note,

@@ -22,7 +22,7 @@ from agent.settings.address import Address
 from model_contracts import validation
 from model_contracts.channel import DEFAULT_CHANNEL
 from model_contracts.config import Name
-from model_contracts.engines import AUTO, ENGINE_SETTINGS, EngineOptions, excluded_by
+from model_contracts.engines import AUTO, ENGINE_SETTINGS, Delegate, EngineOptions, excluded_by
 from model_contracts.errors import ContractError, suggest
 from model_contracts.text import parse_toml
 
@@ -92,6 +92,9 @@ LABELS = Kind("NAME", Name, separator=",")
 ADDRESS = Kind("HOST:PORT", _described(Address, "HOST:PORT or unix:PATH"), Address.parse)
 ENGINE = replace(_one_of(*ENGINE_SETTINGS), metavar="NAME")
 CRONS = Kind("CRON", _described(str, "crontab times"), separator=";")
+LIBRARY = Kind("LIBRARY", _described(str, "a library's name or its absolute path", pattern=r"\A(/.+|[^/]+)\Z"))
+PAIRS = Kind("KEY=VALUE", _described(str, "KEY=VALUE", pattern="\\A[^=]+="), separator=";")
+DEVICES = Kind("PATH", _described(str, "an absolute path, which may have *", pattern="\\A/[^/*]"), separator=",")
 
 
 def _setting(kind: Kind, default: Any, text: str, shown: str | None = None) -> Any:
@@ -139,6 +142,9 @@ class Settings:
     gpu: str = _setting(_one_of("auto", "off"), "auto", "With off, no engine is tried on a GPU.")
     fp16: bool = _setting(SWITCH, False, "Also try engines in half precision, which have a wider tolerance.")
     winograd: str = _setting(_one_of("auto", "off"), "auto", "With off, LiteRT uses only its own convolutions.")
+    delegate: str | None = _setting(LIBRARY, None, "Also try LiteRT with this accelerator's delegate.")
+    delegate_option: tuple[str, ...] = _setting(PAIRS, (), "An option for the delegate. Repeatable.")
+    delegate_device: tuple[str, ...] = _setting(DEVICES, (), "A device file that the delegate needs. Repeatable.")
     prefer_prebuilt: bool = _setting(SWITCH, False, "Take a release's prebuilt export, and build only if that fails.")
     max_request: int | None = _setting(
         SIZE, None, "The most tensor bytes in one request.", "a sixteenth of the memory, up to 256MiB"
@@ -183,7 +189,11 @@ class Settings:
     @property
     def engine_options(self) -> EngineOptions:
         excluded = excluded_by(winograd=self.winograd)
-        return EngineOptions(self.engine, self.threads, self.fp16, self.gpu != "off", excluded=excluded)
+        pairs = (option.partition("=") for option in self.delegate_option)
+        options = tuple((key, value) for key, _, value in pairs)
+        delegate = Delegate(self.delegate, options, self.delegate_device) if self.delegate else None
+        gpu = self.gpu != "off"
+        return EngineOptions(self.engine, self.threads, self.fp16, gpu, excluded=excluded, delegate=delegate)
 
     @property
     def access(self) -> Access:
