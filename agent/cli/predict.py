@@ -65,7 +65,8 @@ def predict(
 
     A file that fails is named, the others go on, and the exit status is 1.
     """
-    is_folder = "/" in name or name in (".", "..") or (name.lower().endswith(".zip") and Path(name).is_file())
+    is_file = name.lower().endswith((".zip", ".tflite", ".onnx")) and Path(name).is_file()
+    is_folder = "/" in name or name in (".", "..") or is_file
     if (overlap or tile_size) and not tile:
         raise UsageError("--overlap and --tile-size go with --tile.")
     if tile:
