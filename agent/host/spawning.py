@@ -59,8 +59,8 @@ class Fork:
         """What `work` writes can be read from `output`."""
         reader, writer = os.pipe()
         _flush()
-        self._pid = os.fork()
-        if not self._pid:
+        self.pid = os.fork()
+        if not self.pid:
             try:
                 os.close(reader)
                 with os.fdopen(writer, "wb") as pipe:
@@ -71,10 +71,13 @@ class Fork:
         os.close(writer)
         self.output = os.fdopen(reader, "rb")
 
+    def kill(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+
     def wait(self) -> str | None:
         """How it ended. None if it was killed, which is not its own doing."""
         self.output.close()
-        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         if code == -signal.SIGKILL:
             return None
         return str(signal.strsignal(-code)) if code < 0 else f"exit status {code}"

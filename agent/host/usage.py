@@ -51,6 +51,13 @@ class UsageMeter:
             return []
 
 
+class ProcessMeter(UsageMeter):
+    """The same for one process, whose id it is given."""
+
+    def _member(self, entry: str) -> list[str]:
+        return _stat(Path("/proc", entry)) if entry == str(self._group) else []
+
+
 class Starved(Exception):
     """Without privileges a process cannot leave the idle class, so it has to be started again at another priority."""
 

@@ -25,9 +25,8 @@ def test_the_scaffold_needs_no_editing(rig, tmp_path, source):
     built = rig.on_device(write(folder, {"model.toml": text}), exports=())
     written, original = tomllib.loads(text), tomllib.loads((source / "model.toml").read_text())
     assert list(written["inputs"]) == list(original["inputs"])
-    assert {k: v.get("labels") for k, v in written["outputs"].items()} == {
-        k: v.get("labels") for k, v in original["outputs"].items()
-    }
+    for name, output in original["outputs"].items():
+        assert written["outputs"][name].get("labels") == output.get("labels")
     # The builder held TensorFlow's answers to the samples, or there would be no build.
     assert built.build.acceptance.samples == "samples.npz"
 
@@ -54,11 +53,15 @@ def test_without_samples_the_training_graph_gives_the_shapes(rig, tmp_path, name
     assert (given["dtype"], given["shape"], answer["labels"]) == ("float32", [-1, 32, 32, 3], "labels.txt")
 
 
-def test_guesses_are_marked(rig, tmp_path):
+def test_sizes_come_from_the_checkpoint_and_guesses_are_marked(rig, tmp_path):
     lines = rig.scaffold(stripped(MODELS / "segment_slim", tmp_path)).splitlines()
     marked = {line.partition("  # CONFIRM:")[0] for line in lines if "  # CONFIRM:" in line}
-    assert "image = { range = [-1, 1] }" in marked
-    assert marked >= {'entry = "model:network"', "averages = true", "arguments = { classes = 0, is_training = false }"}
+    assert "shape = [-1, -1, -1, 3]" in lines
+    assert marked == {
+        "image = { range = [-1, 1] }",
+        "averages = true",
+        "arguments = { classes = 3, is_training = false }",
+    }
 
 
 def test_a_checkpoint_alone_is_explained(rig, tmp_path):
@@ -66,7 +69,11 @@ def test_a_checkpoint_alone_is_explained(rig, tmp_path):
     assert "holds only weights" in rig.try_scaffold(folder).refusal
 
 
-def test_a_class_gets_its_arguments(rig, tiny):
-    source = "class Net:\n def __init__(self, is_training, width, depth=2): ...\n def inference(self, x): return x"
-    written = tomllib.loads(rig.scaffold(tiny(files={"model.py": source})))
-    assert written["graph"]["init"] == {"width": 0, "is_training": False}
+def test_what_cannot_be_known_is_said(rig, tiny):
+    source = (
+        "class Net:\n def __init__(self, is_training, width, depth=2): ...\n def inference(self, x): return x.missing"
+    )
+    text = rig.scaffold(tiny(files={"model.py": source}))
+    assert text.startswith("# CONFIRM: this file was tried, and needs mending. model.py, line 3: AttributeError")
+    assert "the folder does not give width" in text
+    assert tomllib.loads(text)["graph"]["init"]["is_training"] is False

@@ -1,0 +1,201 @@
+"""The ways in which a folder could be served, the likeliest first: saved models, source with weights, and graphs."""
+
+import copy
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from agent.builder.blobs import Arrays
+from agent.builder.context import OBJECT_GRAPH, BuildContext, Report, Weights
+from agent.builder.faults import listed
+from agent.builder.folder import Folder, refuse_pickle
+from agent.builder.scaffold.definitions import Search
+from agent.builder.scaffold.flow import Flow
+from agent.builder.scaffold.nodes import describe_graph
+from agent.builder.scaffold.source import Source
+from agent.builder.scaffold.template import Table, Template
+from agent.builder.scaffold.trials import TrialFailed, Trials
+from agent.builder.sources import keras_files, saved_graph
+from agent.builder.sources.checkpoints import find_checkpoints, read_checkpoint
+from agent.builder.sources.code.entry import DEFAULT_NAME
+from agent.builder.sources.restore import has_averages
+from agent.builder.sources.weights import SplitModel, split_keras_file
+from model_contracts.config import ModelConfig
+from model_contracts.errors import ContractError
+
+# Of files that differ in more than their numbers.
+_MOST_FILES = 3
+
+
+@dataclass
+class _Checkpoint:
+    shapes: dict[str, tuple[int, ...]]
+    object_graph: bytes | None
+
+
+class Proposals:
+    def __init__(self, folder: Folder, work: Path, samples: Arrays, trials: Trials) -> None:
+        self._folder = folder
+        self._root = work / "folder"
+        self._work = work
+        self._samples = samples
+        self._trials = trials
+        self._checkpoints = find_checkpoints(folder)
+        self._own = [prefix for prefix in self._checkpoints if not prefix.endswith("variables/variables")]
+        self._weights = functools.cache(self._read_checkpoint)
+        self._graph = functools.cache(self._read_graph)
+        # Why files were passed over.
+        self.faults: list[str] = []
+        folder.mirror(self._root)
+
+    @functools.cached_property
+    def _source(self) -> Source:
+        return Source(self._root)
+
+    def __iter__(self) -> Iterator[Template]:
+        # A definition that follows our convention was written to be served.
+        by_convention = self._own and any(each.name == DEFAULT_NAME for each in self._source.definitions)
+        saved = (self._saved_models, self._keras_files, self._graphs)
+        for kind in (self._definitions, *saved) if by_convention else (*saved, self._definitions):
+            yield from kind()
+
+    def refusal(self) -> ContractError:
+        """Why there is no proposal at all."""
+        keras_names = keras_files.find(self._folder)
+        if self.faults:
+            return ContractError(self.faults[0])
+        if keras_names:
+            return ContractError(
+                f"{keras_names[0]} holds only weights. Add the Python that builds the model to the folder."
+            )
+        if self._own:
+            return ContractError(
+                f"The checkpoint {self._own[0]} holds only weights. Add its .meta, or the Python that defines it."
+            )
+        for name, path in self._folder.files.items():
+            refuse_pickle(path, name)
+        return ContractError(
+            "The folder holds no weights. Put a checkpoint, a SavedModel, a frozen .pb or a Keras file in it."
+        )
+
+    def _saved_models(self) -> Iterator[Template]:
+        for name, doubt in likeliest(saved_graph.find_saved_models(self._folder)):
+            yield from self._from_graph(name, doubt)
+
+    def _graphs(self) -> Iterator[Template]:
+        names = saved_graph.find_graph_files(self._folder)
+        # A frozen graph was made for use, so it is a surer source than a training graph.
+        for group in ([n for n in names if n.endswith(".pb")], [n for n in names if not n.endswith(".pb")]):
+            for name, doubt in likeliest(group):
+                yield from self._from_graph(name, doubt)
+
+    def _from_graph(self, file: str, doubt: str | None) -> Iterator[Template]:
+        template = copy.deepcopy(self._graph(file))
+        if template is None:
+            return
+        rest = template.graph
+        template.graph = Table({"file": file} | rest.values, {"file": doubt or ""} | rest.to_confirm)
+        prefix = file.removesuffix(".meta")
+        if prefix != file and prefix not in self._own and self._own:
+            # A graph is often written once, and the weights at every step.
+            prefix, doubt = likeliest(self._own)[0]
+            template.graph.set("weights", prefix, doubt)
+        yield from self._with_averages(template, prefix) if prefix in self._own else [template]
+
+    def _read_graph(self, file: str) -> Template | None:
+        def step(_: Report) -> Template:
+            path = saved_graph.graph_path(self._root, file)
+            self._folder.find_model(path.relative_to(self._root).as_posix())
+            meta = saved_graph.read_graph(path)
+            template = Template()
+            if file in self._folder.files or not saved_graph.signature_names(meta):
+                describe_graph(Flow(meta.graph_def), template)
+            return template
+
+        try:
+            return self._trials.run(step, Template)
+        except TrialFailed as failure:
+            self.faults.append(str(failure))
+            return None
+
+    def _keras_files(self) -> Iterator[Template]:
+        for file, doubt in likeliest(keras_files.find(self._folder)):
+            context = BuildContext(ModelConfig("model"), self._root, Weights(), self._work, lambda _: None)
+            try:
+                split_keras_file(SplitModel(self._folder, context), file)
+            except ContractError as error:
+                self.faults.append(str(error))
+                continue
+            record = keras_files.read_record(self._folder.files[file])
+            if record.config:
+                yield Template(Table({"file": file}, {"file": doubt or ""}))
+            architectures = keras_files.find_architectures(self._folder)
+            for name in sorted(architectures, key=lambda name: Path(name).stem not in file)[:_MOST_FILES]:
+                yield Template(Table({"file": name, "weights": file}, {"file": "", "weights": doubt or ""}))
+            for template in self._search(file, context.weights).templates(record.dialect, []):
+                template.graph.set("weights", file, doubt)
+                yield template
+
+    def _definitions(self) -> Iterator[Template]:
+        for prefix, doubt in likeliest(self._own):
+            weights = self._weights(prefix)
+            if weights is None:
+                continue
+            # The training graph knows the shapes that the definition was called with.
+            trained = self._graph(f"{prefix}.meta") if f"{prefix}.meta" in self._folder.files else None
+            inputs = [end.spec for end in trained.inputs] if trained else []
+            for template in self._search(prefix, weights).templates(None, inputs):
+                is_named = doubt or (keras_files.find(self._folder) and "dialect" in template.graph.values)
+                template.graph.set("weights", prefix if is_named else None, doubt)
+                yield from self._with_averages(template, prefix)
+
+    def _search(self, file: str, weights: Weights) -> Search:
+        return Search(self._source, self._root, self._work, file, weights, self._samples, self._trials)
+
+    def _with_averages(self, template: Template, prefix: str) -> Iterator[Template]:
+        weights = self._weights(prefix)
+        if weights and has_averages(weights.shapes):
+            averaged = copy.deepcopy(template)
+            averaged.graph.set("averages", True, "the checkpoint has moving averages; false serves the raw weights")
+            yield averaged
+        yield template
+
+    def _read_checkpoint(self, prefix: str) -> Weights | None:
+        """Only its shapes and its tree of objects. Reading more here could start TensorFlow's threads."""
+
+        def step(_: Report) -> _Checkpoint:
+            weights = Weights()
+            read_checkpoint(self._folder, prefix, self._checkpoints[prefix], weights, self._work)
+            return _Checkpoint(
+                weights.shapes, weights.read(OBJECT_GRAPH).item() if OBJECT_GRAPH in weights.shapes else None
+            )
+
+        try:
+            checkpoint = self._trials.run(step, _Checkpoint)
+        except TrialFailed as failure:
+            self.faults.append(str(failure))
+            return None
+        weights = Weights()
+        for name, shape in checkpoint.shapes.items():
+            weights.add(name, shape, lambda: np.array(checkpoint.object_graph, object))
+        return weights
+
+
+def likeliest(names: list[str]) -> list[tuple[str, str | None]]:
+    """Of files that differ only in their numbers, the highest. Each comes with what to confirm."""
+
+    def rank(name: str) -> tuple[bool, bool, list[int], str]:
+        is_start = re.search("pre_?train|imagenet|notop|vgg|init|disc", name, re.IGNORECASE)
+        is_result = re.search("best|final|frozen", name, re.IGNORECASE)
+        return not is_start, bool(is_result), [int(n) for n in re.findall(r"\d+", name)], name
+
+    series = dict[str, str]()
+    for name in sorted(names, key=rank, reverse=True):
+        series.setdefault(re.sub(r"[\d.]+", "", name), name)
+    chosen = list(series.values())[:_MOST_FILES]
+    others = {name: [other for other in names if other != name] for name in chosen}
+    return [(name, f"the folder also has {listed(rest)}" if rest else None) for name, rest in others.items()]
