@@ -117,7 +117,7 @@ def complete(view: View, graph: Sequence[Signature], labelled: Collection[str]) 
         _refuse(view, f"a result's size names the input {taken.pop()!r}, which the model takes. Choose a new name.")
     given_results = view.results or [Result(spec.name) for spec in own.outputs]
     results = tuple(_result(view, each, own, labelled) for each in given_results)
-    by_picture = all(result.detector for result in results) and _takes_one_row(inputs)
+    by_picture = all(result.detector for result in results) and _takes_one_row(inputs) and not own.state
     return replace(view, of=own.name, inputs=inputs, results=results, by_picture=by_picture)
 
 

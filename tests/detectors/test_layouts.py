@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -284,11 +285,15 @@ def test_mediapipes_boxes_are_blended():
 
 
 def test_a_hook_may_make_the_list():
+    # A worker mounts one folder of hooks in its life.
+    for name in [name for name in sys.modules if name.startswith("_model_hooks")]:
+        del sys.modules[name]
     hook = "def post(outputs, inputs, pictures):\n    return {'table': outputs['y'][:, ::-1]}\n"
     options = {"toml": 'hooks.postprocess = "boxes_hook:post"', "files": {"boxes_hook.py": hook}}
     outputs = f32(y=rows(BOXES, SCORES, CLASSES, batch=False)["output"][:, ::-1])
     with pytest.raises(ContractError, match="Give it boxes and scores"):
         Rig(outputs, 'of = "table"', **options)
+    assert_scene(Rig(outputs, 'of = "table"\ncolumns = ["box", "score", "class"]\nbox_format = "xyxy"', **options), 0)
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def _evidence(view: View, graph: Build, root: Path, cases: Path, labels: list[st
     outputs = [
         Output(spec, answers[spec.name] if spec.name in answers else _unknown(spec, pictures))
         for spec in signature.outputs
-        if spec.dtype not in (STRING, "bool")
+        if spec.dtype not in (STRING, "bool") and all(spec.name != state.output for state in signature.state)
     ]
     counts = [len(labels) - 1] if _has_background(labels) else []
     counts += [len(labels)] if labels and labels[0] else []

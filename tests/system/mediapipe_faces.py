@@ -1,0 +1,29 @@
+"""Prints MediaPipe's own faces in some pictures, as JSON. It runs apart from the tests, with MediaPipe's protobuf."""
+
+import importlib
+import json
+import sys
+import types
+
+import numpy as np
+from PIL import Image
+
+folder, far, *paths = sys.argv[1:]
+sys.path.insert(0, folder)
+# These packages import every solution when they start, and with them OpenCV and TensorFlow.
+for name in ("mediapipe", "mediapipe.python.solutions"):
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__path__ = [f"{folder}/{name.replace('.', '/')}"]
+face_detection = importlib.import_module("mediapipe.python.solutions.face_detection")
+
+pictures = []
+with face_detection.FaceDetection(0.5, int(far)) as detector:
+    for path in paths:
+        image = Image.open(path)
+        faces = []
+        for face in detector.process(np.asarray(image)).detections or []:
+            box = face.location_data.relative_bounding_box
+            corners = np.array([box.xmin, box.ymin, box.xmin + box.width, box.ymin + box.height]).clip(0, 1)
+            faces.append([*corners * (image.size * 2), face.score[0]])
+        pictures.append(faces)
+print(json.dumps(pictures))
