@@ -81,6 +81,7 @@ Include = Annotated[
 ]
 KerasVersion = Annotated[str, Meta(pattern=_VERSION, description='a version in quotes, such as "2.2.4"')]
 TensorFlowVersion = Annotated[str, Meta(pattern=_VERSION, description='a version in quotes, such as "1.15"')]
+PythonVersion = Annotated[str, Meta(pattern=r"\A[23](\.\d+){0,2}\Z", description='"2" or "3", in quotes')]
 Slowdown = Annotated[float, Meta(gt=1, le=_FINITE, description="a number above 1, such as 2.5")]
 
 # Whole numbers that may be written with a decimal point are floats here.
@@ -140,6 +141,7 @@ class GraphTable(TomlTable):
     keras_version: KerasVersion | None = None
     tensorflow_version: TensorFlowVersion | None = None
     keras_backend: KerasBackend | None = None
+    python_version: PythonVersion | None = None
 
     def __post_init__(self) -> None:
         self.entry = self.entry and _function_name("entry", self.entry, _ENTRY, Entry)
