@@ -77,6 +77,8 @@ class Detector(msgspec.Struct, frozen=True, omit_defaults=True):
     class_count: int = 0
     # Base64 of float32 [boxes, 4]: each anchor's centre x, centre y, width and height.
     anchor_boxes: str = ""
+    # The input's height and width, if the anchors were made for one size.
+    anchored_size: tuple[int, int] | None = None
 
 
 class Detection(NamedTuple):

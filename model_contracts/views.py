@@ -115,6 +115,8 @@ def complete(view: View, graph: Sequence[Signature], labelled: Collection[str]) 
         _refuse(view, f"its inputs must lead to each of {[spec.name for spec in own.inputs]} once.")
     if taken := set(view.size_inputs) & {each.name for each in inputs}:
         _refuse(view, f"a result's size names the input {taken.pop()!r}, which the model takes. Choose a new name.")
+    if view.detections and not any(each.image for each in inputs):
+        inputs = tuple(map(_with_bytes_as_pixels, inputs))
     given_results = view.results or [Result(spec.name) for spec in own.outputs]
     results = tuple(_result(view, each, own, labelled) for each in given_results)
     by_picture = all(result.detector for result in results) and _takes_one_row(inputs) and not own.state
@@ -130,6 +132,12 @@ def presented(views: Sequence[View], graph: Sequence[Signature]) -> tuple[Signat
 
 def _refuse(view: View, problem: str) -> NoReturn:
     raise ContractError(f"model.toml: in signature {view.name!r}, {problem}")
+
+
+def _with_bytes_as_pixels(given: ViewInput) -> ViewInput:
+    """A detector's uint8 can only be pixels. How a float input is normalised is for model.toml to say."""
+    is_pixels = given.dtype == "uint8" and given.shape is not None and len(given.shape) == 4
+    return replace(given, image=ImageSpec()) if is_pixels else given
 
 
 def _takes_one_row(inputs: Sequence[ViewInput]) -> bool:

@@ -18,7 +18,7 @@ from agent.builder.folder import Folder, is_private_key, refuse_pointer
 from agent.builder.samples import SampleArrays
 from agent.builder.views import add_views, hook_files, hook_warnings, with_views
 from agent.errors import DeviceFault
-from agent.ipc.jobs import BLOBS_FOLDER, CONTENTS_FILE
+from agent.ipc.jobs import BLOBS_FOLDER, CONTENTS_FILE, RELEASE_FOLDER
 from model_contracts.build import CASES_FOLDER, FORMAT, Build
 from model_contracts.config import ModelConfig
 from model_contracts.errors import ContractError
@@ -114,7 +114,7 @@ def unpack(contents: Contents, blobs: Blobs, work: Path, report: Report) -> Buil
         path = blobs.folder / blob.sha256
         if not path.is_file() or path.stat().st_size != blob.size:
             raise DeviceFault(f"The downloaded blob {blob.sha256[:12]} is absent or cut short. Download it again.")
-    root = work / "release"
+    root = work / RELEASE_FOLDER
     root.mkdir()
     for file in contents.files:
         inner = PurePosixPath(file.path)

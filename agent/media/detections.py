@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from agent.errors import TooLarge
+from agent.errors import Refused, TooLarge
 from agent.media import boxes
 from agent.media.boxes import Found
 from agent.media.geometry import Picture
@@ -67,6 +67,12 @@ def detect(detector: Detector, outputs: Mapping[str, Array], pictures: Sequence[
     assert detector.layout is not None
     read = _read_grids if detector.grids else _READERS[detector.layout]
     for place, picture in enumerate(pictures):
+        size = (picture.input_height, picture.input_width)
+        if detector.anchored_size not in (None, size):
+            raise Refused(
+                f"The model's anchors are for an input of {list(detector.anchored_size or ())}, not {list(size)}. "
+                "Send that height and width, or give them as image.size in model.toml."
+            )
         # Boxes that overflow are dropped.
         with np.errstate(all="ignore"):
             try:

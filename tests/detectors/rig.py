@@ -34,9 +34,7 @@ class Rig:
             TensorSpec(name, array.dtype.name, tuple(-1 if axis in free else n for axis, n in enumerate(array.shape)))
             for name, array in answers.items()
         ]
-        own = (
-            Signature(DEFAULT_SIGNATURE, (TensorSpec("x", dtype, shape, config.inputs[0].image),), tuple(outputs)),
-        )
+        own = (Signature(DEFAULT_SIGNATURE, (TensorSpec("x", dtype, shape, config.inputs[0].image),), tuple(outputs)),)
         files = options.get("files", {})
         self.contents = with_views(Contents(config, tuple(File(name, Blob("", 0)) for name in files), signatures=own))
         findings = Findings(

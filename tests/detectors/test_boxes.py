@@ -12,7 +12,7 @@ from agent.publisher.compatibility import changes_between
 from model_contracts.interface import describe
 from model_contracts.labels import LabelFile
 from tests.detectors.rig import Rig, bright_spots, scene
-from tests.detectors.test_layouts import API, PICTURE, f32, listed, yolov8
+from tests.detectors.test_layouts import API, PICTURE, f32, listed, yolov8, yolox
 from tests.frontends.callers import decoded, encoded
 
 BOXES = [(80, 30, 120, 60), (100, 70, 130, 90)]
@@ -83,6 +83,17 @@ def test_a_plain_tensor_is_its_own_picture(image):
     assert_boxes(planes.find(pixels.transpose(2, 0, 1)[None]), wanted, atol=1e-3)
     alone = Rig(lambda x: bright_spots(x[None]), shape=(64, 96, 3), image=image)
     assert_boxes(alone.find(pixels), wanted, atol=1e-3)
+
+
+def test_a_detectors_bytes_are_pixels_with_no_word_in_model_toml():
+    assert_boxes(Rig(bright_spots, dtype="uint8", image="false").find([encoded(WIDE)]), [BOXES])
+
+
+def test_anchors_are_not_used_at_another_size():
+    rig = Rig(f32(y=yolox()), shape=(1, -1, -1, 3), sample=np.zeros((1, 64, 96, 3), np.float32))
+    assert rig.ask(scene(64, 96)[None])["count"] == [2]
+    with pytest.raises(InvalidInput, match=r"anchors are for an input of \[64, 96\], not \[96, 64\]"):
+        rig.ask(scene(96, 64)[None])
 
 
 def test_a_bad_file_is_named_by_its_place():

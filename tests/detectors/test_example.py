@@ -57,13 +57,17 @@ def test_every_protocol_gives_the_boxes(device):
 
         images = {"dtype": "DT_STRING", "tensor_shape": {"dim": [{"size": len(files)}]}, "string_val": files}
         request = tfserving_pb2.PredictRequest(model_spec={"name": "shapes"}, inputs={"images": images})
-        reply = tfserving_pb2.PredictResponse.FromString(rpc.call("/tensorflow.serving.PredictionService/Predict", request))
+        reply = tfserving_pb2.PredictResponse.FromString(
+            rpc.call("/tensorflow.serving.PredictionService/Predict", request)
+        )
         assert {name: [dim.size for dim in each.tensor_shape.dim] for name, each in reply.outputs.items()} == shapes
         assert list(reply.outputs["labels"].string_val) == list(outputs["labels"].flat)
 
         images = {"name": "images", "datatype": "BYTES", "shape": [len(files)], "contents": {"bytes_contents": files}}
         request = inference_pb2.ModelInferRequest(model_name="shapes", inputs=[images])
-        reply = inference_pb2.ModelInferResponse.FromString(rpc.call("/inference.GRPCInferenceService/ModelInfer", request))
+        reply = inference_pb2.ModelInferResponse.FromString(
+            rpc.call("/inference.GRPCInferenceService/ModelInfer", request)
+        )
         assert {each.name: list(each.shape) for each in reply.outputs} == shapes
         assert reply.raw_output_contents[0] == outputs["boxes"].tobytes()
     rpc.channel.close()

@@ -44,7 +44,13 @@ def test_json_has_no_padding(model, pictures, tmp_path):
     model.run(pictures, tmp_path / "out.jsonl", batch=4)
     lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert lines[0]["outputs"] == {"boxes": [], "scores": [], "classes": [], "labels": [], "count": 0}
-    assert lines[3]["outputs"] == {"boxes": [list(CAT)], "scores": [0.875], "classes": [1], "labels": ["=cat"], "count": 1}
+    assert lines[3]["outputs"] == {
+        "boxes": [list(CAT)],
+        "scores": [0.875],
+        "classes": [1],
+        "labels": ["=cat"],
+        "count": 1,
+    }
     assert "error" in lines[4]
     model.run(np.stack(SCENES), tmp_path / "out.json", batch=3)
     (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
@@ -56,7 +62,20 @@ def test_csv_has_a_line_for_each_detection_and_for_each_picture_with_none(model,
     model.run(pictures, tmp_path / "out.csv", batch=4)
     with (tmp_path / "out.csv").open(encoding="utf-8-sig") as file:
         titles, *lines = csv.reader(file)
-    assert titles == "file row count label score class left top right bottom version error".split()
+    assert titles == [
+        "file",
+        "row",
+        "count",
+        "label",
+        "score",
+        "class",
+        "left",
+        "top",
+        "right",
+        "bottom",
+        "version",
+        "error",
+    ]
     assert [(line[0][-5], *line[2:4]) for line in lines] == [
         ("a", "0", ""), ("b", "0", ""), ("c", "2", "'=cat"), ("c", "2", "hünd"), ("d", "1", "'=cat"), ("e", "", ""),
     ]  # fmt: skip
@@ -165,6 +184,10 @@ def test_empty_pictures_end_a_trial_but_do_not_carry_a_blind_version():
 
 
 def test_a_capture_goes_by_the_mean_score():
-    for found, unsure in (([(CAT, 0.5, 0), (DOG, 0.3, 0), (SPECK, 0.1, 0)], [(0, pytest.approx(0.4))]), (BOTH, []), ([], [])):
+    for found, unsure in (
+        ([(CAT, 0.5, 0), (DOG, 0.3, 0), (SPECK, 0.1, 0)], [(0, pytest.approx(0.4))]),
+        (BOTH, []),
+        ([], []),
+    ):
         rig = detector(*found)
         assert measures.unsure_rows(compared(rig, rig)[0].rules, rig.ask(SCENES[0][None]), 1, 0.6) == unsure

@@ -41,7 +41,7 @@ def centred(boxes):
     return np.concatenate([(boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]], -1)
 
 
-def listed(names, boxes=(BOXES / SIZE)[:, YX], first=0, count=2, count_type="float32"):  # noqa: B008
+def listed(names, boxes=(BOXES / SIZE)[:, YX], first=0, count=2, count_type="float32"):
     """What lies past the count looks like a good detection."""
     padded = [*boxes, boxes[0] / 2], [*SCORES, 0.95], [*CLASSES + first, first]
     return f32(**{n: [each] for n, each in zip(names, padded, strict=False)}) | {
@@ -110,17 +110,26 @@ def flat(grid):
 def ssd_anchors():
     """Centre and size in fractions, for strides of 16 and 32 and otherwise the usual parameters."""
     layers = {16: [(0.1, 1), (0.2, 2), (0.2, 0.5)], 32: [*((0.95, r) for r in (1, 2, 0.5, 3, 0.3333)), (0.95**0.5, 1)]}
-    return np.array([
-        ((x + 0.5) * stride / WIDTH, (y + 0.5) * stride / HEIGHT, scale * math.sqrt(ratio) * HEIGHT / WIDTH, scale / math.sqrt(ratio))
-        for stride, shapes in layers.items()
-        for y in range(HEIGHT // stride) for x in range(WIDTH // stride) for scale, ratio in shapes
-    ])  # fmt: skip
+    return np.array(
+        [
+            (
+                (x + 0.5) * stride / WIDTH,
+                (y + 0.5) * stride / HEIGHT,
+                scale * math.sqrt(ratio) * HEIGHT / WIDTH,
+                scale / math.sqrt(ratio),
+            )
+            for stride, shapes in layers.items()
+            for y in range(HEIGHT // stride)
+            for x in range(WIDTH // stride)
+            for scale, ratio in shapes
+        ]
+    )
 
 
 ANCHORS = ssd_anchors()
 
 
-def ssd(names=("locations", "confidences"), order=slice(None), activation="softmax", **more):  # noqa: B008
+def ssd(names=("locations", "confidences"), order=slice(None), activation="softmax", **more):
     boxes, scores = dense(len(ANCHORS))
     wanted = centred(boxes) / SIZE
     encodings = np.hstack(
@@ -159,20 +168,44 @@ FILES = {
 READABLE = {
     "object detection api": (listed(API, first=1), "", 1),
     "with its raw outputs": (
-        listed(API, first=1) | f32(raw_detection_boxes=np.ones((1, 9, 4)), raw_detection_scores=np.ones((1, 9, 4)), detection_anchor_indices=[[5, 6, 7]], detection_multiclass_scores=np.ones((1, 3, 4))), "", 1,
+        listed(API, first=1)
+        | f32(
+            raw_detection_boxes=np.ones((1, 9, 4)),
+            raw_detection_scores=np.ones((1, 9, 4)),
+            detection_anchor_indices=[[5, 6, 7]],
+            detection_multiclass_scores=np.ones((1, 3, 4)),
+        ),
+        "",
+        1,
     ),
     "its names, counted from 0": (listed(API), "", 0),
     "tflite from tf1": (listed(TFLITE_1), "", 0),
     "tflite from tf2": (listed(TFLITE_2), "", 0),
     "combined suppression": (listed(COMBINED, count_type="int32"), "", 0),
     "unnamed list": (listed("abcd", BOXES, count_type="int32"), 'box_format = "xyxy"', 0),
-    "named by keys": (listed("abcd", centred(BOXES)), 'box_format = "cxcywh"\nboxes = "a"\nscores = "b"\nclasses = "c"\ncount = "d"', 0),
-    "no batch axis": (f32(boxes=BOXES, scores=SCORES) | {"labels": CLASSES + 1}, 'box_format = "xyxy"\nfirst_class = 1', 1),
+    "named by keys": (
+        listed("abcd", centred(BOXES)),
+        'box_format = "cxcywh"\nboxes = "a"\nscores = "b"\nclasses = "c"\ncount = "d"',
+        0,
+    ),
+    "no batch axis": (
+        f32(boxes=BOXES, scores=SCORES) | {"labels": CLASSES + 1},
+        'box_format = "xyxy"\nfirst_class = 1',
+        1,
+    ),
     "rows": (rows(BOXES, SCORES, CLASSES, batch=False), "", 0),
-    "rows in fractions, padded": (f32(output=np.pad(rows(BOXES / SIZE, SCORES, CLASSES)["output"], [(0, 0), (0, 298), (0, 0)])), "", 0),
+    "rows in fractions, padded": (
+        f32(output=np.pad(rows(BOXES / SIZE, SCORES, CLASSES)["output"], [(0, 0), (0, 298), (0, 0)])),
+        "",
+        0,
+    ),
     "rows with the class first": (rows(CLASSES, SCORES, BOXES), 'box_format = "xyxy"', 0),
     "caffe's rows": (f32(output=rows([0, 0], CLASSES, SCORES, BOXES / SIZE)["output"][None]), "", 0),
-    "rows by keys": (rows(SCORES, [7, 7], BOXES[:, YX], CLASSES), 'columns = ["score", "skip", "box", "class"]\nbox_format = "yxyx"', 0),
+    "rows by keys": (
+        rows(SCORES, [7, 7], BOXES[:, YX], CLASSES),
+        'columns = ["score", "skip", "box", "class"]\nbox_format = "yxyx"',
+        0,
+    ),
     "rows beside classes": (rows(BOXES, SCORES) | {"labels": CLASSES[None]}, 'box_format = "xyxy"', 0),
     "yolov8": (f32(output0=yolov8()), "", 0),
     "yolov8 in fractions": (f32(Identity=yolov8(SIZE)), "", 0),
@@ -183,16 +216,22 @@ READABLE = {
     "yolox": (f32(output=yolox()), "", 0),
     "yolov3": (f32(a=flat(yolo_grids(3)[1]), b=flat(yolo_grids(3)[0])), GRID_KEYS + '"yolov3"', 0),
     "yolov3, channels first": (
-        f32(**{n: flat(g).transpose(0, 3, 1, 2) for n, g in zip("ab", yolo_grids(3), strict=True)}), 'layout = "yolov3"\nanchors = "yolo.txt"', 0,
+        f32(**{n: flat(g).transpose(0, 3, 1, 2) for n, g in zip("ab", yolo_grids(3), strict=True)}),
+        'layout = "yolov3"\nanchors = "yolo.txt"',
+        0,
     ),
     "yolov4": (f32(**dict(zip("ab", yolo_grids(4, (1.05, 1.05)), strict=True))), GRID_KEYS + '"yolov4"', 0),
     "yolov5's grids": (
-        f32(**{n: g.transpose(0, 3, 1, 2, 4) for n, g in zip("ab", yolo_grids(5, (2, 2)), strict=True)}), GRID_KEYS + '"yolov5"', 0,
+        f32(**{n: g.transpose(0, 3, 1, 2, 4) for n, g in zip("ab", yolo_grids(5, (2, 2)), strict=True)}),
+        GRID_KEYS + '"yolov5"',
+        0,
     ),
     "candidates": (f32(a=[dense(40)[0]], b=[dense(40)[1]]), 'box_format = "xyxy"', 0),
     "candidates for onnx's suppression": (f32(a=[dense(40)[0][:, YX]], b=[dense(40)[1].T]), 'box_format = "yxyx"', 0),
     "candidates with their best class": (
-        f32(boxes=[dense(1200)[0]], scores=[dense(1200)[1].max(1)], class_idx=[dense(1200)[1].argmax(1)]), 'box_format = "xyxy"', 0,
+        f32(boxes=[dense(1200)[0]], scores=[dense(1200)[1].max(1)], class_idx=[dense(1200)[1].argmax(1)]),
+        'box_format = "xyxy"',
+        0,
     ),
     "detr": (detr(), 'box_format = "cxcywh"\nactivation = "softmax"', 0),
     "ssd with a file": (ssd(), SSD_KEYS + 'anchors = "anchors.npy"', 1),
@@ -200,7 +239,7 @@ READABLE = {
     "ssd with json": (ssd(), SSD_KEYS + 'anchors = "anchors.json"', 1),
     "ssd with parameters": (ssd(API_RAW, YX, "sigmoid"), 'anchors = { strides = [16, 32] }\nactivation = "sigmoid"', 1),
     "ssd with an output": (ssd(API_RAW, YX, "none", anchors=ANCHORS[:, YX]), "", 1),
-}  # fmt: skip
+}
 
 
 def assert_scene(rig, first, labels=None):
@@ -284,10 +323,16 @@ def test_mediapipes_boxes_are_blended():
     np.testing.assert_allclose([*found.box, found.score], [*2 * (BOXES[0] + 3 * 0.6 / 1.5), 0.9], atol=0.01)
 
 
-def test_a_hook_may_make_the_list():
-    # A worker mounts one folder of hooks in its life.
+@pytest.fixture
+def own_hooks(monkeypatch):
+    """A worker mounts one folder of hooks in its life."""
+    monkeypatch.setattr(sys, "path_hooks", list(sys.path_hooks))
+    yield
     for name in [name for name in sys.modules if name.startswith("_model_hooks")]:
         del sys.modules[name]
+
+
+def test_a_hook_may_make_the_list(own_hooks):
     hook = "def post(outputs, inputs, pictures):\n    return {'table': outputs['y'][:, ::-1]}\n"
     options = {"toml": 'hooks.postprocess = "boxes_hook:post"', "files": {"boxes_hook.py": hook}}
     outputs = f32(y=rows(BOXES, SCORES, CLASSES, batch=False)["output"][:, ::-1])
@@ -314,7 +359,11 @@ def test_a_hook_may_make_the_list():
         (f32(y=yolov8(more=51)), "", 'labels = "FILE" if other values follow'),
         (f32(y=yolov8()[:, :6]), LABELS, "has 3 labels, but the graph scores 2 classes"),
         (f32(y=yolov5() - [40, 40, 9, 9, 0, 0, 0, 0]), "", "these are only offsets"),
-        (f32(a=flat(yolo_grids(3)[0])), "", '"yolov4" or "yolov5", which read such grids differently; and anchors = [['),
+        (
+            f32(a=flat(yolo_grids(3)[0])),
+            "",
+            '"yolov4" or "yolov5", which read such grids differently; and anchors = [[',
+        ),
         (f32(a=flat(yolo_grids(3)[0])), 'layout = "yolov3"\nanchors = [1, 2, 3]', "1.5 anchors"),
         (f32(a=flat(yolo_grids(3)[0])), 'layout = "yolov3"\nanchors = [1, 2, 3, 4, 5, 6]', "do not fit the outputs"),
         (f32(a=flat(yolo_grids(3)[0])), 'layout = "yolov3"\nanchors = {}', "YOLO needs anchors = [["),
@@ -331,7 +380,7 @@ def test_a_hook_may_make_the_list():
         (listed(API), '[results.scores]\nof = "detection_scores"', "gives an output 'scores', and so does another"),
         (listed(API), '[results.other]\nlayout = "ssd"', 'layout goes with kind = "detections"'),
     ],
-)  # fmt: skip
+)
 def test_what_is_not_settled_is_refused_with_the_keys_to_add(outputs, keys, words):
     with pytest.raises(ContractError) as refusal:
         Rig(outputs, keys, files=FILES | {"labels.txt": PLAIN})

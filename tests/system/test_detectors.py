@@ -31,7 +31,11 @@ def portraits(folder):
     pair = Image.new("RGB", (1200, 600))
     pair.paste(portrait, (30, 0))
     pair.paste(ImageOps.mirror(portrait).resize((440, 516)), (700, 40))
-    for name, picture in (("one", portrait.crop((0, 0, 450, 600))), ("two", pair), ("none", Image.new("RGB", (90, 90)))):
+    for name, picture in (
+        ("one", portrait.crop((0, 0, 450, 600))),
+        ("two", pair),
+        ("none", Image.new("RGB", (90, 90))),
+    ):
         picture.save(folder / f"{name}.png")
         yield folder / f"{name}.png"
 
@@ -88,7 +92,9 @@ def test_a_saved_model_in_the_object_detection_apis_form(tmp_path):
             starts.append(1 - tf.reduce_max(line * (size - places), 0) / size)
             ends.append(tf.reduce_max(line * (places + 1), 0) / size)
         scores = tf.linalg.diag(tf.reduce_max(is_bright, [0, 1]) * [0.875, 0.75, 0.625])
-        found = tf.image.combined_non_max_suppression(tf.stack(starts + ends, 1)[None, :, None], scores[None], 5, 5, 0.5, 0.1)
+        found = tf.image.combined_non_max_suppression(
+            tf.stack(starts + ends, 1)[None, :, None], scores[None], 5, 5, 0.5, 0.1
+        )
         return {
             "detection_boxes": found.nmsed_boxes,
             "detection_scores": found.nmsed_scores,
@@ -97,10 +103,16 @@ def test_a_saved_model_in_the_object_detection_apis_form(tmp_path):
         }
 
     tf.saved_model.save(tf.Module(), str(tmp_path / "api"), detect)
-    (tmp_path / "api/map.pbtxt").write_text('item { id: 1 name: "red" }\nitem { id: 2 name: "green" }\nitem { id: 3 name: "blue" }')
-    (tmp_path / "api/model.toml").write_text('inputs.input_tensor.image = true\nresults.spots = { kind = "detections", labels = "map.pbtxt" }')
+    (tmp_path / "api/map.pbtxt").write_text(
+        'item { id: 1 name: "red" }\nitem { id: 2 name: "green" }\nitem { id: 3 name: "blue" }'
+    )
+    (tmp_path / "api/model.toml").write_text(
+        'inputs.input_tensor.image = true\nresults.spots = { kind = "detections", labels = "map.pbtxt" }'
+    )
     pictures = [scene(30, 50, (5, 6, 20, 22), (30, 2, 41, 9)), scene(20, 20), scene(70, 40, (1, 2, 3, 4))]
     with LocalModel(tmp_path / "api", workers=1) as model:
         found = model.predict([encoded(each) for each in pictures], batch=3).detections
     assert [[each.label for each in row] for row in found] == [["red", "green"], [], ["red"]]
-    np.testing.assert_allclose([each.box for each in found[0] + found[2]], [(5, 6, 20, 22), (30, 2, 41, 9), (1, 2, 3, 4)], atol=1e-3)
+    np.testing.assert_allclose(
+        [each.box for each in found[0] + found[2]], [(5, 6, 20, 22), (30, 2, 41, 9), (1, 2, 3, 4)], atol=1e-3
+    )

@@ -519,6 +519,7 @@ class _Settler:
             if self._detector.layout == "mediapipe":
                 boxes[:, 2:] = 1
             numbers = boxes.size
+            self._set(anchored_size=(self._evidence.height, self._evidence.width))
         else:
             output = next((each for each in self._outputs if each.name == given), None)
             values = output.values.reshape(-1)[: 4 * count] if output else self._anchor_numbers()
@@ -560,6 +561,7 @@ class _Settler:
         if layout == "yolox":
             boxes = anchors.cell_anchors(_YOLO_STRIDES[0], self._evidence.height, self._evidence.width)
             self._set(anchor_boxes=anchors.encode(boxes), units="pixels")
+            self._set(anchored_size=(self._evidence.height, self._evidence.width))
         elif _are_offsets(table[:, :4]) and not self._detector.box_format:
             self._refuse_shapes("YOLO's boxes with their grids and anchors applied, and these are only offsets")
         elif len(table) > _LONGEST_LIST and (table[:, 2:4] > table[:, :2]).all():
