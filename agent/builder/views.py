@@ -53,7 +53,8 @@ def add_views(build: Build, contents: Contents, root: Path, folder: Path) -> Bui
     views = _completed(contents.config.signatures, own, contents.config)
     if not views and not any(signature.state for signature in own):
         return build
-    views, build = with_detectors(views, build, root, folder / CASES_FOLDER)
+    if any(view.detections for view in views):
+        views, build = with_detectors(views, build, root, folder / CASES_FOLDER)
     if any(view.hooks for view in views):
         for file in contents.files:
             target = folder / HOOKS_FOLDER / file.path
