@@ -267,9 +267,8 @@ def _files(value: Any, index: int, finder: FileFinder) -> list[Item]:
     data = bytes(value.read() if hasattr(value, "read") else value)
     item = _examined(Item(f"image-{index}", size=len(data), kind="unknown", data=data))
     if item.kind == "array":
-        return [
-            Item(item.name, rows=None, problem="It is a numpy file. Give its path, or what numpy.load makes of it.")
-        ]
+        # Numpy files are read only by path.
+        item.kind = "image"
     return [item]
 
 

@@ -202,7 +202,7 @@ class Item:
             with io.BytesIO(self.data) if self.data is not None else Path(self.path or "").open("rb") as file:
                 yield file
         except OSError as error:
-            raise InvalidInput(f"{error.strerror}.") from None
+            raise InvalidInput(f"{error.strerror or error}.") from None
 
 
 class Span(NamedTuple):

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from agent.errors import InvalidInput
+from agent.errors import InvalidInput, NotFound
 from agent.media.columns import Placement, match_columns, match_unheaded
-from agent.serving.inputs import find_signature
+from model_contracts.errors import suggest
 from model_contracts.tensors import FREE, STRING, Signature
 
 if TYPE_CHECKING:
@@ -23,8 +23,11 @@ def is_data_frame(value: object) -> bool:
 
 def described_arrays(frame: Any, description: Mapping[str, Any], signature: str | None) -> dict[str, Array]:
     """`description` is what a client's `describe` gives."""
-    signatures = msgspec.convert(description["signatures"], list[Signature])
-    return arrays_of(frame, find_signature(signatures, signature))
+    by_name = {each["name"]: each for each in description["signatures"]}
+    name = signature or next(iter(by_name))
+    if name not in by_name:
+        raise NotFound(f"The model has no signature {name!r}. {suggest(name, by_name)}")
+    return arrays_of(frame, msgspec.convert(by_name[name], Signature))
 
 
 def arrays_of(frame: Any, signature: Signature) -> dict[str, Array]:

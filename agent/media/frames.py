@@ -226,9 +226,10 @@ def survey_video(opener: Opener) -> Frames:
 def _video_frames(opener: Opener, quarter_turns: int) -> Iterator[bytes]:
     import av
     import imageio.v3 as iio
+    from imageio.plugins.pyav import PyAVPlugin
 
     try:
-        with opener() as file, iio.imopen(file, "r", plugin="pyav", container_options=_CONTAINERS) as video:
+        with opener() as file, iio.imopen(file, "r", plugin=PyAVPlugin, container_options=_CONTAINERS) as video:
             for pixels in video.iter():
                 yield _png(np.rot90(pixels, quarter_turns))
     except av.FFmpegError:

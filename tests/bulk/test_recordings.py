@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 import pytest
+import soundfile
 
 from tests.bulk.echo import Echo, spec
 
@@ -47,6 +48,19 @@ def test_every_kind_of_wav_gives_the_same_samples(bits, is_float, extensible):
 )
 def test_integers_span_their_range(dtype, values):
     assert run(wav([0, 0.5, -1, 1], 32, is_float=True), [-1, 4], dtype).values() == [values]
+
+
+@pytest.mark.parametrize("suffix", ["flac", "ogg", "mp3", "aiff", "rf64"])
+def test_other_formats_are_read_too(tmp_path, suffix):
+    tone = 0.5 * np.sin(np.arange(4000) / 5)
+    soundfile.write(tmp_path / f"a.{suffix}", tone, RATE)
+    np.testing.assert_allclose(np.ravel(run(tmp_path / f"a.{suffix}", [-1, 1000]).values()), tone, atol=0.1)
+
+
+def test_a_recorder_that_never_wrote_the_length_loses_nothing():
+    data = wav(SAMPLES)
+    unknown = b"\xff" * 4
+    assert run(data[:4] + unknown + data[8:-16] + unknown + data[-12:], [-1, 6]).values() == [SAMPLES.tolist()]
 
 
 def test_32_bits_come_through_whole():
