@@ -65,7 +65,8 @@ def _unbatched_in_cases(build: Build, signature: Signature, view: View) -> set[s
     """The graph's outputs whose first size, in some case, is neither 1 nor an input's number of rows."""
     found = set()
     for case in build.cases:
-        if case.samples.signature != view.of:
+        # The cases of a signature with state are sequences.
+        if case.samples.signature != view.of or signature.state:
             continue
         row_counts: set[tuple[int, ...]] = {(1,)}
         if not _takes_one_picture(signature):
@@ -163,6 +164,9 @@ def _compare(old: Signature, new: Signature, growth: Mapping[int, int]) -> Itera
                 yield f"{kind} {spec.name!r} has other columns, or has them in another order"
             elif spec.sample_rate and now[spec.name].sample_rate not in (None, spec.sample_rate):
                 yield f"{kind} {spec.name!r} changed from {spec.sample_rate} Hz to {now[spec.name].sample_rate} Hz"
+    # Only a model that has been run is known to have no state.
+    if new.state and not old.state and old.inputs and any(spec.dtype for spec in old.outputs):
+        yield "it now carries state, so callers would have to open a stream"
     if old.inputs and len(new.inputs) > len(old.inputs):
         added = {spec.name for spec in new.inputs} - {spec.name for spec in old.inputs}
         yield f"callers would have to send {', '.join(map(repr, sorted(added)))} too"

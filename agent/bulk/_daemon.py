@@ -6,14 +6,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from copy import copy
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from agent.bulk._job import BulkJob
 from agent.bulk._types import CALL_BYTES, Arrays, BulkTask, Item, Options, Predict, Span
-from agent.client import Busy, Client, FieldmodelError, NotFound, Prediction, Stream
+from agent.client import Busy, Client, NotFound, Prediction
 from model_contracts.interface import Description
 
 if TYPE_CHECKING:
@@ -61,8 +60,9 @@ def start(
     """A small job is done at once, as ordinary requests, and comes with its spans. Others get a lease or a stream."""
     description = client.describe(model)
     if BulkTask.of(model, msgspec.convert(description, Description), options.signature).is_stateful:
-        stream = stack.enter_context(client.stream(model))
-        predictor = _DaemonPredictor(stream.describe(), 1, partial(_on, stream.version, stream), stream.reset)
+        # With a version, it stays on that through a swap and through each reset.
+        stream = stack.enter_context(client.stream(model, version=description["version"]))
+        predictor = _DaemonPredictor(stream.describe(), 1, stream.predict, stream.reset)
         return BulkJob(model, predictor, items, options), None
     size = sum(item.size for item in items)
     if not options.tile and len(items) <= _SMALL_ROWS and size <= _SMALL_BYTES:
@@ -79,14 +79,6 @@ def start(
         items = unplanned
     lease = stack.enter_context(client.lease(model))
     return BulkJob(model, _DaemonPredictor(lease.describe(), lease.workers, lease.predict), items, options), None
-
-
-def _on(version: int, stream: Stream, inputs: Mapping[str, Array], **more: Any) -> Prediction:
-    """A stream that starts again moves to the live version, and a job must not."""
-    prediction = stream.predict(inputs, **more)
-    if prediction.version != version:
-        raise FieldmodelError(f"Version {prediction.version} went live during the job. Run the job again.")
-    return prediction
 
 
 def _try_without_lease(job: BulkJob) -> list[Span] | None:
