@@ -1,10 +1,15 @@
 """What a builder is asked to do, and what it reports: one frame for each event."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from agent.errors import DeviceFault, ReleaseFault
+from model_contracts.errors import ContractError
+from model_contracts.folder import is_ready_file, read_config
+from model_contracts.release import Contents
 
 CONTENTS_FILE = "contents.json"
 BLOBS_FOLDER = "blobs"
@@ -54,6 +59,18 @@ class ScaffoldJob(msgspec.Struct, frozen=True, tag="scaffold"):
 
 
 Job = PackJob | BuildJob | ConvertJob | ScaffoldJob
+
+
+def is_of_ready_file(job: Job) -> bool:
+    """Only such a job can be done without TensorFlow."""
+    if isinstance(job, BuildJob):
+        return is_ready_file(msgspec.json.decode(Path(job.contents).read_bytes(), type=Contents).config.graph.file)
+    if isinstance(job, PackJob):
+        # The job itself will say what is wrong.
+        with suppress(ContractError):
+            return is_ready_file(read_config(Path(job.folder)).graph.file)
+    return False
+
 
 # "start": only our code and TensorFlow's has run. "import" and "define": the model's own code is running.
 # "convert": build.json is already complete and says that this export failed, so dying now costs only that engine.
