@@ -4,6 +4,8 @@ import importlib
 import json
 import sys
 import types
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -14,6 +16,11 @@ sys.path.insert(0, folder)
 for name in ("mediapipe", "mediapipe.python.solutions"):
     sys.modules[name] = types.ModuleType(name)
     sys.modules[name].__path__ = [f"{folder}/{name.replace('.', '/')}"]
+# Its graph passes through Python's protobuf, which drops the options of a step that it does not know.
+for module in sorted(Path(folder).glob("mediapipe/calculators/*/*_pb2.py")):
+    if module.parent.name in ("tensor", "tflite", "util"):
+        with suppress(ImportError):
+            importlib.import_module(f"mediapipe.calculators.{module.parent.name}.{module.stem}")
 face_detection = importlib.import_module("mediapipe.python.solutions.face_detection")
 
 pictures = []

@@ -16,33 +16,24 @@ from tests.frontends.callers import encoded
 from tests.support.processes import REPO
 
 MEDIAPIPE = REPO / ".tools/mediapipe"
-FACES = """
-[inputs.input]
-image = { fit = "letterbox", range = [-1, 1], resize = "tf2-bilinear" }
-
-[results.faces]
-kind = "detections"
-"""
+FACES = 'inputs.picture.image = { fit = "letterbox", range = [-1, 1] }\nresults.faces.kind = "detections"'
 
 
-def portraits(folder):
-    """Each has the size of a model's input along one side, since MediaPipe scales pictures in a way of its own."""
+def portraits(folder, side):
+    """Their longer side is the model's, since MediaPipe scales pictures in a way of its own."""
     portrait = Image.open(MEDIAPIPE / "matplotlib/mpl-data/sample_data/grace_hopper.jpg")
     pair = Image.new("RGB", (1200, 600))
     pair.paste(portrait, (30, 0))
     pair.paste(ImageOps.mirror(portrait).resize((440, 516)), (700, 40))
-    for name, picture in (
-        ("one", portrait.crop((0, 0, 450, 600))),
-        ("two", pair),
-        ("none", Image.new("RGB", (90, 90))),
-    ):
-        picture.save(folder / f"{name}.png")
+    pictures = {"one": portrait.crop((0, 0, 450, 600)), "two": pair, "none": Image.new("RGB", (90, 90))}
+    for name, picture in pictures.items():
+        ImageOps.contain(picture, (side, side)).save(folder / f"{name}.png")
         yield folder / f"{name}.png"
 
 
-@pytest.mark.parametrize(("far", "file"), [(0, "short_range"), (1, "full_range_sparse")])
-def test_mediapipes_face_detectors_give_mediapipes_faces(far, file, tmp_path):
-    paths = list(portraits(tmp_path))
+@pytest.mark.parametrize(("far", "file", "side"), [(0, "short_range", 128), (1, "full_range_sparse", 192)])
+def test_mediapipes_face_detectors_give_mediapipes_faces(far, file, side, tmp_path):
+    paths = list(portraits(tmp_path, side))
     script = REPO / "tests/system/mediapipe_faces.py"
     theirs = json.loads(subprocess.check_output([sys.executable, script, MEDIAPIPE, str(far), *paths]))
     folder = tmp_path / "faces"
@@ -51,12 +42,9 @@ def test_mediapipes_face_detectors_give_mediapipes_faces(far, file, tmp_path):
     (folder / "model.toml").write_text(FACES)
     with LocalModel(folder, workers=1) as model:
         ours = model.predict(paths).detections
-    assert [len(faces) for faces in ours] == [len(faces) for faces in theirs] == [1, 2, 0]
+    assert [len(faces) for faces in ours] == [1, 2, 0]
     for found, wanted in zip(ours, theirs, strict=True):
-        for each, (*box, score) in zip(sorted(found), sorted(wanted), strict=True):
-            print(each.box, each.score, box, score)
-            assert each.box == pytest.approx(box, abs=0.02 * (box[2] - box[0]))
-            assert each.score == pytest.approx(score, abs=0.02)
+        np.testing.assert_allclose([[*each.box, each.score] for each in found], wanted, atol=1e-3)
 
 
 def test_suppression_keeps_what_tensorflows_does():

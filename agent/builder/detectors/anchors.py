@@ -97,7 +97,7 @@ def as_anchors(numbers: Array, box_format: BoxFormat) -> Array:
     second = values[:, 2:]
     # Anchors have a few sizes, and many places.
     are_corners = (second > first).all() and _distinct(second - first) < _distinct(second)
-    return np.hstack([(first + second) / 2, second - first]) if are_corners else values
+    return np.hstack([(first + second) / 2, second - first]) if are_corners else np.asarray(values)
 
 
 def _distinct(values: Array) -> int:
