@@ -1,9 +1,10 @@
 """A TensorFlow graph as a subject of the checks."""
 
 import dataclasses
+import functools
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 import numpy as np
@@ -16,6 +17,7 @@ from agent.builder.checks.provenance import provenance_of
 from agent.builder.checks.subject import Coupling, Provenance, Subject
 from agent.builder.context import BuildContext
 from agent.builder.graph import graphdef
+from agent.builder.graph.lifting import LiftedNetwork
 from agent.builder.graph.network import Network
 from agent.builder.sources.restore import has_averages
 from agent.engines.layout import Route
@@ -87,6 +89,11 @@ class NetworkSubject(Subject):
 
     def provenance(self, signature: str, output: str) -> Provenance:
         return provenance_of(self._network.graph, self._network.plan.routes[signature].outputs[output])
+
+    def as_saved(self, signature: str) -> Callable[[Arrays], Arrays] | None:
+        if not isinstance(self._network, LiftedNetwork):
+            return None
+        return functools.partial(self._network.original.start().run, signature)
 
     def advice(self) -> list[str]:
         if not has_averages(self._context.weights.shapes):

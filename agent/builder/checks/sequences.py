@@ -102,11 +102,11 @@ def require_as_saved(subject: Subject, signature: Signature, sequence: Arrays) -
             )
 
 
-def unpaired_state(signature: Signature) -> list[str]:
-    """A warning if callers are left to carry what looks like state."""
+def likely_pairs(signature: Signature) -> dict[str, str]:
+    """For each input that looks like state, the output that looks like its next value."""
     called = as_called(signature)
     outputs = list(called.outputs)
-    pairs = []
+    pairs = {}
     for spec in called.inputs:
         alike = [
             each
@@ -117,8 +117,14 @@ def unpaired_state(signature: Signature) -> list[str]:
         if alike and _NAMES_STATE.search(spec.name):
             nearest = max(alike, key=lambda each: SequenceMatcher(None, each.name, spec.name).ratio())
             outputs.remove(nearest)
-            pairs.append(f'"{spec.name}" = "{nearest.name}"')
-    if signature.state or not pairs or len(pairs) == len(called.inputs):
+            pairs[spec.name] = nearest.name
+    return {} if signature.state or len(pairs) == len(called.inputs) else pairs
+
+
+def unpaired_state(signature: Signature) -> list[str]:
+    """A warning if callers are left to carry what looks like state."""
+    pairs = [f'"{name}" = "{output}"' for name, output in likely_pairs(signature).items()]
+    if not pairs:
         return []
     return [
         "The model seems to take its state as an input, which callers must then carry from call to call. To have "

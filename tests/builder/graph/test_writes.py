@@ -1,11 +1,9 @@
 """No served signature changes a variable or a table."""
 
 import numpy as np
-import pytest
 
-from tests.builder.tiny import ENDS, W, X
+from tests.builder.tiny import W, X
 
-COUNT = 'count = tf.get_variable("count", ())\n'
 SAVED = """
 module = tf.Module()
 module.gain = tf.Variable(2.0)
@@ -30,21 +28,6 @@ open("model.toml", "w").write('acceptance.samples = "samples.npz"')
 """
 
 
-@pytest.mark.parametrize(
-    ("body", "toml"),
-    [
-        (COUNT + "return x @ w + tf.assign_add(count, 1.0)", ENDS),
-        (COUNT + "return x @ w + tf.assign_add(count, 1e-9)", ENDS),
-        (COUNT + "return x @ w + tf.assign_add(count, 1.0) + tf.random_normal([2])", "graph.random = true\n" + ENDS),
-    ],
-    ids=["counter", "slow drift", "random too"],
-)
-def test_a_stateful_graph_is_refused(rig, tiny, body, toml):
-    message = rig.on_device(tiny(body, toml=toml)).refusal
-    assert "earlier calls, through the variable count" in message
-    assert "as an input" in message
-
-
 def test_signatures_that_write_or_cannot_be_proved_are_left_out(rig, tmp_path):
     rig.python(tmp_path / "saved", SAVED)
     packed = rig.pack(tmp_path / "saved")
@@ -56,13 +39,15 @@ def test_signatures_that_write_or_cannot_be_proved_are_left_out(rig, tmp_path):
     assert rig.answers(packed, "litert", {"x": np.float32([[1, 10]])})["y"].tolist() == [[2, 20]]
 
 
-def test_a_write_that_waits_for_a_rare_input_is_refused(rig, tiny):
+def test_a_write_that_waits_for_a_rare_input_is_state(rig, tiny):
     body = """
     count = tf.get_variable("count", ())
     with tf.control_dependencies([tf.assign_add(count, tf.cast(tf.reduce_max(x) > 1e6, tf.float32))]):
         return x @ w + count
     """
-    assert "earlier calls, through the variable count" in rig.on_device(tiny(body)).refusal
+    (signature,) = rig.on_device(tiny(body), exports=()).build.signatures
+    assert [state.shape for state in signature.state] == [()]
+    assert [spec.name for spec in (*signature.inputs, *signature.outputs)] == ["x", "y"]
 
 
 def test_a_write_that_no_output_reads_is_dropped(rig, tiny):
