@@ -28,6 +28,9 @@ _KEPT_AS_SOURCE = {"tf-slim"}
 _UNUSED_FILES = (
     "tensorflow/include/*", "tensorflow/xla_aot_runtime_src/*", "tensorflow/compiler/mlir/stablehlo/*",
     "ai_edge_litert/libLiteRtWebGpuAccelerator.so", "ai_edge_litert/tools/*", "ai_edge_litert/vendors/*",
+    # The Python module has the runtime in itself.
+    "onnxruntime/capi/libonnxruntime.so*",
+    *(f"onnxruntime/{tools}/*" for tools in ("backend", "datasets", "quantization", "tools", "transformers")),
     "numpy/*/tests/*", "numpy/tests/*", "scipy/*/tests/*", "h5py/tests/*", "onnx/backend/test/*",
     "securesystemslib/_vendor/ed25519/test_data/*",
     # For PyPy.

@@ -2,30 +2,67 @@
 
 import gc
 import os
+import shutil
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 
 from agent.builder.faults import as_failure
 from agent.errors import DeviceFault
-from agent.ipc.jobs import BUILD_FOLDER, BuildJob, ConvertJob, Done, Event, Job, PackJob, ScaffoldJob, Stage
+from agent.ipc.jobs import (
+    BUILD_FOLDER,
+    WORK_FOLDER,
+    BuildJob,
+    ConvertJob,
+    Done,
+    Event,
+    Job,
+    PackJob,
+    ScaffoldJob,
+    Stage,
+    is_of_ready_file,
+)
+
+# Does a job, given the folders for its results and for its scratch files.
+_Doer = Callable[[Job, Path, Path, Callable[[Event], None]], Done]
 
 
 def main(job: Job, report: Callable[[Event], None]) -> None:
     """Report stages, and then exactly one Done or JobFailed."""
     report(Stage("start"))
     try:
-        import_runtime()
+        do = _start_for_ready_file() if is_of_ready_file(job) else _start_tensorflow()
         out = Path(job.out).absolute()
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="work-", dir=out, ignore_cleanup_errors=True) as work:
-            result: Event = _do(job, out, Path(work).resolve(), report)
+        work = out.resolve() / WORK_FOLDER
+        shutil.rmtree(work, ignore_errors=True)
+        work.mkdir(parents=True)
+        result: Event = do(job, out, work, report)
+        # After a failure it stays, so that the installer can tell whether the files in it were damaged.
+        shutil.rmtree(work, ignore_errors=True)
     except BaseException as error:
         traceback.print_exc()
         result = as_failure(error)
     report(result)
+
+
+def _start_for_ready_file() -> _Doer:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from agent.builder.ready import pipeline
+
+    def do(job: Job, out: Path, work: Path, report: Callable[[Event], None]) -> Done:
+        if isinstance(job, PackJob):
+            return pipeline.pack(Path(job.folder).absolute(), out, work, job.check, report)
+        assert isinstance(job, BuildJob)
+        pipeline.build_release(Path(job.contents), Path(job.blobs), out / BUILD_FOLDER, work, report)
+        return Done()
+
+    return do
+
+
+def _start_tensorflow() -> _Doer:
+    import_runtime()
+    return _do
 
 
 def import_runtime() -> None:

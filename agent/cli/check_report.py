@@ -10,6 +10,7 @@ from agent.fleet import formatting
 from agent.publisher.checking import CheckedModel
 from agent.publisher.encoding import Encoder
 from model_contracts.engines import as_shown, describe_benchmarks
+from model_contracts.release import READY_FILES, Contents
 from model_contracts.tensors import TensorSpec
 
 _NAMES_SHOWN = 6
@@ -34,11 +35,12 @@ def gather(packed: CheckedModel, work: Path) -> dict[str, Any]:
             for signature in build.signatures
         ],
         "variables": {"used": list(build.variables_used), "ignored": list(packed.left_out.ignored_variables)},
-        "files": {"shipped": [file.path for file in contents.files], "ignored": list(packed.left_out.ignored_files)},
+        "files": {"shipped": _shipped(contents), "ignored": list(packed.left_out.ignored_files)},
         **as_shown(proof.engine),
         "engine_reason": packed.proved.note,
         "threads": build.choice and build.choice.threads,
         "engines": describe_benchmarks(build.choice),
+        "ready_file": contents.config.graph.file if READY_FILES in contents.requires else None,
         "max_error": proof.error,
         "accuracy": proof.accuracy,
         "latency_ms": round((proof.timing.seconds if proof.timing else 0) * 1000, 3),
@@ -46,6 +48,12 @@ def gather(packed: CheckedModel, work: Path) -> dict[str, Any]:
         "download_bytes": sum(e.stored.size for e in encodings) + len(msgspec.json.encode([contents, encodings])),
         "warnings": list(build.warnings),
     }
+
+
+def _shipped(contents: Contents) -> list[str]:
+    """A ready file is among the weights."""
+    ready = [str(contents.config.graph.file)] if READY_FILES in contents.requires else []
+    return [*ready, *(file.path for file in contents.files)]
 
 
 def _spec(spec: TensorSpec) -> dict[str, Any]:
@@ -62,11 +70,13 @@ def show(report: dict[str, Any]) -> None:
         lines.append(("  probes", _findings(signature["findings"])))
     variables = report["variables"]
     files = report["files"]
-    lines.append(("variables used", _listing(variables["used"])))
-    lines.append(("variables ignored", _listing(variables["ignored"])))
+    if not report["ready_file"]:
+        lines.append(("variables used", _listing(variables["used"])))
+        lines.append(("variables ignored", _listing(variables["ignored"])))
     lines.append(("files shipped", _listing(files["shipped"])))
     lines.append(("files ignored", _listing(files["ignored"])))
-    lines.append(("engine", f"{report['engine']}, at most {report['max_error']:.2g} from TensorFlow's answers"))
+    reference = "the samples'" if report["ready_file"] else "TensorFlow's"
+    lines.append(("engine", f"{report['engine']}, at most {report['max_error']:.2g} from {reference} answers"))
     lines += [("  tried", _benchmark(each)) for each in report["engines"]]
     if report["accuracy"] is not None:
         lines.append(("accuracy", f"{report['accuracy']:.1%} on the samples"))
@@ -99,6 +109,8 @@ def _describe(spec: dict[str, Any]) -> str:
 def _findings(found: dict[str, Any]) -> str:
     words = ["repeatable" if found["repeatable"] else "random", "finite" if found["finite"] else "not always finite"]
     words.append("rows are independent" if found["rows_independent"] else "requests are never merged or split")
+    if found["rows_independent"] and found["probed_only"]:
+        words[-1] = "requests are split but never merged"
     if batch := found["baked_batch"]:
         padded = " (padded and split for callers)" if found["rows_independent"] else ""
         words.append(f"batch of {batch} baked in{padded}")

@@ -80,6 +80,7 @@ def check(
 ) -> None:
     """Build and prove a model folder exactly as a device would."""
     from agent.cli import check_report
+    from agent.install import runtimes
     from agent.publisher import checking
 
     if engine not in ENGINE_SETTINGS:
@@ -88,7 +89,7 @@ def check(
         raise UsageError(f"--winograd must be one of auto, off, not {winograd!r}.")
     options = EngineOptions(engine, threads, fp16, excluded=excluded_by(winograd=winograd))
     try:
-        _require_builder("check")
+        runtimes.require_builder_for(folder, "`fieldmodel check` of this model")
         with _workspace() as work, progress("Checking") as on_stage:
             packed = checking.pack(folder, work, check=True, on_stage=on_stage, options=options)
             report = check_report.gather(packed, work)
@@ -135,6 +136,7 @@ def publish(
 
     Without `--percent`, it becomes the channel's stable release and any candidate is withdrawn.
     """
+    from agent.install import runtimes
     from agent.publisher import checking, publishing
     from model_contracts.release import override_shadow
 
@@ -146,7 +148,7 @@ def publish(
             exports.append(export)
     if exports and no_check:
         raise UsageError("--prebuild has to build the model, and --no-check forbids that. Drop one of them.")
-    _require_builder("publish")
+    runtimes.require_builder_for(folder, "`fieldmodel publish` of this model")
     repository = open_repository(store, keys, flags)
     publishing.preflight(repository)
     with _workspace() as work, progress("Publishing") as on_stage:

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from ai_edge_litert.interpreter import load_delegate
+from ai_edge_litert.interpreter import Interpreter, load_delegate
 
 from agent.engines import litert
 from agent.engines.base import Engine, EngineSpec, Unusable
-from agent.engines.layout import twin_folder
+from agent.engines.layout import litert_file, twin_folder
 from model_contracts.engines import Delegate
 
 
@@ -17,13 +17,25 @@ def load(spec: EngineSpec) -> Engine:
     if delegate is None:
         raise Unusable("The settings name no delegate.")
 
-    def delegates(file: Path) -> list[Any]:
-        return [_open(delegate)]
+    for folder in (*sorted(spec.export.glob(twin_folder("*"))), spec.export):
+        if _takes(delegate, folder / litert_file(0)):
+            return litert.load(spec, lambda file: [_open(delegate)], folder)
+    raise Unusable(
+        f"{delegate.library} takes none of this model's operators. "
+        "It may need the model to be quantised, or compiled for it."
+    )
 
-    for twin in sorted(spec.export.glob(twin_folder("*"))):
-        if litert.can_prepare(twin, delegates):
-            return litert.load(spec, delegates, twin)
-    return litert.load(spec, delegates)
+
+def _takes(delegate: Delegate, file: Path) -> bool:
+    """Whether it takes a part of the model, and LiteRT has the rest."""
+    try:
+        interpreter = Interpreter(model_content=file.read_bytes(), experimental_delegates=[_open(delegate)])
+        # LiteRT's own delegate comes only with the tensors.
+        has_part = any(node["op_name"] == "DELEGATE" for node in interpreter._get_ops_details())
+        interpreter.allocate_tensors()
+    except RuntimeError:
+        return False
+    return has_part
 
 
 def _open(delegate: Delegate) -> Any:

@@ -36,6 +36,7 @@ from agent.host.files import tree_digest
 from model_contracts import acceptance, tflite
 from model_contracts.build import CASES_FOLDER, Build, read_tensor
 from model_contracts.errors import ContractError
+from model_contracts.sequences import run_case
 from model_contracts.tensors import Signature
 
 if TYPE_CHECKING:
@@ -126,7 +127,10 @@ class GuardedEngine:
             {tensor.name: read_tensor(self._cases, tensor).to_array() for tensor in tensors}
             for tensors in (case.samples.inputs, case.samples.outputs)
         )
-        got = run_rows(functools.partial(self.run, signature), inputs, self._build.findings[signature])
+        run = functools.partial(
+            run_rows, functools.partial(self.run, signature), findings=self._build.findings[signature]
+        )
+        got = run_case(run, next(each for each in self._build.signatures if each.name == signature), inputs)
         acceptance.judge(got, expected, self._build, case, fp16=self._fp16)
 
 

@@ -34,27 +34,17 @@ _WRONG_SIZE = re.compile(
 Delegates = Callable[[Path], list[Any]]
 
 
-def load(spec: EngineSpec, delegates: Delegates = lambda file: [], twin: Path | None = None) -> Engine:
-    """`twin` is a folder whose files are run in the place of the export's."""
+def load(spec: EngineSpec, delegates: Delegates = lambda file: [], instead: Path | None = None) -> Engine:
+    """`instead` is a folder whose files are run in the place of the export's."""
 
     def open_programs(folder: Path, build: Build) -> Engine:
         # A fallback is for odd values and empty tensors, which the built-in kernels treat alike on every processor.
         if folder != spec.export:
             return LiteRtEngine(folder, build.signatures, spec.threads, None)
-        folder = twin or folder
+        folder = instead or folder
         return bound(folder, LiteRtEngine(folder, build.signatures, spec.threads, delegates))
 
     return guarded(spec, open_programs)
-
-
-def can_prepare(folder: Path, delegates: Delegates) -> bool:
-    """Whether LiteRT and these delegates have every operator of the folder's first file between them."""
-    file = folder / litert_file(0)
-    try:
-        Interpreter(model_content=file.read_bytes(), experimental_delegates=delegates(file)).allocate_tensors()
-    except RuntimeError:
-        return False
-    return True
 
 
 class _Program(NamedTuple):

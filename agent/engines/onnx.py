@@ -132,7 +132,7 @@ def _fed(array: Array) -> Array:
 
 def _fetched(answer: Any) -> Array:
     if isinstance(answer, list):
-        # A map from class to score for each row.
+        # A map from class to score for each row. Its classes are sorted, as scikit-learn has them.
         return np.array([list(row.values()) for row in answer], np.float32)
     if answer.dtype.hasobject:
         return np.fromiter((item.encode() for item in answer.flat), object).reshape(answer.shape)

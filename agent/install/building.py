@@ -39,6 +39,7 @@ from agent.ipc.jobs import (
     ScaffoldJob,
     Stage,
     StageName,
+    is_of_ready_file,
 )
 from model_contracts.build import Build, Export, read_build, write_build
 from model_contracts.engines import EXPORTS
@@ -91,7 +92,8 @@ def open_build(folder: Path) -> Build:
 
 async def run_builder(job: Job, limits: BuildLimits, on_stage: OnStage = lambda _: None) -> Done:
     """Raises ReleaseFault or DeviceFault. `job.out` must be a folder for this job alone."""
-    runtimes.require_builder("Reading or building a model folder")
+    if not is_of_ready_file(job):
+        runtimes.require_builder("Reading or building this model")
     with unless_upgraded():
         done, limits = await _run(job, limits, on_stage)
         folder = Path(job.out, BUILD_FOLDER)

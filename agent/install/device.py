@@ -33,7 +33,7 @@ from agent.settings.run import Settings
 from agent.state.folder import StateFolder, remove
 from agent.state.record import Installed, Offer
 from model_contracts.build import CACHE_FOLDER, FORMAT, Build
-from model_contracts.engines import ENGINES, EngineChoice, base_engine
+from model_contracts.engines import DELEGATE, ENGINES, EngineChoice, base_engine
 from model_contracts.interface import Labels, breaking_changes
 from model_contracts.labels import LabelFile
 from model_contracts.release import Contents, Manifest
@@ -57,6 +57,7 @@ class DeviceInstaller:
             settings.hang_timeout,
             settings.confined,
             request_memory=memory.for_requests(settings.max_request),
+            delegate=settings.engine_options.delegate,
         )
         # A small device has room for one builder.
         self._building = asyncio.Lock()
@@ -166,8 +167,8 @@ class DeviceInstaller:
             threads = 1 if spare else self._threads(build)
             engine = self._engine(installed, choice, threads)
             options = dataclasses.replace(self._worker_options, threads=threads, priority="low" if spare else priority)
-            # `proved_with` speaks only for the engine that was chosen.
-            thorough = runtimes.software() != installed.proved_with or engine != choice.engine
+            # `proved_with` speaks only for the engine that was chosen, and knows nothing of a delegate's library.
+            thorough = runtimes.software() != installed.proved_with or engine != choice.engine or engine == DELEGATE
             worker = await start_worker(folder, engine, options, thorough=thorough)
         except (ReleaseFault, DeviceFault, OSError):
             # Damage is the better explanation, if there is any.
@@ -195,7 +196,7 @@ class DeviceInstaller:
             if recorded and recorded not in ENGINES:
                 raise ReleaseFault(f"It was built for {recorded}, which this agent lacks.")
         engine = choice.engine_for(threads)
-        return base_engine(engine) if engine in self._settings.engine_options.excluded else engine
+        return engine if self._settings.engine_options.admits(engine) else base_engine(engine)
 
     def _threads(self, build: Build) -> int:
         return self._settings.threads or (min(build.choice.threads, cores()) if build.choice else default_threads())
@@ -216,7 +217,8 @@ class DeviceInstaller:
         variants = {engine for engine in choice.among if base_engine(engine) != engine and suits(engine, folder)}
         has_come = not now <= set(choice.among)
         has_gone = not variants <= now
-        return has_come or has_gone or (choice.threads_fixed and not options.threads)
+        has_changed = DELEGATE in now and choice.delegate != options.delegate
+        return has_come or has_gone or has_changed or (choice.threads_fixed and not options.threads)
 
     def has_old_rules(self, installed: Installed) -> bool:
         build = self.build_of(installed)

@@ -40,8 +40,7 @@ class LocalSource:
         if any(record.live and record.live.lineage != LOCAL for record in state_folder.state_store.records.values()):
             raise FieldmodelError(f"{state_folder.root} holds a store's releases. Give this daemon another --state.")
         if not state_folder.state_store.has_live_model:
-            runtimes.require_builder("Serving a model folder (--model)")
-            read_config(folder)
+            runtimes.require_builder_for(folder, "Serving this model folder (--model)")
 
     def listings(self) -> dict[str, Listing]:
         return self._listings

@@ -11,13 +11,15 @@ from agent.errors import ReleaseFault
 from agent.install import runtimes
 from model_contracts.build import CASES_FOLDER, FORMAT, HOOKS_FOLDER, Build, Case, Export, write_build
 from model_contracts.engines import ENGINES, EngineOptions
-from model_contracts.release import ExportFile, Manifest, UnsupportedRelease
+from model_contracts.release import READY_FILES, ExportFile, Manifest, UnsupportedRelease
 
 _SLIM = "This device has no TensorFlow, so it cannot build a model"
 
 
 def exports_to_take(manifest: Manifest, options: EngineOptions, *, preferred: bool) -> list[str]:
     """Empty if this machine is to build the release itself. Raises if it can do neither."""
+    if READY_FILES in manifest.contents.requires:
+        return []
     prebuilt = manifest.prebuilt
     slim = not runtimes.can_build()
     is_current = prebuilt is not None and prebuilt.format == FORMAT

@@ -11,6 +11,7 @@ from agent.errors import DeviceFault
 from agent.host import gpu
 from model_contracts.build import Build
 from model_contracts.engines import AUTO, ENGINES, EXPORTS, EngineOptions
+from model_contracts.folder import is_ready_file, read_config
 
 # How the names begin of those whose versions can change an answer.
 _DISTRIBUTIONS = ("fieldmodel-", "tensorrt-", *(kind.runtime for kind in ENGINES.values()))
@@ -31,8 +32,14 @@ def require_builder(doing: str) -> None:
     if not can_build():
         raise DeviceFault(
             f"{doing} needs TensorFlow, and this is a slim install, which has none. Use the full fieldmodel for that. "
-            "A slim one serves releases that were published with --prebuild."
+            "A slim one takes .tflite and .onnx files, and releases that were published with --prebuild."
         )
+
+
+def require_builder_for(folder: Path, doing: str) -> None:
+    """Also refuses a mistake in model.toml, which should not have to wait for TensorFlow."""
+    if not is_ready_file(read_config(folder).graph.file):
+        require_builder(doing)
 
 
 def how_to_add(extra: str) -> str:

@@ -35,9 +35,10 @@ from agent.install import runtimes
 from agent.install.building import open_build
 from agent.ipc.workers import Proof
 from agent.pool.launch import WorkerOptions
-from agent.pool.worker import EngineUnusable, Worker
+from agent.pool.worker import EngineUnusable, HookFault, Worker
 from model_contracts.engines import (
     AUTO,
+    DELEGATE,
     ENGINES,
     EXPORTS,
     EngineBenchmark,
@@ -105,6 +106,7 @@ class EngineSelector:
         self._benchmarks: list[EngineBenchmark] = []
         self._thorough_proofs: dict[str, Proof] = {}
         self._fault: type[ReleaseFault | DeviceFault] = ReleaseFault if options.engine == AUTO else DeviceFault
+        self._hook_fault: HookFault | None = None
 
     async def run(self) -> tuple[EngineChoice, Worker]:
         """The worker's `proof` is a thorough one. Raises ReleaseFault or DeviceFault."""
@@ -124,6 +126,8 @@ class EngineSelector:
                 continue
             if worker := await self._serve(engine, threads):
                 return self._choice(engine, threads), worker
+        if self._hook_fault:
+            raise self._fault(str(self._hook_fault))
         problems = [benchmark.problem for benchmark in self._benchmarks if benchmark.problem]
         if self._options.engine != AUTO:
             problems.append(f"The setting engine = {self._options.engine} allows no other.")
@@ -243,6 +247,10 @@ class EngineSelector:
         except (ReleaseFault, DeviceFault) as fault:
             if kind.falls_back_to:
                 self._drop(engine, f"is not used. {fault}")
+            elif isinstance(fault, HookFault):
+                # It may still work with another engine. If it works with none, no engine is to be named.
+                self._hook_fault = fault
+                self._drop(engine, f"is not used. {fault}")
             elif isinstance(fault, ReleaseFault):
                 self._drop(engine, f"failed its proof: {fault}")
             elif isinstance(fault, EngineUnusable) or self._is_bonus(engine):
@@ -304,14 +312,15 @@ class EngineSelector:
             tuple(runtimes.candidates(self._options, self._build)),
             threads_fixed=bool(self._options.threads),
             for_one_thread=faster_on_one_thread(self._benchmarks, engine),
+            delegate=self._options.delegate,
         )
 
 
 def explain(choice: EngineChoice) -> str | None:
-    """Why no lighter engine serves, and why no GPU does."""
+    """Why no lighter engine serves, and why no GPU or delegate does."""
     chosen = base_engine(choice.engine)
     lighter = list(ENGINES)[: list(ENGINES).index(chosen)]
-    passed_over = [each for each in choice.benchmarks if each.engine in lighter or ENGINES[each.engine].gpu]
+    passed_over = [each for each in choice.benchmarks if each.engine in lighter or _is_accelerator(each.engine)]
     notes = [each.problem for each in passed_over if each.problem]
     times = sorted((each.timing.seconds, base_engine(each.engine)) for each in choice.benchmarks if each.timing)
     ours = next((seconds for seconds, engine in times if engine == chosen), None)
@@ -320,6 +329,10 @@ def explain(choice: EngineChoice) -> str | None:
         theirs, rival = rivals[0]
         notes.append(f"{ENGINES[chosen].title} takes {ours * 1000:.3g} ms a call, and {rival} {theirs * 1000:.3g} ms.")
     return " ".join(notes) or None
+
+
+def _is_accelerator(engine: str) -> bool:
+    return engine == DELEGATE or bool(ENGINES[engine].gpu)
 
 
 def thread_counts(cores: int) -> list[int]:
@@ -361,7 +374,7 @@ def _estimates(
     engine: str, timings: list[Timing], usual_threads: int, fixed_threads: int | None
 ) -> list[tuple[int, float]]:
     """Thread counts, each with the seconds that a call would take on a quiet device."""
-    if ENGINES[engine].gpu:
+    if _is_accelerator(engine):
         return [(1, timing.seconds) for timing in timings]
     one_thread = next((_one_thread_seconds(timing) for timing in timings if timing.threads == 1), math.inf)
     estimates = []

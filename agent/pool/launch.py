@@ -4,11 +4,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from agent.host.sandbox import Priority, Sandbox
 from agent.ipc.children import WorkerProcess, start_worker
 from agent.ipc.workers import WorkerSpec
 from model_contracts.build import CACHE_FOLDER
-from model_contracts.engines import ENGINES
+from model_contracts.engines import DELEGATE, ENGINES, Delegate
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,15 @@ class WorkerOptions:
     may_starve: bool = False
     # What requests may take, beyond what the proof took. With None there is no limit.
     request_memory: int | None = None
+    # Only the engine that runs it is given it.
+    delegate: Delegate | None = None
 
 
 def launch(folder: Path, engine: str, options: WorkerOptions, *, thorough: bool) -> WorkerProcess:
-    spec = WorkerSpec(str(folder), engine, options.threads, thorough, options.timed_rows, options.request_memory)
+    delegate = options.delegate if engine == DELEGATE else None
+    spec = WorkerSpec(
+        str(folder), engine, options.threads, thorough, options.timed_rows, options.request_memory, delegate
+    )
     kind = ENGINES[engine]
     cache = str(folder / CACHE_FOLDER / engine) if kind.compiles else None
     if cache:
@@ -38,4 +45,9 @@ def launch(folder: Path, engine: str, options: WorkerOptions, *, thorough: bool)
     sandbox = Sandbox(
         (str(folder),), str(options.scratch), options.confined, options.priority, score, cache, bool(kind.gpu)
     )
+    if delegate:
+        # A bare name is found among the system's libraries. Any other may need those beside it.
+        library = Path(delegate.library)
+        beside = [str(library.resolve().parent), str(library.parent)] if library.is_absolute() else []
+        sandbox = replace(sandbox, readable=(*sandbox.readable, *beside), devices=delegate.devices)
     return start_worker(spec, sandbox)

@@ -15,7 +15,7 @@ from agent.pool.launch import WorkerOptions
 from agent.publisher import prebuilding
 from model_contracts.build import read_build, write_build
 from model_contracts.engines import ENGINES, EngineOptions
-from model_contracts.folder import read_config
+from model_contracts.folder import is_ready_file, read_config
 from model_contracts.release import Contents, Prebuilt
 
 # More threads, and engines that only speed another up, would add nothing to the proof.
@@ -46,7 +46,9 @@ def pack(
     Without `options` the model is only proved, and no time goes into finding its fastest engine.
     """
     # A mistake in model.toml should not have to wait for TensorFlow.
-    read_config(folder)
+    if is_ready_file(read_config(folder).graph.file):
+        # Every device takes it as it is.
+        prebuild = ()
     prebuilding.require_engines(prebuild)
     runtimes.require_engine(options or EngineOptions())
     return asyncio.run(_pack(folder.absolute(), work / "pack", check, on_stage, options, prebuild))

@@ -125,6 +125,7 @@ def _summary(manifest: Manifest, stored: Blob, stable: Manifest | None, warnings
 
     full_size, update_size = sizes(lambda each: each.contents.blobs())
     exports = _exports(manifest)
+    is_ready = release.READY_FILES in manifest.contents.requires
     return Published(
         manifest=manifest,
         id=stored.sha256,
@@ -132,13 +133,19 @@ def _summary(manifest: Manifest, stored: Blob, stable: Manifest | None, warnings
         previous=stable.version if stable else None,
         update_size=update_size,
         prebuilt_sizes={export: sizes(partial(Manifest.prebuilt_blobs, names=[export])) for export in exports},
-        dropped_exports=tuple(export for export in _exports(stable) if export not in exports),
+        dropped_exports=() if is_ready else tuple(export for export in _slim_exports(stable) if export not in exports),
         warnings=warnings,
     )
 
 
 def _exports(manifest: Manifest | None) -> list[str]:
     return [export.name for export in manifest.prebuilt.exports] if manifest and manifest.prebuilt else []
+
+
+def _slim_exports(manifest: Manifest | None) -> list[str]:
+    """Those by which a slim device could take it. A ready file is as good as a LiteRT export."""
+    is_ready = manifest is not None and release.READY_FILES in manifest.contents.requires
+    return ["litert"] if is_ready else _exports(manifest)
 
 
 def _stable_manifest(catalog: Catalog, name: str, options: PublishOptions) -> Manifest | None:

@@ -7,7 +7,7 @@ import pytest
 from agent.errors import DeviceFault, ReleaseFault
 from agent.install.selector import EngineSelector, explain, faster_on_one_thread, rank, start_worker, thread_counts
 from agent.pool.launch import WorkerOptions
-from agent.pool.worker import EngineUnusable
+from agent.pool.worker import EngineUnusable, HookFault
 from model_contracts.engines import ENGINES, WINOGRAD, EngineBenchmark, EngineChoice, EngineOptions, Timing
 from tests.install.machine import STARVES
 
@@ -106,6 +106,12 @@ def test_tensorflow_is_proved_too_before_it_serves(machine):
     choice = select(machine)
     assert machine.started() == [("litert", True), ("tensorflow", True)]
     assert explain(choice) == "LiteRT failed its proof: Output 'y' differs."
+
+
+def test_a_hook_that_fails_with_every_engine_is_not_laid_to_any(machine):
+    machine.has(dict.fromkeys(["litert", "tensorflow"], HookFault("The hook a:b failed.")))
+    with pytest.raises(ReleaseFault, match=r"^The hook a:b failed\.$"):
+        select(machine)
 
 
 def test_threads_are_added_only_while_they_pay(machine):

@@ -1,0 +1,229 @@
+"""Lays model.toml over a ready file's own description.
+
+What the file and its folder say about pictures, labels and detections is written into the release's configuration when
+it is published. So a device takes it from there, and a later fieldmodel that reads more does not change the release.
+"""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import replace as changed
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.builder.checks.labels import for_scores
+from agent.builder.faults import listed
+from agent.builder.folder import Folder
+from agent.builder.ready.model import DETECTOR_OUTPUTS, OwnLabels, ReadyModel, ReadySignature
+from agent.builder.sources.signatures import describe_inputs, match_names
+from model_contracts.config import Graph, Input, ModelConfig, Output
+from model_contracts.detections import Detector
+from model_contracts.errors import ContractError, suggest
+from model_contracts.labels import LabelFile
+from model_contracts.tensors import DEFAULT_SIGNATURE, FREE, ImageSpec, TensorSpec
+from model_contracts.text import decode_text
+from model_contracts.views import Result, View
+
+# A detector's signature that gives the file's own four outputs.
+RAW_SIGNATURE = "raw"
+
+_GRAPH_KEYS = ("file", "constants", "random", "include")
+_LABEL_FILE = re.compile(r"(.*(label|class).*|dict)\.(txt|csv|json|pbtxt)|.*\.names", re.IGNORECASE)
+# What pixels are usually scaled to.
+_PIXEL_RANGES = ((0, 1), (-1, 1), (0, 255))
+_LEAST_SIDE = 16
+
+
+def refuse_other_keys(graph: Graph) -> None:
+    given = [key for key in msgspec.to_builtins(graph) if key not in _GRAPH_KEYS]
+    if given:
+        raise ContractError(f"model.toml: graph.{given[0]} does not apply to {graph.file}. Drop it.")
+
+
+def overridden(model: ReadyModel, config: ModelConfig) -> list[ReadySignature]:
+    """The signatures under the names that callers know. Only the default is model.toml's to change."""
+    default, *others = model.signatures
+    default = _with_constants(default, config.graph.constants)
+    return [_with_outputs(_with_inputs(default, config.inputs), config.outputs), *others]
+
+
+def _with_constants(own: ReadySignature, constants: Mapping[str, object]) -> ReadySignature:
+    specs = {spec.name: spec for spec in own.signature.inputs}
+    ports = dict(own.binding.inputs)
+    for given, value in constants.items():
+        name = _own_name(own, given)
+        if name not in specs:
+            raise ContractError(f"graph.constants names {given!r}, which is no input. {suggest(given, specs)}")
+        spec = specs.pop(name)
+        # One value fills a small input, such as a rate that is shaped [1].
+        shape = tuple(max(size, 1) for size in spec.shape or ()) if not isinstance(value, list) else None
+        ports[name] = replace(ports[name], constant=value, dtype=spec.dtype, shape=shape)
+        try:
+            ports[name].constant_array()
+        except (TypeError, ValueError, OverflowError):
+            raise ContractError(f"graph.constants.{given} is {value!r}, but that input is {spec}.") from None
+    signature = replace(own.signature, inputs=tuple(specs.values()))
+    return changed(own, signature=signature, binding=replace(own.binding, inputs=ports))
+
+
+def _own_name(own: ReadySignature, name: str) -> str:
+    return name if name in own.binding.inputs or name in own.binding.outputs else own.aliases.get(name, name)
+
+
+def _with_inputs(own: ReadySignature, declared: tuple[Input, ...]) -> ReadySignature:
+    before = {spec.name: spec for spec in own.signature.inputs}
+    tables = []
+    for each in declared:
+        node = _own_name(own, each.node or each.name)
+        tables.append(replace(each, node=node, dtype=_as_callers_type(each.dtype, own.signature.inputs)))
+    specs, names = describe_inputs(own.signature.inputs, tables)
+    own_names = dict(zip(names, before, strict=True))
+    merged = [replace(spec, quantization=before[own_names[spec.name]].quantization) for spec in specs]
+    renamed = {old: new for new, old in own_names.items()}
+    ports = {renamed.get(name, name): port for name, port in own.binding.inputs.items()}
+    return changed(
+        own,
+        signature=replace(own.signature, inputs=tuple(merged)),
+        binding=replace(own.binding, inputs=ports),
+        aliases=_aliases(own, renamed),
+    )
+
+
+def _as_callers_type(dtype: str | None, specs: tuple[TensorSpec, ...]) -> str | None:
+    """model.toml may give a quantised input the type that the file has for it."""
+    is_raw = any(spec.quantization and spec.quantization.dtype == dtype for spec in specs)
+    return None if is_raw and all(spec.dtype != dtype for spec in specs) else dtype
+
+
+def _with_outputs(own: ReadySignature, declared: tuple[Output, ...]) -> ReadySignature:
+    specs = {spec.name: spec for spec in own.signature.outputs}
+    nodes = match_names([_own_name(own, each.node or each.name) for each in declared], list(specs), "output")
+    renamed = dict(zip(nodes.values(), [each.name for each in declared] or nodes, strict=False))
+    if own.is_detector:
+        # None of its outputs means anything without the others.
+        renamed = {name: renamed.get(name, name) for name in specs}
+    binding = replace(
+        own.binding,
+        outputs={new: own.binding.outputs[old] for old, new in renamed.items()},
+        count=own.binding.count and renamed[own.binding.count],
+    )
+    return changed(
+        own,
+        signature=replace(own.signature, outputs=tuple(replace(specs[old], name=new) for old, new in renamed.items())),
+        binding=binding,
+        outputs={new: own.outputs[old] for old, new in renamed.items()},
+        aliases=_aliases(own, renamed),
+    )
+
+
+def _aliases(own: ReadySignature, renamed: Mapping[str, str]) -> dict[str, str]:
+    return {alias: renamed.get(name, name) for alias, name in own.aliases.items()} | dict(renamed)
+
+
+def completed(model: ReadyModel, config: ModelConfig, folder: Folder) -> tuple[ModelConfig, dict[str, bytes]]:
+    """The configuration with all that the file and its folder add, and the label files that were inside the file."""
+    own = model.signatures[0]
+    served = overridden(model, config)[0]
+    inputs = _completed_inputs(own, served, config.inputs)
+    outputs, made = _completed_outputs(model, served, config.outputs, folder)
+    views = config.signatures
+    if served.is_detector and not views:
+        found = Result("objects", "detections", detector=Detector())
+        views = (View(DEFAULT_SIGNATURE, results=(found,)), View(RAW_SIGNATURE, own.signature.name))
+    return replace(config, inputs=inputs, outputs=outputs, signatures=views), made
+
+
+def _completed_inputs(own: ReadySignature, served: ReadySignature, declared: tuple[Input, ...]) -> tuple[Input, ...]:
+    tables = {each.name: each for each in declared}
+    files = {served.aliases[spec.name]: spec for spec in own.signature.inputs if spec.name in served.aliases}
+    inputs = []
+    for spec in served.signature.inputs:
+        table = tables.get(spec.name, Input(spec.name))
+        found = files[spec.name]
+        rate = table.sample_rate or found.sample_rate
+        inputs.append(replace(table, node=found.name, image=_image(table.image, found), sample_rate=rate))
+    return tuple(inputs)
+
+
+def _image(declared: ImageSpec | None, own: TensorSpec) -> ImageSpec | None:
+    """The file's normalisation holds unless model.toml gives one."""
+    if declared and (declared.range or declared.mean or declared.std):
+        return declared
+    known = _own_image(own, is_picture=declared is not None)
+    if declared and known:
+        return replace(declared, range=known.range, mean=known.mean, std=known.std)
+    return declared or known
+
+
+def _own_image(own: TensorSpec, *, is_picture: bool) -> ImageSpec | None:
+    """A quantised picture's integers were calibrated to span its values, so they usually are its pixels."""
+    quantization = own.quantization
+    if quantization is None or quantization.dtype not in ("int8", "uint8"):
+        return own.image or (ImageSpec() if own.dtype == "uint8" and _has_picture_shape(own) else None)
+    spanned = quantization.range
+
+    def is_near(usual: tuple[float, float]) -> bool:
+        return all(abs(ours - theirs) <= 2 * quantization.scale for ours, theirs in zip(spanned, usual, strict=True))
+
+    if own.image and (own.image.mean or not is_near(own.image.range or (0, 1))):
+        return own.image
+    if own.image or is_picture or (_has_picture_shape(own) and any(map(is_near, _PIXEL_RANGES))):
+        return ImageSpec(range=spanned)
+    return None
+
+
+def _has_picture_shape(spec: TensorSpec) -> bool:
+    match spec.shape:
+        case (_, height, width, 1 | 3) | (_, 1 | 3, height, width):
+            return all(side == FREE or side >= _LEAST_SIDE for side in (height, width))
+    return False
+
+
+def _completed_outputs(
+    model: ReadyModel, served: ReadySignature, declared: tuple[Output, ...], folder: Folder
+) -> tuple[tuple[Output, ...], dict[str, bytes]]:
+    tables = {each.name: each for each in declared}
+    nodes = {served.aliases[name]: name for name in model.signatures[0].outputs if name in served.aliases}
+    labels = {name: table.labels for name, table in tables.items() if table.labels}
+    made = {}
+    for spec in served.signature.outputs:
+        inner = model.labels.get(nodes[spec.name])
+        if inner and spec.name not in labels and _suits(inner, spec, nodes[spec.name]):
+            labels[spec.name] = f"metadata/{len(made)}-{posixpath.basename(inner.file)}"
+            made[labels[spec.name]] = inner.text
+    if not labels:
+        labels = _labels_beside(served, nodes, folder, model.warnings)
+    outputs = []
+    for name in served.outputs:
+        outputs.append(replace(tables.get(name, Output(name)), node=nodes[name], labels=labels.get(name)))
+    return tuple(outputs), made
+
+
+def _labels_beside(
+    served: ReadySignature, nodes: dict[str, str], folder: Folder, warnings: list[str]
+) -> dict[str, str]:
+    """The folder's only label file, if it suits just one output."""
+    files = [name for name in folder.files if _LABEL_FILE.fullmatch(posixpath.basename(name))]
+    suited = []
+    if len(files) == 1:
+        labels = OwnLabels(files[0], folder.files[files[0]].read_bytes())
+        suited = [spec.name for spec in served.signature.outputs if _suits(labels, spec, nodes[spec.name])]
+    if len(suited) == 1:
+        return {suited[0]: files[0]}
+    if files:
+        warnings.append(
+            f"No labels are taken from {listed(files)}, since it is not plain which output they are for. "
+            "Name the file as labels under [outputs.NAME] in model.toml."
+        )
+    return {}
+
+
+def _suits(labels: OwnLabels, spec: TensorSpec, node: str) -> bool:
+    try:
+        file = LabelFile(decode_text(labels.text, labels.file), labels.file)
+        if node in DETECTOR_OUTPUTS:
+            return node == "detection_classes"
+        return spec.dtype == "float32" and bool(spec.shape and for_scores(file, spec.shape[-1], spec.name))
+    except ContractError:
+        return False
