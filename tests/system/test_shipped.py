@@ -15,7 +15,9 @@ import pytest
 
 from agent.client import Client
 from model_contracts.model_code import STANDARD
+from tests.support import mobilenet
 from tests.support.processes import REPO, Traffic, fieldmodel, wait_for
+from tests.support.ready_files import dense_onnx, interpret
 from tests.support.releases import MODELS, X, ask_line
 from tests.system.debian import Debian
 
@@ -69,6 +71,28 @@ def test_the_bundles_keep_to_their_sizes_and_carry_their_licences(dist):
         licensed = {path.name for path in (dist / name / "licences").iterdir()}
         assert licensed >= {"python", "pyinstaller", "numpy", "ai-edge-litert"}
     assert not (dist / "fieldmodel-slim/_internal/tensorflow").exists()
+
+
+def test_the_slim_bundle_publishes_updates_and_serves_ready_files(dist, team, devices, tmp_path):
+    slim = ["env", "-i", dist / "fieldmodel-slim/fieldmodel"]
+    subprocess.run([sys.executable, "-m", mobilenet.__name__, tmp_path], check=True, capture_output=True, cwd=REPO)
+    device = devices(team, program=slim, probation=0, threads=1).start()
+    raw = (mobilenet.pictures(1, seed=1).astype(int) - 128).astype(np.int8)
+
+    def publish(path):
+        done = fieldmodel("publish", path, "--store", team.store, "--keys", team.keys, "--json", program=slim)
+        return json.loads(done.stdout)
+
+    for version in (1, 2):
+        folder = tmp_path / f"{version}/mobilenet"
+        told = publish(folder)
+        device.wait_live("mobilenet", version)
+        (got,) = device.client.predict("mobilenet", raw).outputs.values()
+        (own,) = interpret(folder / mobilenet.FILE, raw)
+        np.testing.assert_array_equal(got, (own.astype(int) + 128) / 256)
+    assert told["update_bytes"] < told["download_bytes"] / 5
+    publish(dense_onnx(tmp_path / "dense.onnx"))
+    assert device.wait_live("dense", 1)["engine"] == "onnx"
 
 
 def import_everything():
