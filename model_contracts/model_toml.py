@@ -83,6 +83,8 @@ KerasVersion = Annotated[str, Meta(pattern=_VERSION, description='a version in q
 TensorFlowVersion = Annotated[str, Meta(pattern=_VERSION, description='a version in quotes, such as "1.15"')]
 PythonVersion = Annotated[str, Meta(pattern=r"\A[23](\.\d+){0,2}\Z", description='"2" or "3", in quotes')]
 Slowdown = Annotated[float, Meta(gt=1, le=_FINITE, description="a number above 1, such as 2.5")]
+Headings = Annotated[tuple[Text, ...], Meta(description='a list of column names, such as ["age", "height"]')]
+SampleRate = Annotated[int, Meta(ge=1, le=10_000_000, description="samples per second, such as 16000")]
 
 # Whole numbers that may be written with a decimal point are floats here.
 Side = Annotated[float, Meta(ge=1, le=65535, multiple_of=1)]
@@ -202,15 +204,18 @@ class InputTable(TomlTable):
     shape: Shape | None = None
     node: Text | None = None
     image: Image = False
+    columns: Headings = ()
+    sample_rate: SampleRate | None = None
 
     def __post_init__(self) -> None:
         _require_sizes(self.shape)
+        _require_distinct(self.columns)
         has_image_rank = self.shape is None or len(self.shape) in (2, 3, 4)
         if self.image and (self.dtype in (STRING, "bool") or not has_image_rank):
             raise ValueError("image needs numbers shaped like [-1, height, width, channels]. Fix those, or drop it.")
 
     def stored(self, name: str) -> Input:
-        return Input(name, self.dtype, self.shape, self.node, _stored_image(self.image))
+        return Input(name, self.dtype, self.shape, self.node, _stored_image(self.image), self.columns, self.sample_rate)
 
 
 class OutputTable(TomlTable):
@@ -353,12 +358,16 @@ class SignatureInputTable(TomlTable):
     dtype: Dtype | None = None
     shape: Shape | None = None
     image: Image = False
+    columns: Headings = ()
+    sample_rate: SampleRate | None = None
 
     def __post_init__(self) -> None:
         _require_sizes(self.shape)
+        _require_distinct(self.columns)
 
     def stored(self, name: str) -> ViewInput:
-        return ViewInput(name, self.to or name, self.encoded, self.dtype, self.shape, _stored_image(self.image))
+        given = ViewInput(name, self.to or name, self.encoded, self.dtype, self.shape, _stored_image(self.image))
+        return replace(given, columns=self.columns, sample_rate=self.sample_rate)
 
 
 # In place of either table, text is short for its `of` or its `to`.
@@ -598,6 +607,11 @@ def _require_json(key: str, values: dict[str, Any]) -> None:
 def _require_sizes(shape: tuple[int, ...] | None) -> None:
     if shape and not all(size > 0 or size == FREE for size in shape):
         raise ValueError(wrong_value("shape", shape, Shape))
+
+
+def _require_distinct(columns: tuple[str, ...]) -> None:
+    if len(set(columns)) < len(columns):
+        raise ValueError(f"columns has {max(columns, key=columns.count)!r} twice. Name each column once.")
 
 
 def _refuse_own_types(group: str, tables: dict[str, Any], hook: str) -> None:

@@ -38,10 +38,20 @@ class ViewInput(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: tuple[int, ...] | None = None
     image: ImageSpec | None = None
     quantization: Quantization | None = None
+    columns: tuple[str, ...] = ()
+    sample_rate: int | None = None
 
     @property
     def decoded(self) -> TensorSpec:
-        return TensorSpec(self.name, self.dtype, self.shape, self.image, quantization=self.quantization)
+        return TensorSpec(
+            self.name,
+            self.dtype,
+            self.shape,
+            self.image,
+            columns=self.columns,
+            sample_rate=self.sample_rate,
+            quantization=self.quantization,
+        )
 
 
 class Result(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -156,6 +166,8 @@ def _input(view: View, given: ViewInput, own: Signature) -> ViewInput:
     if spec:
         shape = spec.shape if given.shape is None else given.shape
         given = replace(given, dtype=given.dtype or spec.dtype, shape=shape, image=given.image or spec.image)
+        columns = given.columns or (spec.columns if shape == spec.shape else ())
+        given = replace(given, columns=columns, sample_rate=given.sample_rate or spec.sample_rate)
     if spec and not view.preprocess:
         given = replace(given, quantization=spec.quantization)
     if given.encoded and not given.image:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from agent.builder.columns import check_columns, with_columns_and_rates
 from agent.builder.detectors.release import with_detectors
 from agent.builder.faults import listed
 from model_contracts.build import CASES_FOLDER, HOOKS_FOLDER, Build
@@ -26,7 +27,8 @@ from model_contracts.views import View, complete, presented
 def with_views(contents: Contents) -> Contents:
     """Where no model code has run, the graph's signatures are only as far known as model.toml declares them."""
     config = contents.config
-    own = [as_called(signature, config.signatures) for signature in contents.signatures]
+    graph = with_columns_and_rates(contents.signatures, config)
+    own = [as_called(signature, config.signatures) for signature in graph]
     names = {signature.name for signature in own}
     known = [view for view in config.signatures if own and (view.of is None or view.of in names)]
     requires = list(contents.requires)
@@ -44,6 +46,7 @@ def with_views(contents: Contents) -> Contents:
 
 def add_views(build: Build, contents: Contents, root: Path, folder: Path) -> Build:
     """`root` holds the release's files, and `folder` the build."""
+    build = replace(build, signatures=with_columns_and_rates(build.signatures, contents.config))
     for signature in build.signatures:
         for spec in signature.inputs:
             if spec.image:
@@ -51,6 +54,7 @@ def add_views(build: Build, contents: Contents, root: Path, folder: Path) -> Bui
                 layout_of(spec)
     own = [as_called(signature, contents.config.signatures) for signature in build.signatures]
     views = _completed(contents.config.signatures, own, contents.config)
+    check_columns(presented(views, own))
     if not views and not any(signature.state for signature in own):
         return build
     if any(view.detections for view in views):
