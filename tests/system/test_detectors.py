@@ -16,7 +16,11 @@ from tests.frontends.callers import encoded
 from tests.support.processes import REPO
 
 MEDIAPIPE = REPO / ".tools/mediapipe"
-FACES = 'inputs.picture.image = { fit = "letterbox", range = [-1, 1] }\nresults.faces.kind = "detections"'
+# MediaPipe's own threshold for far faces.
+FACES = """
+inputs.picture.image = { fit = "letterbox", range = [-1, 1] }
+results.faces = { kind = "detections", threshold = 0.6 }
+"""
 
 
 def portraits(folder, side):
