@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from agent.builder.faults import listed
 from model_contracts.errors import ContractError, suggest
-from model_contracts.folder import open_zip
+from model_contracts.folder import is_ready_file, open_zip
 
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".p", ".pt", ".pth", ".joblib", ".sav")
 _KEY_NAMES = re.compile(r"(^id_(rsa|dsa|ecdsa|ed25519)|\.(key|p12|pfx|p8|ppk|jks|keystore))$", re.IGNORECASE)
@@ -23,12 +23,17 @@ _COPIED_BYTES = 2**20
 
 class Folder:
     def __init__(self, path: Path, work: Path) -> None:
-        self.path = path.resolve() if path.is_dir() else _unzip(path, work / "unzipped")
+        """`path` may also be a .zip of a folder, or a ready file that stands for a folder with only itself in it."""
+        is_alone = is_ready_file(path.name) and path.is_file()
+        self.path = path.resolve() if path.is_dir() or is_alone else _unzip(path, work / "unzipped")
         # By their path in the folder, with forward slashes.
         self.files: dict[str, Path] = {}
         # What may never be published, and why.
         self.barred: dict[str, str] = {}
-        self._walk(self.path, "", (self.path, work.parent))
+        if is_alone:
+            self.files[path.name] = self.path
+        else:
+            self._walk(self.path, "", (self.path, work.parent))
 
     def _walk(self, folder: Path, prefix: str, above: tuple[Path, ...]) -> None:
         for path in sorted(folder.iterdir()):
