@@ -11,7 +11,7 @@ REVISION = 1
 FUZZ_SECONDS = 600
 
 .PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults fuzz test-arm bundle deb lint pin docs protos
-.PHONY: bench bench-gpu bench-bulk bench-spark bench-fleet
+.PHONY: bench bench-gpu bench-int8 bench-bulk bench-spark bench-fleet
 
 demo: $(READY)
 	$(BIN)/fieldmodel demo
@@ -31,7 +31,7 @@ servers:
 	for part in components browser debian-root; do tests/system/install-$$part || exit; done
 
 extras: $(READY)
-	for part in clients engines spark; do tests/system/install-$$part || exit; done
+	for part in clients engines spark models mediapipe; do tests/system/install-$$part || exit; done
 
 # Only the rows of tests/faults/table.py, from both suites.
 faults: servers extras
@@ -65,6 +65,9 @@ bench: $(READY)
 
 bench-gpu: $(READY)
 	$(BIN)/python -m benchmarks.gpu $(BENCH)
+
+bench-int8: $(READY)
+	$(BIN)/python -m benchmarks.int8 $(BENCH)
 
 # Needs root and micromamba, for an emulator and a Python for aarch64.
 test-arm: $(READY)

@@ -413,15 +413,15 @@ def _best_release(state: ModelState, waiting: Mapping[Offer, Backoff]) -> Offer 
     offer = _first_usable(state, chosen, blocked)
     if offer is None:
         return None
+    if not _startable(state, offer) and _is_restarting(state, waiting):
+        # One failure to start a worker is no reason to skip a trial, or to keep callers waiting for a build.
+        return None
     if trial_comes_last(state, offer):
         others = [other for other in chosen if other != offer]
         # Wait for a release to compare with, unless each that would do has failed too often.
         given_up = {other: False for other, backoff in waiting.items() if not backoff.is_hopeful}
         if _first_usable(state, others, given_up):
             return _first_usable(state, others, blocked)
-    elif state.record.awaits_trial(offer) and _is_restarting(state, waiting):
-        # One failure to start a worker is no reason to skip a trial.
-        return None
     return offer
 
 

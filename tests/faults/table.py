@@ -89,6 +89,11 @@ SCENARIOS = [
         ),
     ),
     Scenario(
+        "A worker is killed while it starts, and a release is waiting",
+        "It is started again before anything is downloaded",
+        "update/policy: a_worker_that_fails_to_start_is_tried_again_before_anything_is_downloaded",
+    ),
+    Scenario(
         "Repairs have long been failing when the last worker is lost",
         "They are tried again at once",
         "update/policy: a_stranded_model_forgets_its_long_waits_and_its_callers_wait_through_a_few_failures",

@@ -195,6 +195,13 @@ class SimulatedDevice:
     def _check(self, action):
         if isinstance(action, ev.Install):
             assert self._failed_at.get(action.offer) != self.now, "It tries again with no back-off."
+            if self.state.serving is None:
+                whole = {each.offer for each in self.record.kept() if each.folder not in self.state.damaged}
+                starts = [
+                    b for each, b in self.state.backoffs.items() if each in whole and not self.record.rejection(each)
+                ]
+                is_due = any(each.of_start and each.is_hopeful and each.until > self.now for each in starts)
+                assert not is_due, "Callers wait for a build, though a worker is about to be started again."
         if not isinstance(action, ev.Serve):
             return
         build = action.build
@@ -301,8 +308,9 @@ class SimulatedDevice:
     def check_at_rest(self):
         serving = self.state.serving_offer
         if serving is None:
-            # Callers may wait a few seconds for a worker that failed to start, so that a trial is not skipped.
-            soon = self.record.trial_build() and not self.state.absence and self.wakes_at < self.now + 5
+            # Callers may wait a few seconds for a worker that failed to start, which is quicker than any build.
+            is_restarting = any(backoff.of_start for backoff in self.state.backoffs.values())
+            soon = is_restarting and not self.state.absence and self.wakes_at < self.now + 5
             assert soon or not self.startable(), "Nothing answers, though a proved build could."
             assert self.state.absence or self.wakes_at, "Callers wait for nothing."
         elif self.record.rejection(serving):

@@ -271,6 +271,15 @@ def test_callers_wait_through_a_few_failures_to_start_and_are_then_told_why():
     assert device.settle().state.absence == "'m' has no proved version on this device. DEVICE failed."
 
 
+def test_a_worker_that_fails_to_start_is_tried_again_before_anything_is_downloaded():
+    device = device_on(1)
+    device.publish()
+    device.workers_fail = True
+    device.boot().settle().workers_fail = False
+    device.pass_time(0.25)
+    assert device.settle(until=Step.DOWNLOADING).version == 1
+
+
 def test_callers_do_not_wait_for_a_first_download():
     device = SimulatedDevice()
     device.publish(broken=True)
