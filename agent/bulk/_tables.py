@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _DELIMITERS = "\t;|,"
 # The decimal mark of a file in which no number shows it. With another delimiter, "1.234" is refused.
 _USUAL_MARKS = {",": ".", "\t": "."}
-_SEP_LINE = re.compile(r'"?sep=(.)"?\W*', re.IGNORECASE)
+_SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?\W*', re.IGNORECASE)
 # The headings are looked for in so many rows.
 _FIRST_ROWS = 50
 _WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")

@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 _NAME_HELP = "The model's name. With a slash in it, such as ./my_model, a model folder to run with no daemon."
 _FILES_HELP = "Images, videos, CSV, WAV, .npy, .npz, folders, or quoted patterns such as 'scans/**/*.png'."
 _COLUMNS_HELP = "The CSV columns for a model with one input, in order and with commas between."
-_OUTPUT_HELP = "Save to a .npy, .npz, .json, .jsonl, .csv or .png, or a folder of masks. With -, print JSON Lines."
+_OUTPUT_HELP = (
+    "Save to a .npy, .npz, .json, .jsonl, .csv or .png, or a folder of masks or of pictures with their boxes. "
+    "With -, print JSON Lines."
+)
 
 
 def _count(text: str, least: int = 1) -> Any:
