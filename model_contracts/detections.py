@@ -80,6 +80,14 @@ class Detector(msgspec.Struct, frozen=True, omit_defaults=True):
     # The input's height and width, if the anchors were made for one size.
     anchored_size: tuple[int, int] | None = None
 
+    def __str__(self) -> str:
+        """How a settled one reads the graph, in the words of model.toml."""
+        outputs = self.grids or [name for name in (self.boxes, self.scores, self.classes, self.count) if name]
+        keys = ["layout", "box_format", "activation", "background", "first_class", "threshold", "suppression"]
+        values = {key: getattr(self, key) for key in keys}
+        stated = ", ".join(f"{key} {value}" for key, value in values.items() if value is not None)
+        return f"from {', '.join(outputs)}, with {stated}"
+
 
 class Detection(NamedTuple):
     # Left, top, right and bottom, in the pixels of the caller's picture.

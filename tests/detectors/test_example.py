@@ -60,8 +60,9 @@ def test_every_protocol_gives_the_boxes(device):
         reply = tfserving_pb2.PredictResponse.FromString(
             rpc.call("/tensorflow.serving.PredictionService/Predict", request)
         )
-        assert {name: [dim.size for dim in each.tensor_shape.dim] for name, each in reply.outputs.items()} == shapes
-        assert list(reply.outputs["labels"].string_val) == list(outputs["labels"].flat)
+        tensors = {name: tfserving_pb2.TensorProto.FromString(each) for name, each in reply.outputs.items()}
+        assert {name: [dim.size for dim in each.tensor_shape.dim] for name, each in tensors.items()} == shapes
+        assert list(tensors["labels"].string_val) == list(outputs["labels"].flat)
 
         images = {"name": "images", "datatype": "BYTES", "shape": [len(files)], "contents": {"bytes_contents": files}}
         request = inference_pb2.ModelInferRequest(model_name="shapes", inputs=[images])

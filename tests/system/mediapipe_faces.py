@@ -24,7 +24,7 @@ for module in sorted(Path(folder).glob("mediapipe/calculators/*/*_pb2.py")):
 face_detection = importlib.import_module("mediapipe.python.solutions.face_detection")
 
 pictures = []
-with face_detection.FaceDetection(0.6, int(far)) as detector:
+with face_detection.FaceDetection(model_selection=int(far)) as detector:
     for path in paths:
         image = Image.open(path)
         faces = []

@@ -16,10 +16,9 @@ from tests.frontends.callers import encoded
 from tests.support.processes import REPO
 
 MEDIAPIPE = REPO / ".tools/mediapipe"
-# MediaPipe's own threshold for far faces.
 FACES = """
 inputs.picture.image = { fit = "letterbox", range = [-1, 1] }
-results.faces = { kind = "detections", threshold = 0.6 }
+results.faces.kind = "detections"
 """
 
 
@@ -43,7 +42,8 @@ def test_mediapipes_face_detectors_give_mediapipes_faces(far, file, side, tmp_pa
     folder = tmp_path / "faces"
     folder.mkdir()
     shutil.copy(MEDIAPIPE / f"mediapipe/modules/face_detection/face_detection_{file}.tflite", folder)
-    (folder / "model.toml").write_text(FACES)
+    # MediaPipe asks more of far faces.
+    (folder / "model.toml").write_text(FACES + ("results.faces.threshold = 0.6" if far else ""))
     with LocalModel(folder, workers=1) as model:
         ours = model.predict(paths).detections
     assert [len(faces) for faces in ours] == [1, 2, 0]
