@@ -530,17 +530,13 @@ def _with_labels_of_detections(config: ModelConfig) -> ModelConfig:
     others = [result for each in config.signatures for result in each.results if not result.detector]
     if any(result.kind in RANKINGS or output.name == (result.of or result.name) for result in others):
         return config
-    results = []
-    for result in view.results:
-        if result.detector and not result.detector.labels:
-            result = replace(result, detector=replace(result.detector, labels=output.labels))
-        results.append(result)
-    if tuple(results) == view.results:
+    moved = view.with_labels_for_detections(str(output.labels))
+    if moved == view:
         return config
     return replace(
         config,
         outputs=tuple(replace(each, labels=None) for each in config.outputs),
-        signatures=(replace(view, results=tuple(results)), *config.signatures[1:]),
+        signatures=(moved, *config.signatures[1:]),
     )
 
 

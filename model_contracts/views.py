@@ -107,6 +107,15 @@ class View(msgspec.Struct, frozen=True, omit_defaults=True):
         names = [result.name for result in self.results if result.detector]
         return {name: DetectionNames.with_prefix(f"{name}_" if place else "") for place, name in enumerate(names)}
 
+    def with_labels_for_detections(self, file: str) -> "View":
+        """For those that name no label file of their own."""
+        results = []
+        for result in self.results:
+            if result.detector and not result.detector.labels:
+                result = replace(result, detector=replace(result.detector, labels=file))
+            results.append(result)
+        return replace(self, results=tuple(results))
+
     def labels_key(self, result: Result) -> str:
         """Where the labels of these detections stand among those of the graph's outputs."""
         output = self.detections[result.name].labels
