@@ -9,6 +9,7 @@ from agent.cli.terminal import say, say_pairs, size
 from agent.fleet import formatting
 from agent.publisher.checking import CheckedModel
 from agent.publisher.encoding import Encoder
+from model_contracts.build import Build
 from model_contracts.engines import as_shown, describe_benchmarks
 from model_contracts.release import READY_FILES, Contents
 from model_contracts.tensors import TensorSpec
@@ -31,6 +32,7 @@ def gather(packed: CheckedModel, work: Path) -> dict[str, Any]:
                 "inputs": list(map(_spec, signature.inputs)),
                 "outputs": list(map(_spec, signature.outputs)),
                 "findings": msgspec.to_builtins(build.findings[signature.name]),
+                "detections": _detections(build, signature.name),
             }
             for signature in build.signatures
         ],
@@ -56,6 +58,11 @@ def _shipped(contents: Contents) -> list[str]:
     return [*ready, *(file.path for file in contents.files)]
 
 
+def _detections(build: Build, signature: str) -> dict[str, str]:
+    results = [result for view in build.views if view.name == signature for result in view.results]
+    return {result.name: str(result.detector) for result in results if result.detector}
+
+
 def _spec(spec: TensorSpec) -> dict[str, Any]:
     return {"name": spec.name, "dtype": spec.dtype, "shape": spec.shape and list(spec.shape), "image": bool(spec.image)}
 
@@ -67,6 +74,7 @@ def show(report: dict[str, Any]) -> None:
         lines.append(("signature", signature["name"]))
         for kind in ("input", "output"):
             lines += ((f"  {kind}", _describe(spec)) for spec in signature[f"{kind}s"])
+        lines += (("  detections", f"{name}: {reading}") for name, reading in signature["detections"].items())
         lines.append(("  probes", _findings(signature["findings"])))
     variables = report["variables"]
     files = report["files"]

@@ -86,9 +86,19 @@ class DeviceInstaller:
                 await in_thread(give_back_memory)
 
     async def build(
-        self, manifest: Manifest, offer: Offer, built: Path | None, on_stage: OnStage, *, patient: bool
+        self,
+        manifest: Manifest,
+        offer: Offer,
+        built: Path | None,
+        on_stage: OnStage,
+        *,
+        patient: bool,
+        urgent: bool = False,
     ) -> Path:
-        """Returns the build's folder in the state folder. `built` is one that need only be moved there."""
+        """Returns the build's folder in the state folder. `built` is one that need only be moved there.
+
+        An `urgent` build has callers waiting for it, so it does not leave the CPU to everything else.
+        """
         options = self._settings.engine_options
         work = self._state_folder.fresh_work()
         try:
@@ -97,6 +107,8 @@ class DeviceInstaller:
                 contents = self._contents_to_build(manifest, offer)
                 exports = runtimes.exports_for(options)
                 limits = build_limits(self._settings, patient=patient)
+                if urgent:
+                    limits = dataclasses.replace(limits, priority="low")
                 async with self._building:
                     built = await installer.build(contents, self._state_folder.blobs, work, exports, limits, on_stage)
             open_build(built)

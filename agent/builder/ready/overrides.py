@@ -126,8 +126,12 @@ def completed(model: ReadyModel, config: ModelConfig, folder: Folder) -> tuple[M
     own = model.signatures[0]
     served = overridden(model, config)[0]
     inputs = _completed_inputs(own, served, config.inputs)
-    outputs, made = _completed_outputs(model, served, config.outputs, folder)
     views = config.signatures
+    # A raw head's labels suit none of its outputs, so the result takes them.
+    has_raw_head = any(view.detections for view in views) and not served.is_detector
+    outputs, made = _completed_outputs(model, served, config.outputs, None if has_raw_head else folder)
+    if has_raw_head and not any(output.labels for output in outputs) and len(files := _label_files(folder)) == 1:
+        views = tuple(view.with_labels_for_detections(files[0]) for view in views)
     if served.is_detector and not views:
         found = Result("objects", "detections", detector=Detector())
         views = (View(DEFAULT_SIGNATURE, results=(found,)), View(RAW_SIGNATURE, own.signature.name))
@@ -181,7 +185,7 @@ def _has_picture_shape(spec: TensorSpec) -> bool:
 
 
 def _completed_outputs(
-    model: ReadyModel, served: ReadySignature, declared: tuple[Output, ...], folder: Folder
+    model: ReadyModel, served: ReadySignature, declared: tuple[Output, ...], folder: Folder | None
 ) -> tuple[tuple[Output, ...], dict[str, bytes]]:
     tables = {each.name: each for each in declared}
     nodes = {served.aliases[name]: name for name in model.signatures[0].outputs if name in served.aliases}
@@ -192,7 +196,7 @@ def _completed_outputs(
         if inner and spec.name not in labels and _suits(inner, spec, nodes[spec.name]):
             labels[spec.name] = f"metadata/{len(made)}-{posixpath.basename(inner.file)}"
             made[labels[spec.name]] = inner.text
-    if not labels:
+    if folder and not labels:
         labels = _labels_beside(served, nodes, folder, model.warnings)
     outputs = []
     for name in served.outputs:
@@ -200,11 +204,15 @@ def _completed_outputs(
     return tuple(outputs), made
 
 
+def _label_files(folder: Folder) -> list[str]:
+    return [name for name in folder.files if _LABEL_FILE.fullmatch(posixpath.basename(name))]
+
+
 def _labels_beside(
     served: ReadySignature, nodes: dict[str, str], folder: Folder, warnings: list[str]
 ) -> dict[str, str]:
     """The folder's only label file, if it suits just one output."""
-    files = [name for name in folder.files if _LABEL_FILE.fullmatch(posixpath.basename(name))]
+    files = _label_files(folder)
     suited = []
     if len(files) == 1:
         labels = OwnLabels(files[0], folder.files[files[0]].read_bytes())

@@ -109,6 +109,8 @@ def pack(path: Path, out: Path, work: Path, check: bool, report: Report) -> Done
     named = named_files(folder, context.config)
     context.config, made = overrides.completed(model, context.config, folder)
     named |= {output.labels for output in context.config.outputs if output.labels} - made.keys()
+    detectors = [result.detector for view in context.config.signatures for result in view.results if result.detector]
+    named |= {detector.labels for detector in detectors if detector.labels}
     context.warnings += model.warnings
     for name in (*named, *made):
         (context.root / name).parent.mkdir(parents=True, exist_ok=True)
