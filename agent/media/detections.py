@@ -185,7 +185,7 @@ def _read_pair(detector: Detector, source: _Source) -> Found:
     if detector.channels_first:
         table = source.table(detector.scores, channels_first=True)
     else:
-        table = source.own(detector.scores).reshape(len(values), -1)
+        table = source.own(detector.scores).reshape(len(values), detector.class_count + (detector.background != "none"))
     places, scores, classes = _best_classes(detector, table)
     return Found(_decoded(detector, values, places), scores, classes)
 

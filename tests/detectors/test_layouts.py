@@ -160,6 +160,7 @@ FILES = {
     "anchors.npy": npy(ANCHORS),
     "anchors.csv": "x1;y1;x2;y2\r\n"
     + "\r\n".join(";".join(map(str, np.r_[a[:2] - a[2:] / 2, a[:2] + a[2:] / 2] * SIZE)) for a in ANCHORS),
+    "titled.csv": "h,w,y_center,x_center\n" + "\n".join(",".join(map(str, each[::-1])) for each in ANCHORS),
     "anchors.json": json.dumps(ANCHORS.tolist()),
     "yolo.txt": "# 4 anchors\n8,10,  20,16,  30,24,  44,36\n",
     "empty.txt": "none",
@@ -236,6 +237,7 @@ READABLE = {
     "detr": (detr(), 'box_format = "cxcywh"\nactivation = "softmax"', 0),
     "ssd with a file": (ssd(), SSD_KEYS + 'anchors = "anchors.npy"', 1),
     "ssd with corners in pixels": (ssd(), SSD_KEYS + 'anchors = "anchors.csv"', 1),
+    "ssd with titled columns": (ssd(), SSD_KEYS + 'anchors = "titled.csv"', 1),
     "ssd with json": (ssd(), SSD_KEYS + 'anchors = "anchors.json"', 1),
     "ssd with parameters": (ssd(API_RAW, YX, "sigmoid"), 'anchors = { strides = [16, 32] }\nactivation = "sigmoid"', 1),
     "ssd with an output": (ssd(API_RAW, YX, "none", anchors=ANCHORS[:, YX]), "", 1),
@@ -273,6 +275,13 @@ def test_rows_are_read_even_if_none_are_in_the_samples():
     for scale in (1, SIZE):
         outputs = rows(BOXES / scale, [0.9, 0.7], CLASSES, batch=False)
         assert_scene(Rig(outputs, answers=f32(output=np.zeros((0, 6))), free=[0]), 0)
+
+
+def test_candidates_that_the_graph_has_thinned_out_may_be_none():
+    nothing = f32(a=np.zeros((1, 0, 4)), b=np.zeros((1, 0, 3)))
+    outputs, keys, _ = READABLE["candidates"]
+    assert_scene(Rig(outputs, keys, answers=nothing, free=[1]), 0)
+    assert Rig(nothing, keys, answers=outputs, free=[1]).find(PICTURE) == [[]]
 
 
 def test_labels_may_stand_under_the_output_or_come_with_the_graph():

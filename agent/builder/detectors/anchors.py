@@ -17,6 +17,10 @@ Array = np.ndarray
 
 # Not the digit in a title such as "x1".
 _NUMBER = re.compile(r"(?<![\w.])[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
+_TITLE = re.compile(
+    r"\b(?:(?:c|center_?|centre_?)?(?:(?P<x>x)|(?P<y>y))(?:_?center|_?centre|c)?|(?P<w>w|width)|(?P<h>h|height))\b",
+    re.IGNORECASE,
+)
 _COMMENT = re.compile("#.*")
 _LOWEST_SCALE = 0.1
 
@@ -73,8 +77,8 @@ def cell_anchors(strides: tuple[int, ...], height: int, width: int) -> Array:
     return np.concatenate(grids)
 
 
-def read_numbers(path: Path, name: str) -> Array:
-    """All the numbers of a .npy, or of text such as CSV or JSON, in one row."""
+def read_numbers(path: Path, name: str, box_format: BoxFormat | None) -> Array:
+    """All the numbers of a .npy, or of text such as CSV or JSON, in one row. Titled columns go in `box_format`."""
     if not path.is_file():
         raise ContractError(f"model.toml names {name} as anchors, which is neither in the folder nor an output.")
     if path.suffix.lower() == ".npy":
@@ -85,6 +89,10 @@ def read_numbers(path: Path, name: str) -> Array:
     else:
         text = _COMMENT.sub("", decode_text(path.read_bytes(), name))
         numbers = np.array(_NUMBER.findall(text), np.float64)
+        titles = [title.lastgroup for title in _TITLE.finditer(_NUMBER.split(text)[0])][-4:]
+        if box_format and sorted(map(str, titles)) == sorted("xywh") and not len(numbers) % 4:
+            wanted = "yxhw" if box_format == "cycxhw" else "xywh"
+            numbers = numbers.reshape(-1, 4)[:, [titles.index(title) for title in wanted]].reshape(-1)
     if not numbers.size or not np.isfinite(numbers).all():
         raise ContractError(f"{name} must hold the anchors as finite numbers.")
     return numbers

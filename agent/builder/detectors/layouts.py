@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from agent.builder.detectors import anchors
 from agent.media.boxes import are_pixels
 from agent.media.detections import grid_of, split_row
-from model_contracts.detections import DEFAULT_THRESHOLD, FINISHED, Column, Detector, Layout, SsdAnchors
+from model_contracts.detections import DEFAULT_THRESHOLD, FINISHED, BoxFormat, Column, Detector, Layout, SsdAnchors
 from model_contracts.errors import ContractError, suggest
 from model_contracts.tensors import FREE, TensorSpec
 
@@ -92,7 +92,7 @@ class Evidence:
     width: int
     # How many scores the labels could be for, with a background and without. Empty if there are no labels.
     label_counts: tuple[int, ...]
-    read_anchors: Callable[[str], Array]
+    read_anchors: Callable[[str, BoxFormat | None], Array]
 
 
 def settle(title: str, given: Detector, evidence: Evidence) -> Detector:
@@ -287,11 +287,13 @@ class _Settler:
         is_short = output.shape[-2] <= _LONGEST_LIST and not self._is_yolo_count(output.shape[-2], 3)
         if (is_short or self._is_chosen(output)) and self._possible_rows(output):
             return "rows"
-        if len(output.shape) == 2 and output.shape[0] == self._evidence.pictures:
-            self._refuse_shapes("a detector's boxes and scores")
         channels_first = self._is_channels_first(output)
         table = _as_table(output, channels_first=channels_first)
-        boxes, width = output.shape[-2:][:: -1 if channels_first else 1]
+        boxes = output.shape[-1 if channels_first else -2]
+        width = table.shape[1]
+        is_flat = len(output.shape) == 2 and output.shape[0] == self._evidence.pictures
+        if is_flat or width < 5 or boxes < 2:
+            self._refuse_shapes("a detector's boxes and scores")
         labels = self._evidence.label_counts
         if boxes == self._cells(_YOLO_STRIDES[0]) and _are_offsets(table[:, :4]):
             return "yolox"
@@ -474,6 +476,8 @@ class _Settler:
 
     def _scores(self, table: Array) -> None:
         width = table.shape[1]
+        if not width:
+            self._refuse_shapes("a score for each class of each box")
         if _are_shares(table):
             self._default(activation="none")
         elif width == 1:
@@ -482,13 +486,14 @@ class _Settler:
 
         labels = self._evidence.label_counts
         # Most boxes are on no object, so a background that was trained is the best class of most.
-        best = table.argmax(axis=1)
-        is_exclusive = self._detector.activation == "softmax" or np.allclose(table.sum(axis=1), 1, atol=_SLACK)
+        wins = np.bincount(table.argmax(axis=1), minlength=width) / max(len(table), 1)
+        are_shared_out = len(table) > 0 and np.allclose(table.sum(axis=1), 1, atol=_SLACK)
+        is_exclusive = self._detector.activation == "softmax" or are_shared_out
         if width == 1 or (labels == (width,) and not is_exclusive):
             self._default(background="none")
-        elif is_exclusive and np.mean(best == width - 1) > 0.5:
+        elif is_exclusive and wins[-1] > 0.5:
             self._default(background="last")
-        elif (is_exclusive and np.mean(best == 0) > 0.5) or width - 1 in labels:
+        elif (is_exclusive and wins[0] > 0.5) or width - 1 in labels:
             self._default(background="first")
         elif self._detector.layout == "candidates" and self._detector.activation == "none" and not is_exclusive:
             self._default(background="none")
@@ -536,7 +541,9 @@ class _Settler:
         given = self._detector.anchors
         if isinstance(given, SsdAnchors):
             self._refuse(f"has SSD's parameters as anchors, but YOLO needs {_ADVICE['sizes']}.")
-        return self._evidence.read_anchors(given) if isinstance(given, str) else np.array(given)
+        if isinstance(given, str):
+            return self._evidence.read_anchors(given, self._detector.box_format)
+        return np.array(given)
 
     def _is_channels_first(self, output: Output) -> bool:
         """There are more boxes than values for each, unless the labels show otherwise."""
@@ -582,7 +589,7 @@ class _Settler:
         self._set(class_count=count)
 
     def _grid_outputs(self) -> list[Output]:
-        found = [each for each in self._outputs if len(each.shape) in (4, 5)]
+        found = [each for each in self._outputs if len(each.shape) in (4, 5) and each.values.size]
         found = [each for each in found if self._detector.boxes in (None, each.name)]
         return sorted(found, key=lambda each: -each.values.size)
 
@@ -640,7 +647,7 @@ def _lead(boxes: Output) -> tuple[int, ...]:
 
 def _as_table(output: Output, *, channels_first: bool) -> Array:
     values = output.values.swapaxes(-1, -2) if channels_first else output.values
-    return values.reshape(-1, values.shape[-1])
+    return values.reshape(math.prod(values.shape[:-1]), values.shape[-1])
 
 
 def _counted(values: Array, length: int, count: Output | None) -> Array:

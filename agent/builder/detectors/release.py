@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from agent.builder.detectors import anchors, layouts
 from agent.builder.detectors.layouts import Array, Evidence, Output
 from model_contracts.build import Build, load_arrays
-from model_contracts.detections import Detector
+from model_contracts.detections import BoxFormat, Detector
 from model_contracts.errors import ContractError
 from model_contracts.labels import LabelFile
 from model_contracts.tensors import FREE, STRING, ImageSpec, TensorSpec, layout_of
@@ -107,9 +108,11 @@ def _evidence(view: View, graph: Build, root: Path, cases: Path, labels: list[st
     ]
     counts = [len(labels) - 1] if _has_background(labels) else []
     counts += [len(labels)] if labels and labels[0] else []
-    return Evidence(
-        outputs, pictures, height, width, tuple(counts), lambda name: anchors.read_numbers(root / name, name)
-    )
+    return Evidence(outputs, pictures, height, width, tuple(counts), partial(_read_anchors, root))
+
+
+def _read_anchors(root: Path, name: str, box_format: BoxFormat | None) -> Array:
+    return anchors.read_numbers(root / name, name, box_format)
 
 
 def _size_of_pictures(inputs: Sequence[TensorSpec], shapes: dict[str, tuple[int, ...]]) -> tuple[int, int, int]:
