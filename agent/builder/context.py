@@ -53,6 +53,10 @@ class BuildContext:
     features: set[str] = field(default_factory=set)
     # A phrase for each way in which an old Keras made this model compute something else than today's would.
     old_behaviours: list[str] = field(default_factory=list)
+    # The modules of the folder that a build has run.
+    modules: set[str] = field(default_factory=set)
+    # Read as Python 2, something like `1 / 255` in them came to 0.
+    lost_fraction: bool = False
 
     def stage(self, name: StageName) -> None:
         self.report(Stage(name))

@@ -45,7 +45,7 @@ class Read:
     def run(self, x):
         assert self.network, self.refusal
         (signature,) = self.network.signatures
-        return list(self.network.start().run(signature.name, {signature.inputs[0].name: x}).values())
+        return list(self.network.start().run(signature.name, {spec.name: x for spec in signature.inputs}).values())
 
     def assert_answers(self, x, wanted):
         for index, (got, right) in enumerate(zip(self.run(x), wanted, strict=True)):
@@ -72,7 +72,9 @@ def old_folder(name, form, keys="", edit=lambda source: source):
         "checkpoint": '[inputs.x]\ndtype = "float32"\nshape = [-1, 4, 3]\n[outputs.y]',
     }[form]
     source = edit((OLD / f"{module}.py").read_text())
-    return write(folder, {"model.toml": f"[graph]\n{keys}\n{toml}\n", "net.py": source})
+    # A Lambda layer finds its globals in the file that it was compiled from.
+    file = f"{module}.py" if form == "whole" else "net.py"
+    return write(folder, {"model.toml": f"[graph]\n{keys}\n{toml}\n", file: source})
 
 
 def assert_as_trained(name, form, *more):

@@ -1,12 +1,15 @@
 """Each mistake gets a message that ends the search."""
 
+import json
 import pickle
+import re
 
+import h5py
 import numpy as np
 import pytest
 
 from agent.ipc.jobs import JobFailed
-from tests.builder.rig import write
+from tests.builder.rig import MODELS, write
 from tests.builder.tiny import ENDS, X
 
 DATA = "tiny.ckpt.data-00000-of-00001"
@@ -19,8 +22,7 @@ IN_THE_CODE = {
     "helper": ("return x", "import blocks", ["model.py, line 2", "'blocks' is missing", "blocks.py"]),
     "raises": ("return {}['size']", "", ["model.py, line 5: KeyError: 'size'"]),
     "raises in TensorFlow": ("return w @ w", "", ["model.py, line 5: ValueError: Dimensions must be equal"]),
-    "old division": ("return tf.reshape(x, [-1, 6 / 2])", "", ["line 5", "needs `//`"]),
-    "syntax": ("print 'old'", "", ["model.py, line 5: SyntaxError"]),
+    "syntax": ("return x +", "", ["model.py, line 5: SyntaxError"]),
     "exits": ("return x", "import sys; sys.exit(3)", ["model.py, line 2", "exits (3)"]),
     "placeholder": ('return x * tf.placeholder(tf.float32, name="keep")', "", ['constants = { "keep" = 1.0 }']),
     "stand-in called": ("return cv2.resize(x, (2, 2))", "import cv2", ["line 5", "uses cv2.resize"]),
@@ -98,9 +100,12 @@ def test_a_wrong_label_count(rig, tiny):
     assert "names.txt has 3 labels, but output 'y' has 2 classes" in rig.on_device(folder).refusal
 
 
-def test_lambda_bytecode_from_another_python(rig, copy_of):
+def test_lambda_bytecode_from_a_later_python(rig, copy_of):
     folder = copy_of("tiles_keras")
     (folder / "model.toml").unlink()
+    later = json.loads((MODELS / "old_python/lambdas.json").read_text())["3.13"][0]["code"]
+    with h5py.File(folder / "model.h5", "r+") as file:
+        file.attrs["model_config"] = re.sub(r'(?<="function": \[")[^"]+', later, file.attrs["model_config"])
     message = rig.pack(folder).refusal
     assert "Lambda bytecode from another Python" in message
     assert 'weights = "model.h5"' in message

@@ -77,7 +77,7 @@ def read_checkpoint(folder: Folder, prefix: str, names: list[str], weights: Weig
         file = shards[0] if shards and not index_is_damaged else names[-1]
         reason = explain(error).replace("./saved", prefix)
         raise ContractError(
-            f"The checkpoint {prefix} is truncated or damaged (see {file}): {reason}. "
+            f"The checkpoint {prefix or './'} is truncated or damaged (see {file}): {reason}. "
             "Copy all its files again from where it was saved."
         ) from None
 
@@ -93,7 +93,7 @@ def _require_whole(folder: Folder, prefix: str, names: list[str]) -> str:
         if name in folder.barred:
             raise folder.absent(name, "The checkpoint")
         if name not in names:
-            raise ContractError(f"The checkpoint {prefix} is incomplete: {name} is absent. Copy it into the folder.")
+            raise ContractError(f"The checkpoint is incomplete: {name} is absent. Copy it into the folder.")
     return "./saved"
 
 

@@ -93,7 +93,7 @@ def read_graph(path: Path) -> MetaGraph:
     if path.name in SAVED_MODEL_FILES:
         found = _parse(path, saved_model_pb2.SavedModel, "SavedModel").meta_graphs
         meta = min(found, key=lambda each: list(each.meta_info_def.tags) != ["serve"], default=None)
-    elif path.suffix == ".meta":
+    elif path.name.endswith(".meta"):
         meta = _parse(path, meta_graph_pb2.MetaGraphDef, ".meta graph")
     else:
         meta = meta_graph_pb2.MetaGraphDef(graph_def=_parse(path, tf.compat.v1.GraphDef, "frozen graph"))

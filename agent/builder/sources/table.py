@@ -13,7 +13,7 @@ from agent.builder.faults import listed
 from agent.builder.folder import Folder
 from agent.builder.graph.network import Draft
 from agent.builder.sources import saved_graph, tf1, tf2
-from agent.builder.sources.code.entry import default_entries
+from agent.builder.sources.code.entry import default_entries, likely_python
 from agent.builder.sources.keras import model as keras
 from agent.builder.sources.signatures import names_nodes
 from agent.builder.sources.weights import SplitModel, split_weights
@@ -63,6 +63,8 @@ def split_model(folder: Folder, context: BuildContext) -> SplitModel:
     if names_nodes(context.config) and not graph.file:
         if graph.dialect not in (None, "tf1"):
             raise ContractError(f"A `node` goes with a saved graph or TF1 source, not with {graph.dialect}. Drop it.")
+        model.features.add(OLD_SOURCE)
+    if (graph.python_version or likely_python(context.root)).startswith("2"):
         model.features.add(OLD_SOURCE)
     for name, data in model.skeletons.items():
         # It may be a link to the original.

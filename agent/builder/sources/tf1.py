@@ -16,7 +16,9 @@ from agent.builder.graph.network import Draft
 from agent.builder.sources.code import entry
 from agent.builder.sources.code.built import Built
 from agent.builder.sources.code.running import model_code
+from agent.builder.sources.compat import tensorflow0
 from agent.builder.sources.compat.libraries import tf1_graph
+from agent.builder.sources.compat.patches import Patches
 from agent.builder.sources.objects import saved_names
 from agent.builder.sources.restore import Slot, restore, saved_slots, tables_by_name
 from agent.builder.sources.saved_graph import cut_at_nodes
@@ -69,7 +71,9 @@ def run_definition(name: str, inputs: list[TensorSpec], context: BuildContext) -
     settings = context.config.graph
     built = Built([v1.get_default_graph()])
     scope = v1.variable_scope(settings.scope) if settings.scope else contextlib.nullcontext()
-    with model_code(context, "tf1") as importer, built.watching():
+    with model_code(context, "tf1") as importer, built.watching(), Patches() as patches:
+        if tensorflow0.has_old_cells(context.weights.shapes):
+            tensorflow0.unshare_cells(patches)
         if entry.is_script(name):
             with scope:
                 built.owner = entry.import_entry(importer, name)
@@ -165,15 +169,21 @@ def _slots(graph: Any, graph_def: graphdef.GraphDef, built: Built, context: Buil
     variables = graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
     parts = [(each.op.name, each._save_slice_info) for each in variables if each._save_slice_info]
     slots = {node: Slot.parse(part.full_name, part.spec) for node, part in parts}
+    held = context.weights.shapes
     unscoped = _unscoped_cells(graph_def, context)
     if unscoped:
         slots |= unscoped
         context.features.add(OLD_KERAS)
+    names = (node.name for node in graph_def.node if node.op in graphdef.VARIABLE_OPS)
+    # A rule of graph.rename says where the variable is.
+    for name, saved in ({} if context.config.graph.rename else tensorflow0.old_spellings(names, held)).items():
+        slots[name] = Slot(saved)
+        context.features.add(OLD_SOURCE)
     # Code that restores by itself may ask for other names, such as those of the moving averages.
     for saver in built.savers:
         if saver.saver_def.restore_op_name in graphdef.by_name(graph_def):
             asked = saved_slots(graph_def, saver.saver_def.restore_op_name)
-            slots |= {node: each[0] for node, each in asked.items() if each[0].name in context.weights.shapes}
+            slots |= {node: each[0] for node, each in asked.items() if each[0].name in held}
     return slots
 
 

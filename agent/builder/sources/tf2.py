@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from msgspec.structs import replace
 from tensorflow.python.ops.lookup_ops import LookupInterface
 
 from agent.builder.context import BuildContext
@@ -35,6 +36,7 @@ def read(context: BuildContext) -> Draft:
     with model_code(context, "tf2", made_by_keras3(context.weights)) as importer:
         module = entry.import_entry(importer, name)
         context.stage("define")
+        config = replace(config, graph=entry.with_objects(config.graph, importer))
         function, owner = entry.resolve(module, name, config.graph)
         if inspect.isclass(function):
             function = owner = entry.call(function, (), config.graph.init, name, "graph.init")

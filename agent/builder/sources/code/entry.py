@@ -3,7 +3,6 @@
 import ast
 import inspect
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from msgspec.structs import replace
 from agent.builder.faults import listed
 from agent.builder.sources.code.imports import Importer
 from agent.builder.sources.compat.python import EasyDict
+from agent.builder.sources.compat.python2_syntax import Source, parse
 from model_contracts.config import Graph
 from model_contracts.errors import ContractError, suggest
 
@@ -27,15 +27,24 @@ def module_name(file: Path, root: Path) -> str:
     return ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
 
 
-def parsed_modules(root: Path) -> Iterator[tuple[str, ast.Module | SyntaxError]]:
-    """Each Python file's syntax, without running it."""
+def parsed_sources(root: Path) -> Iterator[tuple[str, Source | SyntaxError]]:
+    """Each Python file by its module's name, without running it."""
     for file in sorted(root.rglob("*.py")):
         try:
-            with warnings.catch_warnings(action="ignore"):
-                yield module_name(file, root), ast.parse(file.read_bytes(), file.relative_to(root))
+            yield module_name(file, root), parse(file.read_bytes(), str(file.relative_to(root)))
         except SyntaxError as error:
             error.filename = error.filename or str(file.relative_to(root))
             yield module_name(file, root), error
+
+
+def parsed_modules(root: Path) -> Iterator[tuple[str, ast.Module | SyntaxError]]:
+    return ((name, each.tree if isinstance(each, Source) else each) for name, each in parsed_sources(root))
+
+
+def likely_python(root: Path) -> str:
+    """Python 2, if some file could have run only on that, and none only on 3."""
+    shown = {each.python for _, each in parsed_sources(root) if isinstance(each, Source)}
+    return "2" if shown - {None} == {"2"} else "3"
 
 
 def functions(root: Path) -> dict[str, ast.FunctionDef]:
@@ -84,7 +93,8 @@ def import_entry(importer: Importer, entry: str) -> Any:
         raise ContractError(
             f"graph.entry names the module {name!r}, which is not in the folder. {suggest(name, known)}"
         )
-    return importer.load(name)
+    used = entry.partition(":")[2].partition(".")[0]
+    return importer.load(name, [used] if used else None)
 
 
 def with_objects(graph: Graph, importer: Importer) -> Graph:

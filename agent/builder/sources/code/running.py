@@ -5,6 +5,7 @@ lead to the files of the same name in the folder.
 """
 
 import contextlib
+import math
 import os
 import re
 import sys
@@ -25,6 +26,7 @@ from tf_keras.src.utils import data_utils
 from agent.builder.context import BuildContext
 from agent.builder.faults import is_device_fault, listed, summary
 from agent.builder.folder import find_file
+from agent.builder.sources.code.entry import likely_python, module_name
 from agent.builder.sources.code.imports import PACKAGE, Importer
 from agent.builder.sources.compat import libraries
 from agent.builder.sources.compat.keras_behaviours import as_trained
@@ -32,7 +34,7 @@ from agent.builder.sources.compat.patches import Patches
 from agent.builder.sources.compat.stubs import MissingLibrary, MissingModule, Stub
 from model_contracts.config import Dialect
 from model_contracts.errors import ContractError
-from model_contracts.release import OLD_KERAS
+from model_contracts.release import OLD_KERAS, OLD_SOURCE
 
 _SKIPPED = "pretrained weights that are not downloaded"
 
@@ -40,7 +42,8 @@ _SKIPPED = "pretrained weights that are not downloaded"
 @contextlib.contextmanager
 def model_code(context: BuildContext, dialect: Dialect, keras3: bool = False) -> Iterator[Importer]:
     """Whatever the block raises becomes a ContractError, unless it is the device's fault."""
-    modules = libraries.for_dialect(dialect, keras3)
+    is_python2 = (context.config.graph.python_version or likely_python(context.root)).startswith("2")
+    importer = Importer(context.root, libraries.for_dialect(dialect, keras3), context.config.name, is_python2)
     paths = TrainerPaths(context)
     libraries.default_flags()
     Stub.misuses.clear()
@@ -53,7 +56,7 @@ def model_code(context: BuildContext, dialect: Dialect, keras3: bool = False) ->
             no_downloads(),
             as_trained(context),
             paths.for_lookups(),
-            Importer(context.root, modules) as importer,
+            importer,
         ):
             importer.builtins["open"] = paths.opener(importer.builtins["open"])
             yield importer
@@ -63,6 +66,10 @@ def model_code(context: BuildContext, dialect: Dialect, keras3: bool = False) ->
         raise ContractError(_explain_at_line(error, context.root)) from error
     finally:
         sys.argv = arguments
+        context.modules |= {module_name(file, context.root) for file in importer.files}
+        context.lost_fraction |= importer.python2.lost_fraction
+    if importer.is_old:
+        context.features.add(OLD_SOURCE)
     if importer.unknown:
         context.warnings.append(
             f"The model imports {listed(sorted(importer.unknown))}, which is missing but unused. "
@@ -99,15 +106,13 @@ def _describe(error: BaseException, original: str | None) -> str:
             'such as required arguments, under `if __name__ == "__main__":`'
         )
     if isinstance(error, SyntaxError):
-        return f"SyntaxError: {error.msg}. The file must be valid Python {sys.version_info.major}"
+        return f"SyntaxError: {error.msg.rstrip('.?')}"
     text = " ".join(original.split())[:700].rstrip(".") if original else summary(error)
     if isinstance(error, FileNotFoundError):
         return (
             f"{text}. Put the file in the model folder, and list it in graph.include. "
             "Hidden files, private keys and links that lead out of the folder are never published"
         )
-    if isinstance(error, TypeError) and "float" in text and re.search(r"\bint(32|eger)?\b|__index__", text):
-        return f"{text}. If the code was written for Python 2, a size that is divided with `/` now needs `//`"
     return text
 
 
@@ -193,25 +198,37 @@ class TrainerPaths:
 
 @contextlib.contextmanager
 def no_downloads() -> Iterator[None]:
-    """Keeps `weights="imagenet"` from downloading anything: the model's own weights replace those anyway."""
+    """Skips the pretrained weights that code would download, or load from a file that was left behind.
+
+    The model's own weights replace those anyway.
+    """
     # Passing weights=None instead would not do: some networks then leave out a scaling layer.
     with contextlib.ExitStack() as patches:
         for module, model in ((file_utils, keras.Model), (data_utils, tf_keras.Model)):
             patches.enter_context(mock.patch.object(module, "get_file", _skipping_fetch(module.get_file)))
             patches.enter_context(mock.patch.object(model, "load_weights", _skipping_load(model.load_weights)))
+        patches.enter_context(mock.patch.object(tf_keras.utils, "get_file", data_utils.get_file))
         yield
 
 
 def _skipping_fetch(original: Any) -> Any:
     def get_file(*arguments: Any, **keywords: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        return _SKIPPED if "keras.src.applications." in caller else original(*arguments, **keywords)
+        is_weights = any(str(each).endswith((".h5", ".hdf5")) for each in (*arguments, *keywords.values()))
+        return _SKIPPED if is_weights or "keras.src.applications." in caller else original(*arguments, **keywords)
 
     return get_file
 
 
 def _skipping_load(original: Any) -> Any:
     def load_weights(self: Any, filepath: Any, *arguments: Any, **keywords: Any) -> Any:
-        return None if filepath is _SKIPPED else original(self, filepath, *arguments, **keywords)
+        is_absent = str(filepath).endswith((".h5", ".hdf5")) and not Path(filepath).exists()
+        if filepath is not _SKIPPED and not is_absent:
+            return original(self, filepath, *arguments, **keywords)
+        # If the model's own weights turn out not to replace these, it must not be served with random ones.
+        for weight in self.weights if tf.executing_eagerly() else ():
+            if tf.as_dtype(weight.dtype).is_floating:
+                weight.assign(tf.fill(weight.shape, tf.constant(math.nan, weight.dtype)))
+        return None
 
     return load_weights

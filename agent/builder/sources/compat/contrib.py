@@ -6,12 +6,20 @@ from typing import Any
 
 import tensorflow as tf
 import tf_slim
+from tensorflow.python.ops import lookup_ops
 
+from agent.builder.sources.compat import crf, recurrent
+from agent.builder.sources.compat.hparams import HParams
 from agent.builder.sources.compat.keras_api import keras2
 from agent.builder.sources.compat.patches import ModuleProxy
 from agent.builder.sources.compat.stubs import Stub
 
 v1 = tf.compat.v1
+
+_RNN = (
+    "AttentionCellWrapper", "InputProjectionWrapper", "OutputProjectionWrapper", "LayerNormBasicLSTMCell",
+    "LSTMBlockFusedCell", "TimeReversedFusedRNN", "stack_bidirectional_rnn", "stack_bidirectional_dynamic_rnn",
+)  # fmt: skip
 
 
 def contrib() -> ModuleProxy:
@@ -26,19 +34,46 @@ def contrib() -> ModuleProxy:
     slim = ModuleProxy(
         "slim", tf_slim, nets=nets, python=view(".slim.python", slim=ModuleProxy("slim", tf_slim, nets=nets))
     )
-    cells = ModuleProxy("rnn_cell", v1.nn.rnn_cell, v1.nn)
+    cells = ModuleProxy(
+        "rnn_cell",
+        v1.nn.rnn_cell,
+        v1.nn,
+        LSTMBlockCell=recurrent.lstm_block_cell,
+        GRUBlockCellV2=v1.nn.rnn_cell.GRUCell,
+        _linear=recurrent.linear,
+        **{name: getattr(recurrent, name) for name in _RNN},
+    )
     rnn_ops = view(".rnn.python.ops", rnn_cell=cells, core_rnn_cell=cells, core_rnn=cells, rnn=cells)
-    rnn = view(
-        ".rnn",
-        cells,
-        python=view(".rnn.python", ops=rnn_ops),
-        LSTMBlockCell=lstm_block_cell,
-        stack_bidirectional_dynamic_rnn=stack_bidirectional_dynamic_rnn,
+    rnn = view(".rnn", cells, core_rnn_cell=cells, python=view(".rnn.python", ops=rnn_ops))
+    cudnn_rnn = view(
+        ".cudnn_rnn",
+        CudnnLSTM=recurrent.CudnnLSTM,
+        CudnnGRU=recurrent.CudnnGRU,
+        CudnnCompatibleLSTMCell=recurrent.cudnn_compatible_lstm_cell,
+        CudnnCompatibleGRUCell=recurrent.CudnnCompatibleGRUCell,
+        CUDNN_RNN_UNIDIRECTION="unidirectional",
+        CUDNN_RNN_BIDIRECTION="bidirectional",
+    )
+    legacy_seq2seq = view(
+        ".legacy_seq2seq",
+        rnn_decoder=recurrent.rnn_decoder,
+        sequence_loss_by_example=recurrent.sequence_loss_by_example,
     )
     scopes = ModuleProxy("ops", tf_slim, variables=importlib.import_module("tf_slim.ops.variables"))
     framework = view(".framework", tf_slim, nest=tf.nest, python=view(".framework.python", ops=scopes))
-    tables = importlib.import_module("tensorflow.python.ops.lookup_ops")
-    lookup = view(".lookup", tables, index_to_string_table_from_file=tables.index_to_string_table_from_file)
+    own = (HashTable, index_table_from_tensor, index_to_string_table_from_tensor, string_to_index, index_to_string)
+    lookup = view(
+        ".lookup",
+        lookup_ops,
+        MutableDenseHashTable=lookup_ops.DenseHashTable,
+        string_to_index_table_from_file=lookup_ops.index_table_from_file,
+        string_to_index_table_from_tensor=index_table_from_tensor,
+        **{each.__name__: each for each in own},
+    )
+    hparam = view(".training.python.training.hparam", HParams=HParams)
+    training = view(".training.python", training=view(".training.python.training", hparam=hparam))
+    # No optimizer is ever run, so one may stand for another.
+    adam = dict.fromkeys(("LazyAdamOptimizer", "NadamOptimizer"), v1.train.AdamOptimizer)
     return view(
         "",
         layers=layers,
@@ -47,9 +82,15 @@ def contrib() -> ModuleProxy:
         framework=framework,
         lookup=lookup,
         keras=keras2(),
-        training=view(".training", HParams=_HParams),
+        training=view(".training", HParams=HParams, python=training),
+        cudnn_rnn=cudnn_rnn,
+        legacy_seq2seq=legacy_seq2seq,
+        seq2seq=view(".seq2seq", sequence_loss=recurrent.sequence_loss),
+        losses=view(".losses", tf_slim.losses),
+        metrics=view(".metrics", tf_slim.metrics),
+        opt=view(".opt", **adam),
         learn=view(".learn", ModeKeys=types.SimpleNamespace(TRAIN="train", EVAL="eval", INFER="infer")),
-        crf=view(".crf", crf_decode=crf_decode),
+        crf=view(".crf", crf),
         image=view(".image", transform=transform, rotate=rotate, translate=translate),
         signal=view(".signal", tf.signal),
         distributions=view(".distributions", v1.distributions),
@@ -82,64 +123,33 @@ class _Submodules:
             raise AttributeError(name) from None
 
 
-class _HParams(types.SimpleNamespace):
-    def values(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def add_hparam(self, name: str, value: Any) -> None:
-        setattr(self, name, value)
-
-    set_hparam = add_hparam
+# `lookup` had these under its own names, and called the vocabulary `mapping`.
 
 
-# What networks use of `tf.contrib` that TensorFlow dropped, under the old signatures.
+class HashTable(v1.lookup.StaticHashTable):  # type: ignore[misc, name-defined]
+    def __init__(self, initializer: Any, default_value: Any, shared_name: Any = None, name: Any = None) -> None:
+        super().__init__(initializer, default_value, name)
+
+    init = property(lambda self: self.initializer)
 
 
-def lstm_block_cell(
-    num_units: int, forget_bias: float = 1.0, cell_clip: float | None = None, use_peephole: bool = False, **options: Any
-) -> Any:
-    """The same arithmetic and variable names as the fused kernel had."""
-    clip = cell_clip if cell_clip is not None and cell_clip > 0 else None
-    return v1.nn.rnn_cell.LSTMCell(
-        num_units, use_peephole, clip, forget_bias=forget_bias, **{"name": "lstm_cell", **options}
-    )
+def index_table_from_tensor(mapping: Any, *arguments: Any, **keywords: Any) -> Any:
+    return lookup_ops.index_table_from_tensor(mapping, *arguments, **keywords)
 
 
-def stack_bidirectional_dynamic_rnn(
-    cells_fw: Any, cells_bw: Any, inputs: Any, scope: str | None = None, **options: Any
-) -> Any:
-    starts = [options.pop(f"initial_states_{way}", None) or [None] * len(cells_fw) for way in ("fw", "bw")]
-    states = []
-    with v1.variable_scope(scope or "stack_bidirectional_rnn"):
-        for index, (forward, backward, start_fw, start_bw) in enumerate(zip(cells_fw, cells_bw, *starts, strict=True)):
-            with v1.variable_scope(f"cell_{index}"):
-                outputs, state = v1.nn.bidirectional_dynamic_rnn(
-                    forward, backward, inputs, initial_state_fw=start_fw, initial_state_bw=start_bw, **options
-                )
-            inputs = tf.concat(outputs, 2)
-            states.append(state)
-    return inputs, *zip(*states, strict=True)
+def index_to_string_table_from_tensor(mapping: Any, default_value: str = "UNK", name: Any = None) -> Any:
+    return lookup_ops.index_to_string_table_from_tensor(mapping, default_value, name)
 
 
-def crf_decode(potentials: Any, transition_params: Any, sequence_length: Any) -> tuple[Any, Any]:
-    """The best tags of each sequence, with 0 beyond its end, and their score."""
-    transitions = tf.convert_to_tensor(transition_params)
-    lengths = tf.cast(sequence_length, tf.int32)
-    steps = tf.transpose(potentials, [1, 0, 2])
-    stay = tf.zeros_like(steps[0], tf.int32) + tf.range(tf.shape(steps)[2])
+def string_to_index(tensor: Any, mapping: Any, default_value: int = -1, name: Any = None) -> Any:
+    return index_table_from_tensor(mapping, default_value=default_value, name=name).lookup(tensor)
 
-    def forward(state: Any, step: Any) -> Any:
-        paths = state[0][:, :, None] + transitions
-        inside = ((step > 0) & (step < lengths))[:, None]
-        best = tf.reduce_max(paths, 1) + steps[step]
-        came_from = tf.argmax(paths, 1, tf.int32)
-        return tf.where(inside, best, state[0]), tf.where(inside, came_from, stay)
 
-    scores, pointers = tf.scan(forward, tf.range(tf.shape(steps)[0]), (steps[0], stay))
-    last = tf.argmax(scores[-1], 1, tf.int32)
-    earlier = tf.scan(lambda tag, back: tf.gather(back, tag, batch_dims=1), pointers, last, reverse=True)
-    tags = tf.transpose(tf.concat([earlier[1:], last[None]], 0))
-    return tags * tf.sequence_mask(lengths, tf.shape(tags)[1], tf.int32), tf.reduce_max(scores[-1], 1)
+def index_to_string(tensor: Any, mapping: Any, default_value: str = "UNK", name: Any = None) -> Any:
+    return index_to_string_table_from_tensor(mapping, default_value, name).lookup(tensor)
+
+
+# What networks use of `image`.
 
 
 def _as_batch(images: Any) -> tuple[Any, Any]:

@@ -15,13 +15,18 @@ from tf_keras.src.engine.keras_tensor import KerasTensor
 
 from agent.builder.context import BuildContext
 from agent.builder.keras_versions import KERNEL_SIZES
+from agent.builder.sources.compat import cudnn, keras1
 from agent.builder.sources.compat.patches import ModuleProxy, Patches
+from agent.builder.sources.compat.stubs import Stub
 from model_contracts.release import OLD_KERAS
 
 _OLD_LAYER_MODULES = (
-    "advanced_activations", "convolutional", "convolutional_recurrent", "core", "embeddings", "local", "merge",
-    "noise", "normalization", "pooling", "recurrent", "wrappers",
+    "advanced_activations", "convolutional", "convolutional_recurrent", "core", "cudnn_recurrent", "embeddings",
+    "local", "noise", "normalization", "pooling", "recurrent", "wrappers",
 )  # fmt: skip
+
+# What source and saved configurations may name, and today's `keras.layers` lacks.
+DROPPED_LAYERS = keras1.LAYERS | cudnn.LAYERS
 
 _FORMATS = {"tf": "channels_last", "th": "channels_first"}
 
@@ -51,15 +56,17 @@ _ONLY_FOR_TRAINING = (
 
 def keras2() -> ModuleProxy:
     KerasTensor._keras_shape = property(lambda tensor: tuple(tensor.shape))
-    layers = ModuleProxy("keras.layers", tf_keras.layers)
+    layers = ModuleProxy("keras.layers", tf_keras.layers, **DROPPED_LAYERS)
     vars(layers).update(dict.fromkeys(_OLD_LAYER_MODULES, layers))
-    vars(layers).update(merge=ModuleProxy("keras.layers.merge", layers))
+    vars(layers).update(merge=keras1.MergeModule("keras.layers.merge", layers))
     _accept_singular_keywords()
     inputs = {"get_source_inputs": tf_keras.utils.get_source_inputs}
-    base = ModuleProxy("keras.engine", tf_keras.layers, tf_keras.models, **inputs, Network=tf_keras.Model)
+    base = ModuleProxy("keras.engine", layers, tf_keras.models, **inputs, Network=tf_keras.Model)
     vars(base).update(dict.fromkeys(("topology", "base_layer", "training", "input_layer", "network"), base))
     utils = ModuleProxy("keras.utils", tf_keras.utils, tf_keras.src.utils)
-    vars(utils).update(dict.fromkeys(("np_utils", "vis_utils"), tf_keras.utils))
+    # Drawing a model needs Graphviz.
+    vars(utils).update(dict.fromkeys(("plot", "plot_model"), lambda *_, **__: None))
+    vars(utils).update(dict.fromkeys(("np_utils", "vis_utils", "visualize_util"), utils))
     for name in ("generic_utils", "layer_utils", "data_utils"):
         vars(utils)[name] = ModuleProxy(f"keras.utils.{name}", getattr(tf_keras.src.utils, name), tf_keras.utils)
     # Source compiles its model as it builds it, and only the old optimizers take `lr` and `decay`.
@@ -73,6 +80,8 @@ def keras2() -> ModuleProxy:
     )
     models = ModuleProxy("keras.models", tf_keras.models, Input=tf_keras.Input)
     parts = {"layers": layers, "engine": base, "utils": utils, "optimizers": optimizers, "models": models}
+    parts["initializations"] = ModuleProxy("keras.initializations", keras1.Initializations())
+    parts["legacy"] = ModuleProxy("keras.legacy", layers=layers)
     return ModuleProxy("keras", tf_keras, tf_keras.src, **parts, backend=_backend(), objectives=tf_keras.losses)
 
 
@@ -83,6 +92,7 @@ def _backend() -> ModuleProxy:
         real,
         tf_keras.src.backend,
         tf=tf.compat.v1,
+        normalize_data_format=tf_keras.src.utils.conv_utils.normalize_data_format,
         # The builder owns the graph, so only the numbering of layers starts afresh.
         clear_session=real.reset_uids,
         image_dim_ordering=lambda: "tf" if real.image_data_format() == _FORMATS["tf"] else "th",
@@ -127,12 +137,23 @@ def accept_keras1_arguments(patches: Patches, context: BuildContext) -> None:
             arguments = arguments[:1]
             translated["kernel_size"] = (*sizes, *named)
             context.features.add(OLD_KERAS)
+        if name == "ZeroPadding2D" and arguments:
+            arguments = (_margins(arguments[0]), *arguments[1:])
+        elif name == "ZeroPadding2D" and "padding" in translated:
+            translated["padding"] = _margins(translated["padding"])
         original(layer, *arguments, **translated)
 
     for name in _LAYERS:
         patches.wrap(getattr(tf_keras.layers, name), "__init__", functools.partial(__init__, name))
     for name in _CONVOLUTIONS:
         patches.wrap(getattr(keras.layers, name), "__init__", functools.partial(__init__, name))
+
+
+def _margins(padding: Any) -> Any:
+    """Keras 1 took the four margins in one tuple, or in a dict."""
+    if isinstance(padding, dict):
+        padding = [padding.get(f"{side}_pad", 0) for side in ("top", "bottom", "left", "right")]
+    return (padding[:2], padding[2:]) if isinstance(padding, list | tuple) and len(padding) == 4 else padding
 
 
 def _are_kernel_sizes(name: str, sizes: tuple[Any, ...], keywords: Collection[str], context: BuildContext) -> bool:
@@ -153,7 +174,8 @@ def _are_kernel_sizes(name: str, sizes: tuple[Any, ...], keywords: Collection[st
 def _translated(name: str, keywords: dict[str, Any], parameters: Collection[str]) -> dict[str, Any]:
     new = {}
     for key, value in keywords.items():
-        if key.endswith(("_regularizer", "_constraint")) and isinstance(value, dict) and "class_name" not in value:
+        is_unknown = isinstance(value, Stub) or (isinstance(value, dict) and "class_name" not in value)
+        if key.endswith(("_regularizer", "_constraint")) and is_unknown:
             continue
         if key in parameters:
             new[key] = value

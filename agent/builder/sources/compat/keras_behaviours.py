@@ -20,7 +20,7 @@ import tf_keras
 from agent.builder import keras_versions
 from agent.builder.context import BuildContext
 from agent.builder.keras_versions import Behaviour, Emulation
-from agent.builder.sources.compat import keras_api, theano
+from agent.builder.sources.compat import cudnn, keras1, keras_api, theano
 from agent.builder.sources.compat.patches import Patches
 from model_contracts.errors import ContractError
 
@@ -46,6 +46,13 @@ def as_trained(context: BuildContext) -> Iterator[None]:
         _restore_arithmetic(patches, emulation)
         # Last, so that the old names are translated before any default is supplied.
         keras_api.accept_keras1_arguments(patches, context)
+        keras1.restore_layer_api(patches)
+        cudnn.run_on_cpu(patches)
+        if emulation.version.keras < (2,):
+            keras1.load_by_name(patches)
+        if emulation.version.standalone:
+            # It matters only to training, and would refuse old arguments and metrics.
+            patches.wrap(tf_keras.Model, "compile", lambda *_, **__: None)
         if emulation.maybe_theano:
             theano.restore_windows(patches, emulation)
         yield

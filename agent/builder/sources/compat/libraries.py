@@ -12,7 +12,7 @@ from absl import flags
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_ops
 
-from agent.builder.sources.compat import python
+from agent.builder.sources.compat import python, tensorflow0
 from agent.builder.sources.compat.contrib import contrib, estimator
 from agent.builder.sources.compat.keras_api import keras2
 from agent.builder.sources.compat.keras_behaviours import RECURRENT
@@ -33,14 +33,19 @@ def for_dialect(dialect: Dialect, keras3: bool) -> dict[str, Any]:
     recurrent = {name: getattr(v1.keras.layers, name) for name in RECURRENT if not keras3}
     v1_keras = ModuleProxy("keras", tf1_keras, layers=ModuleProxy("keras.layers", tf1_keras.layers, **recurrent))
     old = ModuleProxy("tensorflow", v1, **idle, contrib=contrib(), estimator=estimator(), keras=v1_keras)
+    seq2seq = old.contrib.legacy_seq2seq
+    vars(old).update(tensorflow0.with_old_names(v1, seq2seq))
+    vars(old.nn).update(rnn_cell=ModuleProxy("rnn_cell", v1.nn.rnn_cell, old.contrib.rnn.core_rnn_cell))
     old.compat = ModuleProxy("tensorflow.compat", tf.compat, v1=old)  # type: ignore[attr-defined]
     inner = ModuleProxy("tensorflow.python", importlib.import_module("tensorflow.python"), keras=their_keras)
+    vars(inner).update(ops=_inner_operations(old))
     # Keras 2 ran on TF1 for years, so its models may use names that TF2 dropped.
     sources = {"tf1": [old], "keras2": [tf, old]}.get(dialect, [tf])
     return {
         "tensorflow": ModuleProxy(
             "tensorflow",
             *sources,
+            **(tensorflow0.with_old_names(ModuleProxy("tensorflow", *sources), seq2seq) if dialect == "keras2" else {}),
             compat=old.compat,
             python=inner,
             keras=tf1_keras if dialect == "tf1" else their_keras,
@@ -48,6 +53,13 @@ def for_dialect(dialect: Dialect, keras3: bool) -> dict[str, Any]:
         "keras": their_keras,
         **python.modules(),
     }
+
+
+def _inner_operations(old: Any) -> ModuleProxy:
+    """Before 1.0, tutorials imported the recurrent networks from here."""
+    rnn = ModuleProxy("rnn", importlib.import_module("tensorflow.python.ops.rnn"), old.nn)
+    operations = importlib.import_module("tensorflow.python.ops")
+    return ModuleProxy("tensorflow.python.ops", operations, rnn=rnn, rnn_cell=old.nn.rnn_cell, seq2seq=old.nn.seq2seq)
 
 
 def _mend_slim() -> None:

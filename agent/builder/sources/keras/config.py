@@ -1,10 +1,6 @@
 """Looks through a Keras file's configuration for the code and files that it needs, and mends what Keras cannot read."""
 
 import ast
-import base64
-import binascii
-import dis
-import struct
 import sys
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -14,13 +10,13 @@ import keras
 
 from agent.builder.faults import listed
 from agent.builder.sources.code.entry import parsed_modules
+from agent.builder.sources.keras.lambdas import is_native, old_code
 from model_contracts.errors import ContractError
 
 _KINDS = ("layers", "models", "activations", "initializers", "regularizers", "constraints")
 _LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
+_WITH_BYTECODE = ("Lambda", "Merge")
 _NAMING_KEYS = ("class_name", "activation", "recurrent_activation")
-# How `marshal` starts a code object since Python 3.11: a tag, five counts, then the bytecode's tag and length.
-_CODE_HEADER = struct.Struct("<B20xBI")
 
 
 def _tables(config: Any) -> Iterator[dict[str, Any]]:
@@ -140,19 +136,22 @@ def _choose(name: str, modules: list[str], saved_module: str | None) -> str:
 
 
 def lambda_modules(config: Any) -> set[str]:
-    """The modules whose globals the Lambda layers of a Keras 2 file use."""
-    return {
-        table["module"] for table in _tables(config) if table.get("function_type") == "lambda" and table.get("module")
-    }
+    """The modules whose globals the Lambda layers of a Keras 2 file use, if this Python compiled them."""
+    layers = (table for table in _tables(config) if table.get("function_type") == "lambda" and table.get("module"))
+    return {layer["module"] for layer in layers if any(map(is_native, _bytecodes(layer)))}
+
+
+def has_old_lambdas(config: Any) -> bool:
+    return any(old_code(each) for layer in settings(config, *_WITH_BYTECODE) for each in _bytecodes(layer))
 
 
 def foreign_lambdas(config: Any) -> list[str]:
-    """The Lambda layers whose bytecode this Python cannot run. Loading it could crash the process."""
-    found = []
-    for layer in _tables(config):
-        if layer.get("class_name") == "Lambda" and not all(map(_is_native, _bytecodes(layer["config"]))):
-            found.append(layer["config"].get("name", "lambda"))
-    return found
+    """The Lambda layers whose bytecode can be neither run nor interpreted. Loading it could crash the process."""
+    return [
+        layer.get("name", "lambda")
+        for layer in settings(config, *_WITH_BYTECODE)
+        if not all(is_native(each) or old_code(each) for each in _bytecodes(layer))
+    ]
 
 
 def refuse_foreign_lambdas(config: Any, file: str, weights: str | None = None) -> None:
@@ -167,7 +166,7 @@ def refuse_foreign_lambdas(config: Any, file: str, weights: str | None = None) -
 
 
 def _bytecodes(layer: dict[str, Any]) -> Iterator[str]:
-    for key in ("function", "output_shape"):
+    for key in ("function", "output_shape", "mask", "mode", "output_mask"):
         value = layer.get(key)
         if isinstance(value, dict) and value.get("class_name") == "__lambda__":
             value = value["config"].get("code") or value["config"]["value"]
@@ -176,17 +175,3 @@ def _bytecodes(layer: dict[str, Any]) -> Iterator[str]:
         if isinstance(value, dict):
             value = value["items"]
         yield value if isinstance(value, str) else (value or [""])[0]
-
-
-def _is_native(encoded: str) -> bool:
-    try:
-        data = base64.decodebytes(encoded.encode("ascii"))
-        _, tag, size = _CODE_HEADER.unpack_from(data)
-    except (UnicodeEncodeError, binascii.Error, struct.error):
-        return False
-    code = data[_CODE_HEADER.size : _CODE_HEADER.size + size]
-    if tag & 0x7F != ord("s") or len(code) != size or size % 2 or dis.opmap["RESUME"] not in code[:32:2]:
-        return False
-    # Python blanks the cache slots of the bytecode that it is given. Another version has instructions in some of them.
-    padded = code + bytes([dis.opmap["NOP"], 0]) * 32
-    return (lambda: None).__code__.replace(co_code=padded).co_code == padded

@@ -26,7 +26,9 @@ from agent.builder.sources import keras_files
 from agent.builder.sources.code import entry
 from agent.builder.sources.code.imports import Importer
 from agent.builder.sources.code.running import model_code
+from agent.builder.sources.compat.keras_api import DROPPED_LAYERS
 from agent.builder.sources.keras import config as keras_config
+from agent.builder.sources.keras.lambdas import interpreting
 from agent.builder.sources.signatures import declared_inputs, describe_inputs, match_names
 from agent.builder.sources.tf2 import Traced
 from agent.builder.sources.weights import SplitModel, named_weights, split_keras_file
@@ -34,7 +36,7 @@ from model_contracts.config import Graph
 from model_contracts.errors import ContractError
 from model_contracts.folder import KERAS_SUFFIXES
 from model_contracts.model_toml import require_ends
-from model_contracts.release import OLD_KERAS
+from model_contracts.release import OLD_KERAS, OLD_SOURCE
 from model_contracts.tensors import TensorSpec
 
 
@@ -74,7 +76,7 @@ def split_whole_model(model: SplitModel) -> None:
     record = keras_files.read_record(path)
     if record.is_keras3 and keras_config.name_modules(record.config):
         model.features.add(OLD_KERAS)
-    _add_vocabularies(model, record.config)
+    _add_needs(model, record.config)
 
 
 def split_architecture(model: SplitModel) -> None:
@@ -90,10 +92,12 @@ def split_architecture(model: SplitModel) -> None:
     split_keras_file(model, found[0])
     model.set_graph_keys(weights=found[0])
     model.skeletons[file] = path.read_bytes()
-    _add_vocabularies(model, keras_files.read_architecture(model.context.root / file))
+    _add_needs(model, keras_files.read_architecture(model.context.root / file))
 
 
-def _add_vocabularies(model: SplitModel, config: Any) -> None:
+def _add_needs(model: SplitModel, config: Any) -> None:
+    if keras_config.has_old_lambdas(config) or keras_config.settings(config, *DROPPED_LAYERS):
+        model.features.add(OLD_SOURCE)
     for written in keras_config.vocabularies(config):
         name = find_file(written, model.context.root)
         if name:
@@ -115,7 +119,7 @@ def read_whole_model(context: BuildContext) -> Draft:
     if record.is_keras3 and whole.suffix == ".h5":
         keras_config.refuse_lost_vocabularies(config, file)
     library = keras if record.is_keras3 else tf_keras
-    with model_code(context, record.dialect, record.is_keras3) as importer:
+    with model_code(context, record.dialect, record.is_keras3) as importer, interpreting(importer, context):
         objects = _custom_objects(config, library, importer)
         context.stage("define")
         if whole.suffix == ".h5":
@@ -136,7 +140,7 @@ def read_architecture(context: BuildContext) -> Draft:
     record = keras_files.read_record(context.root / weights)
     library = keras if record.is_keras3 else tf_keras
     whole = keras_files.join(context.root / weights, context.weights, context.work)
-    with model_code(context, record.dialect, record.is_keras3) as importer:
+    with model_code(context, record.dialect, record.is_keras3) as importer, interpreting(importer, context):
         objects = _custom_objects(config, library, importer)
         context.stage("define")
         keras_config.name_input_types(config)
@@ -160,11 +164,14 @@ def _custom_objects(config: Any, library: Any, importer: Importer) -> dict[str, 
     their_import = importer.builtins["__import__"]
     tensorflow = their_import("tensorflow")
     objects = {"tf": tensorflow, "K": tensorflow.keras.backend, "np": their_import("numpy"), "keras": tensorflow.keras}
+    if library is tf_keras:
+        # Files of MobileNet name its own activation.
+        objects |= {**DROPPED_LAYERS, "relu6": tf.nn.relu6}
     for name in sorted(keras_config.lambda_modules(config)):
         if importer.root.joinpath(*name.split(".")).with_suffix(".py").is_file():
             objects |= {key: value for key, value in vars(importer.load(name)).items() if not key.startswith("__")}
     for saved, (module, name) in keras_config.custom_objects(config, library, importer.root).items():
-        objects[saved] = getattr(importer.load(module), name)
+        objects[saved] = getattr(importer.load(module, [name]), name)
     if library is keras:
         # Keras 3 gives a Lambda the globals of one of its own modules, and no way to add to them.
         shared = vars(sys.modules["keras.src.utils.python_utils"])
@@ -204,19 +211,30 @@ def read_definition(context: BuildContext) -> Draft:
     with model_code(context, graph.dialect or "keras2", graph.dialect == "keras3") as importer:
         module = entry.import_entry(importer, name)
         context.stage("define")
-        model, _ = entry.resolve(module, name, graph)
+        graph = entry.with_objects(graph, importer)
+        model, owner = entry.resolve(module, name, graph)
         if not isinstance(model, keras.Model | tf_keras.Model):
             keywords = {**graph.init, **graph.arguments} if inspect.isclass(model) else graph.arguments
             model = entry.call(model, (), keywords, name, "graph.arguments")
-        if not isinstance(model, keras.Model | tf_keras.Model):
-            raise ContractError(
-                f"In a Keras dialect {name} must return the model, but it returns {type(model).__name__}."
-            )
+        model = _model_in(owner if model is None else model, name)
         if whole:
             return _with_weights(model, whole, context)
         traced = _trace(model, context)
         traced.restore(model, context)
         return traced.draft()
+
+
+def _model_in(result: Any, name: str) -> Any:
+    """A plain class often keeps the model as an attribute."""
+    if isinstance(result, keras.Model | tf_keras.Model):
+        return result
+    members = getattr(result, "__dict__", {}).items()
+    models = {key: value for key, value in members if isinstance(value, keras.Model | tf_keras.Model)}
+    if len(set(map(id, models.values()))) == 1:
+        return next(iter(models.values()))
+    if models:
+        raise ContractError(f"{name} makes several models: {listed(models)}. Name one in graph.entry, after its class.")
+    raise ContractError(f"In a Keras dialect {name} must return the model, but it gives {type(result).__name__}.")
 
 
 def _put_back(path: Path, context: BuildContext) -> Path:

@@ -11,28 +11,18 @@ files, so they come to the same model.
 """
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
-from agent.builder.blobs import Array
 from agent.builder.context import BuildContext
 from agent.builder.graph.network import Network
 from agent.builder.keras_versions import TF_KERAS, Emulation, dotted
-from agent.builder.samples import SAMPLES, SampleArrays, fit_samples
+from agent.builder.sources import rivals
+from agent.builder.sources.code.python_version import build_in_its_python
 from agent.builder.sources.keras import detection
-from agent.errors import InvalidInput, ModelFailure
+from agent.builder.sources.rivals import Samples as Samples
 from model_contracts.errors import ContractError
 from model_contracts.release import OLD_KERAS
-from model_contracts.tensors import Signature
-
-# Given the default signature, returns the samples by signature name.
-Samples = Callable[[Signature], Mapping[str, SampleArrays]]
-
-# Answers choose a version only if every other is this many times further from them.
-_MARGIN = 4
 
 
 @dataclass
@@ -45,6 +35,10 @@ class _Candidate:
 
 
 def build_as_trained(build: Callable[[], Network], context: BuildContext, samples: Samples) -> Network:
+    return build_in_its_python(lambda: _build_in_its_keras(build, context, samples), context, samples)
+
+
+def _build_in_its_keras(build: Callable[[], Network], context: BuildContext, samples: Samples) -> Network:
     emulations = detection.emulations(context)
     try:
         candidates = _try_each(emulations, build, context)
@@ -121,39 +115,17 @@ def _try_channels_first(
 
 def _choose(candidates: list[_Candidate], context: BuildContext, samples: Samples) -> _Candidate:
     emulations = [candidate.emulation for candidate in candidates]
-    signature = candidates[0].network.signatures[0]
-    given = next(iter(samples(signature).values()), None)
-    given = given and fit_samples(given, signature, context.config.acceptance.samples or SAMPLES)
+    given = rivals.first_samples(candidates[0].network, context, samples)
     if not given or not given.outputs:
         raise _unknown_version(emulations, " Or add the trained model's own answers to the samples.")
-    errors = [_error(candidate.network, given) for candidate in candidates]
-    best, second = np.argsort(errors)[:2]
-    if not errors[best] * _MARGIN < errors[second]:
+    best = rivals.closest([candidate.network for candidate in candidates], given)
+    if best is None:
         raise _unknown_version(emulations, " The answers among the samples do not settle it.")
     context.warnings.append(
         f"The weights do not say which Keras saved them, and the samples' answers fit {emulations[best].version}. "
         f"Unless the trained model itself gave those answers, set {_keys(emulations)} under [graph]."
     )
-    return candidates[int(best)]
-
-
-def _error(network: Network, given: SampleArrays) -> float:
-    session = network.start()
-    try:
-        answers = session.run(network.signatures[0].name, given.inputs)
-    except (InvalidInput, ModelFailure):
-        return math.inf
-    finally:
-        session.session.close()
-    return max(_distance(answers[name], wanted) for name, wanted in given.outputs.items())
-
-
-def _distance(got: Array, wanted: Array) -> float:
-    if got.shape != wanted.shape:
-        return math.inf
-    if object in (got.dtype, wanted.dtype):
-        return float(np.any(got != wanted))
-    return float(np.abs(np.nan_to_num(got.astype(float)) - np.nan_to_num(wanted.astype(float))).max(initial=0))
+    return candidates[best]
 
 
 class _UnknownVersion(ContractError):

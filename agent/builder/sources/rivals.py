@@ -1,0 +1,66 @@
+"""Compares the networks that one model gives when it is read in several ways, as by two versions of Keras."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from agent.builder.blobs import Array, Arrays
+from agent.builder.context import BuildContext
+from agent.builder.graph.network import Network
+from agent.builder.samples import SAMPLES, SampleArrays, fit_samples, seeded_inputs
+from agent.errors import InvalidInput, ModelFailure
+from model_contracts.tensors import Signature
+
+# Given the default signature, returns the samples by signature name.
+Samples = Callable[[Signature], Mapping[str, SampleArrays]]
+
+# Answers choose a network only if every other is this many times further from them.
+_MARGIN = 4
+_ROUNDING = 1e-6
+
+
+def first_samples(network: Network, context: BuildContext, samples: Samples) -> SampleArrays | None:
+    signature = network.signatures[0]
+    given = next(iter(samples(signature).values()), None)
+    return given and fit_samples(given, signature, context.config.acceptance.samples or SAMPLES)
+
+
+def closest(networks: Sequence[Network], given: SampleArrays) -> int | None:
+    """The place of the one whose answers are the samples', if only one comes near them."""
+    errors = [_error(_answers(network, given.inputs), given.outputs) for network in networks]
+    best, second = np.argsort(errors)[:2]
+    return int(best) if errors[best] * _MARGIN < errors[second] else None
+
+
+def agree(one: Network, other: Network, given: SampleArrays | None) -> bool:
+    """Whether they give the same answers, to the samples or else to generated inputs."""
+    if one.graph == other.graph:
+        return True
+    for inputs in [given.inputs] if given else seeded_inputs(one.signatures[0], lambda _: b"a"):
+        answers = _answers(one, inputs)
+        if answers is not None:
+            return _error(_answers(other, inputs), answers) <= _ROUNDING
+    return False
+
+
+def _answers(network: Network, inputs: Arrays) -> Arrays | None:
+    session = network.start()
+    try:
+        return session.run(network.signatures[0].name, inputs)
+    except (InvalidInput, ModelFailure):
+        return None
+    finally:
+        session.session.close()
+
+
+def _error(answers: Arrays | None, wanted: Arrays) -> float:
+    return math.inf if answers is None else max(_distance(answers[name], each) for name, each in wanted.items())
+
+
+def _distance(got: Array, wanted: Array) -> float:
+    if got.shape != wanted.shape:
+        return math.inf
+    if object in (got.dtype, wanted.dtype):
+        return float(np.any(got != wanted))
+    return float(np.abs(np.nan_to_num(got.astype(float)) - np.nan_to_num(wanted.astype(float))).max(initial=0))
