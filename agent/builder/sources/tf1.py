@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 from msgspec.structs import replace
 
+from agent.builder.blobs import Arrays
 from agent.builder.context import BuildContext
 from agent.builder.graph import graphdef
 from agent.builder.graph.network import Draft
@@ -23,6 +24,7 @@ from agent.builder.sources.objects import saved_names
 from agent.builder.sources.restore import Slot, restore, saved_slots, tables_by_name
 from agent.builder.sources.saved_graph import cut_at_nodes
 from agent.builder.sources.signatures import declared_inputs, names_nodes
+from agent.builder.sources.unsaved_state import tf1_state
 from agent.engines.layout import Route
 from model_contracts.config import ModelConfig
 from model_contracts.errors import ContractError
@@ -50,7 +52,7 @@ def read(context: BuildContext) -> Draft:
             return _define(name, inputs, context)
         except ContractError as error:
             first_error = error
-            batch = _reshaped_batch(graph)
+            batch = reshaped_batch(graph)
             if batch is None or not inputs:
                 raise
     # `reshape(x, [BATCH, -1])` leaves the next layer without a width unless the input has that batch size too.
@@ -60,7 +62,7 @@ def read(context: BuildContext) -> Draft:
     raise first_error
 
 
-def _reshaped_batch(graph: Any) -> int | None:
+def reshaped_batch(graph: Any) -> int | None:
     shapes = [op.outputs[0].shape for op in graph.get_operations() if op.type == "Reshape"]
     firsts = [dims[0] for dims in (shape.as_list() for shape in shapes if shape.rank) if dims[0] and None in dims]
     return Counter(firsts).most_common(1)[0][0] if firsts else None
@@ -112,16 +114,23 @@ def _define(name: str, passed: list[TensorSpec], context: BuildContext) -> Draft
             "Give each input the `node` of a placeholder there, or have it use the default graph."
         )
     _name_constants(built, context)
+    outputs, state = tf1_state(graph, outputs)
     graph_def = graph.as_graph_def()
     slots = _slots(graph, graph_def, built, context)
     route = Route(
         {key: tensor.name for key, tensor in feeds.items()}, {key: tensor.name for key, tensor in outputs.items()}
     )
+
+    def restore_variables(variables: list[graphdef.Node]) -> Arrays:
+        saved = [node for node in variables if node.name not in state]
+        values = {node.name: state[node.name] for node in variables if node.name in state}
+        return values | restore(saved, slots, context, saved_names(context.weights))
+
     draft = Draft(
         graph_def,
         [Signature(DEFAULT_SIGNATURE, tuple(passed), tuple(map(TensorSpec, outputs)))],
         {DEFAULT_SIGNATURE: route},
-        lambda variables: restore(variables, slots, context, saved_names(context.weights)),
+        restore_variables,
         tables_by_name(graph_def, context),
     )
     if own:

@@ -18,6 +18,7 @@ from agent.builder.sources.code.running import model_code
 from agent.builder.sources.objects import Objects, made_by_keras3, saved_names, variable_id
 from agent.builder.sources.restore import Slot, find_keys, read_value
 from agent.builder.sources.signatures import declared_inputs
+from agent.builder.sources.unsaved_state import layer_states
 from agent.engines.layout import Route
 from model_contracts.errors import ContractError
 from model_contracts.model_toml import require_ends
@@ -95,6 +96,8 @@ class Traced:
                 key = variable_id(statistic)
                 if key:
                     variables[key] = statistic
+        for state in layer_states(objects.all):
+            variables.pop(variable_id(state) or 0, None)
         names = objects.names(variables, context)
         keys = find_keys(list(names.values()), context, saved_names(context.weights))
         if len(set(names.values())) < len(names):
