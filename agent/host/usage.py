@@ -119,8 +119,12 @@ def memory_is_low() -> bool:
 
 
 def give_back_memory() -> None:
-    """glibc keeps what has been freed in the middle of its heaps, unless it is asked."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps what has been freed in the middle of its heaps, unless it is asked."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
