@@ -86,10 +86,11 @@ def serving_values(name: str) -> list[Any]:
         return [False]
     if re.fullmatch(r"(is_?)?(test(ing)?|infer(ence)?|eval|forward_only)", name):
         return [True]
-    if re.search(r"keep_?(p|r)|keep$", name):
+    if re.search(r"keep_?(p|r)|^(drop\w*_)?keep$", name):
         return [1.0]
     # `dropout` is the share that is dropped in some code, and the share that is kept in other.
-    return [0.0, 1.0] if "drop" in name and not re.match("(use|with|is|do|apply)_?", name) else []
+    is_share = "drop" in name and not re.search("^(use|with|is|do|apply)_?|lr|remainder|every|epoch", name)
+    return [0.0, 1.0] if is_share else []
 
 
 class CallFinder:

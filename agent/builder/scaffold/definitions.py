@@ -53,8 +53,10 @@ class Search:
         self._weights = weights
         self._samples = samples
         self._trials = trials
-        # Those that cannot be imported.
-        self._broken: set[str] = set()
+        # The modules that cannot be imported, and why.
+        self._broken: dict[str, str] = {}
+        # By entry, the first reason why a call failed.
+        self._errors: dict[str, str] = {}
 
     def templates(self, keras_dialect: Dialect | None, trained: list[TensorSpec]) -> Iterator[Template]:
         """The best first. If no call builds, the likeliest is still written down, for its error to be shown."""
@@ -92,7 +94,9 @@ class Search:
             if not found.fit.distance or (found.fit.restores and not any(map(call.values.get, ("init", "arguments")))):
                 break
         if best is None:
-            return _Found(definition, calls[0], Fit(Template.of_inputs(calls[0].specs()), missing=1))
+            template = Template.of_inputs(calls[0].specs())
+            template.problem = self._errors.get(definition.entry) or self._broken.get(definition.module)
+            return _Found(definition, calls[0], Fit(template, missing=1))
         return self._with_free_sides(best)
 
     def _try(self, definition: Definition, call: Call) -> _Found | None:
@@ -106,8 +110,9 @@ class Search:
         try:
             return _Found(definition, call, self._trials.run(step, Fit))
         except TrialFailed as failure:
+            self._errors.setdefault(definition.entry, str(failure))
             if failure.stage == "import":
-                self._broken.add(definition.module)
+                self._broken[definition.module] = str(failure)
             return None
 
     def _tune(self, start: _Found) -> _Found:
@@ -254,7 +259,7 @@ def _returned_names(source: Source, definition: Definition) -> list[str]:
 def _entry_doubt(found: _Found) -> str | None:
     total = found.fit.used + found.fit.unused
     if not found.fit.restores:
-        return "a guess: nothing in the folder was seen to make the variables that were saved"
+        return "a guess: no call that was tried made just the variables that were saved"
     if found.fit.unused and found.definition.name != DEFAULT_NAME:
         return f"it uses only {found.fit.used} of the {total} saved tensors; is it the whole network?"
     return None

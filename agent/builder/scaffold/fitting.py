@@ -78,8 +78,18 @@ def network_shapes(weights: Weights) -> Shapes:
 def fit(call: Call, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
     """`returned` has the source's names for what the entry returns."""
     if call.dialect == "tf1":
+        with tf1_graph() as graph:
+            try:
+                built = tf1.run_definition(call.entry, call.specs(), context)
+                return _fit_graph(call, built, returned, samples, context)
+            except ContractError:
+                batch = tf1.reshaped_batch(graph)
+                if batch is None:
+                    raise
+        # The builder, too, gives the inputs the batch size that the source reshapes them to.
         with tf1_graph():
-            return _fit_graph(call, tf1.run_definition(call.entry, call.specs(), context), returned, samples, context)
+            built = tf1.run_definition(call.entry, [graphdef.with_batch(spec, batch) for spec in call.specs()], context)
+            return _fit_graph(call, built, returned, samples, context)
     context.emulation = detection.emulations(context)[0]
     is_keras3 = call.dialect == "keras3" or (call.dialect == "tf2" and made_by_keras3(context.weights))
     settings = context.config.graph

@@ -69,7 +69,9 @@ class Flow:
         self._totals = self._find_totals()
         self.labels = self._find_labels()
         self.trains = bool(self.labels) or any(map(_BACKWARD_NAME.search, self.all_nodes))
-        self.trains |= any(map(_LOSS_NAME.search, self._totals))
+        # A frozen graph keeps only what was asked for, which may be a single number.
+        self.is_frozen = not any(node.op in graphdef.VARIABLE_OPS for node in self.nodes.values())
+        self.trains |= any(_LOSS_NAME.search(name) or not self.is_frozen for name in self._totals - self.logged)
         self.training = self._find_training() if self.trains else set()
         # The part of that which weights were trained by, or could be. The rest is statistics for summaries.
         self.losses = self._find_losses()

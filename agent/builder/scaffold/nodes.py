@@ -76,6 +76,12 @@ def _is_named_as_answer(flow: Flow, node: Node) -> bool:
     return bool(_ANSWER_NAME.search(name)) and not re.search("dropout|correct", name, re.IGNORECASE)
 
 
+def _is_side_answer(flow: Flow, node: Node) -> bool:
+    """Whether it is wanted though it uses only some of the weights, as an embedding is, or the next state."""
+    is_state = all(any("state" in name.lower() for name in names) for names in ([node.name], flow.sources))
+    return node.op == "Softmax" or is_state or _is_named_as_answer(flow, node)
+
+
 def find_outputs(flow: Flow) -> tuple[list[str], list[str]]:
     """The outputs of every head, and other tensors that the team's samples might have recorded."""
     groups = defaultdict[int, list[str]](list)
@@ -92,7 +98,7 @@ def find_outputs(flow: Flow) -> tuple[list[str], list[str]]:
     outputs = [name for head in heads for name in head.answers()]
     data = frozenset[str]().union(*(flow.data[name] for name in outputs))
     explained = frozenset[str]().union(*(head.labels for head in heads))
-    is_frozen = not flow.trains and not any(node.op in graphdef.VARIABLE_OPS for node in flow.nodes.values())
+    is_frozen = flow.is_frozen and not flow.trains
     for bits in (bits for bits in groups if bits and bits not in widest):
         inner = _Head(flow, groups[bits], made)
         if inner.labels - explained:
@@ -100,7 +106,7 @@ def find_outputs(flow: Flow) -> tuple[list[str], list[str]]:
             outputs += inner.answers()
         else:
             ends = [flow.nodes[name] for name in inner.unused if flow.data[name] <= data]
-            outputs += [end.name for end in ends if is_frozen or end.op == "Softmax" or _is_named_as_answer(flow, end)]
+            outputs += [end.name for end in ends if is_frozen or _is_side_answer(flow, end)]
     spares = [name for head in heads for name in head.members[::-1][:_SPARES] if _has_value(flow, name)]
     tensors = [tensor for name in dict.fromkeys(outputs) for tensor in _tensors(flow.nodes[name])]
     return tensors, [name for name in spares if name not in outputs and flow.data[name] <= data]
@@ -168,8 +174,10 @@ class _Head:
         unused = [flow.nodes[name] for name in self.unused]
         if self._feeds:
             first = self._as_named(self._as_probabilities(self._trained()))
-            # An unnamed argmax or threshold is there for the accuracy.
+            # An unnamed argmax or threshold is there for the accuracy, but what it ranks may be a hand-made softmax.
             rest = [node.name for node in unused if _given_name(flow, node) or flow.is_float(node.name)]
+            ranked = {flow.operands(node)[0] for node in unused if node.op in _RANKS} - flow.ancestors([first])
+            rest += sorted(name for name in ranked if flow.is_float(name) and name not in rest)
             return [first, *(name for name in rest if self._origin(name) != self._origin(first))][:4]
         floats = [node.name for node in unused if flow.is_float(node.name) and node.op not in _RANKS]
         ranked = [flow.operands(node)[0] for node in map(self._origin, self.unused) if node.op in _RANKS]

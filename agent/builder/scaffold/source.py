@@ -180,11 +180,14 @@ class Source:
         """What may build the network whose weights have these names, the likeliest first."""
         words = {word for name in saved_names for word in _words(name.rpartition("/")[0] or name)}
         reach = {each: self.reach(each) for each in self.definitions}
-        layers = {each: sum(bool(_LAYER.search(call)) for call in each.calls) for each in self.definitions}
+        layers = {each: sum(map(self._is_layer, each.calls)) for each in self.definitions}
         trains = {each for each in self.definitions if _trains(each)}
         found = [each for each in self.definitions if any(map(layers.get, reach[each])) or each.name == DEFAULT_NAME]
         found = [each for each in found if not trains.intersection(reach[each])]
-        parts = {part for each in found if not _TRAINER_NAME.search(each.path) for part in self.uses(each)}
+        # A script with no layer of its own only shows how the network is called.
+        callers = {each for each in found if not each.path and layers[each] == each.calls.count("placeholder")}
+        builders = (each for each in found if not _TRAINER_NAME.search(each.path) and each not in callers)
+        parts = callers | {part for each in builders for part in self.uses(each)}
         scripts = {each.module for each in trains if not each.path}
 
         def rank(definition: Definition) -> tuple[Any, ...]:
@@ -203,6 +206,9 @@ class Source:
             )
 
         return sorted(found, key=rank, reverse=True)
+
+    def _is_layer(self, call: str) -> bool:
+        return bool(_LAYER.search(call)) and call not in self._classes
 
     def calls_of(self, name: str) -> list[tuple[str, ast.Call]]:
         return self._calls.get(name, [])

@@ -5,11 +5,14 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from agent.builder.blobs import Array
 from agent.builder.folder import Folder
+from agent.ipc.jobs import SCAFFOLD_FILE
 from model_contracts.errors import ContractError
+from model_contracts.folder import default_name, is_ready_file, open_zip
 from model_contracts.labels import parse_labels
 from model_contracts.tensors import FREE, Tensor, TensorSpec
 
@@ -90,7 +93,9 @@ def label_files(folder: Folder) -> dict[str, list[str]]:
 
 
 def add_labels(template: Template, folder: Folder) -> None:
-    for name, labels in label_files(folder).items():
+    # A detector's labels go with its result.
+    files = {} if "results" in template.tables else label_files(folder)
+    for name, labels in files.items():
         # A file that is numbered from 1 may or may not leave class 0 to a background.
         counts = {len(labels), len(labels) - (labels[0] == "")}
         ends = [end for end in template.outputs if "labels" not in end.values]
@@ -101,11 +106,24 @@ def add_labels(template: Template, folder: Folder) -> None:
             (named or fitting)[0].set("labels", name, None if is_sure else "are these this output's labels?")
 
 
+def write_scaffold(template: Template, folder: Path, out: Path) -> None:
+    (out / SCAFFOLD_FILE).write_text(render(default_name(_folder_name(folder)), template), encoding="utf-8")
+
+
+def _folder_name(path: Path) -> str:
+    if path.is_dir():
+        return path.resolve().name
+    if is_ready_file(path.name):
+        return path.stem
+    with open_zip(path) as (_, top, _members):
+        return top or path.stem
+
+
 def render(name: str, template: Template) -> str:
     blocks = [f"name = {_toml(name)}"]
     if template.problem:
         blocks.insert(0, _comment(f"CONFIRM: this file was tried, and needs mending. {template.problem}"))
-    if template.graph.values:
+    if template.graph.values or template.graph.notes:
         blocks.append(_block("graph", template.graph))
     blocks += [_block(f"inputs.{_key(end.name)}", end) for end in template.inputs]
     blocks += [_block(f"outputs.{_key(end.name)}", end) for end in template.outputs]
@@ -114,10 +132,13 @@ def render(name: str, template: Template) -> str:
 
 
 def _block(title: str, table: Table) -> str:
-    lines = [f"[{title}]"]
+    # A table of notes alone is a suggestion.
+    is_suggestion = table.notes and not table.values and not isinstance(table, TensorTable)
+    lines = [] if is_suggestion else [f"[{title}]"]
     for key, value in table.values.items():
         to_confirm = table.to_confirm[key]
-        lines.append(f"{key} = {_toml(value)}" + (f"  {_comment(f'CONFIRM: {to_confirm}')}" if to_confirm else ""))
+        line = f"{_key(key)} = {_toml(value)}"
+        lines.append(f"{line}  {_comment(f'CONFIRM: {to_confirm}')}" if to_confirm else line)
     return "\n".join([*lines, *map(_comment, table.notes)])
 
 

@@ -20,7 +20,7 @@ class Repository:
         folder = write(place / "repository", self.files)
         rig.python(folder, f"from tests.builder.scaffold.making import train; train({self.training!r})")
         text = rig.scaffold(folder)
-        print(text, end="\n\n\n")
+        print(text)
         written = tomllib.loads(text)
         assert "needs mending" not in text
         assert (list(written["inputs"]), list(written["outputs"])) == (self.inputs, self.outputs)
@@ -304,5 +304,346 @@ REPOSITORIES = {
         "from net import Net; save_keras(Net(9, 4), 'ckpt', inputs=[tf.TensorSpec([None, 6])])",
         ["rows"],
         ["output"],
+    ),
+    "inference that takes a batch size from flags": Repository(
+        {
+            "cifar.py": """
+            import tensorflow as tf
+            import cifar_input
+            FLAGS = tf.app.flags.FLAGS
+            tf.app.flags.DEFINE_integer("batch_size", 2, "")
+            def _variable(name, shape):
+                return tf.get_variable(name, shape)
+            def inference(images):
+                with tf.variable_scope("conv1"):
+                    h = tf.nn.relu(tf.nn.conv2d(images, _variable("weights", [3, 3, 3, 4]), [1, 2, 2, 1], "SAME"))
+                with tf.variable_scope("local"):
+                    h = tf.reshape(h, [FLAGS.batch_size, -1])
+                    return tf.matmul(h, _variable("weights", [h.get_shape()[1].value, cifar_input.NUM_CLASSES]))
+            def loss(logits, labels):
+                return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(logits=logits, labels=labels))
+            """,
+            "cifar_input.py": "IMAGE_SIZE = 24\nNUM_CLASSES = 10",
+        },
+        "import cifar; x = tf.placeholder(tf.float32, [2, 24, 24, 3]); save([x], [cifar.inference(x)])",
+        ["images"],
+        ["output"],
+    ),
+    "class that is handed its tensors": Repository(
+        {
+            "alexnet.py": """
+            import numpy as np, tensorflow as tf
+            class AlexNet(object):
+                def __init__(self, x, keep_prob, num_classes, skip_layer, weights_path="DEFAULT"):
+                    self.X, self.KEEP_PROB, self.NUM_CLASSES = x, keep_prob, num_classes
+                    self.create()
+                def create(self):
+                    h = tf.layers.conv2d(self.X, 4, 5, 4, name="conv1")
+                    self.fc7 = tf.nn.dropout(tf.layers.dense(tf.reshape(h, [-1, 6 * 6 * 4]), 8, name="fc7"), self.KEEP_PROB)
+                    self.fc8 = tf.layers.dense(self.fc7, self.NUM_CLASSES, name="fc8")
+                def load_initial_weights(self, session):
+                    for name, value in np.load("alexnet.npy").item().items():
+                        session.run(tf.get_variable(name).assign(value))
+            """,
+            "finetune.py": """
+            import tensorflow as tf
+            from alexnet import AlexNet
+            batch_size, num_classes, train_layers = 128, 2, ["fc8"]
+            x = tf.placeholder(tf.float32, [batch_size, 27, 27, 3])
+            keep_prob = tf.placeholder(tf.float32)
+            model = AlexNet(x, keep_prob, num_classes, train_layers)
+            with tf.Session() as sess:
+                for line in open("/data/train.txt"):
+                    sess.run(model.fc8)
+            """,
+        },
+        "from alexnet import *; x = tf.placeholder(tf.float32, [None, 27, 27, 3]); save([x], [AlexNet(x, 1.0, 2, []).fc8])",
+        ["x"],
+        ["fc8"],
+    ),
+    "settings in a class, and a base model": Repository(
+        {
+            "base/base_model.py": """
+            import tensorflow as tf
+            class BaseModel:
+                def __init__(self, config):
+                    self.config = config
+                    self.global_step = tf.Variable(0, trainable=False, name="global_step")
+            """,
+            "models/example.py": """
+            import tensorflow as tf
+            from base.base_model import BaseModel
+            class ExampleModel(BaseModel):
+                def __init__(self, config):
+                    super(ExampleModel, self).__init__(config)
+                    self.build_model()
+                    self.saver = tf.train.Saver(max_to_keep=self.config.max_to_keep)
+                def build_model(self):
+                    self.is_training = tf.placeholder(tf.bool)
+                    self.x = tf.placeholder(tf.float32, shape=[None] + self.config.state_size)
+                    self.y = tf.placeholder(tf.float32, shape=[None, 10])
+                    d1 = tf.layers.dropout(tf.layers.dense(self.x, 12, tf.nn.relu, name="dense1"), training=self.is_training)
+                    d2 = tf.layers.dense(d1, 10, name="dense2")
+                    with tf.name_scope("loss"):
+                        self.cross_entropy = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(labels=self.y, logits=d2))
+                        self.train_step = tf.train.AdamOptimizer(self.config.learning_rate).minimize(self.cross_entropy)
+                        self.accuracy = tf.reduce_mean(tf.cast(tf.equal(tf.argmax(d2, 1), tf.argmax(self.y, 1)), tf.float32))
+            """,
+            "configs/example.json": '{\n "learning_rate": 0.001,\n "state_size": [20],\n "max_to_keep": 5\n}',
+        },
+        """
+        from argparse import Namespace
+        from models.example import ExampleModel
+        m = ExampleModel(Namespace(learning_rate=0.1, state_size=[20], max_to_keep=5))
+        save([m.x], [tf.get_default_graph().get_tensor_by_name("dense2/BiasAdd:0")], {m.is_training: False})
+        """,
+        ["x"],
+        ["dense2"],
+    ),
+    "build method, with the mean taken off": Repository(
+        {
+            "vgg.py": """
+            import tensorflow as tf
+            MEAN = [103.9, 116.8, 123.7]
+            class Vgg:
+                def __init__(self, npy_path=None, trainable=True, dropout=0.5):
+                    self.trainable = trainable
+                def build(self, rgb, train_mode=None):
+                    red, green, blue = tf.split(rgb * 255.0, 3, 3)
+                    bgr = tf.concat([blue - MEAN[0], green - MEAN[1], red - MEAN[2]], 3)
+                    assert bgr.get_shape().as_list()[1:] == [20, 20, 3]
+                    self.conv1 = tf.layers.conv2d(bgr / 100, 2, 3, name="conv1")
+                    self.fc8 = tf.layers.dense(tf.layers.flatten(self.conv1), 5, name="fc8")
+                    self.prob = tf.nn.softmax(self.fc8, name="prob")
+            """,
+            "test_vgg.py": "import tensorflow as tf, vgg\nimages = tf.placeholder('float', [2, 20, 20, 3])\nnet = vgg.Vgg()\nnet.build(images)",
+        },
+        "import vgg; x = tf.placeholder(tf.float32, [None, 20, 20, 3]); n = vgg.Vgg(); n.build(x); save([x], [n.prob])",
+        ["rgb"],
+        ["prob"],
+        ["range = [0, 1]"],
+    ),
+    "style transfer, with unnamed variables": Repository(
+        {
+            "src/transform.py": """
+            import tensorflow as tf
+            def net(image):
+                return tf.nn.tanh(_conv(_residual(_conv(image, 4)), 3)) * 150 + 255. / 2
+            def _residual(x):
+                return x + _conv(x, 4)
+            def _conv(x, filters):
+                _, rows, cols, channels = [i.value for i in x.get_shape()]
+                x = tf.nn.conv2d(x, tf.Variable(tf.zeros([3, 3, channels, filters])), [1, 1, 1, 1], "SAME")
+                mean, variance = tf.nn.moments(x, [1, 2], keep_dims=True)
+                return tf.Variable(tf.ones([filters])) * (x - mean) / (variance + 1e-3) ** .5
+            """,
+            "src/vgg.py": """
+            import scipy.io, tensorflow as tf
+            def net(data_path, input_image):
+                return tf.nn.conv2d(input_image, scipy.io.loadmat(data_path)["layers"][0], [1, 1, 1, 1], "SAME")
+            """,
+        },
+        "from src import transform; x = tf.placeholder(tf.float32, [None, 12, 20, 3]); save([x], [transform.net(x)], path='wave.ckpt')",
+        ["image"],
+        ["output"],
+    ),
+    "Estimator": Repository(
+        {
+            "mnist.py": """
+            import tensorflow as tf
+            def model_fn(features, labels, mode, params):
+                h = tf.layers.conv2d(tf.reshape(features, [-1, 28, 28, 1]), params["filters"], 5, 4)
+                h = tf.layers.dropout(tf.layers.flatten(h), 0.4, training=mode == tf.estimator.ModeKeys.TRAIN)
+                logits = tf.layers.dense(h, 10)
+                predictions = {"classes": tf.argmax(logits, 1), "probabilities": tf.nn.softmax(logits)}
+                if mode == tf.estimator.ModeKeys.PREDICT:
+                    return tf.estimator.EstimatorSpec(mode=mode, predictions=predictions)
+                return tf.estimator.EstimatorSpec(mode, loss=tf.losses.sparse_softmax_cross_entropy(labels, logits))
+            def main(_):
+                tf.estimator.Estimator(model_fn, "out", params={"filters": 3}).train(input_fn)
+            """
+        },
+        """
+        from mnist import model_fn
+        x = tf.placeholder(tf.float32, [None, 28, 28, 1])
+        save([x], list(model_fn(x, 0, "infer", {"filters": 3}).values()), path="out/model.ckpt-900")
+        """,
+        ["features"],
+        ["classes", "probabilities"],
+    ),
+    "frozen detector": Repository(
+        {"labels.txt": "cat\ndog\n"},
+        """
+        x = tf.placeholder(tf.uint8, [None, None, None, 3], name="image_tensor")
+        h = tf.layers.conv2d(tf.image.resize_bilinear(tf.cast(x, tf.float32), [8, 8]) / 127.5 - 1, 4, 3, 2)
+        corners = tf.sigmoid(tf.reshape(tf.layers.conv2d(h, 2, 1), [-1, 9, 2])) / 2
+        scores = tf.sigmoid(tf.reshape(tf.layers.conv2d(h, 2, 1), [-1, 9, 2]))
+        ends = [tf.identity(tf.concat([corners, corners + 0.3], 2), "detection_boxes"),
+                tf.identity(tf.reduce_max(scores, 2), "detection_scores"),
+                tf.add(tf.cast(tf.argmax(scores, 2), tf.float32), 1, "detection_classes"),
+                tf.identity(tf.reduce_sum(tf.cast(scores[:, :, 0] > 0, tf.float32), 1), "num_detections")]
+        save([x], ends, frozen=True)
+        """,
+        ["image_tensor"],
+        ["detection_boxes", "detection_scores", "detection_classes", "num_detections"],
+        ["image = true", 'kind = "detections", labels'],
+    ),
+    "text recogniser with CTC": Repository(
+        {},
+        """
+        x = tf.placeholder(tf.float32, [None, 8, 4], name="inputs")
+        lengths = tf.placeholder(tf.int32, [None], name="seq_len")
+        targets = tf.sparse_placeholder(tf.int32)
+        states, _ = tf.nn.dynamic_rnn(tf.nn.rnn_cell.LSTMCell(5), x, lengths, dtype=tf.float32)
+        logits = tf.transpose(tf.layers.dense(states, 6), [1, 0, 2])
+        tf.train.AdamOptimizer().minimize(tf.reduce_mean(tf.nn.ctc_loss(targets, logits, lengths)))
+        decoded, _ = tf.nn.ctc_greedy_decoder(logits, lengths)
+        best = tf.sparse_tensor_to_dense(decoded[0], -1, name="decoded")
+        tf.reduce_mean(tf.edit_distance(tf.cast(decoded[0], tf.int32), targets))
+        save([x, lengths], [best], meta=True, recorded=[np.ones([2, 8, 4], "f"), np.array([8, 8], "i")])
+        """,
+        ["inputs", "seq_len"],
+        ["dense", "decoded"],
+    ),
+    "segmenter with a flattened loss, and a stored switch": Repository(
+        {},
+        """
+        training = tf.Variable(True, trainable=False, name="is_training")
+        x, mask = tf.placeholder("float", [None, None, None, 1], name="x"), tf.placeholder("float", [None, None, None, 2])
+        h = tf.layers.conv2d(x, 3, 3, padding="same")
+        logits = tf.layers.conv2d(tf.cond(training, lambda: tf.nn.dropout(h, 0.5), lambda: h), 2, 1)
+        loss = tf.nn.softmax_cross_entropy_with_logits(logits=tf.reshape(logits, [-1, 2]), labels=tf.reshape(mask, [-1, 2]))
+        tf.train.AdamOptimizer().minimize(tf.reduce_mean(loss))
+        with tf.name_scope("results"):
+            raised = tf.exp(logits - tf.reduce_max(logits, 3, keepdims=True))
+            shares = raised / tf.reduce_sum(raised, 3, keepdims=True)
+            tf.reduce_mean(tf.cast(tf.equal(tf.argmax(shares, 3), tf.argmax(mask, 3)), "float"))
+        save([x], [shares], {training.value(): False}, meta=True)
+        """,
+        ["x"],
+        ["conv2d_1", "results"],
+    ),
+    "Keras class with a static build": Repository(
+        {
+            "pyimage/lenet.py": """
+            from keras import backend as K
+            from keras.layers.convolutional import Conv2D, MaxPooling2D
+            from keras.layers.core import Dense, Flatten
+            from keras.models import Sequential
+            class LeNet:
+                @staticmethod
+                def build(width, height, depth, classes):
+                    model = Sequential()
+                    model.add(Conv2D(4, (5, 5), padding="same", input_shape=(height, width, depth), name="picture"))
+                    model.add(MaxPooling2D(2))
+                    model.add(Flatten())
+                    model.add(Dense(classes, activation="softmax", name="kind"))
+                    return model
+            """,
+            "train.py": """
+            import argparse
+            from pyimage.lenet import LeNet
+            parser = argparse.ArgumentParser()
+            parser.add_argument("--dataset", required=True)
+            args = vars(parser.parse_args())
+            data = load(args["dataset"]) / 255.0
+            model = LeNet.build(width=28, height=28, depth=3, classes=len(binarizer.classes_))
+            model.fit(data)
+            """,
+        },
+        "from pyimage.lenet import LeNet; save_keras(LeNet.build(28, 28, 3, 6))",
+        ["picture_input"],
+        ["kind"],
+        ["range = [0, 1]"],
+    ),
+    "Keras model that a class keeps": Repository(
+        {
+            "agent_net.py": """
+            from keras.layers import Dense
+            from keras.models import Sequential
+            from keras.optimizers import Adam
+            class DQNAgent:
+                def __init__(self, state_size, action_size):
+                    self.state_size, self.action_size = state_size, action_size
+                    self.model = self._build_model()
+                def _build_model(self):
+                    model = Sequential([Dense(24, input_dim=self.state_size, name="state"), Dense(self.action_size, name="q")])
+                    model.compile(loss="mse", optimizer=Adam(lr=0.001))
+                    return model
+                def replay(self, batch):
+                    self.model.fit(*batch)
+            if __name__ == "__main__":
+                import gym
+                env = gym.make("CartPole-v1")
+                agent = DQNAgent(env.observation_space.shape[0], env.action_space.n)
+            """
+        },
+        "from agent_net import DQNAgent; save_keras(DQNAgent(4, 2).model, 'cartpole.h5')",
+        ["state_input"],
+        ["q"],
+    ),
+    "Keras application with its own preprocessing": Repository(
+        {
+            "model.py": """
+            import tensorflow as tf
+            def get_model(classes):
+                photo = tf.keras.Input((32, 32, 3), name="photo")
+                x = tf.keras.layers.Conv2D(2, 3)(tf.keras.applications.resnet50.preprocess_input(photo))
+                return tf.keras.Model(photo, tf.keras.layers.Dense(classes, name="kind")(tf.keras.layers.GlobalAvgPool2D()(x)))
+            """
+        },
+        "from model import get_model; save_keras(get_model(3), top=255)",
+        ["photo"],
+        ["kind"],
+        ["range = [0, 255]"],
+    ),
+    "function given dicts of variables": Repository(
+        {
+            "cnn.py": """
+            import tensorflow as tf
+            n_input, n_classes = 784, 10
+            x = tf.placeholder(tf.float32, [None, n_input])
+            keep_prob = tf.placeholder(tf.float32)
+            weights = {"wc": tf.Variable(tf.zeros([5, 5, 1, 2])), "out": tf.Variable(tf.zeros([98, n_classes]))}
+            def conv_net(x, weights, dropout):
+                h = tf.nn.conv2d(tf.reshape(x, [-1, 28, 28, 1]), weights["wc"], [1, 4, 4, 1], "SAME")
+                return tf.matmul(tf.nn.dropout(tf.reshape(h, [-1, 98]), dropout), weights["out"])
+            if __name__ == "__main__":
+                pred = conv_net(x, weights, keep_prob)
+            """
+        },
+        "from cnn import *; save([x], [conv_net(x, weights, 1.0)])",
+        ["x"],
+        ["output"],
+    ),
+    "GAN class with a sampler": Repository(
+        {
+            "model.py": """
+            import tensorflow as tf
+            class DCGAN(object):
+                def __init__(self, sess, batch_size=2, z_dim=100, gf_dim=64):
+                    self.batch_size, self.z_dim, self.gf_dim = batch_size, z_dim, gf_dim
+                    self.build_model()
+                def build_model(self):
+                    self.inputs = tf.placeholder(tf.float32, [self.batch_size, 4, 4, 1], name="real_images")
+                    self.z = tf.placeholder(tf.float32, [None, self.z_dim], name="z")
+                    self.G = self.generator(self.z, True, False)
+                    real, fake = self.discriminator(self.inputs, False), self.discriminator(self.G, True)
+                    self.sampler = self.generator(self.z, False, True)
+                    entropy = tf.nn.sigmoid_cross_entropy_with_logits
+                    self.d_loss = tf.reduce_mean(entropy(logits=real, labels=tf.ones_like(real)))
+                    self.g_loss = tf.reduce_mean(entropy(logits=fake, labels=tf.ones_like(fake)))
+                def discriminator(self, image, reuse):
+                    with tf.variable_scope("discriminator", reuse=reuse):
+                        return tf.layers.dense(tf.layers.flatten(tf.layers.conv2d(image, 3, 3)), 1)
+                def generator(self, z, train, reuse):
+                    with tf.variable_scope("generator", reuse=reuse):
+                        h = tf.reshape(tf.layers.dense(z, 4 * self.gf_dim), [-1, 2, 2, self.gf_dim])
+                        return tf.tanh(tf.layers.conv2d_transpose(tf.layers.batch_normalization(h, training=train), 1, 2, 2))
+            """
+        },
+        "from model import DCGAN; m = DCGAN(None, z_dim=10, gf_dim=8); save([m.z], [m.sampler])",
+        ["z"],
+        ["sampler"],
     ),
 }

@@ -1,6 +1,7 @@
 import shutil
 import tomllib
 
+import numpy as np
 import pytest
 
 from tests.builder.rig import MODELS, PUBLIC, write
@@ -77,3 +78,15 @@ def test_what_cannot_be_known_is_said(rig, tiny):
     assert text.startswith("# CONFIRM: this file was tried, and needs mending. model.py, line 3: AttributeError")
     assert "the folder does not give width" in text
     assert tomllib.loads(text)["graph"]["init"]["is_training"] is False
+
+
+@pytest.mark.parametrize("name", ["scaffold_entry", "scaffold_loss", "scaffold_two_outputs"])
+def test_the_right_entry_and_all_heads_are_found_without_samples(rig, tmp_path, name):
+    folder = stripped(MODELS / "scaffold" / name, tmp_path, "samples.npz")
+    text = rig.scaffold(folder)
+    assert list(tomllib.loads(text)["inputs"]) == ["x"]
+    write(folder, {"model.toml": text})
+    samples = dict(np.load(MODELS / "scaffold" / name / "samples.npz"))
+    np.savez(tmp_path / "inputs.npz", samples.pop("x"))
+    np.savez(tmp_path / "answers.npz", *samples.values())
+    rig.python(tmp_path, f"from tests.builder.scaffold.making import *; assert_answers(Path({name!r}))")
