@@ -47,7 +47,9 @@ write("flex", converter)
 def chord():
     seconds = np.arange(43844) / 22050
     notes = sum(np.sin(2 * np.pi * pitch * seconds) for pitch in (261.63, 329.63, 392.0))
-    return (notes / 4).astype(np.float32)[None, :, None]
+    # Without any noise, the model would take the logarithm of rounding errors.
+    hiss = np.random.default_rng(0).normal(0, 0.01, len(seconds))
+    return (notes / 4 + hiss).astype(np.float32)[None, :, None]
 
 
 def test_mediapipes_face_detector_and_selfie_segmenter(team, devices, tmp_path):
@@ -67,7 +69,7 @@ def test_mediapipes_face_detector_and_selfie_segmenter(team, devices, tmp_path):
         own = interpret(file, (pixels / 255 * (1 - low) + low).astype(np.float32))
         for ours, theirs in zip(got.values(), own, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
-    assert device.client.describe("selfie_segmentation").labels == {"activation_10": ["selfie"]}
+    assert device.client.describe("selfie_segmentation")["labels"] == {"activation_10": ["selfie"]}
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from agent.builder.checks.subject import Subject
 from agent.builder.context import BuildContext
 from agent.engines.batching import bytes_in, run_rows, select_rows
 from agent.errors import InvalidInput, ModelFailure
-from model_contracts.acceptance import DEFAULT_TOLERANCE, default_tolerance, magnitude
+from model_contracts.acceptance import DEFAULT_FP16_TOLERANCE, DEFAULT_TOLERANCE, default_tolerance, magnitude
 
 # Gives None if the model refuses the inputs.
 Runner = Callable[[Arrays], Arrays | None]
@@ -23,6 +23,8 @@ Runner = Callable[[Arrays], Arrays | None]
 MARGIN = 10
 # As a share of an input's size: some tens of times float32's rounding.
 _NOISE = 1e-5
+# About float32's rounding itself.
+_LAST_DIGIT = 1e-7
 # One small row might happen to round well.
 _ROUNDING_BYTES = 1 << 16
 
@@ -36,17 +38,27 @@ def measure_rounding(model: ProbedNetwork, context: BuildContext) -> None:
 def _least_tolerances(probed: ProbedSignature, subject: Subject) -> dict[str, float]:
     """For each float output, the default tolerance on the samples.
 
-    A small output may be all that is left when large values cancel, and then keeps their rounding errors.
+    Two things widen it. A small output may be all that is left when large values cancel, and then keeps their rounding
+    errors. And a step such as the logarithm of a quiet frequency enlarges them, so that even TensorFlow's own answer
+    depends on the size of the batch.
     """
     known = probed.findings.least_tolerances
     floats = {name: array for name, array in probed.answers.items() if array.dtype.kind == "f"}
     least = {name: default_tolerance(array, known.get(name, 0)) for name, array in floats.items()}
-    if probed.findings.repeatable and min(least.values(), default=1) < DEFAULT_TOLERANCE / 2:
-        run = runner(probed, subject)
-        inputs = few_rows(probed, _ROUNDING_BYTES)
-        spreads = spreads_of(run, inputs, run(inputs) or {}, inputs, frozenset())
+    if not floats or not probed.findings.repeatable:
+        return least
+    run = runner(probed, subject)
+    inputs = few_rows(probed, _ROUNDING_BYTES)
+    answers = run(inputs) or {}
+
+    def widen(noise: float, limits: dict[str, float]) -> None:
+        spreads = spreads_of(run, inputs, answers, inputs, frozenset(), noise)
         for name in least.keys() & spreads.keys():
-            least[name] = max(least[name], min(MARGIN * spreads[name], DEFAULT_TOLERANCE))
+            least[name] = max(least[name], min(MARGIN * spreads[name], limits[name]))
+
+    if min(least.values()) < DEFAULT_TOLERANCE / 2:
+        widen(_NOISE, dict.fromkeys(least, DEFAULT_TOLERANCE))
+    widen(_LAST_DIGIT, {name: DEFAULT_FP16_TOLERANCE * magnitude(array) for name, array in floats.items()})
     return least
 
 
@@ -69,7 +81,9 @@ def few_rows(probed: ProbedSignature, most_bytes: int = 0) -> Arrays:
     return min([inputs, *batches], key=bytes_in)
 
 
-def spreads_of(run: Runner, inputs: Arrays, answers: Arrays, usual: Arrays, kept: frozenset[str]) -> dict[str, float]:
+def spreads_of(
+    run: Runner, inputs: Arrays, answers: Arrays, usual: Arrays, kept: frozenset[str], share: float = _NOISE
+) -> dict[str, float]:
     """How far noise moves each output. One that it changes outright, such as a class number, is left out."""
     random = np.random.default_rng(0)
     noise = {}
@@ -77,7 +91,7 @@ def spreads_of(run: Runner, inputs: Arrays, answers: Arrays, usual: Arrays, kept
         if array.dtype.kind == "f" and name not in kept:
             # By the samples' size too, since an input near zero is soon added to a bias of that order.
             size = max(magnitude(array), magnitude(usual[name])) or 1
-            noise[name] = random.standard_normal(array.shape) * size * _NOISE
+            noise[name] = random.standard_normal(array.shape) * size * share
     spreads = dict.fromkeys(answers, 0.0)
     if not noise:
         return spreads

@@ -1,6 +1,7 @@
 """Answers are held to the samples, within a tolerance that suits them."""
 
 import numpy as np
+import pytest
 
 from tests.builder.tiny import ENDS, W, X
 
@@ -29,3 +30,13 @@ def test_what_is_left_when_large_values_cancel_may_be_rounded(rig, tiny):
     body = "return tf.reduce_sum(x[:, :, None] * (w + 0.1), 1) / 3 - (x / 3) @ (w + 0.1)"
     built = rig.on_device(tiny(body, x=X, y=0 * X @ W))
     np.testing.assert_allclose(rig.answers(built, "litert", {"x": X})["y"], 0, atol=1e-6)
+
+
+def test_the_default_tolerance_allows_for_a_step_that_enlarges_rounding(rig, tiny):
+    steep = rig.on_device(tiny("return tf.sin(x @ w * 300)", x=X), exports=())
+    assert 1e-4 < steep.findings.least_tolerances["y"] <= 1e-2
+
+
+def test_the_default_tolerance_is_no_wider_for_an_ordinary_model(rig, tiny):
+    least = rig.on_device(tiny(x=X), exports=()).findings.least_tolerances
+    assert least["y"] == pytest.approx(1e-4 * np.abs(X @ W).max())
