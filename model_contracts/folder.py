@@ -53,9 +53,7 @@ def _files_in(folder: Path) -> list[str]:
 
 def _config(path: Path, name: str, files: list[str], read: Callable[[str], bytes]) -> ModelConfig:
     config = parse_config(read(CONFIG_FILE), name) if CONFIG_FILE in files else _without_toml(path, name, files)
-    visible = [file for file in files if not any(part.startswith(".") for part in file.split("/"))]
-    twins = {twin for file in visible for twin in twins_of(file, visible)}
-    ready = sorted(file for file in visible if is_ready_file(file) and file not in twins)
+    ready = _ready_among(files)
     if config.graph.file or not ready or _has_other_model(config, files, read):
         return config
     if len(ready) > 1:
@@ -63,6 +61,24 @@ def _config(path: Path, name: str, files: list[str], read: Callable[[str], bytes
             f"The folder holds several models: {', '.join(ready[:8])}. Name one as file under [graph] in model.toml."
         )
     return replace(config, graph=replace(config.graph, file=ready[0]))
+
+
+def _ready_among(files: list[str]) -> list[str]:
+    visible = [file for file in files if not any(part.startswith(".") for part in file.split("/"))]
+    twins = {twin for file in visible for twin in twins_of(file, visible)}
+    return sorted(file for file in visible if is_ready_file(file) and file not in twins)
+
+
+def own_ready_files(path: Path) -> list[str]:
+    """Those that could be the folder's model, whatever its model.toml says. None if they are exports of another."""
+    if path.is_dir():
+        files = _files_in(path)
+    elif is_ready_file(path.name):
+        files = [path.name]
+    else:
+        with open_zip(path) as (_, _, members):
+            files = list(members)
+    return [] if any(file.lower().endswith(_OF_TENSORFLOW) for file in files) else _ready_among(files)
 
 
 def _has_other_model(config: ModelConfig, files: list[str], read: Callable[[str], bytes]) -> bool:

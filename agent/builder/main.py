@@ -53,6 +53,11 @@ def _start_for_ready_file() -> _Doer:
     def do(job: Job, out: Path, work: Path, report: Callable[[Event], None]) -> Done:
         if isinstance(job, PackJob):
             return pipeline.pack(Path(job.folder).absolute(), out, work, job.check, report)
+        if isinstance(job, ScaffoldJob):
+            from agent.builder.scaffold.ready import scaffold_ready_file
+
+            scaffold_ready_file(Path(job.folder).absolute(), out, work, report)
+            return Done()
         assert isinstance(job, BuildJob)
         pipeline.build_release(Path(job.contents), Path(job.blobs), out / BUILD_FOLDER, work, report)
         return Done()
@@ -89,7 +94,7 @@ def _do(job: Job, out: Path, work: Path, report: Callable[[Event], None]) -> Don
     # These import TensorFlow, which `import_runtime` has prepared for.
     from agent.builder.packing import pack
     from agent.builder.pipeline import build_release, convert
-    from agent.builder.scaffold import scaffold
+    from agent.builder.scaffold.choosing import scaffold
 
     match job:
         case PackJob():

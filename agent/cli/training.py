@@ -44,10 +44,9 @@ def scaffold(
     force: Annotated[bool, typer.Option("--force", help="Replace model.toml, and keep the old one as .bak.")] = False,
     verbose: Verbose = False,
 ) -> None:
-    """Write a model.toml from what is in the folder. Guesses are marked CONFIRM."""
+    """Write a model.toml by trying what is in the folder, which runs its code. Guesses are marked CONFIRM."""
     from agent.publisher import checking
 
-    _require_builder("scaffold")
     if not folder.exists():
         raise FieldmodelError(f"There is no folder {folder}.")
     target = folder / "model.toml"
@@ -57,13 +56,15 @@ def scaffold(
         text = checking.scaffold(folder, work, on_stage)
     say(text)
     if not folder.is_dir():
-        complain(f"{folder} was not changed. Save the above as model.toml, and add it to the archive.")
+        complain(f"{folder} was not changed. Save the above as model.toml, and put it in one folder with the model.")
         return
     if target.exists():
         backups = (folder / f"model.toml.bak{number or ''}" for number in range(10_000))
         target.rename(next(backup for backup in backups if not backup.exists()))
     target.write_text(text, "utf-8")
     confirm = "Look over the lines marked CONFIRM, then run" if "CONFIRM" in text else "Next, run"
+    if text.startswith("# CONFIRM"):
+        confirm = "It does not pass yet, and its first line says why. Mend that, then run"
     complain(f"Wrote {target}. {confirm} `fieldmodel check`.")
 
 
