@@ -339,7 +339,8 @@ REPOSITORIES = {
                     self.create()
                 def create(self):
                     h = tf.layers.conv2d(self.X, 4, 5, 4, name="conv1")
-                    self.fc7 = tf.nn.dropout(tf.layers.dense(tf.reshape(h, [-1, 6 * 6 * 4]), 8, name="fc7"), self.KEEP_PROB)
+                    h = tf.layers.dense(tf.reshape(h, [-1, 6 * 6 * 4]), 8, name="fc7")
+                    self.fc7 = tf.nn.dropout(h, self.KEEP_PROB)
                     self.fc8 = tf.layers.dense(self.fc7, self.NUM_CLASSES, name="fc8")
                 def load_initial_weights(self, session):
                     for name, value in np.load("alexnet.npy").item().items():
@@ -357,7 +358,11 @@ REPOSITORIES = {
                     sess.run(model.fc8)
             """,
         },
-        "from alexnet import *; x = tf.placeholder(tf.float32, [None, 27, 27, 3]); save([x], [AlexNet(x, 1.0, 2, []).fc8])",
+        """
+        from alexnet import *
+        x = tf.placeholder(tf.float32, [None, 27, 27, 3])
+        save([x], [AlexNet(x, 1.0, 2, []).fc8])
+        """,
         ["x"],
         ["fc8"],
     ),
@@ -382,12 +387,14 @@ REPOSITORIES = {
                     self.is_training = tf.placeholder(tf.bool)
                     self.x = tf.placeholder(tf.float32, shape=[None] + self.config.state_size)
                     self.y = tf.placeholder(tf.float32, shape=[None, 10])
-                    d1 = tf.layers.dropout(tf.layers.dense(self.x, 12, tf.nn.relu, name="dense1"), training=self.is_training)
+                    d1 = tf.layers.dense(self.x, 12, tf.nn.relu, name="dense1")
+                    d1 = tf.layers.dropout(d1, training=self.is_training)
                     d2 = tf.layers.dense(d1, 10, name="dense2")
                     with tf.name_scope("loss"):
-                        self.cross_entropy = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(labels=self.y, logits=d2))
+                        self.cross_entropy = tf.losses.softmax_cross_entropy(self.y, d2)
                         self.train_step = tf.train.AdamOptimizer(self.config.learning_rate).minimize(self.cross_entropy)
-                        self.accuracy = tf.reduce_mean(tf.cast(tf.equal(tf.argmax(d2, 1), tf.argmax(self.y, 1)), tf.float32))
+                        right = tf.equal(tf.argmax(d2, 1), tf.argmax(self.y, 1))
+                        self.accuracy = tf.reduce_mean(tf.cast(right, tf.float32))
             """,
             "configs/example.json": '{\n "learning_rate": 0.001,\n "state_size": [20],\n "max_to_keep": 5\n}',
         },
@@ -416,7 +423,11 @@ REPOSITORIES = {
                     self.fc8 = tf.layers.dense(tf.layers.flatten(self.conv1), 5, name="fc8")
                     self.prob = tf.nn.softmax(self.fc8, name="prob")
             """,
-            "test_vgg.py": "import tensorflow as tf, vgg\nimages = tf.placeholder('float', [2, 20, 20, 3])\nnet = vgg.Vgg()\nnet.build(images)",
+            "test_vgg.py": """
+            import tensorflow as tf, vgg
+            images = tf.placeholder("float", [2, 20, 20, 3])
+            vgg.Vgg().build(images)
+            """,
         },
         "import vgg; x = tf.placeholder(tf.float32, [None, 20, 20, 3]); n = vgg.Vgg(); n.build(x); save([x], [n.prob])",
         ["rgb"],
@@ -443,7 +454,11 @@ REPOSITORIES = {
                 return tf.nn.conv2d(input_image, scipy.io.loadmat(data_path)["layers"][0], [1, 1, 1, 1], "SAME")
             """,
         },
-        "from src import transform; x = tf.placeholder(tf.float32, [None, 12, 20, 3]); save([x], [transform.net(x)], path='wave.ckpt')",
+        """
+        from src import transform
+        x = tf.placeholder(tf.float32, [None, 12, 20, 3])
+        save([x], [transform.net(x)], path='wave.ckpt')
+        """,
         ["image"],
         ["output"],
     ),
@@ -509,10 +524,12 @@ REPOSITORIES = {
         {},
         """
         training = tf.Variable(True, trainable=False, name="is_training")
-        x, mask = tf.placeholder("float", [None, None, None, 1], name="x"), tf.placeholder("float", [None, None, None, 2])
+        x = tf.placeholder("float", [None, None, None, 1], name="x")
+        mask = tf.placeholder("float", [None, None, None, 2])
         h = tf.layers.conv2d(x, 3, 3, padding="same")
         logits = tf.layers.conv2d(tf.cond(training, lambda: tf.nn.dropout(h, 0.5), lambda: h), 2, 1)
-        loss = tf.nn.softmax_cross_entropy_with_logits(logits=tf.reshape(logits, [-1, 2]), labels=tf.reshape(mask, [-1, 2]))
+        flat_logits, flat_mask = tf.reshape(logits, [-1, 2]), tf.reshape(mask, [-1, 2])
+        loss = tf.nn.softmax_cross_entropy_with_logits(logits=flat_logits, labels=flat_mask)
         tf.train.AdamOptimizer().minimize(tf.reduce_mean(loss))
         with tf.name_scope("results"):
             raised = tf.exp(logits - tf.reduce_max(logits, 3, keepdims=True))
@@ -567,7 +584,8 @@ REPOSITORIES = {
                     self.state_size, self.action_size = state_size, action_size
                     self.model = self._build_model()
                 def _build_model(self):
-                    model = Sequential([Dense(24, input_dim=self.state_size, name="state"), Dense(self.action_size, name="q")])
+                    model = Sequential([Dense(24, input_dim=self.state_size, name="state")])
+                    model.add(Dense(self.action_size, name="q"))
                     model.compile(loss="mse", optimizer=Adam(lr=0.001))
                     return model
                 def replay(self, batch):
@@ -589,7 +607,8 @@ REPOSITORIES = {
             def get_model(classes):
                 photo = tf.keras.Input((32, 32, 3), name="photo")
                 x = tf.keras.layers.Conv2D(2, 3)(tf.keras.applications.resnet50.preprocess_input(photo))
-                return tf.keras.Model(photo, tf.keras.layers.Dense(classes, name="kind")(tf.keras.layers.GlobalAvgPool2D()(x)))
+                x = tf.keras.layers.GlobalAvgPool2D()(x)
+                return tf.keras.Model(photo, tf.keras.layers.Dense(classes, name="kind")(x))
             """
         },
         "from model import get_model; save_keras(get_model(3), top=255)",
@@ -639,7 +658,8 @@ REPOSITORIES = {
                 def generator(self, z, train, reuse):
                     with tf.variable_scope("generator", reuse=reuse):
                         h = tf.reshape(tf.layers.dense(z, 4 * self.gf_dim), [-1, 2, 2, self.gf_dim])
-                        return tf.tanh(tf.layers.conv2d_transpose(tf.layers.batch_normalization(h, training=train), 1, 2, 2))
+                        h = tf.layers.batch_normalization(h, training=train)
+                        return tf.tanh(tf.layers.conv2d_transpose(h, 1, 2, 2))
             """
         },
         "from model import DCGAN; m = DCGAN(None, z_dim=10, gf_dim=8); save([m.z], [m.sampler])",
