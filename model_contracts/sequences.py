@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from model_contracts.errors import ContractError
-from model_contracts.state import PREFIX
+from model_contracts.state import PREFIX, as_called
 from model_contracts.tensors import FREE, Signature, State
 
 if TYPE_CHECKING:
@@ -98,12 +98,12 @@ def run_case(run: RunGraph, signature: Signature, inputs: Mapping[str, Array]) -
     """The answers to a case, which for a stateful signature is a sequence."""
     if not signature.state:
         return run(dict(inputs))
-    fed_back = {state.output for state in signature.state}
+    shown = {spec.name for spec in as_called(signature).outputs}
     answers: dict[str, list[Array]] = {spec.name: [] for spec in signature.outputs}
     for _, outputs in steps(run, signature, inputs):
         for name, arrays in answers.items():
-            # A large state at every step of a long sequence would fill the memory.
-            if name not in fed_back or outputs[name].nbytes <= _SMALL_STATE:
+            # A large state at every step would fill the memory, and processors round a quantised one differently.
+            if name in shown or (outputs[name].dtype.kind == "f" and outputs[name].nbytes <= _SMALL_STATE):
                 arrays.append(outputs[name])
     return {name: np.stack(arrays) for name, arrays in answers.items() if _can_stack(arrays, length_of(inputs))}
 

@@ -193,11 +193,20 @@ def _converts(array: Array, dtype: np.dtype[Any]) -> bool:
 def seeded_inputs(signature: Signature, seed_text: SeedText) -> Iterator[Arrays]:
     """Inputs to try, the likeliest to suit first. They are the same on every run."""
     free = any(FREE in (spec.shape or ())[1:] for spec in signature.inputs)
-    # A free size may have to be the number of rows, as in a recurrent state. With one of each, it is.
-    tries = [(_ROWS, size) for size in _FREE_SIZES] + [(1, 1)] if free else [(_ROWS, 1)]
-    for rows, size in tries:
+    tries = [(signature.inputs, size) for size in (_FREE_SIZES if free else (1,))]
+    # Where the first size is fixed, the rows may be further in, as in a recurrent state of [2, -1, 128].
+    tied = tuple(
+        _with_sizes(spec, _ROWS, _ROWS) if spec.shape and spec.shape[0] != FREE else spec for spec in signature.inputs
+    )
+    if tied != signature.inputs:
+        tries += [(tied, size) for size in _FREE_CHUNKS]
+    for specs, size in tries:
         generator = np.random.default_rng(0)
-        yield {spec.name: _seed(spec, rows, size, generator, seed_text) for spec in signature.inputs}
+        yield {spec.name: _seed(spec, _ROWS, size, generator, seed_text) for spec in specs}
+    if free:
+        # With one of each, all free sizes agree.
+        generator = np.random.default_rng(0)
+        yield {spec.name: _seed(spec, 1, 1, generator, seed_text) for spec in signature.inputs}
 
 
 def seeded_sequences(signature: Signature, rows: Iterable[int], seed_text: SeedText) -> Iterator[Arrays]:

@@ -140,6 +140,26 @@ def tf1_graph(name, resources, define):
     return save(name, answers, '[graph]\nfile = "model.ckpt.meta"\n' + ENDS)
 
 
+TF1_SOURCE = """
+import tensorflow as tf
+
+def inference(x):
+    v1 = tf.compat.v1
+    total = v1.get_variable("total", [1, 2], initializer=v1.zeros_initializer(), collections=["local_variables"])
+    return v1.assign_add(total, tf.keras.layers.LSTM(2, stateful=True, name="lstm")(x))
+"""
+
+
+def tf1_source():
+    """A local variable, and a Keras layer whose updates only `predict` would run. Its checkpoint has only weights."""
+    layer = tf_keras.layers.LSTM(2, stateful=True)
+    answers = np.cumsum([layer(tf.constant(x)) for x in STEPS], 0)
+    Path("source").mkdir()
+    names = [f"lstm/lstm_cell/{name}" for name in ("kernel", "recurrent_kernel", "bias")]
+    tf.raw_ops.SaveV2(prefix="source/ckpt", tensor_names=names, shape_and_slices=[""] * 3, tensors=layer.get_weights())
+    return save("source", answers, ENDS, model=TF1_SOURCE)
+
+
 def smoothing(x, memory):
     new = tf.tanh(memory * 0.5 + x[:, 0])
     with tf.control_dependencies([v1.assign(memory, new)]):

@@ -47,7 +47,7 @@ def aligned(given: SampleArrays, answers: Arrays) -> SampleArrays:
     for name, wanted in given.outputs.items():
         if name not in answers:
             raise ContractError(
-                f"Output {name!r} is a large state, or changes shape from step to step, so the samples cannot hold it. "
+                f"Output {name!r} is state, or changes shape from step to step, so the samples cannot hold it. "
                 "Leave it out of them."
             )
         own = answers[name]
