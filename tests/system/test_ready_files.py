@@ -31,14 +31,8 @@ for name, types in (("float16", [tf.float16]), ("dynamic", [])):
     converter.target_spec.supported_types = types
     write(name, converter)
 
-def from_function(function):
-    concrete = tf.function(function).get_concrete_function(tf.TensorSpec((2, 2)))
-    return tf.lite.TFLiteConverter.from_concrete_functions([concrete], holder)
-
-holder = tf.Module()
-holder.total = tf.Variable(tf.zeros((2, 2)))
-write("stateful", from_function(lambda x: holder.total.assign_add(x) + 0))
-converter = from_function(tf.linalg.det)
+determinant = tf.function(tf.linalg.det).get_concrete_function(tf.TensorSpec((2, 2)))
+converter = tf.lite.TFLiteConverter.from_concrete_functions([determinant], tf.Module())
 converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
 write("flex", converter)
 """
@@ -117,6 +111,5 @@ def test_what_tensorflows_converter_makes(rig, tmp_path):
             (got,) = model.predict(rows).outputs.values()
         # Each from a new interpreter, so that no row's answer holds anything of the one before.
         np.testing.assert_allclose(got, [interpret(file, row[None])[0][0] for row in rows], atol=1e-6)
-    for name, words in (("stateful", "keeps state in its own variables"), ("flex", "LiteRT lacks: MatrixDeterminant")):
-        with pytest.raises(ReleaseFault, match=words), LocalModel(tmp_path / f"{name}.tflite"):
-            pass
+    with pytest.raises(ReleaseFault, match="LiteRT lacks: MatrixDeterminant"):
+        LocalModel(tmp_path / "flex.tflite")

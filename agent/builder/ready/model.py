@@ -11,7 +11,7 @@ from agent.builder.folder import Folder
 from agent.engines import Engine
 from agent.engines.layout import Binding
 from model_contracts.errors import ContractError
-from model_contracts.tensors import Signature
+from model_contracts.tensors import Signature, State
 
 # A smaller tensor would cost more as a line of the manifest than a delta could save.
 PIECE_BYTES = 4096
@@ -51,6 +51,14 @@ class ReadySignature:
         return bool(self.binding.count)
 
 
+class LiftedState(NamedTuple):
+    """State that was taken out of a file's variables, and its two tensors there."""
+
+    state: State
+    input: int
+    output: int
+
+
 @dataclass
 class ReadyModel:
     # The default first.
@@ -60,6 +68,8 @@ class ReadyModel:
     # By the name of an output of the default signature.
     labels: dict[str, OwnLabels] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    # Of the default signature, which does not show it yet.
+    lifted: list[LiftedState] = field(default_factory=list)
 
 
 class Format(NamedTuple):

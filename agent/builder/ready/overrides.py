@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from agent.builder.checks.labels import for_scores
 from agent.builder.faults import listed
 from agent.builder.folder import Folder
-from agent.builder.ready.model import DETECTOR_OUTPUTS, OwnLabels, ReadyModel, ReadySignature
+from agent.builder.ready.model import DETECTOR_OUTPUTS, LiftedState, OutputFacts, OwnLabels, ReadyModel, ReadySignature
 from agent.builder.sources.signatures import describe_inputs, match_names
+from agent.engines.layout import Port
 from model_contracts.config import Graph, Input, ModelConfig, Output
 from model_contracts.detections import Detector
 from model_contracts.errors import ContractError, suggest
@@ -46,6 +47,26 @@ def overridden(model: ReadyModel, config: ModelConfig) -> list[ReadySignature]:
     default, *others = model.signatures
     default = _with_constants(default, config.graph.constants)
     return [_with_outputs(_with_inputs(default, config.inputs), config.outputs), *others]
+
+
+def with_state(own: ReadySignature, lifted: list[LiftedState]) -> ReadySignature:
+    """Adds the state that was taken out of the file's variables, which model.toml has no say in."""
+    specs = [TensorSpec(each.state.input, each.state.dtype, each.state.shape) for each in lifted]
+    outputs = {str(each.state.output): Port(each.output) for each in lifted}
+    signature = replace(
+        own.signature,
+        inputs=(*own.signature.inputs, *specs),
+        outputs=(
+            *own.signature.outputs,
+            *(replace(spec, name=name) for spec, name in zip(specs, outputs, strict=True)),
+        ),
+        state=tuple(each.state for each in lifted),
+    )
+    inputs = {each.state.input: Port(each.input) for each in lifted}
+    binding = replace(own.binding, inputs=own.binding.inputs | inputs, outputs=own.binding.outputs | outputs)
+    return changed(
+        own, signature=signature, binding=binding, outputs=own.outputs | dict.fromkeys(outputs, OutputFacts())
+    )
 
 
 def _with_constants(own: ReadySignature, constants: Mapping[str, object]) -> ReadySignature:

@@ -54,7 +54,8 @@ class ReadySubject(Subject):
         self.format = format_of(context)
         self.runtime = EXPORTS[self.format.export].title
         self.is_quantized = model.is_quantized
-        self.ready = {each.signature.name: each for each in overrides.overridden(model, context.config)}
+        default, *others = overrides.overridden(model, context.config)
+        self.ready = {each.signature.name: each for each in (overrides.with_state(default, model.lifted), *others)}
         self.signatures = [each.signature for each in self.ready.values()]
         self._export = export
         bindings = {name: each.binding for name, each in self.ready.items()}

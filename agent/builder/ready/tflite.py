@@ -24,7 +24,7 @@ from agent.builder.context import Weights
 from agent.builder.exports.winograd import winograd_layers
 from agent.builder.faults import listed
 from agent.builder.folder import Folder
-from agent.builder.ready import tflite_metadata
+from agent.builder.ready import tflite_metadata, tflite_state
 from agent.builder.ready.model import (
     DETECTOR_OUTPUTS,
     PIECE_BYTES,
@@ -136,6 +136,12 @@ def join(weights: Weights, folder: Path, name: str) -> ReadyModel:
     _verify(data, name)
     model = schema.Model.GetRootAs(data)
     _refuse_foreign_operators(model, name)
+    described = _describe(data, model)
+    default = _Subgraph(model, described.signatures[0].binding.subgraph)
+    if "ASSIGN_VARIABLE" in default.run_at_each_call():
+        data, described.lifted = tflite_state.lift(data, default.index, name)
+        if "ASSIGN_VARIABLE" in _Subgraph(schema.Model.GetRootAs(data), default.index).run_at_each_call():
+            raise tflite_state.refusal(name, "a loop or a branch assigns to one of them")
     (folder / litert_file(0)).write_bytes(_in_full_precision(data, model))
     layers = winograd_layers(data)
     if layers:
@@ -144,7 +150,7 @@ def join(weights: Weights, folder: Path, name: str) -> ReadyModel:
         if _TWIN.format(number) + REST in weights.shapes:
             (folder / twin_folder(number)).mkdir()
             (folder / twin_folder(number) / litert_file(0)).write_bytes(_joined(weights, _TWIN.format(number)))
-    return _describe(data, model, name)
+    return described
 
 
 def _joined(weights: Weights, prefix: str) -> bytes:
@@ -263,19 +269,18 @@ class _Subgraph:
         return picked
 
 
-def _describe(data: bytes, model: Any, name: str) -> ReadyModel:
+def _describe(data: bytes, model: Any) -> ReadyModel:
     is_quantized = any(_TYPES.get(tensor.Type()) in _QUANTIZED and _scale(tensor) for tensor in _all_tensors(model))
     described = ReadyModel([], is_quantized)
-    for key, graph, inputs, outputs in sorted(_signatures(model), key=lambda each: each[0] != DEFAULT_SIGNATURE):
+    keeps_state = False
+    for key, graph, inputs, outputs in sorted(_signatures(model), key=_default_first):
         operators = graph.run_at_each_call()
         if "ASSIGN_VARIABLE" in operators and described.signatures:
             described.warnings.append(f"Signature {key!r} is left out, since it changes the model's variables.")
-        elif "ASSIGN_VARIABLE" in operators:
-            raise ContractError(
-                f"{name} keeps state in its own variables, so one caller would change another's answers. Publish "
-                "the Keras model or SavedModel instead, or convert it with its state as inputs and outputs."
-            )
+        elif "READ_VARIABLE" in operators and keeps_state:
+            described.warnings.append(f"Signature {key!r} is left out, since it may read what streams keep as state.")
         else:
+            keeps_state |= "ASSIGN_VARIABLE" in operators
             signature = _signature(key, graph, inputs, outputs)
             signature.random_nodes = sorted(operators.intersection(_RANDOM))
             described.signatures.append(signature)
@@ -287,6 +292,12 @@ def _describe(data: bytes, model: Any, name: str) -> ReadyModel:
 
 
 _Ends = dict[str, int]
+
+
+def _default_first(signature: tuple[str, _Subgraph, _Ends, _Ends]) -> tuple[bool, bool]:
+    """One with no inputs, such as `reset`, is no model."""
+    key, _, inputs, _ = signature
+    return key != DEFAULT_SIGNATURE, not inputs
 
 
 def _signatures(model: Any) -> Iterator[tuple[str, _Subgraph, _Ends, _Ends]]:
