@@ -366,6 +366,8 @@ def test_a_hook_may_make_the_list(own_hooks):
         (rows(centred(BOXES)[:, ::-1], SCORES, CLASSES), "", "Add to it: box_format"),
         (f32(y=yolov8().transpose(0, 2, 1)), "", 'layout = "yolov5" if a box is followed by its objectness'),
         (f32(y=yolov8(more=51)), "", 'labels = "FILE" if other values follow'),
+        (f32(y=yolov8()[:, [*range(7), 6]]), LABELS, "has 3 labels, but the graph scores 4 classes"),
+        (f32(y=yolov5()[..., :7]), LABELS, "has 3 labels, but the graph scores 2 classes"),
         (f32(y=yolov8()[:, :6]), LABELS, "has 3 labels, but the graph scores 2 classes"),
         (f32(y=yolov5() - [40, 40, 9, 9, 0, 0, 0, 0]), "", "these are only offsets"),
         (

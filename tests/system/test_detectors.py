@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from agent.bulk import LocalModel
 from agent.media.boxes import Found, suppress
 from tests.detectors.rig import scene
+from tests.detectors.test_example import EXAMPLE, FILES
 from tests.frontends.callers import encoded
 from tests.support.processes import REPO
 
@@ -108,3 +109,23 @@ def test_a_saved_model_in_the_object_detection_apis_form(tmp_path):
     np.testing.assert_allclose(
         [each.box for each in found[0] + found[2]], [(5, 6, 20, 22), (30, 2, 41, 9), (1, 2, 3, 4)], atol=1e-3
     )
+
+
+def test_a_device_stops_a_detector_whose_boxes_are_elsewhere(team, shelf, devices, tmp_path):
+    def publish(name, keys):
+        folder = shutil.copytree(EXAMPLE / "shapes", tmp_path / f"shapes-{name}")
+        with (folder / "model.toml").open("a") as toml:
+            toml.write(f"{keys}\n[shadow]\nshare = 1\nmin_count = 3\nmin_agreement = 0.9\n")
+        team.publish(shelf.pack(folder).named("shapes"))
+
+    def until(condition):
+        device.wait(lambda: [device.client.predict("shapes", [file]) for file in FILES] and condition())
+
+    publish("first", "")
+    device = devices(team, probation=0).start()
+    device.wait_live("shapes", 1)
+    publish("turned", 'box_format = "cycxhw"')
+    until(lambda: device.model("shapes")["rejected"])
+    assert "'boxes' had enough overlap for 0 of" in device.wait_rejected("shapes", 2)
+    publish("stricter", "threshold = 0.5")
+    until(lambda: device.model("shapes")["version"] == 3)

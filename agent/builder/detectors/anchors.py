@@ -95,7 +95,7 @@ def read_numbers(path: Path, name: str, box_format: BoxFormat | None) -> Array:
             numbers = numbers.reshape(-1, 4)[:, [titles.index(title) for title in wanted]].reshape(-1)
     if not numbers.size or not np.isfinite(numbers).all():
         raise ContractError(f"{name} must hold the anchors as finite numbers.")
-    return numbers
+    return np.asarray(numbers)
 
 
 def as_anchors(numbers: Array, box_format: BoxFormat) -> Array:

@@ -297,12 +297,13 @@ class _Settler:
         labels = self._evidence.label_counts
         if boxes == self._cells(_YOLO_STRIDES[0]) and _are_offsets(table[:, :4]):
             return "yolox"
-        if width - 4 in labels and width - 5 not in labels:
-            return "yolov8"
-        if (width - 5 in labels and width - 4 not in labels) or self._is_yolo_count(boxes, 3):
+        # Shapes come before labels, or a file with one line too many would change the layout.
+        if self._is_yolo_count(boxes, 3) and width > 5:
             return "yolov5"
         if channels_first or width == 5:
             return "yolov8"
+        if (width - 4 in labels) != (width - 5 in labels):
+            return "yolov8" if width - 4 in labels else "yolov5"
         # YOLOv6 keeps YOLOv5's column for the chance of any object, and fills it with ones.
         if self._is_yolo_count(boxes, 1) and not (table[:, 4] == 1).all():
             self._ask('labels = "FILE"; or layout = "yolov5" if a box is followed by its objectness, or else "yolov8"')
