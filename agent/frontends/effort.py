@@ -4,7 +4,7 @@ The unit is the time that one JSON value takes. `protobuf.effort_of` does the sa
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from agent.errors import TooLarge
 from model_contracts.tensors import Tensor
@@ -17,13 +17,22 @@ _SAMPLED_PAST = 1 << 20
 _STRIDE = 251
 
 
+def check_json_size(size: int) -> None:
+    if size > MAX_JSON_BYTES:
+        raise TooLarge(f"The JSON is more than {MAX_JSON_BYTES} bytes. Use a binary protocol.")
+
+
 def of_json(body: memoryview) -> int:
-    if len(body) > MAX_JSON_BYTES:
-        raise TooLarge(f"The JSON is {len(body)} bytes; the limit is {MAX_JSON_BYTES}. Use a binary protocol.")
+    check_json_size(len(body))
     stride = _STRIDE if len(body) > _SAMPLED_PAST else 1
     sample = bytes(body[::stride])
     values = stride * (sample.count(b",") + sample.count(b"["))
     return values + len(body) // _BYTES_PER_UNIT
+
+
+def rows_within(effort: int, tensors: Sequence[Tensor]) -> int:
+    """How many of their rows take that much, on average."""
+    return effort * tensors[0].shape[0] // max(of_tensors(tensors), 1)
 
 
 def of_tensors(tensors: Collection[Tensor]) -> int:

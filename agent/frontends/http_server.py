@@ -10,16 +10,16 @@ import re
 import socket
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import cast
 
 from aiohttp import web
 
-from agent.errors import DeadlineExceeded, InvalidInput, NotFound, PermissionDenied, TooLarge
+from agent.errors import DeadlineExceeded, FieldmodelError, InvalidInput, NotFound, PermissionDenied, TooLarge
 from agent.frontends.gateway import MAX_CONNECTIONS, Gateway, Share
-from agent.frontends.routes import VERSION_HEADER, HttpRequest, HttpResponse, HttpRoute
+from agent.frontends.routes import VERSION_HEADER, HttpBody, HttpRequest, HttpResponse, HttpRoute
 from agent.host.sockets import serve
 from agent.host.threads import in_thread
 from model_contracts.tensors import Buffer
@@ -28,7 +28,7 @@ STALL_SECONDS = 30
 _PIECE = 1 << 18
 _STATUS = {
     "invalid_input": 400, "permission_denied": 403, "not_found": 404, "too_large": 413, "busy": 429,
-    "unavailable": 503, "deadline_exceeded": 504,
+    "unavailable": 503, "state_lost": 400, "deadline_exceeded": 504,
 }  # fmt: skip
 _HOST = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[\w.-]+?)\.?)(?::\d*)?")
 _BUSY = b'{"error":"%d requests are under way. Try again shortly."}' % MAX_CONNECTIONS
@@ -98,9 +98,10 @@ class HttpServer:
         path = request.path
         for method, pattern, handle in self._routes:
             if method == wanted and (found := pattern.fullmatch(path)):
-                body = memoryview(await self._read(request, share))
+                body = self._body(request, share)
+                asked = HttpRequest(found.groupdict(), request.rel_url.raw_query_string, request.headers, body, share)
                 with self._connections.working(request.protocol):
-                    return await handle(self._gateway, HttpRequest(found.groupdict(), request.headers, body))
+                    return await handle(self._gateway, asked)
         # TensorFlow Serving calls an unknown path malformed.
         error = InvalidInput if path.startswith("/v1/") else NotFound
         raise error(
@@ -108,42 +109,63 @@ class HttpServer:
             "/v2/models/NAME/infer. docs/protocols.md lists what else is supported."
         )
 
-    async def _read(self, request: web.BaseRequest, share: Share) -> Buffer:
+    def _body(self, request: web.BaseRequest, share: Share) -> HttpBody:
         limit = self._gateway.max_request
-        body = bytearray()
         _check_size(request.content_length or 0, limit, "is")
-        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        while not request.content.at_eof():
-            piece = await _next_piece(request)
-            body += piece
-            _check_size(len(body), limit, "is")
-            share.add(len(piece))
         encoding = request.headers.get("Content-Encoding", "identity").lower()
-        if encoding == "identity" or not body:
-            return body
+        if encoding == "identity" and request.content_length and request.content.is_eof():
+            share.add(request.content_length)
+            return HttpBody(request.content.read_nowait())
+        if encoding == "identity" or not request.body_exists:
+            return HttpBody(pieces=self._receive(request, share))
         if encoding not in ("gzip", "x-gzip", "deflate"):
             raise InvalidInput(f"Content-Encoding {encoding[:40]!r} is not supported. Use gzip or deflate.")
-        return await _inflate(body, limit, share)
+        return HttpBody(pieces=_inflate(self._receive(request, share), limit, share))
+
+    async def _receive(self, request: web.BaseRequest, share: Share) -> AsyncIterator[bytes]:
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        size = 0
+        while not request.content.at_eof():
+            with self._connections.working(request.protocol, is_working=False):
+                piece = await _next_piece(request)
+            size += len(piece)
+            _check_size(size, self._gateway.max_request, "is")
+            share.add(len(piece))
+            if piece:
+                yield piece
 
     async def _send(self, request: web.BaseRequest, response: HttpResponse) -> web.StreamResponse:
         headers = response.headers | {"Content-Type": response.content_type}
         if response.version is not None:
             headers[VERSION_HEADER] = str(response.version)
-        size = sum(map(len, response.parts))
-        if size <= _PIECE:
-            return web.Response(body=b"".join(response.parts), status=response.status, headers=headers)
-        stream = web.StreamResponse(status=response.status, headers=headers | {"Content-Length": str(size)})
+        ready = [part for part in response.parts if isinstance(part, Buffer)]
+        if len(ready) == len(response.parts):
+            size = sum(map(len, ready))
+            if size <= _PIECE:
+                return web.Response(body=b"".join(ready), status=response.status, headers=headers)
+            headers["Content-Length"] = str(size)
+        stream = web.StreamResponse(status=response.status, headers=headers)
         try:
             await stream.prepare(request)
-            for part in response.parts:
+            async for part in _printed(response.parts):
                 for at in range(0, len(part), _PIECE):
                     async with asyncio.timeout(STALL_SECONDS):
                         await stream.write(memoryview(part)[at : at + _PIECE])
-        except (TimeoutError, ConnectionError):
+        except (TimeoutError, ConnectionError, FieldmodelError):
+            # It is too late for a status. Hanging up tells the caller that the answer is not whole.
             if request.transport:
                 request.transport.abort()
         return stream
+
+
+async def _printed(parts: Sequence[Buffer | AsyncIterator[bytes]]) -> AsyncIterator[Buffer]:
+    for part in parts:
+        if isinstance(part, Buffer):
+            yield part
+        else:
+            async for text in part:
+                yield text
 
 
 async def _next_piece(request: web.BaseRequest) -> bytes:
@@ -158,27 +180,24 @@ async def _next_piece(request: web.BaseRequest) -> bytes:
         raise InvalidInput("The body was cut short, or its chunks are malformed.") from None
 
 
-async def _inflate(packed: bytearray, limit: int, share: Share) -> bytearray:
+async def _inflate(packed: AsyncIterator[bytes], limit: int, share: Share) -> AsyncIterator[bytes]:
     """A piece at a time, so that a small body that claims to be huge is stopped at the limit."""
     # This tells a gzip header from a zlib one.
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-    body = bytearray()
-    at = 0
+    size = 0
     while not inflater.eof:
-        data = inflater.unconsumed_tail
-        if not data:
-            data = bytes(packed[at : at + _PIECE])
-            at += _PIECE
+        data = inflater.unconsumed_tail or await anext(packed, b"")
         try:
-            piece = await in_thread(inflater.decompress, data, 16 * _PIECE)
+            piece = await in_thread(inflater.decompress, data, _PIECE)
         except zlib.error as error:
             raise InvalidInput(f"The body is not what its Content-Encoding says: {error}.") from None
         if not data and not piece and not inflater.eof:
             raise InvalidInput("The compressed body is cut short.")
-        body += piece
-        _check_size(len(body), limit, "decompresses to")
+        size += len(piece)
+        _check_size(size, limit, "decompresses to")
         share.add(len(piece))
-    return body
+        if piece:
+            yield piece
 
 
 def _check_size(size: int, limit: int, verb: str) -> None:
@@ -200,14 +219,15 @@ class _HttpConnections(dict[object, "_HttpConnection"]):
         return quiet is not None
 
     @contextmanager
-    def working(self, protocol: object) -> Iterator[None]:
+    def working(self, protocol: object, *, is_working: bool = True) -> Iterator[None]:
         # It is absent if it was dropped just as its request ended.
         connection = self.get(protocol) or _HttpConnection(self, asyncio.Protocol)
-        connection.working = True
+        was_working = connection.working
+        connection.working = is_working
         try:
             yield
         finally:
-            connection.working = False
+            connection.working = was_working
 
 
 class _HttpConnection(asyncio.Protocol):

@@ -17,6 +17,8 @@ _MODEL_METRICS = (
     (GaugeMetricFamily, "live_version", "version", "The version that answers, or 0."),
     (GaugeMetricFamily, "queued_requests", "queued", "Requests that wait for the worker."),
     (GaugeMetricFamily, "probation_left_seconds", "probation_left", "Time until the live version is good."),
+    (GaugeMetricFamily, "open_streams", "streams", "Streams whose state the daemon keeps."),
+    (CounterMetricFamily, "streams_lost", "streams_lost", "Streams that expired or lost their version."),
     (CounterMetricFamily, "rejections", "rejections", "Versions that were rejected."),
     (CounterMetricFamily, "rollbacks", "rollbacks", "Switches to an earlier version."),
 )

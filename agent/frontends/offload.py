@@ -144,7 +144,8 @@ def main(spec: OffloadSpec, channel: socket.socket) -> None:
             reply, body = _perform(frame.header, frame.tensors[""].data, limit)
             frames.send(channel, reply, body)
             del frame, body
-            gc.collect()
+            # All that the job made is in the youngest generation. A long body is many jobs, so this must be quick.
+            gc.collect(0)
 
 
 def _perform(job: _Job, packed: Buffer, limit: memory.GrowthLimit) -> tuple[Reply, Tensors]:

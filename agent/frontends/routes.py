@@ -1,27 +1,61 @@
 """What a protocol gives the HTTP and gRPC servers. A protocol needs neither server's library."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from agent.frontends import values
-from agent.frontends.gateway import Gateway
+from agent.frontends.gateway import Gateway, Share
 from model_contracts.tensors import Buffer
 
 # The version that answered, as an HTTP header and as gRPC trailing metadata.
 VERSION_HEADER = "fieldmodel-version"
 
 
+class HttpBody:
+    """A request's body, decompressed. It is read only as it is asked for, so that it need not be held whole."""
+
+    def __init__(self, whole: bytes = b"", pieces: AsyncIterator[bytes] | None = None) -> None:
+        """A short one is here `whole` already."""
+        self._held = whole
+        self._pieces = pieces
+
+    async def peek(self, size: int) -> bytes:
+        """The next `size` bytes, or all that are left. They are still to be read."""
+        while self._pieces and len(self._held) < size and (piece := await anext(self._pieces, b"")):
+            self._held += piece
+        return self._held[:size]
+
+    async def pieces(self, most: int = sys.maxsize) -> AsyncIterator[bytes]:
+        """The next `most` bytes, or all that are left."""
+        while most and (self._held or await self.peek(1)):
+            piece = self._held[:most]
+            self._held = self._held[most:]
+            most -= len(piece)
+            yield piece
+
+    async def read(self) -> memoryview:
+        """All that is left."""
+        data = bytearray()
+        async for piece in self.pieces():
+            data += piece
+        return memoryview(data)
+
+
 class HttpRequest(NamedTuple):
     # The named groups of the route's pattern.
     path: Mapping[str, Any]
+    query: str
     headers: Mapping[str, str]
-    body: memoryview
+    body: HttpBody
+    share: Share
 
 
 @dataclass
 class HttpResponse:
-    parts: Sequence[Buffer] = ()
+    # Text that is yet to be printed comes as an iterator.
+    parts: Sequence[Buffer | AsyncIterator[bytes]] = ()
     version: int | None = None
     status: int = 200
     content_type: str = "application/json"
@@ -46,12 +80,13 @@ class RpcRequest(NamedTuple):
 
 
 class RpcReply(NamedTuple):
-    data: bytes
+    # They are joined only to be sent.
+    parts: list[Buffer]
     version: int | None = None
 
     @classmethod
     def of(cls, message: Any, version: int | None = None) -> "RpcReply":
-        return cls(message.SerializeToString(), version)
+        return cls([message.SerializeToString()], version)
 
 
 RpcMethod = Callable[[Gateway, RpcRequest], Awaitable[RpcReply]]

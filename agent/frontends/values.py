@@ -1,17 +1,21 @@
 """Tensors to and from lists of Python values, as JSON and protobuf's typed fields hold them. Needs no numpy."""
 
+import heapq
 import json
 import math
 import re
 import struct
 from array import array
-from collections.abc import Sequence
-from itertools import accumulate, chain
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, groupby
 from typing import Any
+
+import msgspec
 
 from agent.errors import InvalidInput, TooLarge
 from agent.media import base64
-from model_contracts.tensors import MAX_RANK, STRING, Buffer, Tensor, pack_strings, unpack_strings
+from model_contracts.tensors import ITEM_SIZES, MAX_RANK, STRING, Buffer, Tensor, pack_strings, unpack_strings
 
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 16_000_000
@@ -23,24 +27,58 @@ _STRUCT_CODES = {
     "int64": "q", "uint64": "Q", "float16": "e", "float32": "f", "float64": "d",
 }  # fmt: skip
 _TYPE_WORDS = {int: "a whole number", float: "a fraction", bool: "true or false", str: "text", type(None): "null"}
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
 # As signed bytes, an opening bracket is +1 and a closing one -1, so that their running sum is the depth.
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
-def load_object(body: Buffer) -> dict[str, Any]:
-    """A JSON object, in which NaN and Infinity may stand bare."""
+class Block(msgspec.Struct, frozen=True, tag=True):
+    """In a list, it stands for `shape[0]` items, which `json_reader` has packed and holds under `number`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    number: int
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+class Rows(msgspec.Struct, frozen=True, tag=True):
+    """In a list, it stands for `count` objects with the same keys."""
+
+    count: int
+    columns: dict[str, Block]
+
+
+Part = bytes | Block
+
+
+def load_object(
+    body: Buffer, hook: Callable[[dict[str, Any]], Any] | None = None, shifts: Sequence[tuple[int, int]] = ()
+) -> dict[str, Any]:
+    """A JSON object, in which NaN and Infinity may stand bare.
+
+    `hook` may replace each object. `shifts` pair offsets in `body` with how much of the caller's text is left out by
+    then.
+    """
     text = bytes(body)
     try:
-        document = json.loads(text.decode("utf-8-sig"))
+        document = json.loads(text.decode("utf-8-sig"), object_hook=hook)
         too_deep = _is_too_deep(text)
     except RecursionError:
         too_deep = True
     except UnicodeDecodeError:
         raise InvalidInput("The body is not valid JSON: it is not UTF-8. Put a file in the JSON as base64.") from None
     except ValueError as error:
-        raise InvalidInput(f"The body is not valid JSON: {str(error)[:200]}.") from None
+        problem = str(error)[:200]
+        if shifts and isinstance(error, json.JSONDecodeError):
+            at = len(error.doc[: error.pos].encode())
+            _, left_out = max(shift for shift in shifts if shift[0] <= at)
+            problem = f"{error.msg}: byte {at + left_out}"
+        raise InvalidInput(f"The body is not valid JSON: {problem}.") from None
     if too_deep:
         raise InvalidInput(f"The JSON is nested more than {MAX_JSON_DEPTH} levels deep.")
     if not isinstance(document, dict):
@@ -52,36 +90,127 @@ def _is_too_deep(text: bytes) -> bool:
     if text.count(b"[") + text.count(b"{") <= MAX_JSON_DEPTH:
         return False
     steps = _JSON_STRING.sub(b"", text).translate(_STEPS, _NOT_BRACKETS)
-    return max(accumulate(array("b", steps)), default=0) > MAX_JSON_DEPTH
+    for _ in range(MAX_JSON_DEPTH):
+        # Each round takes away the innermost level.
+        steps = steps.replace(b"\x01\xff", b"")
+    return bool(steps)
+
+
+def depth_steps(text: bytes) -> Sequence[int]:
+    """1 for each opening bracket, and -1 for each closing one."""
+    return array("b", text.translate(_STEPS, _NOT_BRACKETS))
 
 
 def dump(document: Any) -> bytes:
-    return json.dumps(document, separators=(",", ":")).encode()
+    return _ENCODER.encode(document).encode()
 
 
 def is_b64(value: Any) -> bool:
     return isinstance(value, dict) and list(value) == ["b64"]
 
 
-def flatten(name: str, nested: Any) -> tuple[tuple[int, ...], list[Any]]:
-    """The shape of nested lists, and their values in order."""
+def is_named(value: Any) -> bool:
+    """Whether it holds tensors by name."""
+    return isinstance(value, dict | Rows) and not is_b64(value)
+
+
+def flatten(name: str, nested: Any, *, has_blocks: bool = False) -> tuple[tuple[int, ...], list[Any]]:
+    """The shape of nested lists, and their values in order. Looking for blocks takes a step for each value."""
     shape: list[int] = []
     level = [nested]
     while True:
-        kinds = set(map(type, level))
-        if list not in kinds:
+        lengths = set(map(_length, level)) if has_blocks else _lengths(level)
+        if lengths <= {None}:
             return tuple(shape), level
-        if len(kinds) > 1 or len(set(map(len, level))) > 1:
+        length = lengths.pop()
+        if lengths or length is None:
             raise InvalidInput(f"Input {name!r} is ragged: along axis {len(shape)} its lists differ in length.")
         if len(shape) == MAX_RANK:
             raise InvalidInput(f"Input {name!r} has more than {MAX_RANK} axes.")
-        shape.append(len(level[0]))
-        level = list(chain.from_iterable(level))
+        shape.append(length)
+        level = list(chain.from_iterable(map(_items, level) if has_blocks else level))
 
 
-def from_json(name: str, dtype: str, values: list[Any]) -> bytes:
+def _lengths(level: list[Any]) -> set[int | None]:
+    """None is among them if any is not a list."""
+    kinds = set(map(type, level))
+    return set(map(len, level)) if kinds == {list} else {0 if kind is list else None for kind in kinds}
+
+
+def _length(value: Any) -> int | None:
+    if isinstance(value, Block):
+        return value.shape[1] if len(value.shape) > 1 else None
+    return sum(map(items_in, value)) if isinstance(value, list) else None
+
+
+def items_in(item: Any) -> int:
+    """How many of a list's items this stands for."""
+    if isinstance(item, Block):
+        return item.shape[0]
+    return item.count if isinstance(item, Rows) else 1
+
+
+def _items(value: list[Any] | Block) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    rows, length, *rest = value.shape
+    return [Block(value.dtype, (rows * length, *rest), value.number)]
+
+
+def is_string(value: Any) -> bool:
+    """Whether it is meant as one."""
+    return value.dtype == STRING if isinstance(value, Block) else isinstance(value, str | dict)
+
+
+def smallest_type(values: list[Any]) -> str:
+    """One that holds these JSON values without loss, and keeps whole numbers apart from fractions. If any does."""
+    kinds = set(map(type, values))
+    if kinds == {bool}:
+        return "bool"
+    if kinds == {int}:
+        extremes = min(values), max(values)
+        for dtype in ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64"):
+            with suppress(InvalidInput):
+                pack("", dtype, extremes)
+                return dtype
+        return "int64"
+    if float not in kinds:
+        return STRING
+    with suppress(TypeError, OverflowError):
+        if array("f", values).tolist() == values:
+            return "float32"
+    return "float64"
+
+
+def to_parts(name: str, dtype: str, values: list[Any]) -> list[Part]:
+    """Like `from_json`, for values among which there may be blocks."""
+    parts: list[Part] = []
+    index = 0
+    for are_blocks, group in groupby(values, lambda value: isinstance(value, Block)):
+        some = list(group)
+        if not are_blocks:
+            parts.append(from_json(name, dtype, some, index))
+            index += len(some)
+            continue
+        for block in some:
+            # One value of its kind is refused as all of them would be.
+            from_json(name, dtype, [_example_of(block.dtype)], index)
+            parts.append(block)
+            index += block.count
+    return parts
+
+
+def _example_of(dtype: str) -> Any:
+    return 0.5 if dtype.startswith("float") else {STRING: "", "bool": True}.get(dtype, 0)
+
+
+def repack(name: str, held_as: str, dtype: str, data: bytes) -> bytes:
+    return pack(name, dtype, unpack(held_as, data))
+
+
+def from_json(name: str, dtype: str, values: list[Any], first_index: int = 0) -> bytes:
     if dtype == STRING:
-        return pack_strings(_json_string(name, index, value) for index, value in enumerate(values))
+        return pack_strings(_json_string(name, index, value) for index, value in enumerate(values, first_index))
     suitable = _json_types(dtype)
     wrong = set(map(type, values)) - suitable
     if wrong:
@@ -126,10 +255,35 @@ def unpack(dtype: str, data: Buffer) -> list[Any]:
     return list(struct.unpack(f"<{len(data) // struct.calcsize(code)}{code}", data))
 
 
-def to_json(tensor: Tensor) -> list[Any]:
-    """Its values, flat. Strings stay bytes, since each protocol writes those in its own way."""
+def split(tensor: Tensor, rows: int) -> Iterator[Tensor]:
+    """Views of so many rows at a time."""
+    count, *row = tensor.shape
+    rest = memoryview(tensor.data)
+    for start in range(0, count, rows):
+        shape = (min(rows, count - start), *row)
+        size = _size_of(tensor.dtype, math.prod(shape), rest)
+        yield Tensor(tensor.dtype, shape, rest[:size])
+        rest = rest[size:]
+
+
+def _size_of(dtype: str, count: int, data: memoryview) -> int:
+    """The bytes of its first `count` values."""
+    if dtype != STRING:
+        return count * ITEM_SIZES[dtype]
+    size = 0
+    for _ in range(count):
+        size += 4 + int.from_bytes(data[size : size + 4], "little")
+    return size
+
+
+def check_json_count(tensor: Tensor) -> None:
     if math.prod(tensor.shape) > MAX_JSON_VALUES:
         raise TooLarge(f"An output has more than {MAX_JSON_VALUES} values, too many for JSON. Use a binary protocol.")
+
+
+def to_json(tensor: Tensor) -> list[Any]:
+    """Its values, flat. Strings stay bytes, since each protocol writes those in its own way."""
+    check_json_count(tensor)
     values = unpack(tensor.dtype, tensor.data)
     return shortened(values) if tensor.dtype in ("float32", "float16") else values
 
@@ -146,6 +300,12 @@ def nest(values: list[Any], shape: Sequence[int]) -> Any:
         size = shape[axis]
         values = [values[at * size : (at + 1) * size] for at in range(math.prod(shape[:axis]))]
     return values[0]
+
+
+def best_places(scores: Sequence[float], count: int) -> list[int]:
+    """Of equal scores the first wins, and NaN comes last."""
+    ranks = [-math.inf if math.isnan(score) else score for score in scores]
+    return heapq.nlargest(count, range(len(ranks)), key=ranks.__getitem__)
 
 
 def as_text(name: str, data: bytes, remedy: str) -> str:

@@ -19,8 +19,8 @@ from agent.frontends.tfserving import rpc as tfserving_rpc
 from agent.media import base64 as lenient
 from agent.protos import example_pb2, inference_pb2, tfserving_pb2
 from model_contracts.tensors import ITEM_SIZES, ImageSpec, Signature, Tensor, TensorSpec
+from tests.frontends.decoding import GATEWAY, ROOM, finish, read_infer, read_predict
 
-ROOM = 1 << 20
 ARRAYS = arrays.arrays(st.sampled_from(list(ITEM_SIZES)), arrays.array_shapes(min_dims=0, max_dims=4, max_side=3))
 KEYS = st.sampled_from(["x", "y", "b64", "name", "data", "binary_data_size", "\ud800"])
 JSON = st.recursive(
@@ -60,7 +60,7 @@ def test_base64_with_a_foreign_character_is_refused(data, at, foreign):
 def test_tfserving_json_reads_back(array):
     written = json.loads(tfserving_rest.write_predict({"y": Tensor.from_array(array)}, False))["outputs"]
     signature = Signature("s", (TensorSpec("x", array.dtype.name),), ())
-    assert_same(tfserving_rest.read_predict(body({"inputs": written}), (signature,)).tensors["x"], array)
+    assert_same(read_predict({"inputs": written}, signature)["x"], array)
 
 
 @given(
@@ -69,7 +69,7 @@ def test_tfserving_json_reads_back(array):
 def test_any_tfserving_json_is_read_or_refused(key, value, dtype, is_image):
     signature = Signature("s", (TensorSpec("x", dtype, image=ImageSpec() if is_image else None),), ())
     with suppress(InvalidInput):
-        tfserving_rest.read_predict(body({key: value}), (signature,)).tensors["x"].check()
+        read_predict({key: value}, signature)["x"].check()
 
 
 @given(st.lists(st.dictionaries(KEYS, JSON, max_size=2), max_size=2) | JSON, st.just({}) | JSON)
@@ -86,21 +86,25 @@ def test_a_spoiled_example_list_is_read_or_refused(splice):
         tfserving_rpc.read_examples(spliced(sound.SerializeToString(), splice), ROOM).check()
 
 
+def write_tensor(tensor):
+    return b"".join(finish(tfserving_rpc.write_tensor(GATEWAY, tensor)))
+
+
 def read_tensor(proto):
     entry = b"".join([*protobuf.bytes_field(1, b"x"), *protobuf.bytes_field(2, proto)])
     request = tfserving_pb2.PredictRequest(model_spec={"name": "m"}).SerializeToString()
-    return tfserving_rpc.read_predict(b"".join([request, *protobuf.bytes_field(2, entry)]), ROOM).tensors
+    return tfserving_rpc.read_whole(b"".join([request, *protobuf.bytes_field(2, entry)]), ROOM).tensors
 
 
 @given(ARRAYS)
 def test_tensor_protos_read_back(array):
-    assert_same(read_tensor(tfserving_rpc.write_tensor(Tensor.from_array(array)))["x"], array)
+    assert_same(read_tensor(write_tensor(Tensor.from_array(array)))["x"], array)
 
 
 @given(ARRAYS, SPLICES)
 def test_a_spoiled_tensor_proto_is_read_or_refused(array, splice):
     with suppress(InvalidInput):
-        data = spliced(tfserving_rpc.write_tensor(Tensor.from_array(array)), splice)
+        data = spliced(write_tensor(Tensor.from_array(array)), splice)
         assert sum(len(tensor.data) for tensor in read_tensor(data).values()) <= ROOM
 
 
@@ -108,7 +112,7 @@ def test_a_spoiled_tensor_proto_is_read_or_refused(array, splice):
 def test_inference_json_reads_back(array):
     about = {"outputs": [{"name": "x", "datatype": DATATYPES[array.dtype.name], "shape": array.shape}]}
     written = json.loads(inference_rest.write_infer(about, {"x": Tensor.from_array(array)}))["outputs"]
-    assert_same(inference_rest.read_infer(body({"inputs": written}))[0].tensors["x"], array)
+    assert_same(read_infer({"inputs": written})["x"], array)
 
 
 @given(
@@ -119,9 +123,7 @@ def test_inference_json_reads_back(array):
 def test_any_inference_json_is_read_or_refused(key, value, datatype):
     given = {"name": "x", "datatype": datatype, "shape": [1], "data": [1]} | {key: value}
     with suppress(InvalidInput):
-        call, sizes = inference_rest.read_infer(body({"inputs": [given]}))
-        inference_rest.attach_binary(call, sizes, memoryview(b""))
-        assert len(call.tensors) == 1
+        assert len(read_infer({"inputs": [given]})) == 1
 
 
 @given(SPLICES)
@@ -129,7 +131,7 @@ def test_a_spoiled_inference_message_is_read_or_refused(splice):
     given = {"name": "x", "datatype": "INT8", "shape": [2], "contents": {"int_contents": [1, 2]}}
     sound = inference_pb2.ModelInferRequest(inputs=[given], parameters={"timeout": {"int64_param": 5}})
     with suppress(InvalidInput):
-        for tensor in inference_rpc.read_infer(spliced(sound.SerializeToString(), splice))[1].tensors.values():
+        for tensor in inference_rpc.read_whole(spliced(sound.SerializeToString(), splice))[1].tensors.values():
             tensor.check()
 
 

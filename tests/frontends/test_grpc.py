@@ -11,7 +11,7 @@ import pytest
 from agent.frontends import grpc_server
 from agent.frontends.gateway import Gateway
 from agent.frontends.offload import Offload
-from agent.frontends.routes import RpcReply
+from agent.frontends.routes import RpcReply, RpcStream
 from agent.frontends.tfserving.calls import DATA_TYPES
 from agent.frontends.tfserving.rpc import TYPED_FIELDS
 from agent.protos import inference_pb2
@@ -135,6 +135,33 @@ def test_many_idle_connections_lock_nobody_out(daemon):
     assert reply == b"\x08\x01"
 
 
+@pytest.mark.parametrize("method", ["stream", "unary"])
+def test_idle_streams_and_calls_whose_message_never_comes_make_room(monkeypatch, method):
+    monkeypatch.setattr(grpc_server, "MAX_CALLS", 3)
+
+    async def echo(gateway, request):
+        return RpcReply([request.data])
+
+    async def crowd():
+        services = {"s": {"unary": echo, "stream": RpcStream(echo, None)}}
+        server = grpc_server.GrpcServer(Gateway(DataPlane(), Offload(None), (), 100), services)
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{await server.start('127.0.0.1:0')}") as channel:
+            idle = [getattr(channel, f"stream_{method}")(f"/s/{method}")(timeout=60) for _ in range(4)]
+            codes = [asyncio.create_task(call.code()) for call in idle]
+            (first,), others = await asyncio.wait(codes, return_when=asyncio.FIRST_COMPLETED)
+            assert first.result().name == "UNAVAILABLE"
+            assert await channel.unary_unary("/s/unary")(b"new", timeout=60) == b"new"
+            await asyncio.wait(others, return_when=asyncio.FIRST_COMPLETED)
+            kept = [call for call in idle if not call.done()]
+            assert len(kept) == 2
+            for call in kept:
+                await call.write(b"late")
+                assert await (call.read() if method == "stream" else call) == b"late"
+        await server.stop(0)
+
+    asyncio.run(crowd())
+
+
 def test_calls_and_connections_past_their_limits_are_refused(monkeypatch):
     monkeypatch.setattr(grpc_server, "MAX_CALLS", 1)
     monkeypatch.setattr(grpc_server, "MAX_CONNECTIONS", 1)
@@ -145,7 +172,7 @@ def test_calls_and_connections_past_their_limits_are_refused(monkeypatch):
         async def wait(gateway, request):
             begun.set()
             await released.wait()
-            return RpcReply(b"done")
+            return RpcReply([b"done"])
 
         server = grpc_server.GrpcServer(Gateway(DataPlane(), Offload(None), (), 100), {"s": {"wait": wait}})
         address, own = f"127.0.0.1:{await server.start('127.0.0.1:0')}", [("grpc.use_local_subchannel_pool", 1)]
@@ -154,7 +181,7 @@ def test_calls_and_connections_past_their_limits_are_refused(monkeypatch):
             await begun.wait()
             codes = [(await each.unary_unary("/s/wait")(b"", timeout=60).code()).name for each in (one, other)]
             released.set()
-            assert (await first, codes) == (b"done", ["RESOURCE_EXHAUSTED", "UNAVAILABLE"])
+            assert (await first, codes) == (b"done", ["UNAVAILABLE", "UNAVAILABLE"])
         await server.stop(0)
 
     asyncio.run(crowd())

@@ -124,11 +124,32 @@ def test_nothing_is_controlled_from_here(http, path):
     assert "is not served" in http.post(path, {}).error(404)
 
 
-def test_a_classification_ranks_all_of_each_rows_values_as_triton_does():
-    maps = Tensor.from_array(np.int32([[[1, 7], [9, 3]], [[4, 2], [0, 8]]]))
-    assert classify(maps, 2, ["a", "b"]).to_array().tolist() == [[b"9:2", b"7:1"], [b"8:3", b"4:0"]]
-    squeezable = Tensor.from_array(np.float32([[[[0.25, 0.75]]]]))
-    assert classify(squeezable, 1, ["a", "b"]).to_array().tolist() == [[b"0.750000:1:b"]]
+# As Triton 2.51 answered, for a model that takes batches and has the labels a, b, an empty line, and d.
+@pytest.mark.parametrize(
+    ("scores", "count", "answer"),
+    [
+        (np.float32([[0.1, 0.5, 0.3, 0.2, 0.9]]), 9, ["0.900000:4 0.500000:1:b 0.300000:2 0.200000:3:d 0.100000:0:a"]),
+        (np.float32([[1, 2, 2, 1, 2]]), 5, ["2.000000:1:b 2.000000:2 2.000000:4 1.000000:0:a 1.000000:3:d"]),
+        (
+            np.float32([[1e-8, -1e-8, 1e20, np.inf, -np.inf]]),
+            5,
+            ["inf:3:d 100000002004087734272.000000:2 0.000000:0:a -0.000000:1:b -inf:4"],
+        ),
+        (np.float64([[0.1234565, 2]]), 2, ["2.000000:1:b 0.123456:0:a"]),
+        (np.int32([[[1, 7], [9, 3]], [[4, 2], [0, 8]]]), 2, ["9:2 7:1:b", "8:3:d 4:0:a"]),
+        (np.uint8([[65, 200]]), 2, ["200:1:b 65:0:a"]),
+        (np.int8([[-65, 100]]), 2, ["100:1:b -65:0:a"]),
+    ],
+    ids=range(7),
+)
+def test_a_classification_ranks_all_of_each_rows_values_as_triton_does(scores, count, answer):
+    rows = classify(Tensor.from_array(scores), count, ["a", "b", "", "d"]).to_array()
+    assert [b" ".join(row).decode() for row in rows] == answer
+
+
+def test_scores_without_a_batch_are_one_row_and_nan_ranks_last():
+    ranked = classify(Tensor.from_array(np.float32([np.nan, 1, 3, 2])), 4, [])
+    assert ranked.to_array().tolist() == [b"3.000000:2", b"2.000000:3", b"1.000000:1", b"nan:0"]
 
 
 def test_a_raw_binary_request_takes_its_shape_from_its_size(http):
@@ -138,12 +159,29 @@ def test_a_raw_binary_request_takes_its_shape_from_its_size(http):
     shapes = {output["name"]: output["shape"] for output in json.loads(reply.body[:length])["outputs"]}
     assert shapes == {"scores": [2, 3], "planes": [2, 8, 8, 3]}
     assert len(reply.body) - length == images.nbytes + 24
+    assert "not valid JSON" not in http.post(INFER, b"", Inference_Header_Content_Length="0").body.decode()
     assert "do not make" in http.post(INFER, images.tobytes()[:-4], Inference_Header_Content_Length="0").error(400)
+
+
+# As Triton 2.51 answered. It takes the first axis as the batch.
+@pytest.mark.parametrize(
+    ("dtype", "shape", "body", "deduced", "data"),
+    [
+        ("int16", (-1, -1, 2), b"ABCDEFGHIJKL", (1, 3, 2), b"ABCDEFGHIJKL"),
+        ("int16", (-1, -1, 2), b"", (1, 0, 2), b""),
+        ("int16", (-1, 2), b"ABCD", (1, 2), b"ABCD"),
+        ("string", (-1, 1), b"ABCDE", (1, 1), b"\5\0\0\0ABCDE"),
+        ("string", (-1, 1), b"", (1, 1), bytes(4)),
+    ],
+)
+def test_a_raw_binary_request_is_read_as_by_triton(dtype, shape, body, deduced, data):
+    signature = Signature("default", (TensorSpec("x", dtype, shape),), ())
+    assert raw_call(signature, memoryview(body)).tensors["x"] == Tensor(dtype, deduced, data)
 
 
 @pytest.mark.parametrize(
     ("dtype", "shape", "deduced"),
-    [("string", (-1,), (1,)), ("string", (), ()), ("int16", (-1, -1, 2), (1, 3, 2)), ("uint8", (-1, -1, -1), None)],
+    [("string", (-1,), (1,)), ("string", (), ()), ("uint8", (-1, -1, -1), None)],
 )
 def test_the_shapes_of_raw_binary_requests(dtype, shape, deduced):
     signature = Signature("default", (TensorSpec("x", dtype, shape),), ())

@@ -72,6 +72,7 @@ def test_a_client_that_stops_sending_or_reading_is_given_up(monkeypatch):
     large = bytes(64 << 20)
 
     async def answer(gateway, call):
+        await call.body.read()
         return HttpResponse([large])
 
     async def stall():

@@ -11,8 +11,6 @@ from agent.fleet import page
 from agent.fleet.accepted import decode_accepted
 from agent.fleet.overview import summarise
 from agent.fleet.snapshot import FleetDevice, FleetSnapshot
-from agent.frontends import effort, protobuf
-from agent.frontends.inference import rest as inference_rest
 from agent.frontends.inference import rpc as inference_rpc
 from agent.frontends.tfserving import rest as tfserving_rest
 from agent.frontends.tfserving import rpc as tfserving_rpc
@@ -23,8 +21,8 @@ from agent.telemetry import identity, reports
 from model_contracts import channel, release
 from model_contracts.errors import ContractError
 from model_contracts.tensors import ImageSpec, Signature, Tensor, TensorSpec
+from tests.frontends.decoding import GATEWAY, ROOM, finish, in_pieces, read_infer, read_predict
 
-ROOM = 1 << 20
 STORED = Path(__file__).parents[1] / "formats/1"
 SIGNATURES = tuple(
     Signature(dtype, (TensorSpec("x", dtype),), ()) for dtype in ("float32", "float16", "int8", "bool", "string")
@@ -55,28 +53,38 @@ def wire_frames(data):
         frames.Decoder(frames.Reply, ROOM).split_message(memoryview(data))
 
 
+def read_both_ways(read, data):
+    """A long body is read in pieces, and must give the same tensors as one that is read whole, or be refused too."""
+
+    def outcome():
+        with refusal():
+            return read(data)
+        return None
+
+    whole = outcome()
+    with in_pieces(1 + len(data) % 23):
+        assert outcome() == whole
+    if whole is not None:
+        use(whole)
+
+
 def http_bodies(data):
-    body = memoryview(data)
-    effort.of_json(body)
+    read_both_ways(lambda text: read_predict(text, *SIGNATURES, PICTURES), data)
+    read_both_ways(lambda text: read_infer(text, bytes(8)), data)
     with refusal():
-        use(tfserving_rest.read_predict(body, (*SIGNATURES, PICTURES)).tensors)
-    with refusal():
-        tfserving_rest.read_examples(body, ROOM)
-    with refusal():
-        call, sizes = inference_rest.read_infer(body)
-        inference_rest.attach_binary(call, sizes, body[:8] if sizes else body[:0])
-        use(call.tensors)
+        tfserving_rest.read_examples(memoryview(data), ROOM)
 
 
 def grpc_bodies(data):
-    with refusal():
-        protobuf.effort_of(tfserving_pb2.PredictRequest, data)
-        use(tfserving_rpc.read_predict(data, ROOM).tensors)
-    with refusal():
-        tfserving_rpc.read_examples(data, ROOM)
-    with refusal():
-        protobuf.effort_of(inference_pb2.ModelInferRequest, data)
-        use(inference_rpc.read_infer(data)[1].tensors)
+    for read in (
+        lambda: tfserving_rpc.read_examples(data, ROOM),
+        lambda: use(finish(tfserving_rpc.read_predict(GATEWAY, data)).tensors),
+        lambda: use(finish(inference_rpc.read_infer(GATEWAY, data))[1].tensors),
+    ):
+        with refusal():
+            read()
+        with in_pieces(1 + len(data) % 7), refusal():
+            read()
 
 
 def manifests(data):
@@ -107,6 +115,7 @@ def _json():
     given = {"name": "x", "datatype": "FP32", "shape": [2]}
     documents = (
         {"instances": [{"x": [1.5, float("nan")]}], "signature_name": "float32"},
+        {"inputs": [[[1, 2], [3, 4]], [[5, 6], [7, -8]]], "signature_name": "int8"},
         {"inputs": {"x": [{"b64": "YQ=="}, "text"]}, "signature_name": "string"},
         {"examples": [{"a": [1, True], "b": 0.5, "c": {"b64": "YQ=="}}], "context": {"d": []}},
         {"inputs": [given | {"data": [1, 2]}], "outputs": [{"name": "y", "parameters": {"classification": 1}}]},
@@ -119,12 +128,16 @@ def _protobuf():
     shape = {"dim": [{"size": 2}]}
     tensors = (
         {"dtype": 1, "float_val": [1]},
+        {"dtype": 6, "int_val": [-1, 5]},
         {"dtype": 7, "string_val": [b"a"]},
         {"dtype": 6, "tensor_content": b"ab"},
     )
     given = {"name": "x", "datatype": "INT8", "shape": [2]}
     messages = (
-        *(tfserving_pb2.PredictRequest(inputs={"x": tensor | {"tensor_shape": shape}}) for tensor in tensors),
+        *(
+            tfserving_pb2.PredictRequest(model_spec={"name": "m"}, inputs={"x": tensor | {"tensor_shape": shape}})
+            for tensor in tensors
+        ),
         tfserving_pb2.Input(example_list_with_context={"examples": [b"one"], "context": b"both"}),
         inference_pb2.ModelInferRequest(inputs=[given | {"contents": {"int_contents": [1, 2]}}]),
         inference_pb2.ModelInferRequest(inputs=[given], raw_input_contents=[b"ab"]),

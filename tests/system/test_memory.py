@@ -1,8 +1,10 @@
-"""Huge requests on a device with 512 MB."""
+"""Huge requests on a device with 512 MB, and the memory that those below the limits take."""
 
 import gzip
 import io
+import json
 import secrets
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,10 @@ import pytest
 from PIL import Image
 
 from agent.errors import TooLarge
-from tests.frontends.callers import Http
+from agent.protos import inference_pb2, tfserving_pb2
+from tests.frontends.callers import INFER, PREDICT, Grpc, Http
+from tests.frontends.conftest import daemon  # noqa: F401
+from tests.frontends.test_grpc import spec, tensor
 from tests.support.processes import wait_for
 from tests.support.releases import MODELS
 
@@ -20,23 +25,34 @@ CAP = 512_000_000
 class MemoryCap:
     """A control group, of either version. It is made under our own wherever that can be, so no limit is escaped."""
 
-    def __init__(self):
+    def __init__(self, cap=CAP):
         own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
         if "memory" in own:
             parent = Path("/sys/fs/cgroup/memory", own["memory"].lstrip("/"))
             limit, self._events = "memory.limit_in_bytes", "memory.oom_control"
+            self._usage, self._peak = "memory.usage_in_bytes", "memory.max_usage_in_bytes"
         else:
             # In version 2, a group with processes of its own cannot have limited children.
             parent = Path("/sys/fs/cgroup", own[""].lstrip("/")).parent if own[""] != "/" else Path("/sys/fs/cgroup")
             limit, self._events = "memory.max", "memory.events"
+            self._usage, self._peak = "memory.current", "memory.peak"
         self.folder = parent / f"fieldmodel-test-{secrets.token_hex(4)}"
         self.folder.mkdir()
-        (self.folder / limit).write_text(str(CAP))
+        (self.folder / limit).write_text(str(cap))
         self.wrapper = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', self.folder]
 
     @property
     def kills(self):
         return int(dict(map(str.split, (self.folder / self._events).read_text().splitlines()))["oom_kill"])
+
+    def growth_during(self, work):
+        """The most that all its processes together held, beyond what they held before."""
+        with (self.folder / self._peak).open("r+b", buffering=0) as peak:
+            peak.write(b"0")
+            before = int((self.folder / self._usage).read_text())
+            work()
+            peak.seek(0)
+            return int(peak.read()) - before
 
     def remove(self):
         wait_for(lambda: not (self.folder / "cgroup.procs").read_text())
@@ -69,10 +85,82 @@ def test_what_does_not_fit_is_refused_and_nothing_is_killed(team, shelf, devices
             with pytest.raises(TooLarge):
                 device.client.predict("segment", [huge] if isinstance(huge, bytes) else huge)
             np.testing.assert_array_equal(device.client.predict("segment", [photo]).outputs["classes"], expected)
-        for values in (60_000_000, 7_000_000):
-            body = gzip.compress(b'{"instances":[' + b"[0]," * (values // 2) + b"[0]]}")
+        # Too long as text, as a tensor, and as the objects that irregular lists must become.
+        for item, count in ((b" " * 999 + b"0,", 120_000), (b"0,", 8_100_000), (b"[],", 3_500_000)):
+            body = gzip.compress(b'{"instances":[' + item * count + item[:-1] + b"]}", 1)
             assert http.post("/v1/models/segment:predict", body, Content_Encoding="gzip").error(413)
         assert (cap.kills, device.model("segment")["worker_restarts"]) == (0, 0)
+    finally:
+        device.kill()
+        cap.remove()
+
+
+def over_http(path, document, binary=b""):
+    text = json.dumps(document).encode()
+    headers = {"Inference_Header_Content_Length": str(len(text))} if binary else {}
+    return lambda ports: Http(ports["http"]).post(path, text + binary, **headers).status == 200
+
+
+def over_grpc(method, message):
+    def call(ports):
+        caller = Grpc(ports["grpc"])
+        with caller.channel:
+            return caller.call(method, message)
+
+    return call
+
+
+def serving_json(x):
+    """Each number needs 64 bits until the signature, which comes last, says that 32 will do."""
+    return over_http(PREDICT, {"instances": (x.astype(np.float64) / 3).tolist(), "signature_name": "float32"})
+
+
+def described(x):
+    return {"name": "in", "datatype": "FP32", "shape": x.shape}
+
+
+def inference_json(x):
+    return over_http(INFER, {"inputs": [described(x) | {"data": x.tolist()}], "parameters": {"signature": "float32"}})
+
+
+def inference_binary(x):
+    given = described(x) | {"parameters": {"binary_data_size": x.nbytes}}
+    parameters = {"signature": "float32", "binary_data_output": True}
+    return over_http(INFER, {"inputs": [given], "parameters": parameters}, x.tobytes())
+
+
+def inference_grpc(x):
+    message = inference_pb2.ModelInferRequest(
+        model_name="toolbox",
+        inputs=[described(x)],
+        parameters={"signature": {"string_param": "float32"}},
+        raw_input_contents=[x.tobytes()],
+    )
+    return over_grpc("/inference.GRPCInferenceService/ModelInfer", message)
+
+
+def serving_grpc(x):
+    given = tensor("float32", x.shape, float_val=x.tolist())
+    message = tfserving_pb2.PredictRequest(model_spec=spec("float32"), inputs={"in": given})
+    return over_grpc("/tensorflow.serving.PredictionService/Predict", message)
+
+
+@pytest.mark.parametrize("form", [inference_binary, inference_grpc, serving_grpc, serving_json, inference_json])
+def test_a_request_takes_at_most_three_times_its_tensors(daemon, devices, form):  # noqa: F811
+    """In all of the daemon's processes together. The model gives back what it is given."""
+    x = np.random.default_rng(0).random(1_500_000, np.float32)
+    source = {name: daemon.settings[name] for name in ("store", "root", "probation")}
+    device = devices(http="127.0.0.1:0", grpc="127.0.0.1:0", **source)
+    shutil.copytree(daemon.state, device.state, dirs_exist_ok=True, ignore=shutil.ignore_patterns("work"))
+    cap = MemoryCap(2 * CAP)
+    device.wrapper = cap.wrapper
+    try:
+        ports = device.start().status()["listeners"]
+        # What is the same for any request is not counted, such as the offload process itself.
+        assert form(x[:70_000])(ports)
+        call = form(x)
+        growth = cap.growth_during(lambda: call(ports) or pytest.fail("It was refused."))
+        assert x.nbytes < growth < 3 * (2 * x.nbytes)
     finally:
         device.kill()
         cap.remove()

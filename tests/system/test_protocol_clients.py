@@ -16,7 +16,7 @@ from google.protobuf import json_format
 
 from agent.media.geometry import fit, place
 from model_contracts.tensors import ImageSpec
-from tests.frontends.callers import Http, decoded, encoded
+from tests.frontends.callers import Http, b64, decoded, encoded, plain
 from tests.frontends.test_listeners import metrics
 from tests.support.processes import REPO, Device, Traffic, environment, fieldmodel
 from tests.support.releases import MODELS, Team, X
@@ -26,6 +26,38 @@ EXAMPLES = REPO / "examples"
 PUBLIC = REPO.parent / "shared/public/tfserving"
 DIGITS = np.load(MODELS / "digits/samples.npz")
 LABELS = (MODELS / "digits/labels.txt").read_text().split()
+# Answers with the sum of all that its stream has sent.
+SUM_TOML = """
+name = "sum"
+inputs.x = { dtype = "float32", shape = [-1, 2] }
+inputs.total = { dtype = "float32", shape = [-1, 2] }
+outputs = { y = {}, next = {} }
+state.total = "next"
+acceptance.samples = "samples.npz"
+"""
+SUM_SOURCE = """
+import tensorflow as tf
+
+def inference(x, total):
+    y = total + x * tf.get_variable("slope", ())
+    return {"y": y, "next": tf.identity(y)}
+"""
+# Finds a box for each channel that is bright.
+COLOURS_TOML = """
+name = "colours"
+inputs.x = { dtype = "float32", shape = [-1, 8, 8, 3], image = true }
+outputs = { detection_boxes = {}, detection_scores = {}, detection_classes = {} }
+results.found = { kind = "detections", first_class = 0 }
+acceptance.samples = "samples.npz"
+"""
+COLOURS_SOURCE = """
+import tensorflow as tf
+
+def inference(x):
+    scores = tf.reduce_mean(x, [1, 2]) * tf.get_variable("slope", ())
+    boxes = 0 * scores[..., None] + [[0, 0, 0.5, 0.5], [0.5, 0, 1, 0.5], [0, 0.5, 1, 1]]
+    return {"detection_boxes": boxes, "detection_scores": scores, "detection_classes": 0 * scores + [0, 1, 2]}
+"""
 needs_public = pytest.mark.skipif(not PUBLIC.is_dir(), reason="TensorFlow Serving's test models are absent")
 
 
@@ -46,6 +78,15 @@ def apis(tf):
     sys.path.remove(str(CLIENTS))
 
 
+def like_line(shelf, folder, toml, source, samples):
+    """A model folder with the checkpoint of "line"."""
+    shutil.copytree(shelf.line_folder(), folder)
+    (folder / "model.toml").write_text(toml)
+    (folder / "model.py").write_text(source)
+    np.savez(folder / "samples.npz", x=samples)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def daemon(shelf, tmp_path_factory):
     """Serves the models as examples/README.md prepares them, and TensorFlow Serving's own where they are at hand."""
@@ -56,6 +97,16 @@ def daemon(shelf, tmp_path_factory):
         sources.append(shutil.copytree(MODELS / model, folder / example))
         with (sources[-1] / "model.toml").open("a") as file:
             file.write((EXAMPLES / example / "signature.toml").read_text())
+    sources += [
+        like_line(shelf, folder / "sum", SUM_TOML, SUM_SOURCE, X),
+        like_line(
+            shelf,
+            folder / "colours",
+            COLOURS_TOML,
+            COLOURS_SOURCE,
+            np.random.default_rng(0).random((3, 8, 8, 3), np.float32),
+        ),
+    ]
     for source in sources:
         names.append(team.publish(shelf.pack(source, check=False)).manifest.name)
     device = Device(folder / "device", store=team.store, root=team.root, http="127.0.0.1:0", grpc="127.0.0.1:0")
@@ -150,6 +201,73 @@ def test_tritonclient_streams_and_an_error_does_not_end_the_stream(apis, daemon)
         client.async_stream_infer("digits", inputs, request_id="second")
         assert "no model 'other'" in str(replies.get(timeout=60))
         assert replies.get(timeout=60).get_response().id == "second"
+
+
+def test_tritonclient_keeps_sequences_apart(triton, apis):
+    api, client = triton
+
+    def add(sequence_id=0, **flags):
+        result = client.infer("sum", [triton_input(apis, api, "x", X)], sequence_id=sequence_id, **flags)
+        return result.as_numpy("y")[0, 0]
+
+    assert [add(5, sequence_start=True), add("5", sequence_start=True), add(5), add(5), add("5")] == [1, 1, 2, 3, 2]
+    assert [add(5, sequence_start=True), add(5, sequence_end=True), add("5", sequence_end=True)] == [1, 2, 3]
+    for sequence_id, words in ((5, "must specify the START flag"), (0, "non-zero or non-empty correlation ID")):
+        with pytest.raises(apis.utils.InferenceServerException, match=words) as refusal:
+            add(sequence_id)
+        assert refusal.value.status() in ("400", "StatusCode.INVALID_ARGUMENT")
+    config = client.get_model_config("sum", **{"as_json": True} if api is apis.grpc else {})
+    config = config.get("config", config)
+    assert "sequence_batching" in config and [each["name"] for each in config["input"]] == ["x"]
+
+
+def test_tritonclient_streams_two_sequences_without_waiting(apis, daemon):
+    replies, inputs = queue.Queue(), [triton_input(apis, apis.grpc, "x", X)]
+    with apis.grpc.InferenceServerClient(daemon.addresses["grpc"]) as client:
+        client.start_stream(lambda result, error: replies.put(error or result))
+        for step in range(4):
+            for name in (1001, "left"):
+                client.async_stream_infer(
+                    "sum", inputs, sequence_id=name, sequence_start=not step, sequence_end=step == 3
+                )
+        assert [replies.get(timeout=60).as_numpy("y")[0, 0] for _ in range(8)] == [1, 1, 2, 2, 3, 3, 4, 4]
+    refusal = Http(daemon.addresses["http"]).post("/v1/models/sum:predict", {"instances": X.tolist()})
+    assert "sequence_id" in refusal.error(400)
+
+
+def test_tritonclient_reads_a_long_json_answer(apis, daemon):
+    x = np.random.default_rng(0).random((30_000, 2), np.float32)
+    inputs = [apis.http.InferInput("x", x.shape, "FP32").set_data_from_numpy(x, binary_data=False)]
+    outputs = [apis.http.InferRequestedOutput("y", binary_data=False)]
+    with apis.http.InferenceServerClient(daemon.addresses["http"]) as client:
+        result = client.infer("sum", inputs, outputs=outputs, sequence_id=1, sequence_start=True, sequence_end=True)
+    assert np.array_equal(result.as_numpy("y"), x)
+
+
+@pytest.mark.parametrize("colours", [[(255, 0, 200), (0, 0, 0), (0, 255, 0)], [(0, 0, 0)]])
+def test_detections_are_the_same_on_each_port(tf, apis, daemon, channel, colours):
+    files = [plain(colour, 20, 40) for colour in colours]
+    native = daemon.client.predict("colours", files).outputs
+    assert native["boxes"][0].tolist() == ([[0, 0, 20, 10], [20, 0, 40, 20]] if any(colours[0]) else [])
+    http = Http(daemon.addresses["http"])
+    rows = http.post("/v1/models/colours:predict", {"instances": [b64(file) for file in files]}).json["predictions"]
+    request = apis.predict.PredictRequest(model_spec={"name": "colours"}, inputs={"x": tf.make_tensor_proto(files)})
+    protos = apis.prediction_service.PredictionServiceStub(channel).Predict(request, 60).outputs
+    results = []
+    for kind, api in (("http", apis.http), ("grpc", apis.grpc)):
+        with api.InferenceServerClient(daemon.addresses[kind]) as client:
+            results.append(client.infer("colours", [triton_input(apis, api, "x", np.array(files, object))]))
+    for name, wanted in native.items():
+        for got in (tf.make_ndarray(protos[name]), *(result.as_numpy(name) for result in results)):
+            assert (got.shape, got.tolist()) == (wanted.shape, wanted.tolist()), name
+        in_json = np.array([row[name] for row in rows], "S" if name == "labels" else wanted.dtype)
+        assert in_json.tolist() == wanted.tolist()
+    for route in ("/v1/models/colours:predict", "/v2/models/colours/infer"):
+        found = http.post(route, files[0]).json["detections"]
+        assert [each["label"].encode() for each in found] == native["labels"][0, : native["count"][0]].tolist()
+        np.testing.assert_allclose(
+            [each["box"] for each in found] or np.zeros((0, 4)), native["boxes"][0, : len(found)], atol=0.06
+        )
 
 
 @needs_public
@@ -294,7 +412,15 @@ def test_the_curl_example(daemon, devices, pictures, tmp_path):
     device.start(http=f"unix:{tmp_path}/http")
     for path, digit in pictures.items():
         reply = json.loads(run(EXAMPLES / "curl/predict.sh", tmp_path / "http", "digits", path))
-        assert np.argmax(reply["predictions"][0]) == digit
+        assert np.argmax(reply["predictions"][0]) == reply["top"][0]["class"] == digit
+        assert reply["top"][0]["label"] == LABELS[digit]
+
+
+def test_curls_wrong_flags_are_told_the_right_one(daemon, pictures):
+    curl = ["curl", "--silent", "--noproxy", "*", f"http://{daemon.addresses['http']}/v2/models/digits/infer"]
+    for path in pictures:
+        for flags in (["-d", f"@{path}"], ["-F", f"file=@{path}"], ["--data-binary", path]):
+            assert "--data-binary @FILE" in json.loads(run(*curl, *flags))["error"]
 
 
 def test_the_c_example(daemon, pictures, tmp_path):

@@ -1,16 +1,16 @@
 """What the protocol's REST and gRPC forms have in common."""
 
-import heapq
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple
 
-from agent.errors import InvalidInput
-from agent.frontends import effort, values
-from agent.frontends.gateway import Gateway, Target, check_outputs, signature_named
+from agent.errors import InvalidInput, StateLost
+from agent.frontends import effort, pictures, values
+from agent.frontends.gateway import Gateway, Target, check_outputs, sequence_step, signature_named
 from agent.serving.plane import Answer
+from agent.serving.version import ServedVersion
 from model_contracts.build import Build
 from model_contracts.tensors import FREE, ITEM_SIZES, MAX_RANK, STRING, Signature, Tensor, TensorSpec, pack_strings
 
@@ -70,11 +70,40 @@ async def infer(gateway: Gateway, target: Target, call: InferCall) -> Answer:
     microseconds = min(parameter(call.parameters, "timeout", 0), 1 << 62)
     if microseconds:
         target = target._replace(timeout=min(microseconds / 1e6, target.timeout or math.inf))
-    return await gateway.on_one_version(target, partial(_infer, gateway, call))
+    if call.parameters.get("sequence_id"):
+        target = await _in_sequence(gateway, target, call.parameters)
+    try:
+        return await gateway.on_one_version(target, partial(_infer, gateway, call))
+    except StateLost as error:
+        # Programs that were written for Triton look for its words.
+        raise StateLost(
+            f"inference request for sequence {call.parameters['sequence_id']} to model {target.model!r} must specify "
+            f"the START flag on the first request of the sequence. {error} Set sequence_start."
+        ) from None
+
+
+async def _in_sequence(gateway: Gateway, target: Target, parameters: Parameters) -> Target:
+    """As in Triton, a model that has no state ignores sequences."""
+    step = sequence_step(parameters["sequence_id"], parameters.get("sequence_start"), parameters.get("sequence_end"))
+    assert step is not None
+    is_open = gateway.plane.streams_of(target.model).get(step.key) is not None
+    # Not the version that is asked for: a sequence whose version has gone must hear that its state is lost.
+    if is_open or _has_state((await gateway.find(target._replace(version=None))).build):
+        return target._replace(step=step)
+    return target
+
+
+def _has_state(build: Build) -> bool:
+    return any(signature.state for signature in build.signatures)
 
 
 async def _infer(gateway: Gateway, call: InferCall, target: Target, build: Build) -> Answer:
     signature = signature_named(build.signatures, parameter(call.parameters, "signature", ""))
+    if signature.state and not target.step:
+        raise InvalidInput(
+            f"inference request to model {target.model!r} must specify a non-zero or non-empty correlation ID. "
+            "The model carries state from call to call, so set sequence_id, and sequence_start on the first request."
+        )
     check_outputs(signature, [name for name, _ in call.outputs])
     for name, parameters in call.outputs:
         _refuse_shared_memory(parameters)
@@ -91,14 +120,14 @@ async def _infer(gateway: Gateway, call: InferCall, target: Target, build: Build
     return Answer(version, chosen or outputs)
 
 
-def raw_call(signature: Signature, data: memoryview) -> InferCall:
+def raw_call(signature: Signature, data: memoryview, *, is_file: bool = False) -> InferCall:
     """Triton's raw binary request, in which the body is the only input's bytes, and the shape follows from its size."""
     if len(signature.inputs) != 1:
         raise InvalidInput("A raw binary request suits only a model with one input. Describe the inputs in JSON.")
     spec = signature.inputs[0]
     shape = list((FREE,) if spec.shape is None else spec.shape)
-    if spec.dtype == STRING:
-        tensor = Tensor(STRING, (1,) * len(shape), pack_strings([bytes(data)]))
+    if spec.dtype == STRING or (spec.image and is_file):
+        tensor = pictures.as_tensor(spec, data)
     else:
         dtype = spec.dtype or "float32"
         if shape.count(FREE) > 1 and shape[0] == FREE:
@@ -139,20 +168,18 @@ def classify(tensor: Tensor, count: int, labels: list[str]) -> Tensor:
     # All of a row's values are ranked together, whatever its shape.
     rows = tensor.shape[:1] if len(tensor.shape) > 1 else ()
     width = math.prod(tensor.shape[len(rows) :])
-    if width != tensor.shape[-1]:
-        # They name the places along the last axis, which an index then no longer is.
-        labels = []
     number = "f" if tensor.dtype.startswith("float") else "d"
     best = []
-    for row in values.nest(values.unpack(tensor.dtype, tensor.data), (math.prod(rows), width)):
-        for index in heapq.nlargest(count, range(width), key=row.__getitem__):
-            label = f":{labels[index]}" if index < len(labels) else ""
+    for part in values.split(Tensor(tensor.dtype, (math.prod(rows), width), tensor.data), 1):
+        row = values.unpack(part.dtype, part.data)
+        for index in values.best_places(row, count):
+            label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
             best.append(f"{row[index]:{number}}:{index}{label}")
     return Tensor(STRING, (*rows, min(count, width)), pack_strings(best))
 
 
 def server_metadata() -> dict[str, Any]:
-    extensions = ["binary_tensor_data", "classification", "model_configuration", "parameters"]
+    extensions = ["binary_tensor_data", "classification", "model_configuration", "parameters", "sequence"]
     return {"name": "fieldmodel", "version": metadata.version("fieldmodel"), "extensions": extensions}
 
 
@@ -161,10 +188,13 @@ def tensor_metadata(name: str, dtype: str, shape: Sequence[int]) -> dict[str, An
 
 
 async def model_metadata(gateway: Gateway, target: Target) -> dict[str, Any]:
-    live = await gateway.find(target)
+    return _metadata_of(await gateway.find(target))
+
+
+def _metadata_of(live: ServedVersion) -> dict[str, Any]:
     signature = live.build.signatures[0]
     return {
-        "name": target.model,
+        "name": live.name,
         "versions": [str(live.version)],
         "platform": _PLATFORM,
         "inputs": [_spec_metadata(spec) for spec in signature.inputs],
@@ -178,14 +208,18 @@ def _spec_metadata(spec: TensorSpec) -> dict[str, Any]:
 
 async def model_config(gateway: Gateway, target: Target) -> dict[str, Any]:
     """With a `max_batch_size` of 0, the dims include the batch axis."""
-    described = await model_metadata(gateway, target)
-    return {
+    live = await gateway.find(target)
+    described = _metadata_of(live)
+    config = {
         "name": target.model,
         "platform": _PLATFORM,
         "max_batch_size": 0,
         "input": [_tensor_config(tensor) for tensor in described["inputs"]],
         "output": [_tensor_config(tensor) for tensor in described["outputs"]],
     }
+    if _has_state(live.build):
+        config["sequence_batching"] = {}
+    return config
 
 
 def _tensor_config(described: dict[str, Any]) -> dict[str, Any]:

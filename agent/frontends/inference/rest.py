@@ -3,21 +3,27 @@
 With the binary extension, the body of an infer call or reply is JSON, followed by the bytes of some of its tensors.
 """
 
-from typing import Annotated, Any
+import math
+from collections.abc import AsyncIterator, Iterator
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from agent.errors import InvalidInput
-from agent.frontends import effort, values
+from agent.frontends import effort, json_writer, pictures, values
 from agent.frontends.gateway import MAX_TENSORS, Gateway, Target, parse_version
 from agent.frontends.inference import calls
 from agent.frontends.inference.calls import InferCall
+from agent.frontends.json_reader import JsonBody, Outline, TensorParts
+from agent.frontends.json_writer import Column, LongAnswer, Piece
 from agent.frontends.routes import HttpRequest, HttpResponse, HttpRoute
 from agent.serving.plane import Answer
-from model_contracts.tensors import STRING, Tensor
+from model_contracts.tensors import Tensor
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
 _JSON_LENGTH = "Inference-Header-Content-Length"
+_WRONG_LENGTH = f"{_JSON_LENGTH} must be the length of the JSON at the start of the body."
+TENSORS_AT = [("inputs", None, "data")]
 
 _Parameters = Annotated[dict[str, bool | int | float | str | None], msgspec.Meta(max_length=MAX_TENSORS)]
 
@@ -42,16 +48,34 @@ class _InferenceRequest(msgspec.Struct):
     id: str | None = None
 
 
+class InferBody(NamedTuple):
+    # With no tensors so far.
+    call: InferCall
+    tensors: dict[str, TensorParts]
+    # In order, of the inputs whose bytes follow the JSON.
+    binary_sizes: dict[str, int]
+
+
 async def _infer(gateway: Gateway, request: HttpRequest) -> HttpResponse:
     target = _target(request)
-    text, binary = _split_body(request)
-    if binary and not text:
-        call = calls.raw_call((await gateway.find(target)).build.signatures[0], binary)
+    length = _json_length(request)
+    if length is None and await pictures.is_picture(request):
+        return await _infer_picture(gateway, target, request)
+    if length == 0:
+        data = await request.body.read()
+        signature = (await gateway.find(target)).build.signatures[0]
+        call = calls.raw_call(signature, data, is_file=pictures.says_picture(request))
     else:
-        call, binary_sizes = await gateway.convert(effort.of_json(text), read_infer, text)
-        attach_binary(call, binary_sizes, binary)
+        call = await _read_call(gateway, request, length)
     answer = await calls.infer(gateway, target, call)
     return await _reply(gateway, target.model, call, answer)
+
+
+async def _infer_picture(gateway: Gateway, target: Target, request: HttpRequest) -> HttpResponse:
+    version, _, outputs, summary = await pictures.predict(gateway, target, request)
+    in_json = {name: pictures.with_files_as_text(tensor) for name, tensor in outputs.items()}
+    text, _ = await _write(gateway, _describe(target.model, Answer(version, in_json)), in_json, measured=False)
+    return HttpResponse([pictures.with_summary(text, summary)], version)
 
 
 async def _server_metadata(gateway: Gateway, request: HttpRequest) -> HttpResponse:
@@ -92,23 +116,32 @@ def _target(request: HttpRequest) -> Target:
     return Target(request.path["model"], parse_version(request.path["version"]))
 
 
-def _split_body(request: HttpRequest) -> tuple[memoryview, memoryview]:
-    """The JSON, and the bytes that follow it."""
-    body = request.body
-    length = request.headers.get(_JSON_LENGTH, str(len(body)))
-    is_number = length.isascii() and length.isdigit() and len(length) < 19
-    if not is_number or int(length) > len(body):
-        raise InvalidInput(f"{_JSON_LENGTH} must be the length of the JSON at the start of the body.")
-    return body[: int(length)], body[int(length) :]
+def _json_length(request: HttpRequest) -> int | None:
+    length = request.headers.get(_JSON_LENGTH)
+    if length is None:
+        return None
+    if not (length.isascii() and length.isdigit() and len(length) < 19):
+        raise InvalidInput(_WRONG_LENGTH)
+    return int(length)
 
 
-def read_infer(text: memoryview) -> tuple[InferCall, dict[str, int]]:
-    """Also gives the sizes, in order, of the inputs whose bytes follow the JSON. Those tensors are empty so far."""
+async def _read_call(gateway: Gateway, request: HttpRequest, length: int | None) -> InferCall:
+    body = JsonBody(gateway, request.share, TENSORS_AT)
+    outline = await body.read(request.body.pieces(length) if length else request.body.pieces())
+    if length and body.size < length:
+        raise InvalidInput(_WRONG_LENGTH)
+    call, tensors, binary_sizes = await gateway.convert(effort.of_json(outline.text), read_infer, outline)
+    call.tensors.update(await body.join(tensors))
+    attach_binary(call, binary_sizes, await request.body.read())
+    return call
+
+
+def read_infer(outline: Outline) -> InferBody:
     try:
-        request = msgspec.convert(values.load_object(text), _InferenceRequest)
+        request = msgspec.convert(outline.load(), _InferenceRequest)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidInput(f"The request is malformed: {error}.") from None
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, TensorParts] = {}
     binary_sizes = {}
     for given in request.inputs:
         name = given.name
@@ -119,14 +152,14 @@ def read_infer(text: memoryview) -> tuple[InferCall, dict[str, int]]:
             raise InvalidInput(f'Input {name[:100]!r} must have either "data" or the parameter binary_data_size.')
         if is_binary:
             binary_sizes[name] = calls.parameter(parameters, "binary_data_size", 0)
-            data = b""
+            parts = []
         else:
-            _, flat = values.flatten(name[:100], given.data)
-            calls.check_count(name, given.shape, len(flat))
-            data = values.from_json(name[:100], dtype, flat)
-        tensors[name] = Tensor(dtype, given.shape, data)
+            nesting, flat = outline.flatten(name[:100], given.data)
+            calls.check_count(name, given.shape, math.prod(nesting))
+            parts = outline.to_parts(name[:100], dtype, flat)
+        tensors[name] = TensorParts(dtype, given.shape, parts)
     outputs = [(output.name, output.parameters or {}) for output in request.outputs or ()]
-    return InferCall(tensors, outputs, request.parameters or {}, request.id or ""), binary_sizes
+    return InferBody(InferCall({}, outputs, request.parameters or {}, request.id or ""), tensors, binary_sizes)
 
 
 def attach_binary(call: InferCall, sizes: dict[str, int], binary: memoryview) -> None:
@@ -140,27 +173,43 @@ def attach_binary(call: InferCall, sizes: dict[str, int], binary: memoryview) ->
         binary = binary[size:]
 
 
+def _describe(model: str, answer: Answer) -> dict[str, Any]:
+    outputs = [calls.tensor_metadata(name, tensor.dtype, tensor.shape) for name, tensor in answer.outputs.items()]
+    return {"model_name": model, "model_version": str(answer.version), "outputs": outputs}
+
+
 async def _reply(gateway: Gateway, model: str, call: InferCall, answer: Answer) -> HttpResponse:
     all_binary = calls.parameter(call.parameters, "binary_data_output", False)
     parameters_of = dict(call.outputs)
-    document: dict[str, Any] = {"model_name": model, "model_version": str(answer.version), "outputs": []}
+    document = _describe(model, answer)
     if call.id:
         document["id"] = call.id
     in_json = {}
     binary = []
-    for name, tensor in answer.outputs.items():
-        output = calls.tensor_metadata(name, tensor.dtype, tensor.shape)
+    for output, (name, tensor) in zip(document["outputs"], answer.outputs.items(), strict=True):
         if calls.parameter(parameters_of.get(name, {}), "binary_data", all_binary):
             output["parameters"] = {"binary_data_size": len(tensor.data)}
             binary.append(tensor.data)
         else:
             in_json[name] = tensor
-        document["outputs"].append(output)
-    text = await gateway.convert(effort.of_tensors(in_json.values()), write_infer, document, in_json)
+    text, length = await _write(gateway, document, in_json, measured=bool(binary))
     if not binary:
         return HttpResponse([text], answer.version)
-    headers = {_JSON_LENGTH: str(len(text))}
+    headers = {_JSON_LENGTH: str(length)}
     return HttpResponse([text, *binary], answer.version, content_type="application/octet-stream", headers=headers)
+
+
+async def _write(
+    gateway: Gateway, document: dict[str, Any], in_json: dict[str, Tensor], *, measured: bool
+) -> tuple[bytes | AsyncIterator[bytes], int | None]:
+    """The text, and its length if that is to be `measured`. For that, a long one is printed twice."""
+    writing = effort.of_tensors(in_json.values())
+    if writing <= json_writer.PIECE:
+        text = await gateway.convert(writing, write_infer, document, in_json)
+        return text, len(text)
+    answer = LongAnswer(gateway, lambda: _lay_out(document, in_json))
+    await answer.check(_as_column(name, tensor) for name, tensor in in_json.items())
+    return answer.text(), await answer.length() if measured else None
 
 
 def write_infer(document: dict[str, Any], in_json: dict[str, Tensor]) -> bytes:
@@ -168,12 +217,23 @@ def write_infer(document: dict[str, Any], in_json: dict[str, Tensor]) -> bytes:
     for output in document["outputs"]:
         name = output["name"]
         if name in in_json:
-            output["data"] = _write_data(name, in_json[name])
+            output["data"] = _as_column(name, in_json[name]).nested()
     return values.dump(document)
 
 
-def _write_data(name: str, tensor: Tensor) -> list[Any]:
-    flat = values.to_json(tensor)
-    if tensor.dtype == STRING:
-        return [values.as_text(name, data, "Ask for it with binary_data.") for data in flat]
-    return flat
+def _lay_out(document: dict[str, Any], in_json: dict[str, Tensor]) -> Iterator[Piece]:
+    """The same JSON as `write_infer` gives."""
+    others = {key: value for key, value in document.items() if key != "outputs"}
+    yield values.dump(others).removesuffix(b"}") + b',"outputs":['
+    for index, output in enumerate(document["outputs"]):
+        name = output["name"]
+        yield (b"," if index else b"") + values.dump(output).removesuffix(b"}")
+        if name in in_json:
+            yield b',"data":'
+            yield from json_writer.list_of(_as_column(name, in_json[name]))
+        yield b"}"
+    yield b"]}"
+
+
+def _as_column(name: str, tensor: Tensor) -> Column:
+    return json_writer.flat(Column(name, tensor, "Ask for it with binary_data."))

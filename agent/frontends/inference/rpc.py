@@ -1,6 +1,6 @@
 """The Open Inference Protocol over gRPC: its methods, and tensors as its messages hold them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from agent.errors import InvalidInput
@@ -8,9 +8,10 @@ from agent.frontends import protobuf, values
 from agent.frontends.gateway import MAX_TENSORS, Gateway, Target, parse_version
 from agent.frontends.inference import calls
 from agent.frontends.inference.calls import InferCall
+from agent.frontends.offload import INLINE_EFFORT
 from agent.frontends.routes import RpcMethod, RpcReply, RpcRequest, RpcStream
 from agent.protos import inference_pb2 as pb
-from model_contracts.tensors import STRING, Tensor
+from model_contracts.tensors import ITEM_SIZES, STRING, Buffer, Tensor
 
 # The field that holds the values of each type. The protocol has none for float16.
 _TYPED_FIELDS = {
@@ -18,18 +19,20 @@ _TYPED_FIELDS = {
     "int8": "int_contents", "int16": "int_contents", "int32": "int_contents", "int64": "int64_contents",
     "uint8": "uint_contents", "uint16": "uint_contents", "uint32": "uint_contents", "uint64": "uint64_contents",
 }  # fmt: skip
+_RAW = "raw_input_contents"
+_LIFTED = {_RAW, *_TYPED_FIELDS.values()}
 
 
 async def _infer(gateway: Gateway, request: RpcRequest) -> RpcReply:
-    reading = protobuf.effort_of(pb.ModelInferRequest, request.data)
-    target, call = await gateway.convert(reading, read_infer, request.data)
+    target, call = await read_infer(gateway, request.data)
     version, outputs = await calls.infer(gateway, target._replace(timeout=request.timeout), call)
     return RpcReply(_write_infer(target.model, version, call.id, outputs), version)
 
 
 async def _infer_in_stream(gateway: Gateway, request: RpcRequest) -> RpcReply:
     reply = await _infer(gateway, request)
-    return RpcReply.of(pb.ModelStreamInferResponse(infer_response=reply.data), reply.version)
+    number = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
+    return RpcReply(protobuf.bytes_field(number, *reply.parts), reply.version)
 
 
 def _failure_in_stream(request: bytes, message: str) -> RpcReply:
@@ -91,31 +94,67 @@ def _target(request: RpcRequest) -> Target:
     return Target(message.name, parse_version(message.version))
 
 
-def read_infer(data: bytes) -> tuple[Target, InferCall]:
+async def read_infer(gateway: Gateway, data: bytes) -> tuple[Target, InferCall]:
+    reading = protobuf.effort_of(pb.ModelInferRequest, data)
+    rest, lifted = protobuf.lift(pb.ModelInferRequest, data, _LIFTED)
+    if not lifted or protobuf.effort_of(pb.ModelInferRequest, rest) > INLINE_EFFORT:
+        return await gateway.convert(reading, read_whole, data)
+    message = protobuf.parse(pb.ModelInferRequest, rest)
+    raw = lifted.get((_RAW,), [])
+    typed = {path[1] for path, contents in lifted.items() if path != (_RAW,) and any(contents)}
+    target, call = _read_call(message, raw, typed)
+    if raw:
+        return target, call
+    room = gateway.max_request
+    for index, (name, empty) in enumerate(call.tensors.items()):
+        contents = lifted.get(("inputs", index, "contents", _typed_field(name, empty.dtype)), [])
+        content = await protobuf.read_values(gateway, name[:100], empty.dtype, contents, room)
+        count = len(contents) if empty.dtype == STRING else len(content) // ITEM_SIZES[empty.dtype]
+        calls.check_count(name, empty.shape, count)
+        call.tensors[name] = Tensor(empty.dtype, empty.shape, content)
+        room -= len(content)
+    return target, call
+
+
+def read_whole(data: bytes) -> tuple[Target, InferCall]:
     message = protobuf.parse(pb.ModelInferRequest, data)
+    typed = {index for index, given in enumerate(message.inputs[:MAX_TENSORS]) if given.contents.ListFields()}
+    target, call = _read_call(message, message.raw_input_contents, typed)
+    if not message.raw_input_contents:
+        for given, (name, empty) in zip(message.inputs, call.tensors.items(), strict=True):
+            flat = getattr(given.contents, _typed_field(name, empty.dtype))
+            calls.check_count(name, empty.shape, len(flat))
+            call.tensors[name] = Tensor(empty.dtype, empty.shape, values.pack(name[:100], empty.dtype, flat))
+    return target, call
+
+
+def _read_call(
+    message: pb.ModelInferRequest, raw: Sequence[Buffer], typed: Collection[object]
+) -> tuple[Target, InferCall]:
+    """`typed` has the index of each input that has values in typed fields. Its tensor is empty so far."""
     if max(len(message.inputs), len(message.outputs)) > MAX_TENSORS:
         raise InvalidInput(f"The request has more than {MAX_TENSORS} inputs or outputs.")
     target = Target(message.model_name, parse_version(message.model_version))
-    raw = message.raw_input_contents
     if raw and len(raw) != len(message.inputs):
         raise InvalidInput(f"raw_input_contents has {len(raw)} entries, but there are {len(message.inputs)} inputs.")
     tensors: dict[str, Tensor] = {}
     for index, given in enumerate(message.inputs):
         dtype = calls.check_input(given.name, given.datatype, given.shape, given.parameters, tensors)
-        if raw and given.contents.ListFields():
+        if raw and index in typed:
             raise InvalidInput(f"Input {given.name[:100]!r} has contents, which cannot go with raw_input_contents.")
-        content = raw[index] if raw else _read_typed_field(given, dtype)
-        tensors[given.name] = Tensor(dtype, tuple(given.shape), content)
+        tensors[given.name] = Tensor(dtype, tuple(given.shape), raw[index] if raw else b"")
     outputs = [(output.name, _read_parameters(output.parameters)) for output in message.outputs]
-    return target, InferCall(tensors, outputs, _read_parameters(message.parameters), message.id)
+    parameters = _read_parameters(message.parameters)
+    if type(parameters.get("sequence_id")) is int:
+        # It is unsigned, but Triton's clients send it in the signed field.
+        parameters["sequence_id"] %= 1 << 64
+    return target, InferCall(tensors, outputs, parameters, message.id)
 
 
-def _read_typed_field(given: pb.InferInputTensor, dtype: str) -> bytes:
+def _typed_field(name: str, dtype: str) -> str:
     if dtype not in _TYPED_FIELDS:
-        raise InvalidInput(f"Input {given.name[:100]!r} is {given.datatype}, which must go in raw_input_contents.")
-    flat = getattr(given.contents, _TYPED_FIELDS[dtype])
-    calls.check_count(given.name, tuple(given.shape), len(flat))
-    return values.pack(given.name[:100], dtype, flat)
+        raise InvalidInput(f"Input {name[:100]!r} is {calls.DATATYPES[dtype]}, which must go in raw_input_contents.")
+    return _TYPED_FIELDS[dtype]
 
 
 def _read_parameters(given: Mapping[str, pb.InferParameter]) -> calls.Parameters:
@@ -125,11 +164,11 @@ def _read_parameters(given: Mapping[str, pb.InferParameter]) -> calls.Parameters
     return {name: value for name, parameter in given.items() for _, value in parameter.ListFields()}
 
 
-def _write_infer(model: str, version: int, request_id: str, outputs: dict[str, Tensor]) -> bytes:
+def _write_infer(model: str, version: int, request_id: str, outputs: dict[str, Tensor]) -> list[Buffer]:
     """With the values raw, since tritonclient reads them from nowhere else."""
     described = [calls.tensor_metadata(name, tensor.dtype, tensor.shape) for name, tensor in outputs.items()]
     reply = pb.ModelInferResponse(model_name=model, model_version=str(version), id=request_id, outputs=described)
-    parts = [reply.SerializeToString()]
+    parts: list[Buffer] = [reply.SerializeToString()]
     for tensor in outputs.values():
         parts += protobuf.bytes_field(pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, tensor.data)
-    return b"".join(parts)
+    return parts

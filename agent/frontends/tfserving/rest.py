@@ -3,41 +3,66 @@
 A predict call comes in rows (`instances`, answered by `predictions`) or in columns (`inputs`, answered by `outputs`).
 """
 
-import binascii
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, NamedTuple
 
 from agent.errors import InvalidInput
-from agent.frontends import effort, values
+from agent.frontends import effort, json_writer, pictures, values
 from agent.frontends.gateway import Gateway, Target, parse_version, signature_named
+from agent.frontends.json_reader import JsonBody, Outline, TensorParts
+from agent.frontends.json_writer import Column, LongAnswer, Piece, Slice
 from agent.frontends.routes import HttpRequest, HttpResponse, HttpRoute
 from agent.frontends.tfserving import calls, examples
 from agent.protos import example_pb2
 from model_contracts.tensors import STRING, Signature, Tensor, TensorSpec
 
 _MODEL = r"/v1/models/(?P<model>[^/:]+)(?:/versions/(?P<version>[^/:]+)|/labels/(?P<label>[^/:]+))?"
+TENSORS_AT = [("instances",), ("inputs",)]
 
 
 class PredictBody(NamedTuple):
     signature: Signature
-    tensors: dict[str, Tensor]
+    tensors: dict[str, TensorParts]
     in_rows: bool
 
 
 async def _predict(gateway: Gateway, request: HttpRequest) -> HttpResponse:
     target = _target(request)
-    reading = effort.of_json(request.body)
+    if await pictures.is_picture(request):
+        return await _predict_picture(gateway, target, request)
+    body = JsonBody(gateway, request.share, TENSORS_AT)
+    outline = await body.read(request.body.pieces())
     live = await gateway.find(target)
-    body = await gateway.convert(reading, read_predict, request.body, live.build.signatures)
-    version, outputs = await calls.predict(gateway, target, body.signature, body.tensors)
-    reply = await gateway.convert(effort.of_tensors(outputs.values()), write_predict, outputs, body.in_rows)
-    return HttpResponse([reply], version)
+    call = await gateway.convert(effort.of_json(outline.text), read_predict, outline, live.build.signatures)
+    version, outputs = await calls.predict(gateway, target, call.signature, await body.join(call.tensors))
+    return HttpResponse([await _answer(gateway, outputs, call.in_rows)], version)
+
+
+async def _predict_picture(gateway: Gateway, target: Target, request: HttpRequest) -> HttpResponse:
+    version, signature, outputs, summary = await pictures.predict(gateway, target, request)
+    for name, tensor in outputs.items():
+        if not name.endswith("_bytes"):
+            outputs[name] = pictures.with_files_as_text(tensor)
+    in_rows = all(outputs[spec.name].shape[:1] == (1,) and not spec.is_list for spec in signature.outputs)
+    return HttpResponse([pictures.with_summary(await _answer(gateway, outputs, in_rows), summary)], version)
+
+
+async def _answer(gateway: Gateway, outputs: dict[str, Tensor], in_rows: bool) -> bytes | AsyncIterator[bytes]:
+    writing = effort.of_tensors(outputs.values())
+    if writing <= json_writer.PIECE:
+        return await gateway.convert(writing, write_predict, outputs, in_rows)
+    columns = _as_columns(outputs, in_rows)
+    answer = LongAnswer(gateway, lambda: _lay_out(columns, in_rows))
+    await answer.check(columns)
+    return answer.text()
 
 
 async def _classify_or_regress(gateway: Gateway, request: HttpRequest) -> HttpResponse:
     target = _target(request)
+    body = await request.body.read()
     # Each value goes into an Example, which takes far longer than parsing it.
-    reading = 10 * effort.of_json(request.body)
-    signature_name, tensor = await gateway.convert(reading, read_examples, request.body, gateway.max_request)
+    reading = 10 * effort.of_json(body)
+    signature_name, tensor = await gateway.convert(reading, read_examples, body, gateway.max_request)
     version, results = await examples.infer(gateway, target, signature_name, request.path["method"], tensor)
     reply = await gateway.convert(results.effort, write_results, results)
     return HttpResponse([reply], version)
@@ -84,35 +109,33 @@ def _without_surrogates(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def read_predict(body: memoryview, signatures: tuple[Signature, ...]) -> PredictBody:
-    document = values.load_object(body)
+def read_predict(outline: Outline, signatures: tuple[Signature, ...]) -> PredictBody:
+    document = outline.load()
     signature = signature_named(signatures, _signature_name(document))
     in_rows = "instances" in document
     if in_rows == ("inputs" in document):
         raise InvalidInput('The body must have either "instances" (rows) or "inputs" (columns), and not both.')
     names = [spec.name for spec in signature.inputs]
     columns = _from_rows(document["instances"], names) if in_rows else _from_columns(document["inputs"], names)
-    tensors = {spec.name: _read_tensor(spec, columns[spec.name]) for spec in signature.inputs}
+    tensors = {spec.name: _read_tensor(outline, spec, columns[spec.name]) for spec in signature.inputs}
     return PredictBody(signature, tensors, in_rows)
-
-
-def _is_named(value: Any) -> bool:
-    return isinstance(value, dict) and not values.is_b64(value)
 
 
 def _from_rows(instances: Any, names: list[str]) -> dict[str, Any]:
     if not isinstance(instances, list) or not instances:
         raise InvalidInput('"instances" must be a list with at least one row.')
-    if len(names) == 1 and not _is_named(instances[0]):
+    if len(names) == 1 and not values.is_named(instances[0]):
         return {names[0]: instances}
-    for index, row in enumerate(instances):
+    rows = [row.columns if isinstance(row, values.Rows) else row for row in instances]
+    for at, row in enumerate(rows):
         if not isinstance(row, dict) or row.keys() != set(names):
+            index = sum(map(values.items_in, instances[:at]))
             raise InvalidInput(f"Instance {index} must be an object with exactly the keys {names}{_but_has(row)}.")
-    return {name: [row[name] for row in instances] for name in names}
+    return {name: [row[name] for row in rows] for name in names}
 
 
 def _from_columns(inputs: Any, names: list[str]) -> dict[str, Any]:
-    if len(names) == 1 and not _is_named(inputs):
+    if len(names) == 1 and not values.is_named(inputs):
         return {names[0]: inputs}
     if not isinstance(inputs, dict) or not inputs.keys() >= set(names):
         raise InvalidInput(f'"inputs" must be an object with the keys {names}{_but_has(inputs)}.')
@@ -123,38 +146,42 @@ def _but_has(given: Any) -> str:
     return f", but has {[key[:100] for key in list(given)[:20]]}" if isinstance(given, dict) else ""
 
 
-def _read_tensor(spec: TensorSpec, nested: Any) -> Tensor:
-    shape, flat = values.flatten(spec.name, nested)
-    holds_files = spec.image and flat and isinstance(flat[0], str | dict)
+def _read_tensor(outline: Outline, spec: TensorSpec, nested: Any) -> TensorParts:
+    shape, flat = outline.flatten(spec.name, nested)
+    holds_files = spec.image and flat and values.is_string(flat[0])
     dtype = STRING if holds_files else spec.dtype or "float32"
-    return Tensor(dtype, shape, values.from_json(spec.name, dtype, flat))
+    return TensorParts(dtype, shape, outline.to_parts(spec.name, dtype, flat))
+
+
+def _as_columns(outputs: dict[str, Tensor], in_rows: bool) -> list[Column]:
+    row_counts = {tensor.shape[:1] for tensor in outputs.values()}
+    if in_rows and (len(row_counts) > 1 or row_counts == {()}):
+        raise InvalidInput('The outputs do not have one row each for every instance. Ask with "inputs" instead.')
+    remedy = "Give it a name that ends in _bytes, or use gRPC."
+    return [Column(name, tensor, None if name.endswith("_bytes") else remedy) for name, tensor in outputs.items()]
 
 
 def write_predict(outputs: dict[str, Tensor], in_rows: bool) -> bytes:
-    columns = {name: _write_tensor(name, tensor) for name, tensor in outputs.items()}
-    first = next(iter(columns.values()))
-    if not in_rows:
-        return values.dump({"outputs": first if len(columns) == 1 else columns})
-    row_counts = {tensor.shape[:1] for tensor in outputs.values()}
-    if len(row_counts) > 1 or row_counts == {()}:
-        raise InvalidInput('The outputs do not have one row each for every instance. Ask with "inputs" instead.')
+    columns = _as_columns(outputs, in_rows)
     if len(columns) == 1:
-        return values.dump({"predictions": first})
-    rows = zip(*columns.values(), strict=True)
-    return values.dump({"predictions": [dict(zip(columns, row, strict=True)) for row in rows]})
+        answer = columns[0].nested()
+    elif in_rows:
+        answer = Slice(columns, named=True).items()
+    else:
+        answer = {column.name: column.nested() for column in columns}
+    return values.dump({"predictions" if in_rows else "outputs": answer})
 
 
-def _write_tensor(name: str, tensor: Tensor) -> Any:
-    flat = values.to_json(tensor)
-    if tensor.dtype == STRING:
-        flat = [_write_string(name, data) for data in flat]
-    return values.nest(flat, tensor.shape)
-
-
-def _write_string(name: str, data: bytes) -> Any:
-    if name.endswith("_bytes"):
-        return {"b64": binascii.b2a_base64(data, newline=False).decode()}
-    return values.as_text(name, data, "Give it a name that ends in _bytes, or use gRPC.")
+def _lay_out(columns: list[Column], in_rows: bool) -> Iterator[Piece]:
+    """The same text as `write_predict` gives."""
+    yield b'{"predictions":' if in_rows else b'{"outputs":'
+    if len(columns) == 1:
+        yield from json_writer.list_of(columns[0])
+    elif in_rows:
+        yield from json_writer.rows_of(columns)
+    else:
+        yield from json_writer.object_of(columns)
+    yield b"}"
 
 
 def read_examples(body: memoryview, max_bytes: int) -> tuple[str | None, Tensor]:

@@ -10,11 +10,12 @@ from google.protobuf import json_format
 from agent.errors import InvalidInput, TooLarge
 from agent.frontends import effort, protobuf, values
 from agent.frontends.gateway import MAX_TENSORS, Gateway, Target, check_outputs, signature_named
+from agent.frontends.offload import INLINE_EFFORT
 from agent.frontends.routes import RpcMethod, RpcReply, RpcRequest
 from agent.frontends.tfserving import calls, examples
 from agent.protos import tfserving_pb2 as pb
 from model_contracts.build import Build
-from model_contracts.tensors import DEFAULT_SIGNATURE, ITEM_SIZES, MAX_RANK, STRING, Tensor
+from model_contracts.tensors import DEFAULT_SIGNATURE, ITEM_SIZES, MAX_RANK, STRING, Buffer, Tensor, pack_strings
 
 # The field of a TensorProto that holds the values of each type.
 TYPED_FIELDS = {
@@ -24,6 +25,9 @@ TYPED_FIELDS = {
 }  # fmt: skip
 # On the wire, the typed fields of these are laid out exactly as our tensors are.
 _PACKED_AS_IS = ("float32", "float64", "bool")
+_LIFTED = {"tensor_content", *TYPED_FIELDS.values()}
+# Other values are written about this many at a time.
+_PIECE = 1 << 16
 _DTYPES = {pb.DataType.Value(name): dtype for dtype, name in calls.DATA_TYPES.items()}
 _METHODS: dict[str, examples.Method] = {
     f"{calls.METHOD_PREFIX}classify": "classify",
@@ -39,19 +43,21 @@ class PredictMessage(NamedTuple):
 
 
 async def _predict(gateway: Gateway, request: RpcRequest) -> RpcReply:
-    reading = protobuf.effort_of(pb.PredictRequest, request.data)
-    call = await gateway.convert(reading, read_predict, request.data, gateway.max_request)
+    call = await read_predict(gateway, request.data)
     target = call.target._replace(timeout=request.timeout)
     live = await gateway.find(target)
     signature = signature_named(live.build.signatures, call.signature)
     check_outputs(signature, call.output_filter)
     version, outputs = await calls.predict(gateway, target, signature, call.tensors)
     reply = pb.PredictResponse(model_spec=_answered_by(target.model, call.signature, version))
+    parts: list[Buffer] = [reply.SerializeToString()]
     for name, tensor in outputs.items():
         if not call.output_filter or name in call.output_filter:
-            writing = 0 if tensor.dtype in _PACKED_AS_IS else effort.of_tensors([tensor]) // 4
-            reply.outputs[name] = await gateway.convert(writing, write_tensor, tensor)
-    return RpcReply.of(reply, version)
+            # An entry of a map is a message whose first field is the key, and whose second is the value.
+            key = protobuf.bytes_field(1, name.encode())
+            value = protobuf.bytes_field(2, *await write_tensor(gateway, tensor))
+            parts += protobuf.bytes_field(pb.PredictResponse.OUTPUTS_FIELD_NUMBER, *key, *value)
+    return RpcReply(parts, version)
 
 
 async def _classify_or_regress(method: examples.Method, gateway: Gateway, request: RpcRequest) -> RpcReply:
@@ -122,20 +128,50 @@ def _answered_by(model: str, signature: str, version: int) -> pb.ModelSpec:
     return pb.ModelSpec(name=model, version={"value": version}, signature_name=signature or DEFAULT_SIGNATURE)
 
 
-def read_predict(data: bytes, max_bytes: int) -> PredictMessage:
-    """`max_bytes` is the most that its tensors may come to."""
+async def read_predict(gateway: Gateway, data: bytes) -> PredictMessage:
+    room = gateway.max_request
+    reading = protobuf.effort_of(pb.PredictRequest, data)
+    rest, lifted = protobuf.lift(pb.PredictRequest, data, _LIFTED)
+    if not lifted or protobuf.effort_of(pb.PredictRequest, rest) > INLINE_EFFORT:
+        return await gateway.convert(reading, read_whole, data, room)
+    message = protobuf.parse(pb.PredictRequest, rest)
+    call = _read_call(message)
+    for name, proto in message.inputs.items():
+        path = ("inputs", name, "value")
+        raw = lifted.get((*path, "tensor_content"), [b""])[-1]
+        tensor = _read_raw(name[:100], proto, raw)
+        if not raw:
+            contents = lifted.get((*path, TYPED_FIELDS[tensor.dtype]), [])
+            given = await protobuf.read_values(gateway, name[:100], _held_as(tensor.dtype), contents, room)
+            tensor = _filled(name[:100], tensor, given, contents, room)
+        call.tensors[name] = tensor
+        room -= len(tensor.data)
+    return call
+
+
+def read_whole(data: bytes, room: int) -> PredictMessage:
+    """`room` is the most that its tensors may come to."""
     message = protobuf.parse(pb.PredictRequest, data)
+    call = _read_call(message)
+    for name, proto in message.inputs.items():
+        tensor = _read_raw(name[:100], proto, proto.tensor_content)
+        if not tensor.data:
+            flat = getattr(proto, TYPED_FIELDS[tensor.dtype])
+            tensor = _filled(name[:100], tensor, values.pack(name[:100], _held_as(tensor.dtype), flat), flat, room)
+        call.tensors[name] = tensor
+        room -= len(tensor.data)
+    return call
+
+
+def _read_call(message: pb.PredictRequest) -> PredictMessage:
+    """With no tensors so far."""
     target = _target(message.model_spec)
     if max(len(message.inputs), len(message.output_filter)) > MAX_TENSORS:
         raise InvalidInput(f"The request has more than {MAX_TENSORS} inputs or outputs.")
-    tensors = {}
-    for name, proto in message.inputs.items():
-        tensors[name] = _read_tensor(name[:100], proto, max_bytes)
-        max_bytes -= len(tensors[name].data)
-    return PredictMessage(target, message.model_spec.signature_name, list(message.output_filter), tensors)
+    return PredictMessage(target, message.model_spec.signature_name, list(message.output_filter), {})
 
 
-def _read_tensor(name: str, proto: pb.TensorProto, max_bytes: int) -> Tensor:
+def _read_raw(name: str, proto: pb.TensorProto, content: Buffer) -> Tensor:
     if proto.dtype not in _DTYPES:
         known = ", ".join(calls.DATA_TYPES.values())
         raise InvalidInput(f"Input {name!r} has TensorFlow's dtype {proto.dtype}. Use one of: {known}.")
@@ -143,38 +179,46 @@ def _read_tensor(name: str, proto: pb.TensorProto, max_bytes: int) -> Tensor:
     dims = proto.tensor_shape.dim
     if len(dims) > MAX_RANK or proto.tensor_shape.unknown_rank or any(dim.size < 0 for dim in dims):
         raise InvalidInput(f"The shape of input {name!r} must be at most {MAX_RANK} sizes, none unknown.")
-    shape = tuple(dim.size for dim in dims)
-    # Each reading of this field copies it.
-    content = proto.tensor_content
     if content and dtype == STRING:
         raise InvalidInput(f"Input {name!r} holds strings, which go in string_val and not in tensor_content.")
-    return Tensor(dtype, shape, content or _read_typed_field(name, proto, shape, max_bytes))
+    return Tensor(dtype, tuple(dim.size for dim in dims), content)
 
 
-def _read_typed_field(name: str, proto: pb.TensorProto, shape: tuple[int, ...], max_bytes: int) -> bytes:
-    """As in TensorFlow, the last value stands for all that are left out."""
-    dtype = _DTYPES[proto.dtype]
-    given = getattr(proto, TYPED_FIELDS[dtype])
-    left_out = math.prod(shape) - len(given)
+def _filled(name: str, empty: Tensor, given: Buffer, strings: Sequence[Buffer], room: int) -> Tensor:
+    """As in TensorFlow, the last value stands for all that are left out. `strings` are those in `given`, if any."""
+    if empty.dtype == STRING:
+        count = len(strings)
+        last = pack_strings(strings[-1:] or [b""])
+    else:
+        size = ITEM_SIZES[empty.dtype]
+        count = len(given) // size
+        last = bytes(given[-size:]) or bytes(size)
+    left_out = math.prod(empty.shape) - count
     if left_out < 0:
-        raise InvalidInput(f"Input {name!r} has {len(given)} values, too many for its shape {list(shape)}.")
-    data = values.pack(name, _held_as(dtype), given)
-    # With no values at all, they are zeros or empty strings.
-    filler = values.pack(name, _held_as(dtype), given[-1:]) or bytes(ITEM_SIZES.get(dtype, 4))
-    if len(data) + len(filler) * left_out > max_bytes:
+        raise InvalidInput(f"Input {name!r} has {count} values, too many for its shape {list(empty.shape)}.")
+    if len(given) + len(last) * left_out > room:
         raise TooLarge(f"With input {name!r} the tensors pass the limit. Send fewer rows, or raise max_request.")
-    return data + filler * left_out
+    return Tensor(empty.dtype, empty.shape, b"".join([given, last * left_out]) if left_out else given)
 
 
-def write_tensor(tensor: Tensor) -> bytes:
-    """With its values in the typed field, since clients read that directly."""
+async def write_tensor(gateway: Gateway, tensor: Tensor) -> list[Buffer]:
+    """A TensorProto in parts, with its values in the typed field, since clients read that directly."""
     shape = {"dim": [{"size": size} for size in tensor.shape]}
     proto = pb.TensorProto(dtype=calls.DATA_TYPES[tensor.dtype], tensor_shape=shape)
-    field = TYPED_FIELDS[tensor.dtype]
+    parts: list[Buffer] = [proto.SerializeToString()]
     if tensor.dtype in _PACKED_AS_IS:
-        packed = protobuf.bytes_field(proto.DESCRIPTOR.fields_by_name[field].number, tensor.data)
-        return b"".join([proto.SerializeToString(), *packed])
-    getattr(proto, field).extend(values.unpack(_held_as(tensor.dtype), tensor.data))
+        number = proto.DESCRIPTOR.fields_by_name[TYPED_FIELDS[tensor.dtype]].number
+        return parts + protobuf.bytes_field(number, tensor.data)
+    # A repeated field that comes several times is read as one.
+    flat = Tensor(tensor.dtype, (math.prod(tensor.shape),), tensor.data)
+    for piece in values.split(flat, max(effort.rows_within(_PIECE, [flat]), 1)):
+        parts.append(await gateway.convert(effort.of_tensors([piece]) // 4, write_values, piece))
+    return parts
+
+
+def write_values(tensor: Tensor) -> bytes:
+    proto = pb.TensorProto()
+    getattr(proto, TYPED_FIELDS[tensor.dtype]).extend(values.unpack(_held_as(tensor.dtype), tensor.data))
     return bytes(proto.SerializeToString())
 
 
