@@ -84,17 +84,17 @@ class Quantization(msgspec.Struct, frozen=True):
         return self.scale * (least - self.zero_point), self.scale * (least + count - 1 - self.zero_point)
 
     def encode(self, real: Array) -> Array:
-        """To the nearest, and clipped. NaN becomes the least."""
+        """To the nearest, and clipped. Raises FloatingPointError for NaN, which no integer stands for."""
         import numpy as np
 
         if self.dtype == "float16":
             return real.astype(np.float16)
         limits = np.iinfo(self.dtype)
-        steps = np.divide(real, np.float32(self.scale), np.empty(real.shape, np.float32))
-        np.rint(steps, steps)
-        steps += self.zero_point
-        np.fmax(steps, limits.min, steps)
-        return np.fmin(steps, limits.max, steps).astype(self.dtype)
+        with np.errstate(invalid="raise", over="ignore"):
+            steps = np.divide(real, np.float32(self.scale), np.empty(real.shape, np.float32))
+            np.rint(steps, steps)
+            steps += self.zero_point
+            return steps.clip(limits.min, limits.max, steps).astype(self.dtype)
 
     def decode(self, stored: Array) -> Array:
         real = stored.astype("float32")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from agent.engines.base import Engine
 from agent.engines.layout import Binding, read_bindings
+from agent.errors import Refused
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -30,8 +31,12 @@ class _BoundEngine:
         ends = self._signatures[signature]
         fed = ends.constants | dict(inputs)
         for name, quantization in ends.quantized_inputs:
-            if fed[name].dtype.char == "f":
+            if fed[name].dtype.char != "f":
+                continue
+            try:
                 fed[name] = quantization.encode(fed[name])
+            except FloatingPointError:
+                raise Refused(f"Input {name!r} holds NaN, which a quantised model cannot take. Send numbers.") from None
         outputs = self._engine.run(signature, fed)
         for name, quantization in ends.quantized_outputs:
             outputs[name] = quantization.decode(outputs[name])

@@ -2,12 +2,14 @@
 
 import runpy
 import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.support import mobilenet
 from tests.support.processes import REPO, fieldmodel
 from tests.support.releases import MODELS
 
@@ -65,4 +67,15 @@ def test_the_slim_daemon_gives_the_samples_answers(slim_install, team, web, devi
     assert list(outputs) == list(config["outputs"])
     for key, answer in outputs.items():
         np.testing.assert_allclose(answer, samples[key][:8], atol=1e-4 * max(1, np.abs(samples[key]).max()))
+    device.stop()
+
+
+def test_an_int8_file_passes_its_proof_though_the_processor_rounds_differently(slim_install, team, devices, tmp_path):
+    subprocess.run([sys.executable, "-m", mobilenet.__name__, tmp_path], check=True, capture_output=True, cwd=REPO)
+    fieldmodel("publish", tmp_path / "1/mobilenet", "--store", team.store, "--keys", team.keys)
+    program = [PYTHON, "-P", "-m", "agent"]
+    device = devices(team, env=slim_install, program=program, hang_timeout=600, threads=1).start()
+    (tried,) = device.wait_live("mobilenet", 1)["engines"]
+    print(f"It is {tried['max_error'] * 256:.0f} steps from the publisher's answers.")
+    assert tried["max_error"] > 0
     device.stop()

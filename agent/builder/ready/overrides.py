@@ -211,7 +211,7 @@ def _completed_outputs(
     tables = {each.name: each for each in declared}
     nodes = {served.aliases[name]: name for name in model.signatures[0].outputs if name in served.aliases}
     labels = {name: table.labels for name, table in tables.items() if table.labels}
-    made = {}
+    made: dict[str, bytes] = {}
     for spec in served.signature.outputs:
         inner = model.labels.get(nodes[spec.name])
         if inner and spec.name not in labels and _suits(inner, spec, nodes[spec.name]):

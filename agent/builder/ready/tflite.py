@@ -155,7 +155,7 @@ def join(weights: Weights, folder: Path, name: str) -> ReadyModel:
 
 def _joined(weights: Weights, prefix: str) -> bytes:
     rest = weights.read(prefix + REST).data
-    parts = []
+    parts: list[memoryview] = []
     seen = Counter[int]()
     taken = 0
     done = 0

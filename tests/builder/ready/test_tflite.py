@@ -54,6 +54,8 @@ def test_a_quantised_model_takes_floats_pictures_and_its_own_integers_and_gives_
     assert served(larger)["scores"].shape == (1, 10)
     # Beyond its range a value is clipped, and does not wrap round.
     np.testing.assert_array_equal(served(REAL + 5)["scores"], served(np.ones_like(REAL))["scores"])
+    with pytest.raises(InvalidInput, match="'pixels' holds NaN"):
+        served(np.where(REAL > 0.999, np.nan, REAL))
     with pytest.raises(InvalidInput, match=f"or quantised, as {dtype}"):
         served(raw.astype(np.int16))
 
