@@ -9,14 +9,16 @@ import tensorflow as tf
 
 from agent import engines
 from agent.builder.blobs import Blobs
+from agent.builder.context import BuildContext, Weights
 from agent.builder.exports.table import write_export
 from agent.builder.graph.frozen import freeze
 from agent.builder.graph.graphdef import all_nodes, sizes
-from agent.builder.graph.network import Network
-from agent.engines.layout import Plan, Route
+from agent.builder.graph.network import Draft
+from agent.builder.graph.table import assemble
+from agent.engines.layout import Route
 from agent.errors import InvalidInput, Unvouched
 from model_contracts.build import CASES_FOLDER, FORMAT, Build, Case, Findings
-from model_contracts.config import Acceptance
+from model_contracts.config import Acceptance, ModelConfig
 from model_contracts.engines import ENGINES
 from model_contracts.errors import ContractError
 from model_contracts.tensors import Signature, TensorSpec
@@ -33,9 +35,12 @@ class Reference:
             self.inputs = {name: tf.compat.v1.placeholder(dtype, shape, name) for name, (dtype, shape) in specs.items()}
             outputs = tf.nest.flatten(function(*self.inputs.values()))
             self.outputs = {f"y{index}": tf.identity(each) for index, each in enumerate(outputs)}
+            variables = tf.compat.v1.global_variables()
         config = tf.compat.v1.ConfigProto()
         config.graph_options.rewrite_options.disable_meta_optimizer = not optimised
         self._session = tf.compat.v1.Session(graph=self.graph, config=config)
+        self._session.run([each.initializer for each in variables])
+        self._values = {each.op.name: self._session.run(each) for each in variables}
 
     @property
     def operators(self):
@@ -49,6 +54,9 @@ class Reference:
             return None
         return {name: np.asarray(array) for name, array in answers.items()}
 
+    def _restore(self, variables):
+        return {node.name: self._values[node.name] for node in variables}
+
     @contextmanager
     def served(self, engine, sample):
         """Raises ContractError if the engine is not given the graph. `sample` is what a fallback is proved on."""
@@ -61,7 +69,8 @@ class Reference:
         kind = ENGINES[engine]
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            network = Network(self.graph.as_graph_def(), Plan({NAME: route}), [signature], {}, {}, folder, [])
+            draft = Draft(self.graph.as_graph_def(), [signature], {NAME: route}, self._restore)
+            network = assemble(draft, BuildContext(ModelConfig(NAME), folder, Weights(), folder, lambda event: None))
             write_export([freeze(network, signature, findings)], kind.export, folder / kind.export)
             # Only that the fallback runs is asked here. Its answers are compared request by request.
             expected = self.answer(sample)

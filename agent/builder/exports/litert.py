@@ -61,8 +61,6 @@ def _explain(error: Exception) -> str:
     ops = sorted(set(re.findall(r"'tf\.(\w+)' op is neither a custom op nor a flex op", text)))
     if ops:
         return f"LiteRT lacks operations that the graph uses: {listed(ops)}."
-    if "TensorList" in text or "TensorArray" in text:
-        return "The graph has a loop over a sequence, which LiteRT does not support."
     reason = re.search(r"error: (?:loc\(.*\): )?(.+)", text)
     line = reason[1] if reason else next(iter(text.strip().splitlines()), type(error).__name__)
     return f"LiteRT's converter refused the graph: {line[:200].rstrip('.')}."

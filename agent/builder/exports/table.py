@@ -20,6 +20,8 @@ from agent.builder.faults import is_device_fault, summary
 from agent.builder.graph import graphdef
 from agent.builder.graph.frozen import Frozen
 from agent.builder.operators.conform import conform
+from agent.builder.operators.lowering.tracing import lower
+from agent.builder.operators.site import Unsupported
 from agent.engines.layout import GUARDS_FILE, Guards, fallback_folder
 from model_contracts.build import Findings
 from model_contracts.engines import EXPORTS
@@ -40,11 +42,13 @@ class Exporter:
     obstacle: Callable[[Signature, Findings], str | None] = lambda signature, findings: None
     # Whether it is made in the build's own process. Any other is left pending, for a ConvertJob.
     in_build: bool = False
+    # Whether loops, lists and compound operators are restated before its table is applied.
+    lowered: bool = False
 
 
 # By the keys of `model_contracts.engines.EXPORTS`. `operators.table` says which operators each may be given.
 EXPORTERS = {
-    "litert": Exporter(litert.write, in_build=True),
+    "litert": Exporter(litert.write, in_build=True, lowered=True),
     "onnx": Exporter(onnx.write),
     "xla": Exporter(stablehlo.write, stablehlo.obstacle),
     "xla-fp16": Exporter(partial(stablehlo.write, fp16=True), stablehlo.obstacle),
@@ -74,12 +78,21 @@ def write_export(signatures: Iterable[Frozen], export: str, folder: Path) -> Non
 
     def programs() -> Iterator[Frozen]:
         for index, frozen in enumerate(signatures):
+            if EXPORTERS[export].lowered:
+                frozen = _lowered(frozen, export)
             usual, guards[frozen.signature.name] = _usual_program(frozen, export, folder / fallback_folder(index))
             # Its weights need not stay in memory beside the converter's.
             del frozen
             yield usual
 
     _write(programs(), guards, export, folder)
+
+
+def _lowered(frozen: Frozen, export: str) -> Frozen:
+    try:
+        return lower(frozen)
+    except Unsupported as error:
+        raise Unsupported(f"{EXPORTS[export].title} {error}.") from None
 
 
 def _usual_program(frozen: Frozen, export: str, fallback: Path) -> tuple[Frozen, Guards]:

@@ -20,6 +20,8 @@ from agent.engines.layout import Plan
 from model_contracts.build import Build, Findings
 from model_contracts.tensors import Signature
 
+_FREEZABLE = {"Variable": "VariableV2", "RefEnter": "Enter", "RefSwitch": "Switch", "RefIdentity": "Identity"}
+
 
 @dataclass
 class Frozen:
@@ -56,9 +58,16 @@ def freeze(network: Network, signature: Signature, findings: Findings) -> Frozen
     session, inputs, outputs = _isolate(network, signature, findings)
     with session:
         targets = list(map(graphdef.node_name, [*inputs, *outputs]))
-        graph = tf.compat.v1.graph_util.convert_variables_to_constants(session, session.graph_def, targets)
+        graph = tf.compat.v1.graph_util.convert_variables_to_constants(session, _freezable(session.graph_def), targets)
     _bypass_identities(graph)
     return Frozen(signature, findings, graphdef.prune(graph, targets), inputs, outputs)
+
+
+def _freezable(graph: graphdef.GraphDef) -> graphdef.GraphDef:
+    """TensorFlow freezes neither the oldest kind of variable, nor one that enters a loop or a branch by reference."""
+    for node in graph.node:
+        node.op = _FREEZABLE.get(node.op, node.op)
+    return graph
 
 
 def _isolate(network: Network, signature: Signature, findings: Findings) -> tuple[Any, list[str], list[str]]:

@@ -236,6 +236,7 @@ _MOVING = {
     **dict.fromkeys(("IdentityN", "Pack", "Merge"), _ALL),
     **dict.fromkeys(("Select", "SelectV2", "Concat", "Split", "Fill"), slice(1, None)),
     "ConcatV2": slice(0, -1),
+    "XlaDynamicUpdateSlice": slice(0, 2),
     "PadV2": slice(0, None, 2),
     "OneHot": slice(2, None),
 }  # fmt: skip

@@ -1,7 +1,6 @@
 """Applies an engine's table to a frozen graph, and gathers the guards into one more output."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import tensorflow as tf
 
@@ -12,10 +11,11 @@ from agent.builder.operators.bounds import ANYTHING, holds_floats
 from agent.builder.operators.site import Unsupported
 from agent.builder.operators.table import TABLES
 from agent.builder.operators.walk import Walk, WalkContext
+from agent.builder.operators.weights import with_weights, without_weights
 from agent.engines.layout import Guards, with_guards
 from model_contracts.engines import EXPORTS
 
-_LARGE_CONSTANT = 4096
+_LISTING = ("Where", "NonMaxSuppression")
 
 
 @dataclass
@@ -30,9 +30,12 @@ class Conformed:
 
 def conform(frozen: Frozen, export: str, *, in_fallback: bool = False, has_fallback: bool = False) -> Conformed:
     """The usual program, or with `in_fallback` the fallback. Raises Unsupported."""
-    graph, weights = _without_weights(frozen.graph)
+    graph, weights = without_weights(frozen.graph)
     functions = {each.signature.name: each for each in frozen.graph.library.function}
-    context = WalkContext(TABLES[export], in_fallback, frozen.findings.rows_independent, functions, weights)
+    # A loop over the batch keeps rows independent, whatever lists it makes of each.
+    makes_lists = any(node.op.startswith(_LISTING) for node in graphdef.all_nodes(frozen.graph))
+    never_empty = frozen.findings.rows_independent and not makes_lists
+    context = WalkContext(TABLES[export], in_fallback, never_empty, functions, weights)
     inputs = [graph.get_tensor_by_name(name) for name in frozen.inputs]
     outputs = [graph.get_tensor_by_name(name) for name in frozen.outputs]
     with graph.as_default(), tf.name_scope(f"{graphdef.OURS}/conformed/"):
@@ -52,28 +55,6 @@ def conform(frozen: Frozen, export: str, *, in_fallback: bool = False, has_fallb
     floats = tuple(spec.name for spec, x in zip(frozen.signature.inputs, inputs, strict=True) if holds_floats(x))
     guards = Guards(tuple(walk.guards), floats if screened else ())
     if context.changed or walk.guards:
-        edited = _with_weights(graph, context, [*frozen.inputs, *ends])
+        edited = with_weights(graph, weights, [*frozen.inputs, *ends])
         frozen = replace(frozen, graph=edited, outputs=ends, signature=with_guards(frozen.signature, guards))
     return Conformed(frozen, guards, context.tests_for_nan and context.selects_computed, context.guards_computed)
-
-
-def _without_weights(whole: graphdef.GraphDef) -> tuple[Any, dict[str, graphdef.Node]]:
-    light = tf.compat.v1.GraphDef(versions=whole.versions, library=whole.library)
-    weights = {}
-    for node in whole.node:
-        shape = tf.TensorShape(node.attr["value"].tensor.tensor_shape) if node.op == "Const" else None
-        if shape is not None and shape.num_elements() >= _LARGE_CONSTANT:
-            graphdef.add_node(light, node.name, "Placeholder", node.input, dtype=tf.as_dtype(node.attr["dtype"].type))
-            light.node[-1].attr["shape"].shape.CopyFrom(shape.as_proto())
-            weights[node.name] = node
-        else:
-            light.node.append(node)
-    return graphdef.load(light), weights
-
-
-def _with_weights(graph: Any, context: WalkContext, ends: list[str]) -> graphdef.GraphDef:
-    edited = graphdef.prune(graph.as_graph_def(), ends)
-    for node in edited.node:
-        if node.name in context.weights:
-            node.CopyFrom(context.weights[node.name])
-    return edited

@@ -8,13 +8,13 @@ import tensorflow as tf
 from agent.builder.operators.bounds import holds_floats
 from agent.builder.operators.site import Tensor
 
-_COPIES = ("Identity", "IdentityN", "StopGradient", "Snapshot", "PreventGradient")
+COPIES = ("Identity", "IdentityN", "StopGradient", "Snapshot", "PreventGradient")
 
 
 def bypass_copies(ops: Iterable[Any]) -> None:
     """Converters see through these before they fuse, so whatever guards against a fusion has to as well."""
     for op in ops:
-        if op.type not in _COPIES:
+        if op.type not in COPIES:
             continue
         for copy, source, reading in zip(op.outputs, op.inputs, readers(op), strict=False):
             # In TF1's control flow, a copy is what puts a value inside a branch or a loop.

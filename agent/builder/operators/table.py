@@ -99,7 +99,7 @@ _COMMON = {
 }
 
 _LITERT = {
-    **_COMMON,
+    **_without(_COMMON, _TENSOR_LISTS),
     **_same("Sin Cos", FLOAT, rewrites.sine),
     **_same("Erf Erfc", FLOAT, rewrites.gelu_part),
     **_same("Rsqrt", FLOAT, rewrites.rsqrt),
@@ -114,7 +114,8 @@ _LITERT = {
     **_same("Div TruncateDiv FloorMod", NUMBERS, rewrites.divide_integers),
     **_same("ScatterNd", NUMBERS),
     **_same("Gather GatherV2 GatherNd", ANY, checks.gather_after_assertion),
-    **_never("Enter", "does not support a TF1 loop, such as dynamic_rnn"),
+    # `lowering` writes to a list with it.
+    **_same("XlaDynamicUpdateSlice", NUMBERS | {"bool"}),
 }
 
 _TF1_LOOPS = "Enter Exit NextIteration LoopCond TensorArrayV3 TensorArrayReadV3 TensorArrayWriteV3 TensorArraySizeV3"

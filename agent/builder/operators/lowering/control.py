@@ -1,0 +1,108 @@
+"""Builds loops and branches whose values may be lists."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops import cond_v2, while_v2
+
+from agent.builder.operators.lowering.building import after_assertions
+from agent.builder.operators.lowering.lists import Blank, Rows
+from agent.builder.operators.site import Tensor, Unsupported
+
+# A tensor or a list.
+Value = Any
+
+
+class _Widened(Exception):
+    """The body gave something that the loop's variables, as they were taken to be, cannot hold."""
+
+
+def repeat(test: Callable[..., Tensor], body: Callable[..., Sequence[Value]], first: Sequence[Value]) -> list[Value]:
+    """A loop. Its variables are taken to keep their first shapes, and the body is traced again until that holds."""
+    start = [each if isinstance(each, Blank | Rows) else tf.convert_to_tensor(each) for each in first]
+    shapes = [_shapes(each) for each in start]
+    results: list[Value] = []
+
+    def traced_test(*tensors: Tensor) -> Tensor:
+        return after_assertions([test(*_unflattened(tensors, start))])[0]
+
+    def traced_body(*tensors: Tensor) -> list[Tensor]:
+        results[:] = body(*_unflattened(tensors, start))
+        if not all(map(_holds, start, shapes, results)):
+            raise _Widened
+        return after_assertions(_flattened(results))
+
+    while True:
+        invariants = [shape for each in shapes for shape in each]
+        try:
+            ends = while_v2.while_loop(traced_test, traced_body, _flattened(start), invariants, back_prop=False)
+        except _Widened:
+            for place, result in enumerate(results):
+                start[place], shapes[place] = _widened(start[place], shapes[place], result)
+        else:
+            return _unflattened(tf.nest.flatten(ends), start)
+
+
+def choose(predicate: Tensor, if_false: Callable[[], list[Value]], if_true: Callable[[], list[Value]]) -> list[Value]:
+    sides: list[list[Value]] = []
+
+    def traced(side: Callable[[], list[Value]]) -> list[Tensor]:
+        sides.append(side())
+        if any(isinstance(each, Blank) for each in sides[-1]):
+            raise Unsupported("cannot pass an unwritten list through a branch")
+        # The first is there for a branch that gives nothing, and only asserts.
+        return after_assertions([tf.constant(0), *_flattened(sides[-1])])
+
+    ends = tf.nest.flatten(cond_v2.cond_v2(predicate, lambda: traced(if_true), lambda: traced(if_false)))
+    return _unflattened(ends[1:], list(map(_either, *sides)))
+
+
+def _either(one: Value, other: Value) -> Value:
+    if not isinstance(one, Rows):
+        return one
+    return replace(one, element_shape=one.element_shape.most_specific_compatible_shape(other.element_shape))
+
+
+def _holds(start: Value, shapes: list[Any], result: Value) -> bool:
+    if isinstance(start, Blank):
+        return isinstance(result, Blank)
+    if isinstance(result, Blank):
+        raise Unsupported("cannot start a list afresh in each turn of a loop")
+    if isinstance(start, Rows) and not result.element_shape.is_subtype_of(start.element_shape):
+        return False
+    return all(new.is_subtype_of(old) for old, new in zip(shapes, _shapes(result), strict=True))
+
+
+def _widened(start: Value, shapes: list[Any], result: Value) -> tuple[Value, list[Any]]:
+    if isinstance(start, Blank) and isinstance(result, Rows):
+        start = start.like(result.element_shape, result.rows.dtype)
+        shapes = _shapes(start)
+    wider = [old.most_specific_compatible_shape(new) for old, new in zip(shapes, _shapes(result), strict=True)]
+    return _either(start, result), wider
+
+
+def _shapes(value: Value) -> list[Any]:
+    return [each.shape for each in _flattened([value])]
+
+
+def _flattened(values: Sequence[Value]) -> list[Tensor]:
+    tensors = []
+    for each in values:
+        if isinstance(each, Rows):
+            tensors += [each.rows, each.is_shaped]
+        elif not isinstance(each, Blank):
+            tensors.append(each)
+    return tensors
+
+
+def _unflattened(tensors: Sequence[Tensor], like: Sequence[Value]) -> list[Value]:
+    remaining = iter(tensors)
+    values = []
+    for each in like:
+        if isinstance(each, Rows):
+            values.append(replace(each, rows=next(remaining), is_shaped=next(remaining)))
+        else:
+            values.append(each if isinstance(each, Blank) else next(remaining))
+    return values
