@@ -98,6 +98,50 @@ def collected(x):
         return scanned(x)
 
 
+def recurrent(free):
+    """Over any number of steps, with a free batch."""
+    steps = tf.transpose(free[:, :, 0], [1, 0, 2])
+    return tf.scan(lambda state, step: tf.tanh(state @ weights(2, 2) / 4 + step), steps, tf.zeros_like(steps[0]))
+
+
+def listed(x, i, *, grows=False):
+    """Writes to the places that the request names, and leaves the others unwritten."""
+    empty = tf.TensorArray(tf.float32, 4, dynamic_size=grows, clear_after_read=False)
+    place = tf.minimum(i[0, 0, 0, 0], 9)
+    filled = tf.while_loop(lambda n, _: n < 2, lambda n, items: (n + 1, items.write(place + n, x * 2)), (0, empty))[1]
+    return filled.stack(), filled.size(), filled.read(i[0, 0, 0, 1])
+
+
+def nested(x, p):
+    """A loop in a branch in a loop."""
+
+    def step(pair):
+        row, is_on = pair
+        return tf.cond(is_on, lambda: looped(lambda y: tf.tanh(y) + row, row), lambda: -row)
+
+    return tf.map_fn(step, (x, p[:, 0, 0, 0]), fn_output_signature=tf.float32)
+
+
+def block_lstm(operator, x, **more):
+    """`x` is one step or a sequence, of two features."""
+    zeros = tf.zeros([tf.shape(x)[-2], 3])
+    peepholes = dict(zip(("wci", "wcf", "wco"), weights(3, 3), strict=True))
+    return operator(x=x, cs_prev=zeros + 0.5, h_prev=zeros, w=weights(5, 12), b=weights(12), **peepholes, **more)
+
+
+def fused_lstm(operator, x, i, **more):
+    steps = tf.cast(tf.clip_by_value(i[0, 0, 0, 0], 0, 4), tf.int64)
+    results = block_lstm(operator, tf.transpose(x[:, :, 0], [1, 0, 2]), seq_len_max=steps, **more)
+    return results.h, results.cs
+
+
+def detections(boxes, scores, total=7, least=0.1, **more):
+    """TensorFlow leaves the order of equal scores open, so each is its rank here."""
+    ranks = tf.argsort(tf.argsort(rows(tf.where(math.is_finite(scores), scores, 0.0)), stable=True), stable=True)
+    scores = tf.reshape(tf.cast(ranks, tf.float32), [-1, 12, 4])[:, : boxes.shape[1], :3] / 12 - 2
+    return tf.image.combined_non_max_suppression(boxes, scores, 3, total, 0.2, least, **more)
+
+
 def normalised(x):
     mean, variance = nn.moments(x, [1, 2], keepdims=True)
     return (x - mean) * math.rsqrt(variance + 1e-3)
@@ -304,9 +348,32 @@ EXAMPLES = {
     "ResizeNearestNeighbor/aligned": lambda free: raw.ResizeNearestNeighbor(
         images=free, size=[7, 5], align_corners=True
     ),
-    "ResizeBicubic": lambda x: tf.image.resize(x, [7, 5], "bicubic"),
+    "ResizeBicubic": lambda free: tf.image.resize(free, [7, 5], "bicubic"),
+    "ResizeBicubic/old": lambda free: raw.ResizeBicubic(images=free, size=[7, 5]),
+    "ResizeBicubic/aligned": lambda byte: raw.ResizeBicubic(images=byte, size=[7, 1], align_corners=True),
+    "ResizeArea": lambda free: tf.image.resize(free, [7, 5], "area"),
+    "ScaleAndTranslate": lambda free: tf.image.resize(free, [3, 5], antialias=True),
+    "ScaleAndTranslate/cubic": lambda free: tf.image.resize(free, [3, 5], "bicubic", antialias=True),
+    "ScaleAndTranslate/lanczos": lambda free: tf.image.resize(free, [3, 5], "lanczos3"),
     "RFFT": lambda x: tf.abs(spectrum(x)),
     "RFFT/padded": lambda x: tf.abs(tf.signal.rfft(rows(x), [64])),
+    "RFFT/any-length": lambda x: tf.abs(tf.signal.rfft(rows(x), [45]))[:, 1:],
+    "IRFFT": lambda x, y: tf.signal.irfft(spectrum(x) * tf.cast(tf.sigmoid(rows(y)[:, :17]), tf.complex64)),
+    "IRFFT/odd": lambda x: tf.signal.irfft(math.conj(spectrum(x))[:, :8], [15]),
+    "FFT": lambda x, y: math.real(tf.signal.fft(tf.complex(rows(x), rows(y)))),
+    "IFFT": lambda x, y: math.imag(tf.signal.ifft(tf.complex(rows(x), rows(y)))),
+    "Complex": lambda x, y: math.angle(tf.concat([tf.complex(x, y) + 1j, tf.complex(y, 1.0)], 0)),
+    "Complex/cosines": lambda x: tf.signal.dct(rows(x), norm="ortho"),
+    "AudioSpectrogram": lambda x: raw.AudioSpectrogram(input=tf.transpose(rows(x)), window_size=12, stride=5),
+    "AudioSpectrogram/squared": lambda free: raw.AudioSpectrogram(
+        input=tf.reshape(free, [-1, 2]), window_size=8, stride=3, magnitude_squared=True
+    ),
+    "Mfcc": lambda x: raw.Mfcc(
+        spectrogram=tf.abs(rows(x)[None, :, :33]),
+        sample_rate=16000,
+        filterbank_channel_count=8,
+        dct_coefficient_count=5,
+    ),
     "RFFT2D": lambda x: tf.abs(tf.signal.rfft2d(tf.reshape(x, [-1, 3, 4, 4]))),
     "ComplexAbs": lambda x: tf.abs(spectrum(x)),
     "Real": lambda x: math.real(spectrum(x)),
@@ -334,6 +401,19 @@ EXAMPLES = {
     "NonMaxSuppressionV5/soft": lambda x: suppressed(
         raw.NonMaxSuppressionV5, x, score_threshold=0.5, soft_nms_sigma=0.5
     ),
+    "NonMaxSuppressionV5/soft-padded": lambda x: suppressed(
+        raw.NonMaxSuppressionV5, x, score_threshold=-np.inf, soft_nms_sigma=0.1, pad_to_max_output_size=True
+    ),
+    "NonMaxSuppressionV5/soft-empty": lambda x: tf.image.non_max_suppression_with_scores(
+        tf.add(tf.tile(tf.tanh(found(x)), [1, 2]), [0, 0, 1, 1]), found(x)[:, 0], 8, soft_nms_sigma=0.5
+    ),
+    "NonMaxSuppression": lambda x: suppressed(raw.NonMaxSuppression, x),
+    "CombinedNonMaxSuppression": lambda x, y: detections(tf.reshape(x, [-1, 12, 1, 4]), y),
+    "CombinedNonMaxSuppression/by-class": lambda x, y: detections(
+        tf.reshape(x, [-1, 4, 3, 4]), y, 20, pad_per_class=True, clip_boxes=False
+    ),
+    "CombinedNonMaxSuppression/logits": lambda x, y: detections(tf.reshape(x, [-1, 12, 1, 4])[:, :2], y, 20, -np.inf),
+    "CombinedNonMaxSuppression/none": lambda x, y: detections(tf.reshape(x, [-1, 12, 1, 4]), y, least=9.0),
     # Looking up
     "Gather": lambda i: raw.Gather(params=weights(4, 3), indices=i),
     "GatherV2": lambda i: tf.gather(weights(4, 3), i),
@@ -415,7 +495,16 @@ EXAMPLES = {
     "MatrixSetDiagV3": lambda x, y: tf.linalg.set_diag(x, y[:, :, 0]),
     "MatrixBandPart": lambda x: tf.linalg.band_part(x, 1, 0),
     "ExtractImagePatches": lambda x: tf.image.extract_patches(x, [1, 2, 2, 1], [1, 2, 2, 1], [1] * 4, "VALID"),
-    "CropAndResize": lambda x: tf.image.crop_and_resize(x, [[0.1, 0.2, 0.8, 1.1]], [0], [3, 3]),
+    "ExtractImagePatches/free": lambda free: tf.image.extract_patches(
+        free, [1, 2, 3, 1], [1, 2, 1, 1], [1] * 4, "VALID"
+    ),
+    "ExtractImagePatches/same": lambda free: tf.image.extract_patches(
+        free, [1, 3, 2, 1], [1, 2, 1, 1], [1, 1, 2, 1], "SAME"
+    ),
+    "CropAndResize": lambda free: tf.image.crop_and_resize(free, [[0.1, 0.2, 0.8, 1.1], [1, 0, 0, 1]], [0, 0], [4, 3]),
+    "CropAndResize/found": lambda x, y, i: tf.image.crop_and_resize(
+        x, tf.tile(found(y), [1, 2]) * [0.1, 0.2, 0.7, 1], tf.fill(tf.shape(found(y))[:1], i[0, 0, 0, 0]), [1, 3]
+    ),
     # Checks and control
     "Assert": lambda x: checked(tf.debugging.assert_greater(x, -100.0, "too cold"), x),
     "Assert/bare": lambda x: checked(raw.Assert(condition=tf.reduce_all(x < 100), data=["too hot"]), x),
@@ -427,6 +516,21 @@ EXAMPLES = {
     "StatelessIf": lambda x, p: tf.cond(p[0, 0, 0, 0], lambda: nn.softplus(x), lambda: nn.relu(x)),
     "StatelessWhile": lambda x: looped(lambda y: nn.softplus(y) - 1, x),
     "TensorListStack": scanned,
+    "TensorListStack/free": recurrent,
+    "TensorListStack/empty": lambda x: tf.map_fn(lambda row: row * 2, found(x)),
+    "TensorListStack/nested": nested,
+    "TensorListStack/uneven": lambda x: tf.map_fn(found, x, infer_shape=False),
+    "TensorListSetItem": listed,
+    "TensorListSetItem/growing": lambda x, i: listed(x, i, grows=True),
+    "TensorArrayV3/free": as_in_tf1(recurrent),
+    "TensorArrayV3/nested": as_in_tf1(nested),
+    "TensorArrayWriteV3": as_in_tf1(listed),
+    "LSTMBlockCell": lambda x: block_lstm(raw.LSTMBlockCell, x[:, 0, 0], use_peephole=True, cell_clip=0.7),
+    "BlockLSTM": lambda x, i: fused_lstm(raw.BlockLSTM, x, i),
+    "BlockLSTMV2": lambda x, i: fused_lstm(raw.BlockLSTMV2, x, i, use_peephole=True),
+    "GRUBlockCell": lambda x: raw.GRUBlockCell(
+        x=x[:, 0, 0], h_prev=x[:, 1, 0], w_ru=weights(4, 4), w_c=weights(4, 2), b_ru=weights(4), b_c=weights(2)
+    ),
     "TensorArrayV3": as_in_tf1(scanned),
     "TensorArraySizeV3": as_in_tf1(collected),
     "Switch": as_in_tf1(lambda x, p: tf.cond(p[0, 0, 0, 0], lambda: nn.relu(math.log(x)), lambda: nn.softplus(x))),

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from agent.builder.exports.table import EXPORTERS
+from agent.builder.operators.lowering.table import LOWERINGS
 from agent.builder.operators.table import TABLES
 from model_contracts.acceptance import magnitude
 from model_contracts.errors import ContractError
@@ -90,6 +92,10 @@ def check_table(engine):
     tried = {operator for verdict in verdicts.values() for operator in verdict.operators}
     # The two differ only in whether the body reads variables, and a frozen one does not.
     tried |= {"While"} if "StatelessWhile" in tried else set()
-    untried = {operator for operator, row in TABLES[engine].items() if not row.refusal} - tried
+    listed = {operator for operator, row in TABLES[engine].items() if not row.refusal}
+    if EXPORTERS[engine].lowered:
+        # That one is what writing to a list becomes.
+        listed = (listed | LOWERINGS.keys()) - {"XlaDynamicUpdateSlice"}
+    untried = listed - tried
     assert not untried, f"No example that {engine} takes has {sorted(untried)}."
     print(f"{len(tried)} rows hold.")

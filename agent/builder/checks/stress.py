@@ -7,7 +7,8 @@ engine is proved on them too. A stress case can cost a model an engine, but neve
 A right engine must not fail one. Such an input can be ill-conditioned, as a constant frame is for a model that divides
 by its contrast, and two right implementations then differ by far more than the usual tolerance. So each input is also
 run with a little noise, and the tolerance grows with how far that moves the answer. An output that the noise changes
-outright, such as a class number, is not compared.
+outright, such as a class number, is not compared. Nor are a detector's: on such inputs its boxes have equal scores, and
+the last digit decides which are kept.
 
 Making them must not exhaust the device. They have few rows, and an input whose value sets a size or ends a loop keeps
 the value that it has in the samples. The noise is seeded, so a release always gives the same cases.
@@ -51,16 +52,24 @@ def stress_cases(model: ProbedNetwork, network: Network, blobs: Blobs, stated: f
         run = runner(probed, model.subject)
         usual = few_rows(probed)
         kept = _sizing_inputs(network, signature)
+        picks_by_score = _picks_by_score(network, signature)
         for label, inputs in [*_other_values(usual, kept), *_least_sizes(probed, usual, run)]:
             answers = run(inputs)
             tolerances = {}
             compared = {}
-            if answers is not None:
+            if answers is not None and not picks_by_score:
                 for name, spread in spreads_of(run, inputs, answers, usual, kept).items():
                     tolerances[name] = _tolerance(probed, name, answers[name], spread, stated)
                     compared[name] = answers[name]
             samples = blobs.put_samples(signature, inputs, compared)
             yield Case(f"TensorFlow {label}", samples, stress=True, tolerances=tolerances, refused=answers is None)
+
+
+def _picks_by_score(network: Network, signature: str) -> bool:
+    """With suppression, or with what `non_max_suppression_padded` and CenterNet do in its place."""
+    operators = {node.op for node in network.nodes(signature)}
+    takes_best = "TopKV2" in operators and not operators.isdisjoint(("Gather", "GatherV2", "GatherNd"))
+    return takes_best or any("NonMaxSuppression" in each for each in operators)
 
 
 def _tolerance(probed: ProbedSignature, output: str, answer: Array, spread: float, stated: float | None) -> float:

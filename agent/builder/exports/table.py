@@ -32,6 +32,9 @@ from model_contracts.tensors import STRING, Signature
 # NaN or can make some of its own.
 _FALLBACK_VALUES = 250_000
 _FALLBACK_OPERATIONS = 300
+# Past this the second conversion takes minutes, and only a model that masks NaN gets one. A detector that suppresses
+# each of 90 classes apart has over 10,000.
+_MOST_FALLBACK_OPERATIONS = 5000
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,8 @@ def _lowered(frozen: Frozen, export: str) -> Frozen:
 def _usual_program(frozen: Frozen, export: str, fallback: Path) -> tuple[Frozen, Guards]:
     """Writes the fallback on the way."""
     usual = conform(frozen, export)
-    if not (usual.needs_fallback or usual.wants_fallback or _is_small(frozen.graph)):
+    is_worth_it = usual.wants_fallback and _operations(frozen.graph) <= _MOST_FALLBACK_OPERATIONS
+    if not (usual.needs_fallback or is_worth_it or _is_small(frozen.graph)):
         return usual.frozen, usual.guards
     try:
         careful = conform(frozen, export, in_fallback=True)
@@ -117,10 +121,12 @@ def _usual_program(frozen: Frozen, export: str, fallback: Path) -> tuple[Frozen,
 
 
 def _is_small(graph: graphdef.GraphDef) -> bool:
-    nodes = list(graphdef.all_nodes(graph))
-    shapes = [graphdef.constant_shape(node) for node in nodes if node.op == "Const"]
-    operations = sum(node.op not in ("Const", "Identity", "NoOp") for node in nodes)
-    return sum(map(math.prod, shapes)) <= _FALLBACK_VALUES and operations <= _FALLBACK_OPERATIONS
+    shapes = [graphdef.constant_shape(node) for node in graphdef.all_nodes(graph) if node.op == "Const"]
+    return sum(map(math.prod, shapes)) <= _FALLBACK_VALUES and _operations(graph) <= _FALLBACK_OPERATIONS
+
+
+def _operations(graph: graphdef.GraphDef) -> int:
+    return sum(node.op not in ("Const", "Identity", "NoOp") for node in graphdef.all_nodes(graph))
 
 
 def _write(programs: Iterable[Frozen], guards: dict[str, Guards], export: str, folder: Path) -> None:

@@ -34,7 +34,10 @@ def numerics(site: Site) -> Tensor:
     if not site.bounds(x).finite:
         message = site.attr("message").decode(errors="replace")[:_LONGEST_MESSAGE]
         problem = f"{message}: a tensor had NaN or infinite values"
-        if site.in_fallback:
+        if message == nonfinite.PROBLEM:
+            # A lowering put it there. TensorFlow would answer.
+            site.expect(nonfinite.is_moderate(x), message)
+        elif site.in_fallback:
             site.require(nonfinite.is_finite(x), problem)
         else:
             site.expect(nonfinite.is_moderate(x), problem, callers_fault=True)

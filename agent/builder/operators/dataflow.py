@@ -40,6 +40,18 @@ def readers(op: Any) -> list[list[Any]]:
     ]
 
 
+def original(tensor: Tensor) -> Tensor:
+    """What it is a copy of."""
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def is_read(tensor: Tensor) -> bool:
+    """By an operation, or as a function's result."""
+    return bool(tensor.consumers()) or any(each is tensor for each in getattr(tensor.graph, "outputs", ()))
+
+
 def ancestors(ops: Iterable[Any], *, control: bool = False) -> set[Any]:
     seen = set()
     pending = list(ops)

@@ -282,6 +282,15 @@ def _known_indices(indices: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
     return tf.cast(indices, tf.int32) * tf.cast(known, tf.int32), known
 
 
+def resize_integers(site: Site) -> Tensor | None:
+    """The result is of floats anyway, and engines would take the pixels for quantised numbers."""
+    x, size = site.inputs
+    if x.dtype.is_floating:
+        return None
+    settings = {name: site.attr(name) for name in ("align_corners", "half_pixel_centers")}
+    return tf.raw_ops.ResizeBilinear(images=tf.cast(x, tf.float32), size=size, **settings)
+
+
 def unpack(site: Site) -> list[Tensor] | None:
     """LiteRT refuses an empty tensor, such as the boxes of a picture with nothing in it."""
     (x,) = site.inputs

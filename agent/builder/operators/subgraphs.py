@@ -12,7 +12,7 @@ from tensorflow.python.framework.graph_to_function_def import graph_to_function_
 from agent.builder.graph import graphdef
 from agent.builder.operators import bounds
 from agent.builder.operators.bounds import ANYTHING, Bounds, holds_floats
-from agent.builder.operators.dataflow import ancestors
+from agent.builder.operators.dataflow import ancestors, original
 from agent.builder.operators.site import Tensor, Unsupported
 from agent.engines.layout import Guard
 from model_contracts.release import digest
@@ -91,9 +91,13 @@ def conform_loop(outer: Walked, op: Any, functions: Functions) -> Remade:
     shapes = op.get_attr("output_shapes") or [each.shape for each in op.outputs]
     specs = [tf.TensorSpec(shape, each.dtype) for shape, each in zip(shapes, op.inputs, strict=True)]
     given = [outer.bounds(each) for each in op.inputs]
-    # The variables are taken to be as they come in, and widened until one pass keeps them so.
+    # The variables that change are taken to be of unknown size, and widened until one pass keeps them so.
     while True:
-        body = outer.walk_function(_load(functions[called(op)["body"]], specs), given)
+        graph = _load(functions[called(op)["body"]], specs)
+        for place, (before, after) in enumerate(zip(graph.inputs, graph.outputs, strict=True)):
+            if original(after) is not before:
+                given[place] = bounds.hull([given[place], bounds.of_type(before.dtype)])
+        body = outer.walk_function(graph, given)
         widened = [_widened(before, body.bounds(x), x) for before, x in zip(given, body.outputs, strict=True)]
         if widened == given:
             break
@@ -139,8 +143,9 @@ def _define(walked: Walked, more_inputs: list[Tensor], more_outputs: list[Tensor
     needed = ancestors((each.op for each in outputs), control=True)
     ops = [op for op in graph.get_operations() if op in needed]
     function = graph_to_function_def(graph, ops, [*graph.inputs, *more_inputs], outputs)
-    # TensorFlow keeps functions by name for the whole process, so two that differ must not share one.
-    function.signature.name = ""
+    # TensorFlow keeps functions by name for the whole process, so two that differ must not share one. Nor may two
+    # loops, whose shapes LiteRT's converter would mix up.
+    function.signature.name = graph.name
     name = f"{graphdef.OURS}_{digest(function.SerializeToString(deterministic=True))[:16]}"
     function.signature.name = name
     functions[name] = function

@@ -64,7 +64,8 @@ _COMMON = {
     **_same("Sum Mean Prod Max Min Cumsum TopKV2", NUMBERS),
     **_same("ArgMax ArgMin", NUMBERS | {"uint8"}),
     # Layers
-    **_same("BiasAdd Einsum FusedBatchNorm FusedBatchNormV3 LRN ResizeBilinear", FLOAT),
+    **_same("BiasAdd Einsum FusedBatchNorm FusedBatchNormV3 LRN", FLOAT),
+    **_same("ResizeBilinear", FLOAT | {"uint8", "int32"}, rewrites.resize_integers),
     **_same("Conv2DBackpropInput Conv3DBackpropInputV2", FLOAT),
     **_same("MatMul", FLOAT, checks.inner_sizes, rewrites.lookup),
     **_same("BatchMatMul BatchMatMulV2 BatchMatMulV3", FLOAT, checks.inner_sizes),

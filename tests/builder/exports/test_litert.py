@@ -77,10 +77,10 @@ def test_a_large_model_that_masks_nan_keeps_working(rig, tiny, body, fallbacks):
 @pytest.mark.parametrize(
     ("body", "problem", "expected"),
     [
-        ("return tf.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y * 2), (0, x @ w))[1]", "loop", X @ W * 4),
+        ("return tf.math.cumprod(x @ w, 1)", "Cumprod", np.cumprod(X @ W, 1)),
         ("return tf.strings.to_number(tf.as_string(x @ w, precision=7))", "StringToNumber", X @ W),
     ],
-    ids=["loop", "flex"],
+    ids=["unlisted", "flex"],
 )
 def test_what_litert_refuses_goes_to_tensorflow(rig, tiny, body, problem, expected):
     built = rig.on_device(tiny(body))

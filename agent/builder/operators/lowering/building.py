@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from agent.builder.operators import nonfinite
 from agent.builder.operators.site import Tensor, Unsupported
 
 # A loop or a branch has these names only if something inside it has an effect, as an assertion does.
@@ -26,6 +27,21 @@ def settled(size: Tensor) -> Any:
 def require(condition: Tensor, problem: str) -> None:
     if not tf.get_static_value(condition):
         tf.raw_ops.Assert(condition=condition, data=[problem])
+
+
+def finite(x: Tensor) -> Tensor:
+    """For a lowering that treats NaN and infinity otherwise than the operator that it stands for."""
+    return tf.debugging.check_numerics(x, nonfinite.PROBLEM)
+
+
+def copy(op: Any, inputs: list[Tensor], name: str | None = None, *, as_real: bool = False) -> list[Tensor]:
+    """The same operator on other inputs. With `as_real` those are floats where the old ones were complex."""
+    attributes = {key: value for key, value in op.node_def.attr.items() if not key.startswith("_")}
+    for key, value in attributes.items():
+        if as_real and value.type == tf.complex64.as_datatype_enum:
+            attributes[key] = tf.compat.v1.AttrValue(type=tf.float32.as_datatype_enum)
+    graph = tf.compat.v1.get_default_graph()
+    return list(graph.create_op(op.type, inputs, name=name or op.name, attrs=attributes).outputs)
 
 
 def after_assertions(results: list[Tensor]) -> list[Tensor]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from agent.builder.operators.dataflow import is_read
 from agent.builder.operators.lowering import control, lists
 from agent.builder.operators.lowering.building import require, sizes
 from agent.builder.operators.site import Tensor
@@ -43,7 +44,7 @@ def lstm(op: Any, steps: Tensor, x: Tensor, state: Tensor, output: Tensor, *weig
     length = sizes(x)[0]
     steps = tf.cast(steps, tf.int32)
     require((steps >= 0) & (steps <= length), "a sequence's length is out of range")
-    read = [place for place, each in enumerate(op.outputs) if each.consumers()]
+    read = [place for place, each in enumerate(op.outputs) if is_read(each)]
     inputs = lists.of_tensor(x).rows
     zeros = tf.zeros([length + 1, *sizes(state)], x.dtype)
 

@@ -9,6 +9,7 @@ from tensorflow.python.ops import cond_v2, while_v2
 
 from agent.builder.operators.lowering.building import after_assertions
 from agent.builder.operators.lowering.lists import Blank, Rows
+from agent.builder.operators.lowering.spectra import Parts
 from agent.builder.operators.site import Tensor, Unsupported
 
 # A tensor or a list.
@@ -21,7 +22,7 @@ class _Widened(Exception):
 
 def repeat(test: Callable[..., Tensor], body: Callable[..., Sequence[Value]], first: Sequence[Value]) -> list[Value]:
     """A loop. Its variables are taken to keep their first shapes, and the body is traced again until that holds."""
-    start = [each if isinstance(each, Blank | Rows) else tf.convert_to_tensor(each) for each in first]
+    start = [each if isinstance(each, Blank | Rows | Parts) else tf.convert_to_tensor(each) for each in first]
     shapes = [_shapes(each) for each in start]
     results: list[Value] = []
 
@@ -90,6 +91,8 @@ def _shapes(value: Value) -> list[Any]:
 def _flattened(values: Sequence[Value]) -> list[Tensor]:
     tensors = []
     for each in values:
+        if isinstance(each, Parts):
+            raise Unsupported("cannot pass complex numbers through a loop or a branch")
         if isinstance(each, Rows):
             tensors += [each.rows, each.is_shaped]
         elif not isinstance(each, Blank):

@@ -18,7 +18,7 @@ from tensorflow.python.framework.function_def_to_graph import function_def_to_gr
 
 from agent.builder.graph.graphdef import CALL_OPS
 from agent.builder.operators import subgraphs
-from agent.builder.operators.dataflow import ancestors
+from agent.builder.operators.dataflow import ancestors, is_read, original
 from agent.builder.operators.site import Tensor, Unsupported
 
 Operation = Any
@@ -66,6 +66,7 @@ class Loop(Structure):
 
 class Flow:
     def __init__(self, graph: Any, functions: subgraphs.Functions) -> None:
+        self._graph = graph
         self._functions = functions
         self._found: dict[Operation, Structure] = {}
         # The Merges of one `tf.cond` share a name scope.
@@ -106,7 +107,9 @@ class Flow:
         return None
 
     def _load(self, name: str) -> Any:
-        return function_def_to_graph(self._functions[name])
+        # The functions that it calls in turn are looked up in the default graph.
+        with self._graph.as_default():
+            return function_def_to_graph(self._functions[name])
 
     def _called(self, name: str, given: Iterable[Tensor]) -> Block:
         function = self._load(name)
@@ -117,7 +120,7 @@ class Flow:
         test, body = (self._load(op.get_attr(key).name) for key in ("cond", "body"))
         places = range(len(op.inputs))
         tested = ancestors([test.outputs[0].op, *test.control_outputs], control=True)
-        live = {place for place in places if op.outputs[place].consumers() or test.inputs[place].op in tested}
+        live = {place for place in places if is_read(op.outputs[place]) or test.inputs[place].op in tested}
         # Whatever else it collects was for the gradients.
         while True:
             read = ancestors([*(body.outputs[place].op for place in live), *body.control_outputs], control=True)
@@ -125,8 +128,8 @@ class Flow:
             if not more:
                 break
             live |= more
-        unchanged = {place for place in live if _original(body.outputs[place]) is body.inputs[place]}
-        changing = [place for place in sorted(live) if place not in unchanged or op.outputs[place].consumers()]
+        unchanged = {place for place in live if original(body.outputs[place]) is body.inputs[place]}
+        changing = [place for place in sorted(live) if place not in unchanged or is_read(op.outputs[place])]
 
         def block(function: Any, results: list[Tensor]) -> Block:
             arguments = {function.inputs[place].op: op.inputs[place] for place in sorted(unchanged)}
@@ -194,7 +197,7 @@ class Flow:
         for result in merge.inputs:
             edges = [(result.op, result.value_index)] if result.op.type == "Switch" else list(self._edges(result.op))
             switches = [op for op, _ in edges if op.type == "Switch"]
-            predicates += [_original(op.inputs[1]) for op in switches]
+            predicates += [original(op.inputs[1]) for op in switches]
             ports = frozenset(port for op, port in edges if op.type == "Switch" and port is not None)
             sides[ports] = (result, switches)
         false, true = frozenset([0]), frozenset([1])
@@ -219,9 +222,3 @@ def _exit(switch: Operation) -> Tensor | None:
 
 def _scope(op: Operation) -> str:
     return str(op.name.rpartition("/")[0])
-
-
-def _original(tensor: Tensor) -> Tensor:
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return tensor

@@ -136,10 +136,6 @@ def set_item(op: Any, items: List, index: Tensor, x: Tensor) -> Rows:
     return written(items, index, x, grows=op.get_attr("resize_if_index_out_of_bounds"))
 
 
-def gather(op: Any, items: List, indices: Tensor, element_shape: Tensor) -> Tensor:
-    return _taken(items, indices, op.outputs[0].dtype)
-
-
 def stack(op: Any, items: List, element_shape: Tensor) -> Tensor:
     return stacked(_readable(items, op.outputs[0].dtype))
 

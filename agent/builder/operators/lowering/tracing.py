@@ -3,15 +3,14 @@
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import tensorflow as tf
 
 from agent.builder.graph import graphdef
 from agent.builder.graph.frozen import Frozen
 from agent.builder.operators.dataflow import COPIES
-from agent.builder.operators.lowering import control
-from agent.builder.operators.lowering.building import after_assertions
+from agent.builder.operators.lowering import control, spectra
+from agent.builder.operators.lowering.building import after_assertions, copy
 from agent.builder.operators.lowering.control import Value
 from agent.builder.operators.lowering.flow import Block, Branch, Flow, Loop, Operation, Structure
 from agent.builder.operators.lowering.table import LOWERINGS
@@ -35,7 +34,7 @@ def lower(frozen: Frozen) -> Frozen:
         # A name that ends with a slash is taken as it is.
         for op in old.get_operations():
             if op.type == "Placeholder":
-                scope[op] = {0: _copy(op, [], f"{op.name}/")[0]}
+                scope[op] = {0: copy(op, [], f"{op.name}/")[0]}
         with tf.name_scope(f"{graphdef.OURS}/lowered/"):
             block = Block([old.get_tensor_by_name(name) for name in frozen.outputs], {})
             outputs = [each.name for each in after_assertions(_trace(flow, block, scope))]
@@ -125,16 +124,13 @@ def _restate(op: Operation, inputs: list[Value]) -> list[Value]:
         words = [each for each in inputs[1:] if each.dtype == tf.string and each.op.type == "Const"]
         tf.raw_ops.Assert(condition=inputs[0], data=words or [""], name=op.name)
         return []
-    if op.type in LOWERINGS:
-        with tf.name_scope(op.name):
-            made = LOWERINGS[op.type](op, *inputs)
+    is_complex = any(each.dtype == tf.complex64 for each in (*op.inputs, *op.outputs))
+    lowering = LOWERINGS.get(op.type, spectra.of_complex if is_complex else None)
+    if lowering:
+        with tf.name_scope(f"{op.name}/written_out"):
+            made = lowering(op, *inputs)
         if made is not None:
             return made if isinstance(made, list) else [made]
     if not all(map(tf.is_tensor, inputs)):
         raise Unsupported(f"is not known to compute {op.type} of a list as TensorFlow does")
-    return _copy(op, inputs, op.name)
-
-
-def _copy(op: Operation, inputs: list[Tensor], name: str) -> list[Tensor]:
-    attributes: dict[str, Any] = {key: value for key, value in op.node_def.attr.items() if not key.startswith("_")}
-    return list(tf.compat.v1.get_default_graph().create_op(op.type, inputs, name=name, attrs=attributes).outputs)
+    return copy(op, inputs)
