@@ -24,6 +24,7 @@ def test_keras_1_and_cudnn(rig, tmp_path):
 for name in ("branches_k122", "towers_k122", "parallel_k110"):
     assert_as_trained(name, "whole")
     assert_as_trained(name, "source and whole")
+assert_as_trained("mobile_k215", "source")
 assert_as_trained("cudnn_k224", "whole")
 assert_as_trained("cudnn_k224", "source and whole", "", lambda source: source + "build = on_gpu")
 """

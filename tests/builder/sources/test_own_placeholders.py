@@ -18,8 +18,11 @@ class Constructed:
         self.truth = tf.placeholder(tf.float32, [None, 2], name="truth")
         with tf.name_scope("head"):
             self.ends = {"y": tf.identity(tf.nn.dropout(layer(self.x, config.width), self.keep), "scores")}
+        with tf.device("/gpu:0"):
+            self.count = tf.Variable(0.0)
         self.step = tf.train.AdamOptimizer().minimize(tf.nn.l2_loss(self.ends["y"] - self.truth))
         sess.run(tf.global_variables_initializer())
+        sess.graph.finalize()
 
 class OwnGraph:
     def build(self, peek=False):
@@ -55,7 +58,7 @@ SERVED = [
 REFUSED = {
     CONSTRUCTED + 'graph.init.config.width = 2\noutputs.y.node = "scores"': "Did you mean 'head/scores'?",
     CONSTRUCTED + 'graph.init.config.width = 2\noutputs.y.node = "self.ends.z"': "Did you mean 'self.ends.y'?",
-    OWN_GRAPH + "graph.arguments.peek = true": "net.py, line 29: RuntimeError: the code reads values",
+    OWN_GRAPH + "graph.arguments.peek = true": "net.py, line 32: RuntimeError: the code reads values",
     'graph = { entry = "net:returning", init.a = 1 }\ninputs.x.node = "x"\noutputs.y = {}': "init is for a class",
 }
 

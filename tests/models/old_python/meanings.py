@@ -50,6 +50,7 @@ RESULTS = {
     "rounding": [round(2.5), round(-0.5), round(2.675, 2), round(3) / 2, math.ceil(2.2) / 2, round(1250, -2)],
     "lists": [range(2) + [5], list(twice) + list(twice), zip("ab", "cd")[0], filter(None, [0, 1]), map(None, [1], [])],
     "dicts": [ten.keys(), ten.values()[0], list(ten.iteritems())[1], ten.has_key("in"), [name for name in ten]],
+    "listed": [list(ten), list(enumerate(ten))[1], zip(ten, ten.values())[2]],
     "grown": [grown("layer%d" % n for n in range(count)).keys() for count in (3, 6, 25)] + [grown([9, 1, -1]).keys()],
     "sorting": [sorted([1, 3, 2], lambda a, b: cmp(b, a)), sorted("bA", key=str.lower)],
     "syntax": [0755, 10L, 1 <> 2, `12`, ur"\d", "C:\Users", area((2, 3)), (lambda (a, b), c: a + b + c)((1, 2), 3)],

@@ -52,7 +52,12 @@ class Built:
             sessions.append(sess)
 
         def run(original: Any, session: Any, fetches: Any, *arguments: Any, **keywords: Any) -> Any:
-            if session in sessions and not all(isinstance(each, tf.Operation) for each in tf.nest.flatten(fetches)):
+            if all(isinstance(each, tf.Operation) for each in tf.nest.flatten(fetches)):
+                # An initialiser fails if the code has put its variables on a GPU, and its values are never used.
+                with contextlib.suppress(tf.errors.InvalidArgumentError):
+                    return original(session, fetches, *arguments, **keywords)
+                return None
+            if session in sessions:
                 raise RuntimeError(
                     "the code reads values from its session after restoring a checkpoint, which is done only once the "
                     "graph is built. Name an entry that only builds the graph"
@@ -61,6 +66,7 @@ class Built:
 
         with Patches() as patches:
             patches.wrap(tf.Graph, "__init__", make_graph)
+            patches.wrap(tf.Graph, "finalize", lambda *_: None)
             patches.wrap(v1.train.Saver, "restore", restore)
             patches.wrap(v1.train, "init_from_checkpoint", lambda *_, **__: None)
             patches.wrap(BaseSession, "run", run)
@@ -68,7 +74,7 @@ class Built:
 
     def attributes(self) -> dict[str, Any]:
         """Each tensor that the code kept or returned, by its path, such as `self.ends.logits` or `result[0]`."""
-        found = {}
+        found: dict[str, Any] = {}
         level = {"self": self.owner, "result": self.result}
         for _ in range(_DEPTH + 1):
             found |= {path: value for path, value in level.items() if isinstance(value, tf.Tensor | tf.Variable)}

@@ -107,7 +107,8 @@ def with_objects(graph: Graph, importer: Importer) -> Graph:
     def convert(value: Any) -> Any:
         named = _OBJECT.fullmatch(value) if isinstance(value, str) else None
         if named and importer.root.joinpath(*named[1].split(".")).with_suffix(".py").is_file():
-            found = _attribute(importer.load(named[1]), named[2], value) if named[2] else importer.load(named[1])
+            module = importer.load(named[1])
+            found: Any = _attribute(module, named[2], value) if named[2] else module
             return found() if named[3] else found
         return EasyDict(value) if isinstance(value, dict) else value
 

@@ -10,12 +10,14 @@ The choice is written into the release's [graph] table, since a device has only 
 import ast
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
 from agent.builder.context import BuildContext
 from agent.builder.faults import listed
 from agent.builder.graph.network import Network
+from agent.builder.keras_versions import RECENT_TENSORFLOW
 from agent.builder.sources import rivals
 from agent.builder.sources.code.entry import likely_python, parsed_sources
 from agent.builder.sources.compat.python2_syntax import Source, has_future
@@ -27,19 +29,19 @@ class _Attempt:
     version: str
     outcome: Network | ContractError
     # What the build left on the context.
-    left: dict[str, object]
+    left: dict[str, Any]
 
 
 def build_in_its_python(build: Callable[[], Network], context: BuildContext, samples: rivals.Samples) -> Network:
-    graph = context.config.graph
-    if graph.python_version:
+    if context.config.graph.python_version:
         return build()
     sources = {name: each for name, each in parsed_sources(context.root) if isinstance(each, Source)}
     shown = {each.python for each in sources.values()} - {None}
-    is_python3 = "2" not in shown and (shown or graph.dialect in ("tf2", "keras3"))
     first = _attempt(likely_python(context.root), build, context)
     used = {name: sources[name] for name in sorted(context.modules) if name in sources}
-    if is_python3 or not used:
+    # From 2.2 on, TensorFlow had no Python 2.
+    is_recent = first.left["emulation"].version.tensorflow >= RECENT_TENSORFLOW
+    if not used or ("2" not in shown and (shown or is_recent)):
         chosen = first
     elif any(each.has_old_syntax for each in used.values()):
         chosen = first if first.version == "2" else _attempt("2", build, context)

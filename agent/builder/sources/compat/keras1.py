@@ -127,7 +127,7 @@ class MaxoutDense(_DroppedLayer):
 
     def build(self, shape: Any) -> None:
         (self._kernel,) = self._weights(W=[self._sizes[0], shape[1], self._sizes[1]])
-        (self._bias,) = self._weights(b=self._sizes) if self._has_bias else [0.0]
+        self._bias = self._weights(b=self._sizes)[0] if self._has_bias else 0.0
 
     def call(self, x: Any) -> Any:
         return tf.reduce_max(backend.dot(x, self._kernel) + self._bias, 1)

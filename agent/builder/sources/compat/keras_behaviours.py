@@ -16,12 +16,13 @@ from unittest import mock
 import keras
 import tensorflow as tf
 import tf_keras
+from tf_keras.src.applications import mobilenet
 
 from agent.builder import keras_versions
 from agent.builder.context import BuildContext
 from agent.builder.keras_versions import Behaviour, Emulation
 from agent.builder.sources.compat import cudnn, keras1, keras_api, theano
-from agent.builder.sources.compat.patches import Patches
+from agent.builder.sources.compat.patches import ModuleProxy, Patches
 from model_contracts.errors import ContractError
 
 v1 = tf.compat.v1
@@ -44,6 +45,7 @@ def as_trained(context: BuildContext) -> Iterator[None]:
             tf_keras.backend.set_image_data_format("channels_first")
         _restore_defaults(patches, context)
         _restore_arithmetic(patches, emulation)
+        _restore_mobilenet(patches, emulation)
         # Last, so that the old names are translated before any default is supplied.
         keras_api.accept_keras1_arguments(patches, context)
         keras1.restore_layer_api(patches)
@@ -108,6 +110,22 @@ def _restore_defaults(patches: Patches, context: BuildContext) -> None:
     for kind in ("ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D"):
         gates = {keras_versions.HARD_CONVOLUTIONAL_GATES: "hard_sigmoid"}
         supply(getattr(keras.layers, kind), functools.partial(old, "recurrent_activation", gates))
+
+
+def _restore_mobilenet(patches: Patches, emulation: Emulation) -> None:
+    """The weights fit either way, so this change in `keras.applications` would go unnoticed."""
+    layers = mobilenet.VersionAwareLayers()
+
+    def pad(padding: Any, **keywords: Any) -> Any:
+        return layers.ZeroPadding2D(1 if emulation.has(keras_versions.EVEN_MOBILENET) else padding, **keywords)
+
+    def convolve(*arguments: Any, **keywords: Any) -> Any:
+        if keywords["name"] != "conv1" or not emulation.has(keras_versions.EVEN_MOBILENET):
+            return layers.Conv2D(*arguments, **keywords)
+        return lambda x: layers.Conv2D(*arguments, **keywords | {"padding": "valid"})(pad(1, name="conv1_pad")(x))
+
+    old = ModuleProxy("layers", layers, ZeroPadding2D=pad, Conv2D=convolve)
+    patches.enter_context(mock.patch.object(mobilenet, "VersionAwareLayers", lambda: old))
 
 
 def _was_cudnn(context: BuildContext, units: Any, gates: int) -> bool:

@@ -13,7 +13,6 @@ import io
 import itertools
 import math
 import numbers
-import operator
 import pickle
 import string
 import sys
@@ -71,6 +70,9 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.func, ast.Attribute) and node.func.attr in _METHODS:
             node.func = _meaning("method", node.func.value, ast.Constant(node.func.attr))
+        match node:
+            case ast.Call(func=ast.Name(id="list" | "tuple" | "iter" | "enumerate"), args=[first, *_]):
+                node.args[0] = first if isinstance(first, ast.Starred) else _meaning("ordered", first)
         return node
 
     def visit_Dict(self, node: ast.Dict) -> ast.expr:
@@ -132,7 +134,11 @@ class Meanings:
         return left // right if _rounds_down(left, right) else left / right
 
     def divide_in_place(self, left: Any, right: Any) -> Any:
-        return (operator.ifloordiv if _rounds_down(left, right) else operator.itruediv)(left, right)
+        if _rounds_down(left, right):
+            left //= right
+        else:
+            left /= right
+        return left
 
     def divide_literal(self, left: Any, right: Any) -> Any:
         result = self.divide(left, right)
@@ -171,7 +177,6 @@ class Meanings:
             _MEANINGS: self,
             **{function.__name__: listing(function) for function in (range, zip, filter)},
             "map": listing(_map),
-            "enumerate": lambda values, start=0: enumerate(self.ordered(values), start),
             "round": _round,
             "sorted": _sorted,
             "cmp": lambda one, other: (one > other) - (one < other),

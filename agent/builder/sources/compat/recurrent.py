@@ -9,8 +9,6 @@ import tf_slim
 
 v1 = tf.compat.v1
 cells = v1.nn.rnn_cell
-RNNCell: Any = cells.RNNCell
-Layer: Any = v1.layers.Layer
 
 
 def linear(args: Any, output_size: int, bias: bool = True, *_: Any, scope: Any = None, **__: Any) -> Any:
@@ -60,12 +58,13 @@ class TimeReversedFusedRNN:
         return backwards(outputs), state
 
 
-class _Cell(RNNCell):
+class _Cell(cells.RNNCell):  # type: ignore[misc, name-defined]
     """Its class gives its scope's name. Each call finds the variables that the first one made."""
 
     def __init__(self, state_size: Any, output_size: int, reuse: Any = None) -> None:
         super().__init__(_reuse=reuse)
-        vars(self)["_sizes"] = (state_size, output_size)
+        # Past Keras, which would wrap the tuples.
+        object.__setattr__(self, "_sizes", (state_size, output_size))
 
     state_size = property(lambda self: self._sizes[0])
     output_size = property(lambda self: self._sizes[1])
@@ -268,7 +267,7 @@ class CudnnCompatibleGRUCell(_Cell):
         return output, output
 
 
-class _CudnnLayers(Layer):
+class _CudnnLayers(v1.layers.Layer):  # type: ignore[misc, name-defined]
     """A state is a tuple of tensors shaped [layers * directions, batch, units]: (h, c) for LSTM, and (h,) for GRU."""
 
     make_cell: Any

@@ -344,7 +344,7 @@ class _Frame:
 
     def _call(self, instruction: Instruction) -> Any:
         count = instruction.argument
-        keywords = {}
+        keywords: dict[str, Any] = {}
         if instruction.name == "CALL_FUNCTION_EX":
             keywords = self._stack.pop() if count & 1 else {}
             function, arguments = self._pop(2)
