@@ -209,19 +209,24 @@ def read_definition(context: BuildContext) -> Draft:
     if graph.weights and keras_files.is_keras_file(context.root / graph.weights):
         whole = _put_back(context.root / graph.weights, context)
     with model_code(context, graph.dialect or "keras2", graph.dialect == "keras3") as importer:
-        module = entry.import_entry(importer, name)
-        context.stage("define")
-        graph = entry.with_objects(graph, importer)
-        model, owner = entry.resolve(module, name, graph)
-        if not isinstance(model, keras.Model | tf_keras.Model):
-            keywords = {**graph.init, **graph.arguments} if inspect.isclass(model) else graph.arguments
-            model = entry.call(model, (), keywords, name, "graph.arguments")
-        model = _model_in(owner if model is None else model, name)
+        model = make_model(name, importer, context)
         if whole:
             return _with_weights(model, whole, context)
         traced = _trace(model, context)
         traced.restore(model, context)
         return traced.draft()
+
+
+def make_model(name: str, importer: Importer, context: BuildContext) -> Any:
+    """The model that the entry gives, without its weights."""
+    module = entry.import_entry(importer, name)
+    context.stage("define")
+    graph = entry.with_objects(context.config.graph, importer)
+    model, owner = entry.resolve(module, name, graph)
+    if not isinstance(model, keras.Model | tf_keras.Model):
+        keywords = {**graph.init, **graph.arguments} if inspect.isclass(model) else graph.arguments
+        model = entry.call(model, (), keywords, name, "graph.arguments")
+    return _model_in(owner if model is None else model, name)
 
 
 def _model_in(result: Any, name: str) -> Any:
