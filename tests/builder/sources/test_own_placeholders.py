@@ -45,6 +45,7 @@ def returning():
     return x, layer(x)
 """
 SCRIPT = "import tensorflow as tf, net\nx = tf.placeholder(tf.float32, [None, 3])\ny = net.layer(x)\n"
+SCRIPT += "tf.summary.histogram('y', y)\n"
 CONSTRUCTED = 'graph.entry = "net:Constructed"\ngraph.constants."self.keep" = 1.0\ninputs.x.node = "self.x"\n'
 OWN_GRAPH = 'graph.entry = "net:OwnGraph.build"\ninputs.x.node = "input"\noutputs.y = {}\n'
 SERVED = [

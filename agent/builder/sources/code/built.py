@@ -85,7 +85,10 @@ class Built:
         """`key` is the place in model.toml that names it."""
         for graph in reversed(self.graphs):
             with contextlib.suppress(KeyError, ValueError):
-                return graph.get_tensor_by_name(graphdef.tensor_name(node))
+                found = graph.get_tensor_by_name(graphdef.tensor_name(node))
+                # `tf.summary.histogram("logits", self.logits)` takes the name of the tensor that it shows.
+                if not found.op.type.endswith("Summary"):
+                    return found
         attributes = self.attributes()
         by_steps = {_steps(path): tensor for path, tensor in attributes.items()}
         for steps in (_steps(node), ("self", *_steps(node)), ("result", *_steps(node))):
