@@ -105,6 +105,8 @@ async def build(
     out = work / "out"
     given = [work / CONTENTS_FILE, *(blobs / blob.sha256 for blob in contents.blobs())]
     before = await in_thread(_identities, given)
+    if [sha256 for _, sha256 in before[1:]] != [path.name for path in given[1:]]:
+        raise DeviceFault("Its files on the disk changed after they were downloaded.")
 
     async def require_unchanged() -> None:
         """Neither a build nor a failure says anything of the release, if the builder read something else."""

@@ -444,7 +444,8 @@ def _first_usable(state: ModelState, chosen: Sequence[Offer], waiting: Mapping[O
         return build.folder in state.damaged, withdrawn
 
     # With nothing to answer, what is here comes first: it needs no network and no build.
-    at_hand = [] if answers or record.live is None else [record.live, *record.older()]
+    still_chosen = [build for build in record.earlier if build.offer in chosen]
+    at_hand = [] if answers or record.live is None else [record.live, *record.older(), *still_chosen]
     first = [build.offer for build in sorted(at_hand, key=drawbacks)]
     last = [build.offer for build in sorted(record.kept(), key=drawbacks)]
     may_download = True

@@ -272,7 +272,8 @@ class ModelUpdater:
             self._progress(ev.Downloaded())
             await self._state_store.save()
             patient = policy.builds_patiently(self.state)
-            folder = await installer.build(manifest, offer, built, self._on_build_stage, patient=patient)
+            urgent = policy.is_stranded(self.state)
+            folder = await installer.build(manifest, offer, built, self._on_build_stage, patient=patient, urgent=urgent)
             with before_the_seal():
                 build = open_build(folder)
                 if protected:

@@ -119,6 +119,16 @@ SCENARIOS = [
         ),
     ),
     Scenario(
+        "A blob changes between its download and its build",
+        "It is not built",
+        "install/damage: a_blob_that_has_changed_since_its_download_is_not_built",
+    ),
+    Scenario(
+        "The live build is damaged, and a newer one is whole",
+        "That one answers, with no build",
+        "update/policy: a_newer_build_that_is_whole_answers_before_a_damaged_one_is_made_again",
+    ),
+    Scenario(
         "A builder's own files are damaged",
         "Its failure is doubted",
         "install/damage: a_builders_failure_is_doubted_if_it_may_have_read_damage",
@@ -302,6 +312,16 @@ SCENARIOS = [
         "Hundreds of gRPC connections lie idle",
         "Others are served",
         "frontends/grpc: many_idle_connections_lock_nobody_out",
+    ),
+    Scenario(
+        "Silent gRPC streams fill the limit on calls",
+        "The one that has been idle longest makes room",
+        "frontends/grpc: idle_streams_and_calls_whose_message_never_comes_make_room",
+    ),
+    Scenario(
+        "A large tensor comes as JSON, gRPC or binary HTTP",
+        "It takes at most three times its size",
+        "system/memory: a_request_takes_at_most_three_times_its_tensors",
     ),
     # It agrees with the services' own docs
     Scenario(

@@ -15,6 +15,7 @@ from model_contracts.engines import EngineOptions
 from model_contracts.release import Blob, Contents, File, digest
 
 CODE = b"import tensorflow"
+CONTENTS = Contents(ModelConfig("m"), (File("model.py", Blob(digest(CODE), len(CODE))),), ())
 
 
 @pytest.mark.parametrize(
@@ -38,9 +39,8 @@ def test_a_builders_failure_is_doubted_if_it_may_have_read_damage(tmp_path, monk
 
     monkeypatch.setattr(installer, "run_builder", run_builder)
     (tmp_path / digest(CODE)).write_bytes(CODE)
-    contents = Contents(ModelConfig("m"), (File("model.py", Blob(digest(CODE), len(CODE))),), ())
     with pytest.raises(ReleaseFault) as failure:
-        asyncio.run(installer.build(contents, tmp_path, tmp_path / "work", (), BuildLimits(), print))
+        asyncio.run(installer.build(CONTENTS, tmp_path, tmp_path / "work", (), BuildLimits(), print))
     assert failure.type is fault
 
 
@@ -56,3 +56,9 @@ def test_a_build_that_changes_while_it_is_proved_is_not_used(machine, monkeypatc
     with pytest.raises(DeviceFault, match="changed while it was being proved"):
         asyncio.run(installer.prove(machine.folder, machine.worker_options, EngineOptions()))
     assert not machine.running()
+
+
+def test_a_blob_that_has_changed_since_its_download_is_not_built(tmp_path):
+    (tmp_path / digest(CODE)).write_bytes(CODE.upper())
+    with pytest.raises(DeviceFault, match="changed after they were downloaded"):
+        asyncio.run(installer.build(CONTENTS, tmp_path, tmp_path / "work", (), BuildLimits(), print))

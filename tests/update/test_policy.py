@@ -275,7 +275,9 @@ def test_a_worker_that_fails_to_start_is_tried_again_before_anything_is_download
     device = device_on(1)
     device.publish()
     device.workers_fail = True
-    device.boot().settle().workers_fail = False
+    device.boot().step()
+    device.workers_fail = False
+    assert device.settle().version is None
     device.pass_time(0.25)
     assert device.settle(until=Step.DOWNLOADING).version == 1
 
@@ -655,3 +657,12 @@ def test_a_build_that_is_wrong_before_its_seal_is_made_once_more_at_once(wrong_b
     for _ in range(wrong_builds):
         fail(device.settle(until=Step.PROVING), Fault.BUILD)
     assert (device.settle().version, rejected(device)) == (version, refused)
+
+
+def test_a_newer_build_that_is_whole_answers_before_a_damaged_one_is_made_again():
+    device = device_on(2, probation=0)
+    device.boot()
+    fail(device, Fault.DEVICE)
+    assert device.settle().version == 1
+    device.sound.discard(device.record.live.folder)
+    assert (device.boot().settle().version, count(device, ev.Install)) == (2, 2)

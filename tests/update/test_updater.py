@@ -52,7 +52,7 @@ class FakeInstaller:
     async def fetch(self, *_):
         pass
 
-    async def build(self, *_, patient):
+    async def build(self, *_, patient, urgent=False):
         await self.may_build.wait()
 
     async def prove(self, folder, manifest, release):
