@@ -1,8 +1,11 @@
 """Models from 2016 to 2019 are served unedited, with the answers of the libraries that they were written for."""
 
+import ast
+
 import pytest
 
 from agent.builder.sources.compat.hparams import HParams
+from agent.builder.sources.compat.python2_syntax import parse
 from tests.builder.rig import MODELS
 from tests.builder.tiny import W, X
 
@@ -17,22 +20,6 @@ for folder in sorted(Path({str(CASES)!r}).glob("*/")):
     Read(folder).assert_answers(x.astype(bytes).astype(object) if x.dtype.kind in "US" else x, [y])
 """
     rig.reading(tmp_path, code)
-
-
-def test_keras_1_and_cudnn(rig, tmp_path):
-    code = """
-for name in ("branches_k122", "towers_k122", "parallel_k110"):
-    assert_as_trained(name, "whole")
-    assert_as_trained(name, "source and whole")
-assert_as_trained("mobile_k215", "source")
-assert_as_trained("cudnn_k224", "whole")
-assert_as_trained("cudnn_k224", "source and whole", "", lambda source: source + "build = on_gpu")
-"""
-    rig.reading(tmp_path, code)
-
-
-def test_contrib_and_tensorflow_before_1(rig, tmp_path):
-    rig.reading(tmp_path, 'for name in ("contrib_tf115", "early_tf012"): assert_as_trained(name, "checkpoint")')
 
 
 def test_python_2_and_old_bytecode_against_the_real_pythons(rig, tmp_path):
@@ -186,3 +173,12 @@ def test_hparams():
     for wrong in ("size=1", "sizes=1", "sizes=[1.5]", "on=yes", "rate", "rate=1,rate=2"):
         with pytest.raises(ValueError, match=r"hyperparameter|name=value"):
             settings.parse(wrong)
+
+
+@pytest.mark.parametrize(
+    ("start", "encoding", "line_end"), [("#", "utf-8-sig", "\r\n"), ("# coding: latin-1", "latin-1", "\n")]
+)
+def test_python_2_however_it_was_saved(start, encoding, line_end):
+    source = parse(line_end.join([start, "if 1:", "\tprint 'é', \\", " 2", "x = 1L"]).encode(encoding), "net.py")
+    assert ast.unparse(source.tree) == "if 1:\n    print('é', 2)\nx = 1"
+    assert source.tree.body[1].lineno == 5

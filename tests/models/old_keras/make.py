@@ -3,7 +3,7 @@
     python make.py SOURCE NAME FORM...
 
 Run it on Python 3.7 with the library in question. NAME ends with that library: `k224` is Keras 2.2.4 on TensorFlow
-1.15, `tf115` is TensorFlow 1.15's tf.keras, and `th` adds Theano 1.0.5 (KERAS_BACKEND=theano). `tf012` and `k110` need
+1.15, `tf115` is TensorFlow 1.15's tf.keras, and `th` adds Theano 1.0.5 (KERAS_BACKEND=theano). `tf012` and `k106` need
 TensorFlow 0.12.1 on Python 2.7. For `channels`, set the default data format to channels first in keras.json. A FORM is
 `whole`, `weights`, `json` or `checkpoint`.
 """

@@ -7,7 +7,7 @@ def pair(x, names):
 
 
 def build():
-    print "Keras 1.1 saved parallel layers in the order of their names."
+    print "Keras 1.0.6 saved parallel layers in the order of their names."
     x = Input((3,))
     inner = pair(Input((6,)), ["late", "early"])
     half = Lambda(lambda x: x[:, :9 / 2], output_shape=(4,))

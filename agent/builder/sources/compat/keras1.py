@@ -229,7 +229,7 @@ def restore_layer_api(patches: Patches) -> None:
 
 
 def load_by_name(patches: Patches) -> None:
-    """Keras gives a file's weights to the layers in order, and until 1.2 it ordered parallel branches by their names.
+    """Keras gives a file's weights to the layers in order, and early 1.0 ordered parallel branches by their names.
 
     So the layers are paired by name, where that pairs them all. The numbers that end generated names may have started
     elsewhere, and only their order counts.
