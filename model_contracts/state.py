@@ -67,6 +67,8 @@ def paired(signature: Signature, declared: Sequence[State]) -> Signature:
     outputs = {spec.name: spec for spec in signature.outputs}
     found = []
     for state in declared:
+        if any(known.input == state.input for known in signature.state):
+            continue
         if state.input not in inputs:
             _refuse(state, f"names no input of the model. {suggest(state.input, inputs)}")
         spec = inputs[state.input]

@@ -35,6 +35,7 @@ from model_contracts.build import CASES_FOLDER, Build, Export, read_build, write
 from model_contracts.engines import EXPORTS
 from model_contracts.errors import ContractError
 from model_contracts.release import OLD_KERAS, Contents
+from model_contracts.state import paired
 
 _TENSORFLOW = "tensorflow"
 
@@ -98,8 +99,13 @@ def convert(folder: Path, export: str, out: Path, report: Report) -> None:
 def make_network(context: BuildContext, samples: Samples) -> Network:
     """Reads the source and rewrites its graph. The samples are needed only to tell versions of Keras apart."""
     source = source_of(context)
-    network = build_as_trained(lambda: assemble(source.read(context), context), context, samples)
-    return without_writes(network, context)
+
+    def build() -> Network:
+        network = without_writes(assemble(source.read(context), context), context)
+        network.signatures[0] = paired(network.signatures[0], context.config.state)
+        return network
+
+    return build_as_trained(build, context, samples)
 
 
 def _without_doubtful_answers(

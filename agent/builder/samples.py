@@ -16,6 +16,7 @@ from agent.media.images import from_pixels
 from model_contracts.errors import ContractError
 from model_contracts.model_toml import TRUTH
 from model_contracts.release import Allowance
+from model_contracts.state import as_called
 from model_contracts.tensors import FREE, STRING, Signature, State, Tensor, TensorSpec
 
 # How messages name the team's samples, and the label of their case in a build.
@@ -107,10 +108,11 @@ def fit_samples(given: SampleArrays, signature: Signature, file: str) -> SampleA
 def fit_sequences(given: SampleArrays, signature: Signature, file: str) -> list[SampleArrays]:
     """The ways to read the samples of a stateful signature as a sequence, the likeliest first.
 
-    `signature` is as callers see it. Arrays with one axis more than their input have a step in each place along it.
-    Others are cut along their first axis into steps of the input's batch size, as Keras's `predict` cuts them. If that
-    size is free, each row is a step, or else all are one step. A scalar goes with every step.
+    Arrays with one axis more than their input have a step in each place along it. Others are cut along their first
+    axis into steps of the input's batch size, as Keras's `predict` cuts them. If that size is free, each row is a step,
+    or else all are one step. A scalar goes with every step.
     """
+    signature = replace(signature, inputs=as_called(signature).inputs)
     arrays = {}
     for spec in signature.inputs:
         if spec.name not in given.inputs:
@@ -209,9 +211,11 @@ def seeded_inputs(signature: Signature, seed_text: SeedText) -> Iterator[Arrays]
         yield {spec.name: _seed(spec, 1, 1, generator, seed_text) for spec in signature.inputs}
 
 
-def seeded_sequences(signature: Signature, rows: Iterable[int], seed_text: SeedText) -> Iterator[Arrays]:
-    """Like `seeded_inputs`, for a stateful signature as callers see it. `rows` are tried for a free batch size."""
-    tries = [[_with_sizes(spec, count, size) for spec in signature.inputs] for count in rows for size in _FREE_CHUNKS]
+def seeded_sequences(signature: Signature, seed_text: SeedText) -> Iterator[Arrays]:
+    """Like `seeded_inputs`, for a signature with state. A free batch size may have to be that of the state."""
+    rows = [1, *(state.shape[0] for state in signature.state if state.shape and state.shape[0] > 1)]
+    inputs = as_called(signature).inputs
+    tries = [[_with_sizes(spec, count, size) for spec in inputs] for count in rows for size in _FREE_CHUNKS]
     for specs in dict.fromkeys(map(tuple, tries)):
         generator = np.random.default_rng(0)
         yield {spec.name: np.stack([_seed(spec, 1, 1, generator, seed_text) for _ in range(STEPS)]) for spec in specs}

@@ -33,6 +33,7 @@ def gather(packed: CheckedModel, work: Path) -> dict[str, Any]:
                 "outputs": list(map(_spec, signature.outputs)),
                 "findings": msgspec.to_builtins(build.findings[signature.name]),
                 "detections": _detections(build, signature.name),
+                "state": [state.input for state in signature.state],
             }
             for signature in build.signatures
         ],
@@ -75,6 +76,8 @@ def show(report: dict[str, Any]) -> None:
         for kind in ("input", "output"):
             lines += ((f"  {kind}", _describe(spec)) for spec in signature[f"{kind}s"])
         lines += (("  detections", f"{name}: {reading}") for name, reading in signature["detections"].items())
+        if signature["state"]:
+            lines.append(("  state", f"{len(signature['state'])} kept for each stream; call it with client.stream()"))
         lines.append(("  probes", _findings(signature["findings"])))
     variables = report["variables"]
     files = report["files"]

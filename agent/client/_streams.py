@@ -3,6 +3,7 @@
 import copy
 import os
 import socket
+from contextlib import suppress
 from typing import Any
 
 from agent.client._connections import Call, ConnectionPool
@@ -95,5 +96,9 @@ class StreamState:
 
     def _hang_up(self) -> None:
         if self._connection:
+            # A forked child may hold the connection too, and closing alone would then not end the stream.
+            if self._pid == os.getpid():
+                with suppress(OSError):
+                    self._connection.shutdown(socket.SHUT_RDWR)
             self._connection.close()
             self._connection = None

@@ -60,7 +60,7 @@ class ModelSlot:
         if live:
             live.model_counts = self.counts
             self.expected = True
-            self.streams.went_live(live)
+        self.streams.set_live(live)
         self.live = live
         self.absence = absence
         self._changed.set()

@@ -31,8 +31,8 @@ from agent.serving.version import Outputs, ServedVersion
 from agent.settings.run import Settings
 from model_contracts.state import split_state
 
-# For one model.
-MAX_STATE_BYTES = 256 << 20
+# For one model. Twice this may be held, since the state before the latest step is kept too.
+MAX_STATE_BYTES = 128 << 20
 # Each has a worker, so this bounds the memory that endless streams can hold through any number of swaps.
 MAX_OLD_VERSIONS = 3
 # With no room for two workers, an update waits this long for streams to end.
@@ -89,6 +89,7 @@ class Streams:
         self._reasons: dict[Hashable, str] = {}
         # By release, oldest first: a version that is no longer live, and what to close when it may stop.
         self._old: dict[str, tuple[ServedVersion, ExitStack]] = {}
+        self._has_live = False
         self._timer: asyncio.TimerHandle | None = None
         self._none = asyncio.Event()
         self._none.set()
@@ -201,7 +202,10 @@ class Streams:
         self._old[old.release] = old, holding
         return unneeded
 
-    def went_live(self, live: ServedVersion) -> None:
+    def set_live(self, live: ServedVersion | None) -> None:
+        self._has_live = live is not None
+        if live is None:
+            return
         # The streams on its release move over to it.
         self._let_go(live.release)
         if len(self._old) > MAX_OLD_VERSIONS:
@@ -210,8 +214,10 @@ class Streams:
 
     async def make_room(self) -> None:
         """Before the live worker is stopped for another. Its streams go on afterwards if the same release is back."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._none.wait(), STOP_FIRST_SECONDS)
+        # With none, the streams are themselves waiting for the next worker.
+        if self._has_live and self._streams:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._none.wait(), STOP_FIRST_SECONDS)
         for served in self.old_versions:
             self.drop(f"there was no room to keep version {served.version}", served.version)
 
@@ -255,7 +261,7 @@ class Streams:
         return stream.states[step.after]
 
     def _advance(self, stream: Stream, step: StreamStep, before: Tensors, after: Tensors) -> None:
-        size = 2 * size_of(after)
+        size = size_of(after)
         if size > stream.size:
             others = sum(other.size for other in self._streams.values() if other is not stream)
             if others + size > MAX_STATE_BYTES:

@@ -160,6 +160,24 @@ def tf1_source():
     return save("source", answers, ENDS, model=TF1_SOURCE)
 
 
+OLD_SOURCE = """
+import tensorflow as tf
+
+def inference(x):
+    return tf.keras.layers.LSTM(2, stateful=True, name="lstm")(x)
+"""
+
+
+def old_keras():
+    """Its checkpoint does not say that its Keras had hard sigmoids for gates. Only its answers do."""
+    layer = tf_keras.layers.LSTM(2, stateful=True, recurrent_activation="hard_sigmoid")
+    answers = [layer(tf.constant(x)) for x in STEPS]
+    Path("old").mkdir()
+    names = [f"lstm/{name}" for name in ("kernel", "recurrent_kernel", "bias")]
+    tf.raw_ops.SaveV2(prefix="old/ckpt", tensor_names=names, shape_and_slices=[""] * 3, tensors=layer.get_weights())
+    return save("old", answers, ENDS, model=OLD_SOURCE)
+
+
 def smoothing(x, memory):
     new = tf.tanh(memory * 0.5 + x[:, 0])
     with tf.control_dependencies([v1.assign(memory, new)]):
@@ -172,9 +190,9 @@ def racing(x, memory):
 
 def checked(folder):
     """The model as the builder has checked it against the folder's samples, and the warnings."""
-    read = Read(folder)
-    assert read.network, read.refusal
     arrays = np.load(folder / "samples.npz")
+    read = Read(folder, arrays["x"], [arrays["y"]])
+    assert read.network, read.refusal
     samples = {"any": SampleArrays({"x": arrays["x"]}, {"y": arrays["y"]})}
     model = check_model(probe_model(NetworkSubject(read.network, read.context), samples, read.context), read.context)
     np.testing.assert_allclose(model.default.recorded.answers["y"][: len(STEPS)], arrays["y"], atol=1e-5)
@@ -182,4 +200,4 @@ def checked(folder):
 
 
 def keras_folders():
-    return [keras_file(keras, "model.keras"), keras_file(tf_keras, "model.h5"), keras_checkpoint()]
+    return [keras_file(keras, "model.keras"), keras_file(tf_keras, "model.h5"), keras_checkpoint(), old_keras()]

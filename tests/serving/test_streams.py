@@ -152,6 +152,9 @@ async def test_with_room_for_one_worker_an_update_waits_only_so_long(monkeypatch
     await step(plane, 1, start=True)
     await slot.streams.make_room()
     slot.set(None)
+    # As when the new version fails its proof. Nothing answers, so there is nothing to wait for.
+    monkeypatch.setattr(streams, "STOP_FIRST_SECONDS", 3600)
+    await slot.streams.make_room()
     waiting = asyncio.create_task(step(plane, 2))
     await asyncio.sleep(0)
     slot.set(version(next_version))
@@ -185,7 +188,7 @@ async def test_a_rejected_version_gives_no_more_answers_and_every_step_says_so()
 async def test_streams_are_limited_in_number_and_bytes(monkeypatch):
     plane, slot = plane_of(version())
     slot.streams = Streams(SimpleNamespace(max_streams=2, stream_timeout=600))
-    monkeypatch.setattr(streams, "MAX_STATE_BYTES", 3)
+    monkeypatch.setattr(streams, "MAX_STATE_BYTES", 1)
     await step(plane, 1, start=True)
     with pytest.raises(Busy, match="states"):
         await step(plane, 1, "b", start=True)

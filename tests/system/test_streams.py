@@ -74,7 +74,10 @@ def test_a_stateful_keras_model_is_served_prebuilt_on_a_slim_device(team, device
         if fresh:
             code = "from tests.builder.stateful import *; keras_file(keras, 'model.keras')"
             subprocess.run(
-                [sys.executable, "-c", code], cwd=folder, env=environment({"PYTHONPATH": str(REPO)}), check=True
+                [sys.executable, "-c", code],
+                cwd=folder,
+                env=environment({"PYTHONPATH": str(REPO), "TF_USE_LEGACY_KERAS": "1"}),
+                check=True,
             )
     team.publish(shelf.pack(folder / "keras-keras", prebuild=["litert"]).named("lstm"))
     device = devices(team, env=without(tmp_path / "slim", "tensorflow")).start()

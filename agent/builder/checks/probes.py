@@ -33,7 +33,7 @@ from agent.errors import InvalidInput, ModelFailure
 from model_contracts.acceptance import is_finite
 from model_contracts.build import Findings
 from model_contracts.errors import ContractError
-from model_contracts.state import as_called, paired
+from model_contracts.state import paired
 from model_contracts.tensors import FREE, Signature, TensorSpec
 
 _ASK_FOR_SAMPLES = (
@@ -135,15 +135,11 @@ class _Prober:
 
     def stateful(self, signature: Signature, given: SampleArrays | None, file: str) -> ProbedSignature:
         """Of several ways to read the samples, the one that comes nearest to their answers is taken."""
-        called = as_called(signature)
         if given:
-            readings: Iterable[SampleArrays] = fit_sequences(
-                given, msgspec.structs.replace(called, outputs=signature.outputs), file
-            )
+            readings: Iterable[SampleArrays] = fit_sequences(given, signature, file)
         else:
-            rows = [1, *(state.shape[0] for state in signature.state if state.shape and state.shape[0] > 1)]
             seed_text = functools.partial(self.subject.seed_text, signature.name)
-            readings = map(SampleArrays, seeded_sequences(called, rows, seed_text))
+            readings = map(SampleArrays, seeded_sequences(signature, seed_text))
         found = []
         problem = None
         for reading in readings:

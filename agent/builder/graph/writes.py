@@ -41,6 +41,7 @@ def without_writes(network: Network, context: BuildContext) -> Network:
         while variables := _state_of(network, default):
             network = _with_state(network, default, variables, context)
             lifted |= variables
+        network.signatures.sort(key=lambda each: each.name != default)
         for each in network.signatures:
             if each.name != default and lifted & {node.name for node in network.nodes(each.name)}:
                 left_out.setdefault(each.name, "it reads a variable that streams keep as their state")

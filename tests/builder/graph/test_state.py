@@ -3,6 +3,11 @@
 tests/system/test_streams.py serves one on LiteRT.
 """
 
+from tests.builder.rig import write
+from tests.builder.tiny import ENDS, W, X
+
+STATE = '[inputs.h]\ndtype = "float32"\nshape = [-1, 2]\n[state]\nh = "new"\n'
+
 
 def run(rig, tmp_path, code):
     rig.python(tmp_path, "from tests.builder.stateful import *\n" + code)
@@ -46,3 +51,12 @@ with pytest.raises(Exception, match="its answer to call 3 is not the same"):
     checked(module("chain"))
 """,
     )
+
+
+def test_a_definition_may_take_its_state_and_give_it_back(rig, tiny):
+    folder = tiny(toml=ENDS + STATE, x=X, y=2 * (X @ W).cumsum(0))
+    source = (folder / "model.py").read_text().replace("(x)", "(x, h)").replace("x @ w", "2 * (x @ w + h), x @ w + h")
+    built = rig.on_device(write(folder, {"model.py": source}), exports=())
+    (signature,) = built.build.signatures
+    assert [spec.name for spec in (*signature.inputs, *signature.outputs)] == ["x", "y"]
+    assert [(state.input, state.output) for state in signature.state] == [("h", "new")]
