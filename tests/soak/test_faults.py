@@ -23,6 +23,7 @@ import pytest
 
 from agent.client import Client, FieldmodelError
 from agent.install.installer import seal_of
+from agent.update.policy import CRASH_LOOP
 from tests.support.processes import PATIENCE, Traffic
 from tests.support.releases import ask_line
 from tests.system.conftest import clock, mounted  # noqa: F401
@@ -39,6 +40,8 @@ class Field:
     def __init__(self, device, disk, web, wall_clock):
         self.device, self.disk, self.web, self.clock = device, disk, web, wall_clock
         self.chance = random.Random(int(os.environ.get("SEED", 1)))
+        # In this round.
+        self.restarts = 0
 
     def pause(self):
         threading.Event().wait(self.chance.uniform(0, 0.3))
@@ -61,8 +64,11 @@ class Field:
             self.chance.choice(self.device.children(kind)).send_signal(signal.SIGKILL)
 
     def restart(self):
-        self.device.kill()
-        self.device.start()
+        """A crash loop on probation rightly rejects a version, so a round stops short of one."""
+        self.restarts += 1
+        if self.restarts < CRASH_LOOP:
+            self.device.kill()
+            self.device.start()
 
 
 def _walk(top):
@@ -181,6 +187,7 @@ def test_faults_give_no_wrong_answer_and_strand_no_device(field, shelf, web, mou
         with patient, Traffic(ask, threads=1, pause=0.02) as traffic:
             while struck.total() < COUNT:
                 newest += 1
+                place.restarts = 0
                 team.publish(shelf.line(newest))
                 place.wait_for_step(place.chance.choice(FIRST_STRIKES), newest)
                 for name in place.chance.choices(list(FAULTS), k=min(ROUND, COUNT - struck.total())):
