@@ -113,15 +113,35 @@ factor = agent.N * random.N * utils.N * near.N * sibling.N * five * vendored.N *
     assert packed.contents.config.graph.entry == "nets.model:inference"
 
 
-def test_the_adapter_in_the_training_guide_works(rig, tiny):
-    blocks = re.findall(r"```python\n(.*?)```", (REPO / "docs" / "training-guide.md").read_text(), re.DOTALL)
-    classifier = """
-        import tensorflow as tf
-        class Classifier:
-            def __init__(self):
-                x = tf.placeholder(tf.float32, [None, 3], name="input") * tf.placeholder(tf.float32, name="keep_prob")
-                self.probabilities = x @ tf.get_variable("dense/w", (3, 2))
-    """
-    files = {"model.py": next(block for block in blocks if "Classifier" in block), "classifier.py": classifier}
-    folder = tiny(toml="graph.constants = { keep_prob = 1.0 }\n" + ENDS, files=files, x=X, y=X @ W)
+CLASSIFIER = """
+import tensorflow as tf
+class Classifier:
+    def __init__(self, config=None):
+        self.keep_prob = tf.placeholder(tf.float32, name="keep_prob")
+        x = tf.placeholder(tf.float32, [None, 3], name="input_x") * self.keep_prob
+        self.probabilities = x @ tf.get_variable("dense/w", (3, 2))
+"""
+ADAPTER = """
+from unittest import mock
+import tensorflow as tf
+from classifier import Classifier
+
+def inference(images):
+    real = tf.placeholder
+    swap = lambda dtype, shape=None, name=None: images if name == "input_x" else real(dtype, shape, name)
+    with mock.patch.object(tf, "placeholder", swap):
+        return Classifier().probabilities
+"""
+
+
+def test_the_class_in_the_training_guide_works(rig, tiny):
+    blocks = re.findall(r"```toml\n(.*?)```", (REPO / "docs" / "training-guide.md").read_text(), re.DOTALL)
+    toml = "[graph]\n" + next(block for block in blocks if "Classifier" in block)
+    folder = tiny(toml=toml, files={"classifier.py": CLASSIFIER}, images=X, scores=X @ W)
     rig.assert_serves(rig.on_device(folder), "litert", folder)
+
+
+def test_an_adapter_may_replace_the_placeholders_instead(rig, tiny):
+    files = {"model.py": ADAPTER, "classifier.py": CLASSIFIER}
+    folder = tiny(toml="graph.constants = { keep_prob = 1.0 }\n" + ENDS, files=files, x=X, y=X @ W)
+    assert rig.on_device(folder, exports=()).done
