@@ -1,5 +1,6 @@
 """Compares the networks that one model gives when it is read in several ways, as by two versions of Keras."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,8 +9,10 @@ import numpy as np
 from agent.builder.blobs import Array, Arrays
 from agent.builder.context import BuildContext
 from agent.builder.graph.network import Network
-from agent.builder.samples import SAMPLES, SampleArrays, fit_samples, seeded_inputs
+from agent.builder.samples import SAMPLES, SampleArrays, fit_samples, fit_sequences, seeded_inputs, seeded_sequences
 from agent.errors import InvalidInput, ModelFailure
+from model_contracts.errors import ContractError
+from model_contracts.sequences import run_case
 from model_contracts.tensors import Signature
 
 # Given the default signature, returns the samples by signature name.
@@ -23,7 +26,10 @@ _ROUNDING = 1e-6
 def first_samples(network: Network, context: BuildContext, samples: Samples) -> SampleArrays | None:
     signature = network.signatures[0]
     given = next(iter(samples(signature).values()), None)
-    return given and fit_samples(given, signature, context.config.acceptance.samples or SAMPLES)
+    file = context.config.acceptance.samples or SAMPLES
+    if given and signature.state:
+        return fit_sequences(given, signature, file)[0]
+    return given and fit_samples(given, signature, file)
 
 
 def closest(networks: Sequence[Network], given: SampleArrays) -> int | None:
@@ -37,7 +43,11 @@ def agree(one: Network, other: Network, given: SampleArrays | None) -> bool:
     """Whether they give the same answers, to the samples or else to generated inputs."""
     if one.graph == other.graph:
         return True
-    for inputs in [given.inputs] if given else seeded_inputs(one.signatures[0], lambda _: b"a"):
+    signature = one.signatures[0]
+    seeded = (
+        seeded_sequences(signature, lambda _: b"a") if signature.state else seeded_inputs(signature, lambda _: b"a")
+    )
+    for inputs in [given.inputs] if given else seeded:
         answers = _answers(one, inputs)
         if answers is not None:
             return _error(_answers(other, inputs), answers) <= _ROUNDING
@@ -47,8 +57,9 @@ def agree(one: Network, other: Network, given: SampleArrays | None) -> bool:
 def _answers(network: Network, inputs: Arrays) -> Arrays | None:
     session = network.start()
     try:
-        return session.run(network.signatures[0].name, inputs)
-    except (InvalidInput, ModelFailure):
+        signature = network.signatures[0]
+        return run_case(functools.partial(session.run, signature.name), signature, inputs)
+    except (InvalidInput, ModelFailure, ContractError):
         return None
     finally:
         session.session.close()
@@ -59,8 +70,10 @@ def _error(answers: Arrays | None, wanted: Arrays) -> float:
 
 
 def _distance(got: Array, wanted: Array) -> float:
-    if got.shape != wanted.shape:
+    if got.size != wanted.size:
         return math.inf
+    # The samples of a sequence may leave out its axis of steps.
+    wanted = wanted.reshape(got.shape)
     if object in (got.dtype, wanted.dtype):
         return float(np.any(got != wanted))
     return float(np.abs(np.nan_to_num(got.astype(float)) - np.nan_to_num(wanted.astype(float))).max(initial=0))
