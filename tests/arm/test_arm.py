@@ -74,7 +74,8 @@ def test_an_int8_file_passes_its_proof_though_the_processor_rounds_differently(s
     subprocess.run([sys.executable, "-m", mobilenet.__name__, tmp_path], check=True, capture_output=True, cwd=REPO)
     fieldmodel("publish", tmp_path / "1/mobilenet", "--store", team.store, "--keys", team.keys)
     program = [PYTHON, "-P", "-m", "agent"]
-    device = devices(team, env=slim_install, program=program, hang_timeout=600, threads=1).start()
+    # The emulator hides other processes in /proc, so the daemon takes a busy builder for a blocked one.
+    device = devices(team, env=slim_install, program=program, hang_timeout=600, build_stall=1200, threads=1).start()
     (tried,) = device.wait_live("mobilenet", 1)["engines"]
     print(f"It is {tried['max_error'] * 256:.0f} steps from the publisher's answers.")
     assert tried["max_error"] > 0
