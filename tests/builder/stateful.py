@@ -184,6 +184,12 @@ def smoothing(x, memory):
         return new + memory
 
 
+def updated_apart(x, memory):
+    new = tf.tanh(memory + x[:, 0])
+    v1.assign(memory, new)
+    return new
+
+
 def racing(x, memory):
     return v1.assign_add(memory, x[:, 0]) + v1.assign(memory, x[:, 1])
 

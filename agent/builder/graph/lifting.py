@@ -322,12 +322,14 @@ class _Lifter:
         last = lifter.run(list(function.node_def), handles, first)
         for result in function.signature.output_arg:
             tensor = function.ret[result.name]
-            variable = lifter.variable_of(tensor)
-            if variable and not is_body:
+            returned = lifter.variable_of(tensor)
+            if returned is None:
+                function.ret[result.name] = lifter.renamed.get(tensor, tensor)
+            elif is_body:
+                _retype(result, self._kinds[returned].dtype)
+                function.ret[result.name] = last[returned]
+            else:
                 raise Unliftable(f"a function gives its handle back ({name!r})")
-            if variable:
-                _retype(result, self._kinds[variable].dtype)
-            function.ret[result.name] = last[variable] if variable else lifter.renamed.get(tensor, tensor)
         return function, last
 
 

@@ -18,7 +18,7 @@ from agent.builder.faults import listed
 from agent.builder.graph import graphdef
 from agent.builder.graph.frozen import inline_calls
 from agent.builder.graph.lifting import Unliftable, functions_called, lift
-from agent.builder.graph.network import Network
+from agent.builder.graph.network import Draft, Network
 from model_contracts.errors import ContractError
 from model_contracts.tensors import DEFAULT_SIGNATURE
 
@@ -48,6 +48,32 @@ def without_writes(network: Network, context: BuildContext) -> Network:
     for name, reason in left_out.items():
         context.warnings.append(f"Signature {name!r} is left out: {reason}.")
     return network.with_signatures([each.name for each in network.signatures if each.name not in left_out])
+
+
+def warn_of_updates_not_run(draft: Draft, context: BuildContext) -> None:
+    """A TensorFlow 1 program may run a state's update beside its outputs, and pruning would drop it.
+
+    It is not made state, since a trainer's own running average looks much the same, and must stay as it was saved.
+    """
+    nodes = graphdef.by_name(draft.graph)
+    route = draft.routes[draft.signatures[0].name]
+    fed = set(map(graphdef.node_name, route.inputs.values()))
+    needed = graphdef.ancestors(nodes, route.outputs.values(), route.inputs.values())
+    for node in draft.graph.node:
+        if node.op not in ("Assign", "AssignVariableOp") or node.name in needed:
+            continue
+        variable = nodes.get(graphdef.node_name(node.input[0]))
+        if variable is None or variable.op not in graphdef.VARIABLE_OPS or variable.name not in needed:
+            continue
+        # Batch norm's averages have one axis, and a step of training needs labels.
+        has_rows = len(graphdef.sizes(variable.attr["shape"].shape) or ()) > 1
+        sources = graphdef.ancestors(nodes, node.input[1:2])
+        placeholders = {name for name in sources if nodes[name].op == "Placeholder"}
+        if has_rows and variable.name in sources and placeholders and placeholders <= fed:
+            context.warnings.append(
+                f"{node.name!r} updates {variable.name} from the input, but no output waits for it, so it is not run. "
+                "If that is the model's state, put the outputs under tf.control_dependencies, or make it an output."
+            )
 
 
 def _default_among(network: Network, writers: list[str]) -> str | None:
