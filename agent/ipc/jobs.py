@@ -90,10 +90,24 @@ class JobFailed(msgspec.Struct, frozen=True, tag="failed"):
         return DeviceFault(self.message) if self.fault == "device" else ReleaseFault(self.message)
 
 
+class CheckpointChoice(msgspec.Struct, frozen=True):
+    """Which weights were taken, of a folder that has several or that asks for the latest."""
+
+    taken: str
+    # With weights = "latest": how many there are, and the later ones that cannot be read.
+    among: int = 0
+    unfinished: tuple[str, ...] = ()
+    # The latest that has overtaken a named one.
+    newer: str | None = None
+
+
 class Done(msgspec.Struct, frozen=True, tag="done"):
     # Of a PackJob: tensors and files of the model folder that were left out of the contents.
     ignored_variables: tuple[str, ...] = ()
     ignored_files: tuple[str, ...] = ()
+    # Also of a PackJob.
+    checkpoint: CheckpointChoice | None = None
+    gives_one_answer: bool = False
 
 
 Event = Stage | JobFailed | Done
