@@ -104,6 +104,23 @@ def recurrent(free):
     return tf.scan(lambda state, step: tf.tanh(state @ weights(2, 2) / 4 + step), steps, tf.zeros_like(steps[0]))
 
 
+def lengthened(free):
+    """To more steps than a loop collects at once."""
+    return recurrent(tf.tile(free, [1, 16, 1, 1]))
+
+
+def looking_back(free):
+    """The loop reads the list that it writes."""
+    steps = tf.shape(free)[1]
+
+    def step(n, state, items):
+        state = tf.tanh(state + items.read(n) + free[:, n, 0])
+        return n + 1, state, items.write(n + 1, state)
+
+    items = tf.TensorArray(tf.float32, steps + 1, clear_after_read=False).write(0, free[:, 0, 0])
+    return tf.while_loop(lambda n, *_: n < steps, step, (0, free[:, 0, 0], items))[2].stack()
+
+
 def listed(x, i, *, grows=False):
     """Writes to the places that the request names, and leaves the others unwritten."""
     empty = tf.TensorArray(tf.float32, 4, dynamic_size=grows, clear_after_read=False)
@@ -517,12 +534,16 @@ EXAMPLES = {
     "StatelessWhile": lambda x: looped(lambda y: nn.softplus(y) - 1, x),
     "TensorListStack": scanned,
     "TensorListStack/free": recurrent,
+    "TensorListStack/long": lengthened,
+    "TensorListStack/looking-back": looking_back,
+    "TensorListStack/backwards": lambda free: tf.scan(tf.add, tf.transpose(free, [1, 0, 2, 3]), reverse=True),
     "TensorListStack/empty": lambda x: tf.map_fn(lambda row: row * 2, found(x)),
     "TensorListStack/nested": nested,
     "TensorListStack/uneven": lambda x: tf.map_fn(found, x, infer_shape=False),
     "TensorListSetItem": listed,
     "TensorListSetItem/growing": lambda x, i: listed(x, i, grows=True),
     "TensorArrayV3/free": as_in_tf1(recurrent),
+    "TensorArrayV3/long": as_in_tf1(lengthened),
     "TensorArrayV3/nested": as_in_tf1(nested),
     "TensorArrayWriteV3": as_in_tf1(listed),
     "LSTMBlockCell": lambda x: block_lstm(raw.LSTMBlockCell, x[:, 0, 0], use_peephole=True, cell_clip=0.7),

@@ -46,17 +46,17 @@ def lstm(op: Any, steps: Tensor, x: Tensor, state: Tensor, output: Tensor, *weig
     require((steps >= 0) & (steps <= length), "a sequence's length is out of range")
     read = [place for place, each in enumerate(op.outputs) if is_read(each)]
     inputs = lists.of_tensor(x).rows
-    zeros = tf.zeros([length + 1, *sizes(state)], x.dtype)
+    zeros = lists.of_tensor(tf.zeros([length, *sizes(state)], x.dtype))
 
-    def step(time: Tensor, state: Tensor, output: Tensor, *collected: Tensor) -> list[Tensor]:
+    def step(time: Tensor, state: Tensor, output: Tensor, *collected: lists.List) -> list[Any]:
         results = lstm_step(op, tf.gather(inputs, time), state, output, *weights)
-        rows = [lists.with_row(each, time, results[place]) for place, each in zip(read, collected, strict=True)]
+        rows = [lists.written(each, time, results[place]) for place, each in zip(read, collected, strict=True)]
         return [time + 1, results[_STATE], results[_OUTPUT], *rows]
 
     last = tf.minimum(steps, length)
     ends = control.repeat(lambda time, *_: time < last, step, [0, state, output, *[zeros] * len(read)])
     by_place = dict(zip(read, ends[3:], strict=True))
-    return [by_place[place][:-1] if place in by_place else None for place in range(len(op.outputs))]
+    return [lists.stacked(by_place[place]) if place in by_place else None for place in range(len(op.outputs))]
 
 
 def gru_step(op: Any, x: Tensor, output: Tensor, *weights: Tensor) -> list[Tensor]:

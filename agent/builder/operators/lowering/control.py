@@ -1,4 +1,9 @@
-"""Builds loops and branches whose values may be lists."""
+"""Builds loops and branches whose values may be lists.
+
+LiteRT copies a loop's variables at every turn. A recurrent layer that carried all its outputs round would take time in
+the square of the sequence's length. So such a loop becomes two: the inner one collects the outputs of a few steps, and
+the outer one copies those into the list.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,22 +12,93 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops import cond_v2, while_v2
 
+from agent.builder.operators.lowering import lists
 from agent.builder.operators.lowering.building import after_assertions
-from agent.builder.operators.lowering.lists import Blank, Rows
+from agent.builder.operators.lowering.lists import Blank, Deferred, NotOnlyAppended, Rows
 from agent.builder.operators.lowering.spectra import Parts
 from agent.builder.operators.site import Tensor, Unsupported
 
 # A tensor or a list.
 Value = Any
+_Test = Callable[..., Tensor]
+_Body = Callable[..., Sequence[Value]]
+
+_STEPS_AT_ONCE = 32
 
 
 class _Widened(Exception):
     """The body gave something that the loop's variables, as they were taken to be, cannot hold."""
 
 
-def repeat(test: Callable[..., Tensor], body: Callable[..., Sequence[Value]], first: Sequence[Value]) -> list[Value]:
-    """A loop. Its variables are taken to keep their first shapes, and the body is traced again until that holds."""
-    start = [each if isinstance(each, Blank | Rows | Parts) else tf.convert_to_tensor(each) for each in first]
+def repeat(test: _Test, body: _Body, first: Sequence[Value]) -> list[Value]:
+    """A loop. It may trace the test and the body several times."""
+    start = [tf.constant(each) if isinstance(each, int) else each for each in first]
+    # A loop that only counts is a `map_fn` over the batch, whose turns are few and whose body may be huge.
+    is_recurrent = any(tf.is_tensor(each) and each.dtype.is_floating and each.shape.rank != 0 for each in start)
+    appended = {place for place, each in enumerate(start) if is_recurrent and _may_be_long(each)}
+    while appended:
+        try:
+            return _in_chunks(test, body, start, sorted(appended))
+        except NotOnlyAppended as error:
+            if error.loop is not start:
+                raise
+            appended.remove(error.place)
+    return _loop(test, body, start)
+
+
+def _may_be_long(value: Value) -> bool:
+    if not isinstance(value, Blank | Rows) or value.grows:
+        return False
+    length = tf.get_static_value(value.length)
+    return length is None or length > 2 * _STEPS_AT_ONCE
+
+
+def _in_chunks(test: _Test, body: _Body, start: list[Value], appended: list[int]) -> list[Value]:
+    # For each list, the place of the variable that counts its index.
+    counters = {}
+
+    def deferring(values: Sequence[Value]) -> list[Value]:
+        return [Deferred(start, place) if place in appended else each for place, each in enumerate(values)]
+
+    def step(count: Tensor, *values: Value) -> list[Value]:
+        results = list(body(*deferring(values)))
+        for place in appended:
+            result = results[place]
+            is_same_list = isinstance(result, Deferred) and result.loop is start and result.place == place
+            if not is_same_list or result.write is None:
+                raise NotOnlyAppended(start, place)
+            index, element = result.write
+            counting = [number for number, each in enumerate(values) if each is index]
+            if not counting or not _is_one_more(results[counting[0]], index):
+                raise NotOnlyAppended(start, place)
+            counters[place] = counting[0]
+            results[place] = lists.written(values[place], count, element)
+        return [count + 1, *results]
+
+    def chunk(*values: Value) -> list[Value]:
+        blank = Blank(tf.constant(_STEPS_AT_ONCE), tf.TensorShape(None))
+        count, *ends = _loop(
+            lambda count, *inner: (count < _STEPS_AT_ONCE) & test(*deferring(inner)),
+            step,
+            [tf.constant(0), *(blank if place in appended else each for place, each in enumerate(values))],
+        )
+        for place in appended:
+            ends[place] = lists.written_from(values[place], values[counters[place]], ends[place].rows[:count])
+        return ends
+
+    return _loop(lambda *values: test(*deferring(values)), chunk, start)
+
+
+def _is_one_more(result: Tensor, index: Tensor) -> bool:
+    if result.op.type not in ("Add", "AddV2"):
+        return False
+    first, second = result.op.inputs
+    return first is index and bool(tf.get_static_value(second) == 1)
+
+
+def _loop(test: _Test, body: _Body, first: Sequence[Value]) -> list[Value]:
+    """Its variables are taken to keep their first shapes, and the body is traced again until that holds."""
+    start = list(first)
     shapes = [_shapes(each) for each in start]
     results: list[Value] = []
 
@@ -91,6 +167,8 @@ def _shapes(value: Value) -> list[Any]:
 def _flattened(values: Sequence[Value]) -> list[Tensor]:
     tensors = []
     for each in values:
+        if isinstance(each, Deferred):
+            raise NotOnlyAppended(each.loop, each.place)
         if isinstance(each, Parts):
             raise Unsupported("cannot pass complex numbers through a loop or a branch")
         if isinstance(each, Rows):

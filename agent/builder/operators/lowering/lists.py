@@ -46,7 +46,32 @@ class Rows:
         return tf.convert_to_tensor(sizes(self.rows)[0] - 1)
 
 
-List = Blank | Rows
+@dataclass(frozen=True)
+class Deferred:
+    """Stands for a list in a loop that may only append to it. The loop makes the write itself."""
+
+    # What tells that loop from those around it, and the list's place among its variables.
+    loop: object
+    place: int
+    # The index and the element, once it has been written to.
+    write: tuple[Tensor, Tensor] | None = None
+
+
+class NotOnlyAppended(Exception):
+    """The loop does something else with the list at this place among its variables."""
+
+    def __init__(self, loop: object, place: int) -> None:
+        self.loop = loop
+        self.place = place
+
+
+List = Blank | Rows | Deferred
+
+
+def whole(items: List) -> Blank | Rows:
+    if isinstance(items, Deferred):
+        raise NotOnlyAppended(items.loop, items.place)
+    return items
 
 
 def of_tensor(x: Tensor) -> Rows:
@@ -54,28 +79,36 @@ def of_tensor(x: Tensor) -> Rows:
     return Rows(tf.concat([x, spare], 0), tf.constant(True), x.shape[1:])
 
 
-def written(items: List, index: Tensor, x: Tensor, *, grows: bool = False) -> Rows:
+def written(items: List, index: Tensor, x: Tensor, *, grows: bool = False) -> Rows | Deferred:
+    if isinstance(items, Deferred) and items.write is None and not grows:
+        return Deferred(items.loop, items.place, (index, x))
+    return written_from(whole(items), index, tf.expand_dims(x, 0), grows=grows)
+
+
+def written_from(items: Blank | Rows, index: Tensor, elements: Tensor, *, grows: bool = False) -> Rows:
+    """With several elements in a row, of which the first goes at the index."""
+    count, *element_sizes = sizes(elements)
+    shape = elements.shape[1:]
     if isinstance(items, Blank):
-        items = items.like(x.shape, x.dtype)
-    shape = sizes(x)
-    rows = items.rows
-    if len(shape) != items.element_shape.rank or not items.element_shape.is_compatible_with(x.shape):
+        items = items.like(shape, elements.dtype)
+    if not items.element_shape.is_compatible_with(shape):
         raise Unsupported("needs the elements of a list to have one shape")
-    if not (items.element_shape.is_fully_defined() and x.shape.is_fully_defined()):
-        fits = tf.reduce_all(tf.equal(tf.shape(rows)[1:], tf.shape(x)))
+    rows = items.rows
+    if not (items.element_shape.is_fully_defined() and shape.is_fully_defined()):
+        fits = tf.reduce_all(tf.equal(tf.shape(rows)[1:], tf.shape(elements)[1:]))
         require(fits | ~items.is_shaped, "the elements of a list differ in shape")
-        rows = stretched(rows, shape)
+        rows = _stretched(rows, element_sizes)
     if grows or items.grows:
         # One row more than it lacks, which is then cut, so that no tensor is empty.
-        more = tf.zeros([tf.maximum(index + 1 - items.length, 0) + 1, *shape], x.dtype)
+        more = tf.zeros([tf.maximum(index + count - items.length, 0) + 1, *element_sizes], rows.dtype)
         rows = tf.concat([rows, more], 0)[:-1]
-    require((index >= 0) & (index < sizes(rows)[0] - 1), "an index of a list is out of range")
-    rows = with_row(rows, index, x)
-    return Rows(rows, tf.constant(True), items.element_shape.most_specific_compatible_shape(x.shape), items.grows)
+    require((index >= 0) & (index < sizes(rows)[0] - count), "an index of a list is out of range")
+    rows = _with_rows(rows, index, elements)
+    return Rows(rows, tf.constant(True), items.element_shape.most_specific_compatible_shape(shape), items.grows)
 
 
-def stretched(rows: Tensor, element_sizes: list[Any]) -> Tensor:
-    """Padding copies whole rows, where broadcasting would copy value by value."""
+def _stretched(rows: Tensor, element_sizes: list[Any]) -> Tensor:
+    """Padding copies whole rows, where LiteRT would broadcast value by value."""
     lacking = [tf.maximum(wanted - size, 0) for wanted, size in zip(element_sizes, sizes(rows)[1:], strict=True)]
     padded = tf.pad(rows, [[0, 0], *([0, each] for each in lacking)])
     # Shape inference loses the fixed sizes in a padding that is not constant.
@@ -84,7 +117,11 @@ def stretched(rows: Tensor, element_sizes: list[Any]) -> Tensor:
 
 def with_row(rows: Tensor, index: Tensor, x: Tensor) -> Tensor:
     """The index must be in range."""
-    return xla_dynamic_update_slice(rows, tf.expand_dims(x, 0), tf.stack([index, *[0] * x.shape.rank]))
+    return _with_rows(rows, index, tf.expand_dims(x, 0))
+
+
+def _with_rows(rows: Tensor, index: Tensor, new: Tensor) -> Tensor:
+    return xla_dynamic_update_slice(rows, new, tf.stack([index, *[0] * (new.shape.rank - 1)]))
 
 
 def stacked(items: Rows) -> Tensor:
@@ -92,6 +129,7 @@ def stacked(items: Rows) -> Tensor:
 
 
 def _readable(items: List, dtype: Any) -> Rows:
+    items = whole(items)
     if isinstance(items, Blank):
         items = items.like(items.element_shape, dtype)
     require(items.is_shaped, "a list is read while it has no elements")
@@ -132,7 +170,7 @@ def get_item(op: Any, items: List, index: Tensor, element_shape: Tensor) -> Tens
     return _taken(items, index, op.outputs[0].dtype)
 
 
-def set_item(op: Any, items: List, index: Tensor, x: Tensor) -> Rows:
+def set_item(op: Any, items: List, index: Tensor, x: Tensor) -> List:
     return written(items, index, x, grows=op.get_attr("resize_if_index_out_of_bounds"))
 
 
@@ -141,7 +179,7 @@ def stack(op: Any, items: List, element_shape: Tensor) -> Tensor:
 
 
 def length(op: Any, items: List) -> Tensor:
-    return items.length
+    return whole(items).length
 
 
 # A TF1 array is a handle, and a "flow" that each write passes on. The flow stands for the list here.
@@ -155,7 +193,7 @@ def read_array(op: Any, handle: None, indices: Tensor, items: List) -> Tensor:
     return _taken(items, indices, op.outputs[0].dtype)
 
 
-def write_array(op: Any, handle: None, index: Tensor, x: Tensor, items: List) -> Rows:
+def write_array(op: Any, handle: None, index: Tensor, x: Tensor, items: List) -> List:
     return written(items, index, x)
 
 
@@ -168,4 +206,4 @@ def scatter_array(op: Any, handle: None, indices: Tensor, x: Tensor, items: List
 
 
 def array_size(op: Any, handle: None, items: List) -> Tensor:
-    return items.length
+    return whole(items).length
