@@ -13,6 +13,8 @@ from collections import Counter
 import numpy as np
 import tensorflow as tf
 
+from agent.builder.exports.table import EXPORTERS
+from agent.builder.operators.lowering.table import LOWERINGS
 from agent.builder.operators.table import TABLES
 from model_contracts.errors import ContractError
 from tests.operators import values
@@ -154,5 +156,8 @@ def check_graphs(engine, count, first_seed=0):
 
 
 def _is_taken(name, engine):
-    row = TABLES[engine.removesuffix("+winograd")].get(name.partition("/")[0])
-    return name not in UNSETTLED and (name.startswith("+") or (row is not None and not row.refusal))
+    export = engine.removesuffix("+winograd")
+    operator = name.partition("/")[0]
+    row = TABLES[export].get(operator)
+    is_listed = (row is not None and not row.refusal) or (EXPORTERS[export].lowered and operator in LOWERINGS)
+    return name not in UNSETTLED and (name.startswith("+") or is_listed)

@@ -129,6 +129,13 @@ def listed(x, i, *, grows=False):
     return filled.stack(), filled.size(), filled.read(i[0, 0, 0, 1])
 
 
+def cut_short(x, i):
+    """The loop may end before the list does."""
+    steps = tf.clip_by_value(i[0, 0, 0, 0], 1, 3)
+    empty = tf.TensorArray(tf.float32, 3)
+    return tf.while_loop(lambda n, _: n < steps, lambda n, items: (n + 1, items.write(n, x)), (0, empty))[1].stack()
+
+
 def nested(x, p):
     """A loop in a branch in a loop."""
 
@@ -486,6 +493,12 @@ EXAMPLES = {
     "StridedSlice/range-by-input": lambda x, i: rows(x)[:, i[0, 0, 0, 0] : i[0, 0, 0, 1]],
     "StridedSlice/empty": lambda x: found(x)[:, 1],
     "StridedSlice/first": lambda x: found(x)[0],
+    "TensorStridedSliceUpdate": lambda x, y: raw.TensorStridedSliceUpdate(
+        input=x, begin=[0, 1], end=[0, 4], strides=[1, 2], value=y[:, :2], begin_mask=1, end_mask=1
+    ),
+    "TensorStridedSliceUpdate/by-input": lambda x, i: raw.TensorStridedSliceUpdate(
+        input=x[0], begin=i[0, 0, 0, :1], end=i[0, 0, 0, :1] + 1, strides=[1], value=-x[0, 0], shrink_axis_mask=1
+    ),
     "Tile": lambda free: tf.tile(free, [1, 2, 1, 3]),
     "Tile/empty": lambda x: tf.tile(found(x), [2, 2]),
     "BroadcastTo": lambda free: tf.broadcast_to(free, [tf.shape(free)[0], 4, 6, 2]),
@@ -537,6 +550,7 @@ EXAMPLES = {
     "TensorListStack/long": lengthened,
     "TensorListStack/looking-back": looking_back,
     "TensorListStack/backwards": lambda free: tf.scan(tf.add, tf.transpose(free, [1, 0, 2, 3]), reverse=True),
+    "TensorListStack/cut-short": cut_short,
     "TensorListStack/empty": lambda x: tf.map_fn(lambda row: row * 2, found(x)),
     "TensorListStack/nested": nested,
     "TensorListStack/uneven": lambda x: tf.map_fn(found, x, infer_shape=False),

@@ -9,7 +9,7 @@ def test_a_sample_of_the_rows_computes_as_tensorflow_does(rig, tmp_path):
         from tests.operators.rows import check_examples
         chosen = np.random.default_rng(0).choice(sorted(EXAMPLES), 16, replace=False)
         hardest = ["Log1p", "Assert/loop", "Assert/tf1-branch", "NonMaxSuppressionV3/boxes", "+mask-after"]
-        hardest += ["+max-of-relu", "+max-of-found"]
+        hardest += ["+max-of-relu", "+max-of-found", "TensorArrayV3/long", "CombinedNonMaxSuppression"]
         verdicts = check_examples("litert", [*map(str, chosen), *hardest])
         assert [verdicts[name].refusal for name in hardest] == [None] * len(hardest)
         assert not verdicts["+mask-after"].turned_down

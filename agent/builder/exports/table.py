@@ -33,8 +33,8 @@ from model_contracts.tensors import STRING, Signature
 _FALLBACK_VALUES = 250_000
 _FALLBACK_OPERATIONS = 300
 # Past this the second conversion takes minutes, and only a model that masks NaN gets one. A detector that suppresses
-# each of 90 classes apart has over 10,000.
-_MOST_FALLBACK_OPERATIONS = 5000
+# each of 90 classes apart has over 4,000.
+_MOST_FALLBACK_OPERATIONS = 3000
 
 
 @dataclass(frozen=True)

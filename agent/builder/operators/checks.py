@@ -154,6 +154,29 @@ def segments(site: Site) -> None:
     site.require(numbers < tf.cast(count, numbers.dtype), "a segment number is out of range", callers_fault=False)
 
 
+def list_index(site: Site) -> None:
+    items, index = site.inputs[:2]
+    fits = (index >= 0) & (index < tf.raw_ops.TensorListLength(input_handle=items))
+    site.require(fits, "an index of a list is out of range")
+
+
+def appending(site: Site) -> None:
+    """tf2onnx takes each write in a loop for the next element, whatever its index."""
+    index = site.inputs[1]
+    if index.op.type != "Placeholder" and tf.get_static_value(index) != 0:
+        raise Unsupported("can only append to a list")
+
+
+def filled_list(site: Site) -> None:
+    """For the same reason, a list that a loop leaves partly unwritten comes out too short."""
+    items = site.inputs[0]
+    while items.op.type in ("While", "StatelessWhile"):
+        items = items.op.inputs[items.value_index]
+    # Keras writes every step to a list of one, if it wants only the last.
+    if items.op.type == "TensorListReserve" and tf.get_static_value(items.op.inputs[1]) != 1:
+        site.expect(tf.equal(tf.shape(site.op.outputs[0])[0], items.op.inputs[1]), "it leaves a list partly unwritten")
+
+
 def fixed_sizes(site: Site) -> None:
     """XLA pads a result whose size follows from the values of an input, and ONNX misreads the largest such values."""
     sizes = {"Fill": site.inputs[:1], "Range": site.inputs}.get(site.op.type, site.inputs[1:])

@@ -23,6 +23,14 @@ def bypass_copies(ops: Iterable[Any]) -> None:
                     reader._update_input(place, source)
 
 
+def stop_waiting_for(op: Any) -> None:
+    """So that pruning removes an operation that has been replaced."""
+    for waiting in op._control_outputs:
+        others = [each for each in waiting.control_inputs if each is not op]
+        waiting._remove_all_control_inputs()
+        waiting._add_control_inputs(others)
+
+
 def type_of(op: Any) -> str | None:
     kind = op.node_def.attr["T"].type if "T" in op.node_def.attr else 0
     return tf.as_dtype(kind).name if kind and kind not in (tf.variant, tf.resource) else None

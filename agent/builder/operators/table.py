@@ -143,6 +143,8 @@ _ONNX = {
     **_same("Pad PadV2 MirrorPad", ANY, checks.paddings),
     **_same("Range", ANY, checks.direction),
     **_same("Conv2DBackpropInput Conv3DBackpropInputV2", FLOAT, checks.transposed_size),
+    **_same("TensorListSetItem", ANY, checks.appending),
+    **_same("TensorListStack", ANY, checks.filled_list),
     **_same(f"{_TF1_LOOPS} TensorArrayScatterV3 TensorArrayGatherV3", ANY),
     **_never("TruncateDiv Atan2", "has only a rough likeness of TruncateDiv and Atan2"),
     **_never("BitwiseXor RightShift", "treats the bits of a signed integer otherwise"),
@@ -154,6 +156,7 @@ _ONNX = {
 _XLA = {
     **_COMMON,
     **_same("Pow", FLOAT),
+    **_same("TensorListGetItem TensorListSetItem", ANY, checks.list_index),
     **_same("RealDiv", FLOAT, checks.large_divisor),
     **_same("Range Fill Tile BroadcastTo Pad", ANY, checks.fixed_sizes),
     **_same("Slice", ANY, checks.fixed_sizes, checks.plain_slice),

@@ -18,7 +18,15 @@ from agent.builder.faults import listed
 from agent.builder.graph import graphdef
 from agent.builder.operators import bounds, checks, nonfinite, subgraphs, tf1_flow
 from agent.builder.operators.bounds import Bounds
-from agent.builder.operators.dataflow import ancestors, bypass_copies, descendants, float_inputs, readers, type_of
+from agent.builder.operators.dataflow import (
+    ancestors,
+    bypass_copies,
+    descendants,
+    float_inputs,
+    readers,
+    stop_waiting_for,
+    type_of,
+)
 from agent.builder.operators.site import Site, Tensor, Unsupported
 from agent.builder.operators.table import Row
 from agent.engines.layout import MODERATE, Guard
@@ -244,6 +252,7 @@ class Walk:
         results = op.outputs
         if remade.guards or self._context.changed:
             results = subgraphs.call(op, remade, self._context.functions)
+            stop_waiting_for(op)
         if remade.guards:
             self._add_guards(op, results[-1], remade.guards)
         self._replace(op, reading, results[: len(op.outputs)], remade.bounds)

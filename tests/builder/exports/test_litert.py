@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from agent.errors import Refused, Unvouched
+from tests.builder.rig import MODELS
 from tests.builder.tiny import ENDS, W, X, make
 
 # Too many weights to get a fallback unless it needs one.
@@ -115,3 +116,9 @@ def test_an_engine_survives_a_refused_shape_and_keeps_earlier_answers(rig, any_w
         assert run([[0, 1, 0]]).tolist() == [{W[1].tolist()}] and first.tolist() == [{W[0].tolist()}]
         """,
     )
+
+
+@pytest.mark.parametrize("name", ["keras_lstm_free_batch", "old_variable_op"])
+def test_an_old_model_with_a_loop_or_the_oldest_variables_runs_on_litert(rig, name):
+    folder = MODELS / "legacy" / name
+    rig.assert_serves(rig.on_device(folder), "litert", folder)

@@ -10,6 +10,23 @@ from typing import Any
 import tensorflow as tf
 
 from agent.builder.operators.lowering import cells, lists, pictures, spectra, suppression
+from agent.builder.operators.lowering.building import sizes
+from agent.builder.operators.site import Tensor
+
+_SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
+
+
+def _update_slice(op: Any, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, new: Tensor) -> Tensor:
+    """As a stream does to its ring buffer. Each place is looked up among the old values or the new."""
+    masks = {name: op.get_attr(name) for name in _SLICE_MASKS}
+    size = tf.size(x)
+    places = tf.range(size)
+    sliced = tf.strided_slice(tf.reshape(places, sizes(x)), begin, end, strides, **masks)
+    changed = tf.reshape(sliced, [-1])
+    moves = tf.scatter_nd(changed[:, None], size + tf.range(tf.size(changed)) - changed, [size])
+    values = tf.concat([tf.reshape(x, [-1]), tf.reshape(tf.broadcast_to(new, sizes(sliced)), [-1])], 0)
+    return tf.reshape(tf.gather(values, places + moves), sizes(x))
+
 
 LOWERINGS: dict[str, Callable[..., Any]] = {
     "TensorListReserve": lists.reserve,
@@ -45,6 +62,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "ExtractImagePatches": pictures.extract_patches,
     "MaxPool3D": pictures.pool_volume,
     "AvgPool3D": pictures.pool_volume,
+    "TensorStridedSliceUpdate": _update_slice,
     "Atan": lambda op, x: tf.atan2(x, tf.ones_like(x)),
     "ClipByValue": lambda op, x, low, high: tf.maximum(tf.minimum(x, high), low),
     "ShapeN": lambda op, *tensors: [tf.shape(each, op.get_attr("out_type")) for each in tensors],
