@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from agent.builder.blobs import Array, Arrays
 from agent.builder.context import BuildContext
-from agent.builder.graph import branches, constants, graphdef, layouts, pruning
+from agent.builder.graph import branches, constants, graphdef, layouts, pruning, writes
 from agent.builder.graph.graphdef import OURS, VARIABLE_OPS, GraphDef, Node
 from agent.builder.graph.network import Draft, Network, dtype_name, graph_tensor, load_graph
 from agent.engines.layout import Plan, Route
@@ -29,6 +29,7 @@ REWRITES: tuple[Rewrite, ...] = (
     constants.set_placeholders,
     constants.warn_of_training_defaults,
     branches.fold,
+    writes.warn_of_updates_not_run,
     pruning.prune,
     layouts.to_channels_last,
     constants.restore_lifted,

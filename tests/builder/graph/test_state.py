@@ -34,6 +34,7 @@ assert "reset the state before saving" in warnings[0] and "'look' is left out: i
 
 for folder in (tf1_graph("references", False, smoothing), tf1_graph("resources", True, smoothing), tf1_source()):
     checked(folder)
+assert "no output waits for it" in Read(tf1_graph("apart", False, updated_apart)).context.warnings[0]
 assert "two writes to it have no fixed order" in Read(tf1_graph("race", False, racing)).refusal
 """,
     )
