@@ -12,5 +12,3 @@ All that runs the team's code or a graph goes through `trials`.
 A .tflite or an .onnx describes itself, so `ready` has nothing to search for. It must work without TensorFlow, and so
 must what both ways end in: `completion`, `pixels` and `template`.
 """
-
-from agent.builder.scaffold.choosing import scaffold as scaffold

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -115,7 +116,8 @@ class CallFinder:
         methods = self._source.methods(definition.owner) if definition.owner else {}
         is_class = bool(definition.owner) and "." not in definition.path
         sites = self._sites(definition.name, definition.function)
-        if is_keras and definition.name in ("call", "__call__"):
+        # A Keras subclass is called through its class.
+        if is_keras and definition.name in ("call", "__call__") and _required(definition.function):
             return
         if is_class and dialect != "tf1":
             forward = methods.get("call") or methods.get("__call__")
@@ -214,7 +216,7 @@ class CallFinder:
                 with contextlib.suppress(Unknown):
                     defaults |= {place: self._source.value(default, definition.module)} if default else {}
                 passed = [each for each in self._passed(name, own_sites) if _is_plain(each)]
-                objects = [self._source.object_of(*reversed(site[name])) for site in own_sites if name in site]
+                objects = [self._source.object_of(*site[name]) for site in own_sites if name in site]
                 if default is None or (_SETTINGS_NAME.fullmatch(name) and any(objects)):
                     choices[place] = guesser.required(place, passed, list(filter(None, objects)), self._saved)
                 else:
@@ -222,9 +224,8 @@ class CallFinder:
         first = {place: values[0] for place, values in choices.items() if values}
         others = [{place: value} for place, values in choices.items() for value in values[1:]]
         for change in ({}, *others):
-            values: dict[str, Any] = {"init": {}, "arguments": {}}
-            for (key, name), value in (first | change).items():
-                values[str(key)][name] = value
+            chosen = (first | change).items()
+            values = {key: {at[1]: value for at, value in chosen if at[0] == key} for key in ("init", "arguments")}
             plain = (place for place, value in leaves(values) if ":" not in str(value))
             invented = frozenset(place for place in plain if guesser.invented & {place, place[:-1]})
             yield Call("", dialect, values, invented=invented, defaults=defaults)
@@ -232,8 +233,8 @@ class CallFinder:
     def _inputs(self, names: list[str], sites: list[dict[str, tuple[str, ast.expr]]]) -> Iterator[Call]:
         def call(given: list[Any], as_trained: bool = False, guessed: bool = False) -> Call:
             shapes = [[size or _PICTURE_SIDES[0] for size in each.shape] for each in given]
-            places = [place for place, size in leaves([list(each.shape) for each in given]) if size != FREE]
-            invented = frozenset(("shapes", i, axis) for i, axis in places if guessed or not given[i].shape[axis])
+            sizes = leaves([list(each.shape) for each in given], ("shapes",))
+            invented = frozenset(place for place, size in sizes if size == UNKNOWN or (guessed and size != FREE))
             specs = tuple(TensorSpec(name, each.dtype) for name, each in zip(names, given, strict=True))
             return Call("", "tf1", {"shapes": shapes}, specs, invented, shapes_as_trained=as_trained)
 
@@ -328,8 +329,8 @@ class _Guesser:
         if stated:
             return stated
         by_name = self._by_name(place)
-        kept = self._source.global_of(name, self._definition.module)
-        return [kept, *by_name] if kept and place in self.invented else by_name
+        shared = self._source.global_of(name, self._definition.module)
+        return [shared, *by_name] if shared and place in self.invented else by_name
 
     def _keys(self, parameter: str) -> list[str]:
         """The entries that the code reads from a collection of settings."""
@@ -388,7 +389,9 @@ def _distinct(values: list[Any]) -> Iterator[Any]:
 def _is_plain(value: Any) -> bool:
     """Whether TOML can hold it."""
     keys = value if isinstance(value, dict) else ()
-    kinds = (isinstance(each, bool | int | float | str) for _, each in leaves(value))
+    kinds = (
+        isinstance(each, int | str) or (isinstance(each, float) and math.isfinite(each)) for _, each in leaves(value)
+    )
     return all(kinds) and all(isinstance(key, str) for key in keys)
 
 

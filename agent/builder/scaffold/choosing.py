@@ -5,10 +5,11 @@ from pathlib import Path
 
 from agent.builder.context import Report
 from agent.builder.folder import Folder
-from agent.builder.scaffold.completion import Proved, Samples, find_samples
+from agent.builder.scaffold.completion import Proved, find_samples
+from agent.builder.scaffold.project import Project
 from agent.builder.scaffold.proof import prove
 from agent.builder.scaffold.proposals import Proposals
-from agent.builder.scaffold.template import Template, add_labels, write_scaffold
+from agent.builder.scaffold.template import Template, add_labels, model_name, write_scaffold
 from agent.builder.scaffold.trials import TrialFailed, Trials
 from agent.builder.sources.compat import libraries
 from agent.ipc.jobs import Stage
@@ -21,19 +22,21 @@ def scaffold(path: Path, out: Path, work: Path, report: Report) -> None:
     folder = Folder(path, work)
     # What this imports, every trial would otherwise import again.
     libraries.for_dialect("tf1", False)
-    template = _best(folder, find_samples(folder), work, Trials(report))
+    folder.mirror(work / "folder")
+    template = _best(Project(model_name(path), folder, find_samples(folder), work / "folder", work, Trials(report)))
     add_labels(template, folder)
     write_scaffold(template, path, out)
 
 
-def _best(folder: Folder, samples: Samples, work: Path, trials: Trials) -> Template:
-    proposals = Proposals(folder, work, samples.arrays, trials)
+def _best(project: Project) -> Template:
+    trials = project.trials
+    proposals = Proposals(project)
     built: list[Proved] = []
     failed: list[Template] = []
     for template in proposals:
         if not template.problem:
             try:
-                built.append(trials.run(functools.partial(prove, template, folder, samples, work), Proved))
+                built.append(trials.run(functools.partial(prove, template, project), Proved))
             except TrialFailed as failure:
                 template.problem = str(failure)
         if template.problem:

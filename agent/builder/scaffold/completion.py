@@ -95,6 +95,9 @@ def complete(
             template.graph.notes.append(f"CONFIRM: {samples.file} is not used: it has no array that fits each input.")
         return Proved(template, not samples.arrays, not samples.arrays and (probed.has_rows or bool(kept)))
     agrees = bool(kept) or _adopt_answers(template, samples, keys, probed.answers)
+    if agrees and not kept and len(samples.arrays) > len(given):
+        # The trained model's own answers settle these.
+        template.graph.to_confirm |= dict.fromkeys(("entry", "init", "arguments", "constants", "averages"), "")
     if _rename(template.inputs, keys, template):
         template.tables["acceptance"] = Table({"samples": samples.file}, {"samples": ""})
     return Proved(template, agrees, agrees and (len(samples.arrays) > len(given) or probed.has_rows))
@@ -106,6 +109,9 @@ def _add_state(template: Template, signature: Signature, samples: Samples, conte
     if not pairs or pairs.keys() & samples.arrays.keys():
         return
     table = template.tables["state"] = Table()
+    table.notes.append(
+        "CONFIRM: if each call should start with the end of the last one's input, give that a `context`."
+    )
     states = []
     for spec in (spec for spec in signature.inputs if spec.name in pairs):
         table.set(spec.name, pairs[spec.name], "is this output its next value? A stream then keeps it")
@@ -119,7 +125,7 @@ def _add_detections(template: Template, probed: ProbedSignature, folder: Folder)
     specs = [spec for spec in probed.signature.outputs if spec.name in answers and spec.dtype not in (STRING, "bool")]
     names = [*(spec.name for spec in specs), *(str(template.graph.values.get(key, "")) for key in ("file", "entry"))]
     has_many = any(answers[spec.name].ndim == 3 and max(answers[spec.name].shape) > _MANY_BOXES for spec in specs)
-    is_spatial = any(answers[spec.name].ndim > 2 or "box" in spec.name.lower() for spec in specs)
+    is_spatial = any(answers[spec.name].ndim > 2 or "boxes" in spec.name.lower() for spec in specs)
     if not (picture and is_spatial and (has_many or any(map(_DETECTOR_NAME.search, names)))):
         return
     files = label_files(folder)
@@ -127,7 +133,7 @@ def _add_detections(template: Template, probed: ProbedSignature, folder: Folder)
     layout = layout_of(replace(picture.spec, shape=probed.given.inputs[picture.name].shape, image=ImageSpec()))
     outputs = [layouts.Output(spec, answers[spec.name]) for spec in specs]
     counts = (len(labels), len(labels) - 1) if labels else ()
-    evidence = layouts.Evidence(outputs, layout.rows, layout.height, layout.width, counts, lambda _: np.zeros(0))
+    evidence = layouts.Evidence(outputs, layout.rows, layout.height, layout.width, counts, lambda *_: np.zeros(0))
     table = template.tables["results"] = Table()
     try:
         detector = layouts.settle("the result", Detector(), evidence)

@@ -9,18 +9,16 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from agent.builder.blobs import Arrays
 from agent.builder.context import OBJECT_GRAPH, BuildContext, Report, Weights
 from agent.builder.faults import listed
 from agent.builder.scaffold.calls import Call, CallFinder, Place, leaves, serving_values
 from agent.builder.scaffold.fitting import Fit, fit, network_shapes
+from agent.builder.scaffold.project import Project
 from agent.builder.scaffold.source import Definition, Source, last_name
 from agent.builder.scaffold.template import Template
-from agent.builder.scaffold.trials import TrialFailed, Trials
-from agent.builder.sources.code.entry import DEFAULT_NAME
+from agent.builder.scaffold.trials import TrialFailed
 from agent.builder.sources.objects import made_by_keras3
 from model_contracts.config import Dialect, Graph, ModelConfig
 from model_contracts.tensors import FREE, TensorSpec
@@ -31,6 +29,7 @@ _MOST_CHANGES = 60
 _USUAL_SIZES = (28, 32, 48, 64, 96, 128, 150, 160, 224, 227, 256, 299, 416, 512)
 _LARGEST_SIZE = 2**16
 _DEPTH_NAME = re.compile(r"layers|blocks|depth|levels|stages|repeat", re.IGNORECASE)
+_FLOAT_SIZE = re.compile(r"TypeError.*float.*\b(int\d*|integer|__index__)\b|TypeError.*\bint.*float|Python 2")
 _SIDE_NAME = re.compile(r"height|width|rows|cols", re.IGNORECASE)
 
 
@@ -42,17 +41,14 @@ class _Found:
 
 
 class Search:
-    def __init__(
-        self, source: Source, root: Path, work: Path, file: str, weights: Weights, samples: Arrays, trials: Trials
-    ) -> None:
+    def __init__(self, project: Project, source: Source, file: str, weights: Weights) -> None:
         """`file` is the checkpoint or Keras file that `weights` has the shapes of."""
+        self._project = project
         self._source = source
-        self._root = root
-        self._work = work
         self._file = file
         self._weights = weights
-        self._samples = samples
-        self._trials = trials
+        self._samples = project.samples.arrays
+        self._trials = project.trials
         # The modules that cannot be imported, and why.
         self._broken: dict[str, str] = {}
         # By entry, the first reason why a call failed.
@@ -99,17 +95,21 @@ class Search:
             return _Found(definition, calls[0], Fit(template, missing=1))
         return self._with_free_sides(best)
 
-    def _try(self, definition: Definition, call: Call) -> _Found | None:
+    def _try(self, definition: Definition, call: Call, python: str | None = None) -> _Found | None:
+        project = self._project
+        keywords = call.keywords("arguments"), call.keywords("init")
+        graph = Graph(call.entry, call.dialect, *keywords, weights=self._file, python_version=python)
+
         def step(report: Report) -> Fit:
-            graph = Graph(
-                call.entry, call.dialect, call.keywords("arguments"), call.keywords("init"), weights=self._file
-            )
-            context = BuildContext(ModelConfig("model", graph), self._root, self._weights, self._work, report)
+            context = BuildContext(ModelConfig(project.name, graph), project.root, self._weights, project.work, report)
             return fit(call, _returned_names(self._source, definition), self._samples, context)
 
         try:
             return _Found(definition, call, self._trials.run(step, Fit))
         except TrialFailed as failure:
+            # Nothing may show that the source is Python 2, but for a size that `/` has made a float.
+            if not python and _FLOAT_SIZE.search(str(failure)):
+                return self._try(definition, call, "2")
             self._errors.setdefault(definition.entry, str(failure))
             if failure.stage == "import":
                 self._broken[definition.module] = str(failure)
@@ -189,7 +189,9 @@ class Search:
         )
         if not sides or call.shapes_as_trained or not found.fit.restores:
             return found
-        free = self._try(found.definition, replace(call.changed(sides, FREE), invented=call.invented - set(sides)))
+        # The first kernel has confirmed the channels.
+        invented = frozenset(place for place in call.invented if place[:2] not in {side[:2] for side in sides})
+        free = self._try(found.definition, replace(call.changed(sides, FREE), invented=invented))
         shapes = [end.spec.shape or () for end in free.fit.template.outputs] if free else []
         is_dense = any(len(shape) > 2 and shape[1] == FREE for shape in shapes)
         return free if free and is_dense and free.fit.distance == found.fit.distance else found
@@ -260,7 +262,7 @@ def _entry_doubt(found: _Found) -> str | None:
     total = found.fit.used + found.fit.unused
     if not found.fit.restores:
         return "a guess: no call that was tried made just the variables that were saved"
-    if found.fit.unused and found.definition.name != DEFAULT_NAME:
+    if found.fit.unused:
         return f"it uses only {found.fit.used} of the {total} saved tensors; is it the whole network?"
     return None
 
@@ -268,4 +270,4 @@ def _entry_doubt(found: _Found) -> str | None:
 def _values_doubt(keywords: dict[str, Any], guessed: list[str]) -> str | None:
     if guessed:
         return f"the folder does not give {listed(guessed)}; write what training used"
-    return "as in training, but for the switches?" if any(not serving_values(name) for name in keywords) else None
+    return "are these the values that training used?" if any(not serving_values(name) for name in keywords) else None

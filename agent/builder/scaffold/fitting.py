@@ -8,9 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import keras
 import tensorflow as tf
-import tf_keras
 
 from agent.builder.blobs import Arrays
 from agent.builder.context import BuildContext, Weights
@@ -26,12 +24,14 @@ from agent.builder.sources.code.built import Built
 from agent.builder.sources.code.running import model_code
 from agent.builder.sources.compat.libraries import tf1_graph
 from agent.builder.sources.keras import detection
+from agent.builder.sources.keras.model import make_model
 from agent.builder.sources.objects import made_by_keras3, saved_names
 from model_contracts.errors import ContractError
 from model_contracts.tensors import FREE, TensorSpec
 
 _OPTIMIZER = re.compile(r"optimizer|OPTIMIZER_SLOT|(^|/)(training|Adam|RMSprop|SGD)/|keras_api/metrics")
 _SLOT = re.compile(r"(.*)/(Adam|Momentum|RMSProp|Adagrad|Adadelta|Ftrl|Nadam|ExponentialMovingAverage)(_\d+)?")
+_CELL = re.compile(r"/(lstm|gru|simple_rnn)_cell(_\d+)?(?=/)")
 _AVERAGE = "/ExponentialMovingAverage"
 # Parts of names that changed between versions of TensorFlow 1, and one spelling for each.
 _OLD_NAMES = {
@@ -78,45 +78,57 @@ def network_shapes(weights: Weights) -> Shapes:
 def fit(call: Call, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
     """`returned` has the source's names for what the entry returns."""
     if call.dialect == "tf1":
-        with tf1_graph() as graph:
-            try:
-                built = tf1.run_definition(call.entry, call.specs(), context)
-                return _fit_graph(call, built, returned, samples, context)
-            except ContractError:
-                batch = tf1.reshaped_batch(graph)
-                if batch is None:
-                    raise
-        # The builder, too, gives the inputs the batch size that the source reshapes them to.
-        with tf1_graph():
-            built = tf1.run_definition(call.entry, [graphdef.with_batch(spec, batch) for spec in call.specs()], context)
-            return _fit_graph(call, built, returned, samples, context)
+        return _fit_tf1(call, returned, samples, context)
     context.emulation = detection.emulations(context)[0]
-    is_keras3 = call.dialect == "keras3" or (call.dialect == "tf2" and made_by_keras3(context.weights))
-    settings = context.config.graph
-    with model_code(context, call.dialect, is_keras3) as importer:
+    if call.dialect == "tf2":
+        return _fit_tf2(call, returned, context)
+    return _fit_keras(call, returned, samples, context)
+
+
+def _fit_tf1(call: Call, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
+    with tf1_graph() as graph:
+        try:
+            built = tf1.run_definition(call.entry, call.specs(), context)
+        except ContractError:
+            batch = tf1.reshaped_batch(graph)
+            if batch is None or not call.inputs:
+                raise
+        else:
+            return _fit_graph(call, built, returned, samples, context)
+    # The builder, too, gives the inputs the batch size that the source reshapes them to.
+    with tf1_graph():
+        built = tf1.run_definition(call.entry, [graphdef.with_batch(spec, batch) for spec in call.specs()], context)
+        return _fit_graph(call, built, returned, samples, context)
+
+
+def _fit_tf2(call: Call, returned: list[str], context: BuildContext) -> Fit:
+    with model_code(context, "tf2", made_by_keras3(context.weights)) as importer:
         module = entry.import_entry(importer, call.entry)
         context.stage("define")
-        settings = entry.with_objects(settings, importer)
-        made, _ = entry.resolve(module, call.entry, settings)
-        template = Template.of_inputs(call.specs())
-        if call.dialect == "tf2":
-            function = entry.call(made, (), settings.init, call.entry, "graph.init") if inspect.isclass(made) else made
-            variables, result = _trace(lambda *feeds: function(*feeds, **settings.arguments), call)
-            usable = {path: tensor.shape.rank != 0 for path, tensor in _returned(result).items()}
-            template.outputs = _outputs_in_order(result, usable, returned, template)
-        else:
-            if not isinstance(made, keras.Model | tf_keras.Model):
-                keywords = settings.init | settings.arguments if inspect.isclass(made) else settings.arguments
-                made = entry.call(made, (), keywords, call.entry, "graph.arguments")
-            if not isinstance(made, keras.Model | tf_keras.Model):
-                raise ContractError(f"{call.entry} does not return a Keras model.")
-            if call.inputs:
-                _, result = _trace(lambda feed: made(feed, training=False), call)
-                template.outputs = _outputs_in_order(result, dict.fromkeys(_returned(result), True), returned, template)
-            variables = made.weights
-            own = [TensorSpec("", shape=_sizes(each.shape)) for each in getattr(made, "inputs", None) or ()]
-    found = _by_shape([tuple(each.shape) for each in variables if len(each.shape)], context.weights, template)
-    found.misfits += _against_samples(own, samples) if call.dialect != "tf2" else []
+        settings = entry.with_objects(context.config.graph, importer)
+        function, _ = entry.resolve(module, call.entry, settings)
+        if inspect.isclass(function):
+            function = entry.call(function, (), settings.init, call.entry, "graph.init")
+        variables, result = _trace(lambda *feeds: function(*feeds, **settings.arguments), call)
+    template = Template.of_inputs(call.specs())
+    usable = {key: tensor.shape.rank != 0 for key, tensor in _returned(result).items()}
+    if not any(usable.values()):
+        raise ContractError(f"{call.entry} returns no answer for each row.")
+    template.outputs = _outputs_in_order(result, usable, returned, template)
+    return _by_shape(variables, context.weights, template)
+
+
+def _fit_keras(call: Call, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
+    template = Template.of_inputs(call.specs())
+    with model_code(context, call.dialect, call.dialect == "keras3") as importer:
+        model = make_model(call.entry, importer, context)
+        # Only a subclass is given inputs. Any other model describes its own ends.
+        if call.inputs:
+            _, result = _trace(lambda feed: model(feed, training=False), call)
+            template.outputs = _outputs_in_order(result, dict.fromkeys(_returned(result), True), returned, template)
+    found = _by_shape(model.weights, context.weights, template)
+    own = [TensorSpec("", shape=_sizes(each.shape)) for each in getattr(model, "inputs", None) or ()]
+    found.misfits += _against_samples(own, samples)
     return found
 
 
@@ -130,8 +142,9 @@ def _sizes(shape: Any) -> tuple[int, ...] | None:
     return graphdef.sizes(tf.TensorShape(shape).as_proto())
 
 
-def _by_shape(ours: list[tuple[int, ...]], weights: Weights, template: Template) -> Fit:
+def _by_shape(variables: list[Any], weights: Weights, template: Template) -> Fit:
     """For weights that are not found by name. Each shape that was not saved is compared with the nearest that was."""
+    ours = [tuple(each.shape) for each in variables if len(each.shape)]
     theirs = Counter(network_shapes(weights).values())
     found = Fit(template, used=(Counter(ours) & theirs).total())
     spare = list((theirs - Counter(ours)).elements())
@@ -200,9 +213,11 @@ def _fit_graph(call: Call, built: Built, returned: list[str], samples: Arrays, c
     attributes = {path: each for path, each in built.attributes().items() if isinstance(each, tf.Tensor)}
     paths = {each.name: path for path, each in reversed(attributes.items()) if each.graph is graph}
     names = {node_name(tensor): path.rpartition(".")[2] for tensor, path in paths.items() if re.search(r"\.\w+$", path)}
+    tensors = _returned(built.result)
+    if len(returned) == len(tensors):
+        names = {each.op.name: name for each, name in zip(tensors.values(), returned, strict=True) if name} | names
     flow = Flow(graph.as_graph_def(add_shapes=True), names)
     template = Template.of_inputs(call.specs())
-    tensors = _returned(built.result)
     usable = {
         key: flow.is_answer(each.op.name) and each.shape.rank != 0 and not each.op.type.startswith("Placeholder")
         for key, each in tensors.items()
@@ -251,7 +266,8 @@ def _by_name(graph: Any, needed: set[str], weights: Weights, template: Template)
         name = f"{scope}/{own}" if scope else own
         if name not in saved and _plain(name) in spare and is_needed:
             renames[name] = spare[_plain(name)]
-        key = renames.get(name, name)
+        # The builder itself finds the weights of Keras's cells, which older versions saved without the cell's scope.
+        key = renames.get(name) or (name if name in saved else _CELL.sub("", name))
         if key in saved and len(saved[key]) == len(shape):
             taken.add(key)
             found.misfits += _differing(shape, saved[key]) if is_needed else []

@@ -136,7 +136,7 @@ class Flow:
         # Only a loop's way back makes a cycle.
         edges = {name: map(node_name, n.input) for name, n in nodes.items() if "NextIteration" not in n.op}
         depth = defaultdict[str, int](int)
-        left_out = set()
+        left_out = set[str]()
         for name in graphlib.TopologicalSorter(edges).static_order():
             if name in nodes:
                 inputs = list(map(node_name, graphdef.operands(nodes[name])))
@@ -260,7 +260,7 @@ class Flow:
             if name in before_layers or not self.data[name]:
                 continue
             in_loss = any(_LOSS_NAME.search(scope) for scope in _scopes(name) if scope not in layer_scopes)
-            is_step = node.op in steps or _COMPARES.search(node.op)
+            is_step = node.op in steps or bool(_COMPARES.search(node.op))
             is_step = is_step or (in_loss and node.op not in (*ANSWER_OPS, "ArgMax", "Identity"))
             # A root turns a sum of squares into a norm, which networks divide by.
             if is_step or (node.op not in ("Sqrt", "Rsqrt") and started.intersection(self.operands(node))):
@@ -277,7 +277,7 @@ class Flow:
         found = {name for name in self.ancestors(self._totals & self.logged) if name in self._totals} - self.losses
         for name in reversed(self.nodes):
             readers = {node.name for node in self.consumers[name]}
-            if self.nodes[name].op in ("Sub", "Square", "Abs") and readers and readers <= found:
+            if self.nodes[name].op in ("Sub", "Square", "Abs", "Mean") and readers and readers <= found:
                 found.add(name)
         return found
 

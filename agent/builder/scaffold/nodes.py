@@ -29,8 +29,13 @@ _UNNAMED = re.compile(
     re.IGNORECASE,
 )
 _TARGET_SCOPE = re.compile(r"(target|old)[^/]*/", re.IGNORECASE)
+_EACH_PLACE = re.compile(
+    r"(Bias)?Add(V2)?|Sub|Mul|RealDiv|(Leaky)?Relu6?|Elu|Tanh|Sigmoid|Maximum|Minimum|Abs|Identity|Cast|ConcatV2"
+    r"|FusedBatchNorm.*|DepthToSpace|Switch|Merge"
+)
 _SAME_VALUES = ("Identity", "Reshape", "Squeeze", "StopGradient")
 _RANKS = ("ArgMax", "ArgMin", "TopKV2")
+_MOST_UNNAMED = 3
 _SPARES = 12
 
 
@@ -93,8 +98,7 @@ def find_outputs(flow: Flow) -> tuple[list[str], list[str]]:
     made = {name: index for index, name in enumerate(flow.all_nodes)}
     widest.sort(key=lambda bits: (-bits.bit_count(), made[groups[bits][0]]))
     heads = [_Head(flow, groups[bits], made) for bits in widest]
-    # A Q-network keeps an older copy of itself to learn from.
-    heads = [head for head in heads if not _TARGET_SCOPE.match(head.members[0])] or heads
+    heads = _without_copies(flow, heads, made)
     outputs = [name for head in heads for name in head.answers()]
     data = frozenset[str]().union(*(flow.data[name] for name in outputs))
     explained = frozenset[str]().union(*(head.labels for head in heads))
@@ -110,6 +114,26 @@ def find_outputs(flow: Flow) -> tuple[list[str], list[str]]:
     spares = [name for head in heads for name in head.members[::-1][:_SPARES] if _has_value(flow, name)]
     tensors = [tensor for name in dict.fromkeys(outputs) for tensor in _tensors(flow.nodes[name])]
     return tensors, [name for name in spares if name not in outputs and flow.data[name] <= data]
+
+
+def _without_copies(flow: Flow, heads: list["_Head"], made: dict[str, int]) -> list["_Head"]:
+    """A Q-network keeps an older copy of itself, and a notebook keeps one for each time that its cell was run."""
+    heads = [head for head in heads if not _TARGET_SCOPE.match(head.members[0])] or heads
+
+    def sizes(head: _Head) -> list[Shape]:
+        inner = flow.ancestors(head.members[:1])
+        return [flow.shape(name) for name in flow.layers if name in inner]
+
+    def replaces(later: _Head, earlier: _Head) -> bool:
+        last, first = later.members[0], earlier.members[0]
+        if made[last] <= made[first] or flow.weights[last] & flow.weights[first]:
+            return False
+        if flow.data[last] == flow.data[first]:
+            # Two networks on one input are two heads, unless they learn the same thing in the same way.
+            return bool(later.labels) and later.labels >= earlier.labels and sizes(later) == sizes(earlier)
+        return sizes(later) == sizes(earlier)
+
+    return [head for head in heads if not any(replaces(other, head) for other in heads)]
 
 
 def _tensors(node: Node) -> list[str]:
@@ -171,21 +195,19 @@ class _Head:
 
     def answers(self) -> list[str]:
         flow = self._flow
-        unused = [flow.nodes[name] for name in self.unused]
+        named = [name for name in self.unused if _given_name(flow, flow.nodes[name])]
+        floats = [name for name in self.unused if flow.is_float(name) and flow.nodes[name].op not in _RANKS]
+        ranked = [flow.operands(node)[0] for node in map(self._origin, self.unused) if node.op in _RANKS]
         if self._feeds:
             first = self._as_named(self._as_probabilities(self._trained()))
-            # An unnamed argmax or threshold is there for the accuracy, but what it ranks may be a hand-made softmax.
-            rest = [node.name for node in unused if _given_name(flow, node) or flow.is_float(node.name)]
-            ranked = {flow.operands(node)[0] for node in unused if node.op in _RANKS} - flow.ancestors([first])
-            rest += sorted(name for name in ranked if flow.is_float(name) and name not in rest)
-            return [first, *(name for name in rest if self._origin(name) != self._origin(first))][:4]
-        floats = [node.name for node in unused if flow.is_float(node.name) and node.op not in _RANKS]
-        ranked = [flow.operands(node)[0] for node in map(self._origin, self.unused) if node.op in _RANKS]
+            # An unnamed argmax is there for the accuracy, but what it ranks may be a hand-made softmax.
+            earlier = flow.ancestors([first])
+            unnamed = [name for name in (*floats, *ranked) if name not in earlier and name not in named]
+            rest = [*named, *unnamed[:_MOST_UNNAMED]]
+            return [first, *(name for name in rest if self._origin(name) != self._origin(first))]
         # A mask's classes are far smaller than its scores, so those are not added.
         scores = [name for name in ranked if len(flow.shape(name) or ()) < 3]
-        others = [
-            node.name for node in unused if node.name not in floats and (_given_name(flow, node) or not flow.trains)
-        ]
+        others = [name for name in self.unused if name not in floats and (name in named or not flow.trains)]
         return [*(floats or scores or ([] if others else ranked)), *others] or self.members[-1:]
 
     def _trained(self) -> str:
@@ -203,6 +225,8 @@ class _Head:
 
     def _prepares_loss(self, node: Node, readers: set[str]) -> bool:
         flow = self._flow
+        if node.op == "Reshape" and any("CrossEntropy" in op for op in readers):
+            return True
         if node.op == "Reshape":
             before, after = (flow.shape(tensor) for tensor in (node.input[0], node.name))
             return before is not None and after is not None and _long_axes(after) < _long_axes(before)
@@ -225,7 +249,8 @@ class _Head:
             if node.op in ANSWER_OPS and self._origin(node_name(node.input[0])) == self._origin(name):
                 # TensorFlow flattens a mask for its softmax, and then restores the shape.
                 restored = (each.name for each in self._flow.consumers[node.name] if each.op == "Reshape")
-                return next((each for each in restored if each in self.members and each not in self._feeds), node.name)
+                kept = [each for each in restored if each in self.members and each not in self._feeds]
+                return str([*kept, node.name][0])
         return name
 
     def _as_named(self, name: str) -> str:
@@ -243,7 +268,7 @@ def add_feeds(flow: Flow, template: Template, outputs: Iterable[str], passed: It
     used = {tensor_name(each) for name in inner for each in flow.all_nodes[name].input}
     for tensor in flow.sources:
         if tensor in used and tensor not in passed:
-            template.inputs.append(_input(flow, tensor, template))
+            template.inputs.append(_input(flow, tensor, template, any_size=_takes_any_size(flow, inner)))
     constants = dict[str, Any]()
     unknown = []
     for node in flow.graph.node:
@@ -294,7 +319,7 @@ def fixed_dropout(flow: Flow) -> dict[str, float]:
     return found
 
 
-def _input(flow: Flow, tensor: str, template: Template) -> TensorTable:
+def _input(flow: Flow, tensor: str, template: Template, any_size: bool) -> TensorTable:
     node = flow.nodes[node_name(tensor)]
     is_fed = node.op.startswith("Placeholder") or node.op == "Const"
     shape = flow.shape(tensor)
@@ -305,7 +330,7 @@ def _input(flow: Flow, tensor: str, template: Template) -> TensorTable:
     if shape is None:
         shape = _shape_from_use(flow, node.name)
     if shape and _has_batch(flow, node, shape):
-        shape = (FREE, *shape[1:])
+        shape = (FREE, FREE, FREE, shape[3]) if any_size and len(shape) == 4 else (FREE, *shape[1:])
     name = unique((named and _given_name(flow, named) and own_name(flow, named, "")) or "input", template)
     end = TensorTable(name=name, spec=TensorSpec(name, flow.dtype(tensor), shape))
     cut = None if is_fed else "the training input is cut off here; callers send what it gave"
@@ -316,6 +341,21 @@ def _input(flow: Flow, tensor: str, template: Template) -> TensorTable:
     else:
         end.set("shape", shape, None if flow.shape(tensor) is not None else "judging by how the graph uses it")
     return end
+
+
+def _takes_any_size(flow: Flow, needed: set[str]) -> bool:
+    """Whether it works on each place of a picture alike, as networks that were trained on small patches do."""
+    for node in (node for name, node in flow.nodes.items() if name in needed and flow.data[name]):
+        others = [flow.shape(each) for each in graphdef.operands(node) if not flow.data_of(each)]
+        if node.op == "Conv2D":
+            is_local = set(node.attr["strides"].list.i) == {1} and node.attr["data_format"].s != b"NCHW"
+        else:
+            is_local = bool(_EACH_PLACE.fullmatch(node.op)) and all(
+                each is not None and len(each) < 2 for each in others
+            )
+        if not is_local or len(flow.shape(node.name) or ()) != 4:
+            return False
+    return any(flow.nodes[name].op == "Conv2D" for name in flow.layers if name in needed)
 
 
 def _has_batch(flow: Flow, node: Node, shape: tuple[int, ...]) -> bool:

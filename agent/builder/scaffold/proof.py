@@ -10,14 +10,14 @@ import tensorflow as tf
 from agent.builder.blobs import Arrays
 from agent.builder.checks.network import NetworkSubject
 from agent.builder.context import BuildContext, Report, Weights
-from agent.builder.folder import Folder
 from agent.builder.graph import graphdef
 from agent.builder.graph.network import Network
 from agent.builder.pipeline import make_network
 from agent.builder.samples import SampleArrays
-from agent.builder.scaffold.completion import Proved, Samples, complete, describe_itself, pair_by_shape, spare_output
+from agent.builder.scaffold.completion import Proved, complete, describe_itself, pair_by_shape, spare_output
 from agent.builder.scaffold.flow import Flow
 from agent.builder.scaffold.nodes import fixed_dropout
+from agent.builder.scaffold.project import Project
 from agent.builder.scaffold.scaling import find_scaling
 from agent.builder.scaffold.template import Template, render
 from agent.builder.sources.table import split_model
@@ -26,13 +26,16 @@ from model_contracts.state import as_called
 from model_contracts.tensors import Signature
 
 
-def prove(template: Template, folder: Folder, samples: Samples, scratch: Path, report: Report) -> Proved:
-    work = Path(tempfile.mkdtemp(dir=scratch))
+def prove(template: Template, project: Project, report: Report) -> Proved:
+    folder = project.folder
+    samples = project.samples
+    # Splitting changes the mirror, so each proof has its own.
+    work = Path(tempfile.mkdtemp(dir=project.work))
     folder.mirror(work / "folder")
     tried = copy.deepcopy(template)
     if len(samples.arrays) > len(template.inputs):
         tried.outputs += [spare_output(node, index) for index, node in enumerate(template.spares)]
-    config = parse_config(render("model", tried).encode(), "model")
+    config = parse_config(render(project.name, tried).encode(), project.name)
     context = BuildContext(config, work / "folder", Weights(), work, report)
     split_model(folder, context)
     network = make_network(context, lambda signature: _for_versions(signature, samples.arrays))

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import itertools
+import posixpath
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,16 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from agent.builder.blobs import Arrays
 from agent.builder.context import OBJECT_GRAPH, BuildContext, Report, Weights
 from agent.builder.faults import listed
-from agent.builder.folder import Folder, refuse_pickle
+from agent.builder.folder import refuse_pickle
 from agent.builder.scaffold.definitions import Search
 from agent.builder.scaffold.flow import Flow
 from agent.builder.scaffold.nodes import describe_graph
+from agent.builder.scaffold.project import Project
 from agent.builder.scaffold.source import Source
 from agent.builder.scaffold.template import Table, Template
-from agent.builder.scaffold.trials import TrialFailed, Trials
+from agent.builder.scaffold.trials import TrialFailed
 from agent.builder.sources import keras_files, saved_graph
 from agent.builder.sources.checkpoints import find_checkpoints, read_checkpoint
 from agent.builder.sources.code.entry import DEFAULT_NAME
@@ -38,30 +40,34 @@ class _Checkpoint:
 
 
 class Proposals:
-    def __init__(self, folder: Folder, work: Path, samples: Arrays, trials: Trials) -> None:
-        self._folder = folder
-        self._root = work / "folder"
-        self._work = work
-        self._samples = samples
-        self._trials = trials
-        self._checkpoints = find_checkpoints(folder)
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._folder = project.folder
+        self._root = project.root
+        self._work = project.work
+        self._trials = project.trials
+        self._checkpoints = find_checkpoints(project.folder)
         self._own = [prefix for prefix in self._checkpoints if not prefix.endswith("variables/variables")]
         self._weights = functools.cache(self._read_checkpoint)
         self._graph = functools.cache(self._read_graph)
         # Why files were passed over.
         self.faults: list[str] = []
-        folder.mirror(self._root)
 
     @functools.cached_property
     def _source(self) -> Source:
         return Source(self._root)
 
     def __iter__(self) -> Iterator[Template]:
-        # A definition that follows our convention was written to be served.
-        by_convention = self._own and any(each.name == DEFAULT_NAME for each in self._source.definitions)
-        saved = (self._saved_models, self._keras_files, self._graphs)
-        for kind in (self._definitions, *saved) if by_convention else (*saved, self._definitions):
-            yield from kind()
+        definitions = self._definitions()
+        postponed = []
+        # A definition that follows our convention was written to be served, if it makes just what was saved.
+        if self._own and any(each.name == DEFAULT_NAME for each in self._source.definitions):
+            for template in definitions:
+                if template.graph.to_confirm["entry"]:
+                    postponed.append(template)
+                    break
+                yield template
+        yield from itertools.chain(self._saved_models(), self._keras_files(), self._graphs(), postponed, definitions)
 
     def refusal(self) -> ContractError:
         """Why there is no proposal at all."""
@@ -83,14 +89,14 @@ class Proposals:
         )
 
     def _saved_models(self) -> Iterator[Template]:
-        for name, doubt in likeliest(saved_graph.find_saved_models(self._folder)):
+        for name, doubt in _likeliest(saved_graph.find_saved_models(self._folder)):
             yield from self._from_graph(name, doubt)
 
     def _graphs(self) -> Iterator[Template]:
         names = saved_graph.find_graph_files(self._folder)
         # A frozen graph was made for use, so it is a surer source than a training graph.
         for group in ([n for n in names if n.endswith(".pb")], [n for n in names if not n.endswith(".pb")]):
-            for name, doubt in likeliest(group):
+            for name, doubt in _likeliest(group):
                 yield from self._from_graph(name, doubt)
 
     def _from_graph(self, file: str, doubt: str | None) -> Iterator[Template]:
@@ -102,8 +108,8 @@ class Proposals:
         prefix = file.removesuffix(".meta")
         if prefix != file and prefix not in self._own and self._own:
             # A graph is often written once, and the weights at every step.
-            prefix, doubt = likeliest(self._own)[0]
-            template.graph.set("weights", prefix, doubt)
+            prefix, doubt = _likeliest(self._own)[0]
+            template.graph.set("weights", _as_written(prefix), doubt)
         yield from self._with_averages(template, prefix) if prefix in self._own else [template]
 
     def _read_graph(self, file: str) -> Template | None:
@@ -123,7 +129,7 @@ class Proposals:
             return None
 
     def _keras_files(self) -> Iterator[Template]:
-        for file, doubt in likeliest(keras_files.find(self._folder)):
+        for file, doubt in _likeliest(keras_files.find(self._folder)):
             context = BuildContext(ModelConfig("model"), self._root, Weights(), self._work, lambda _: None)
             try:
                 split_keras_file(SplitModel(self._folder, context), file)
@@ -141,7 +147,7 @@ class Proposals:
                 yield template
 
     def _definitions(self) -> Iterator[Template]:
-        for prefix, doubt in likeliest(self._own):
+        for prefix, doubt in _likeliest(self._own):
             weights = self._weights(prefix)
             if weights is None:
                 continue
@@ -150,11 +156,11 @@ class Proposals:
             inputs = [end.spec for end in trained.inputs] if trained else []
             for template in self._search(prefix, weights).templates(None, inputs):
                 is_named = doubt or (keras_files.find(self._folder) and "dialect" in template.graph.values)
-                template.graph.set("weights", prefix if is_named else None, doubt)
+                template.graph.set("weights", _as_written(prefix) if is_named else None, doubt)
                 yield from self._with_averages(template, prefix)
 
     def _search(self, file: str, weights: Weights) -> Search:
-        return Search(self._source, self._root, self._work, file, weights, self._samples, self._trials)
+        return Search(self._project, self._source, file, weights)
 
     def _with_averages(self, template: Template, prefix: str) -> Iterator[Template]:
         weights = self._weights(prefix)
@@ -185,7 +191,12 @@ class Proposals:
         return weights
 
 
-def likeliest(names: list[str]) -> list[tuple[str, str | None]]:
+def _as_written(prefix: str) -> str:
+    """A checkpoint that was saved with no name is named by its index."""
+    return prefix if posixpath.basename(prefix) else f"{prefix}.index"
+
+
+def _likeliest(names: list[str]) -> list[tuple[str, str | None]]:
     """Of files that differ only in their numbers, the highest. Each comes with what to confirm."""
 
     def rank(name: str) -> tuple[bool, bool, list[int], str]:

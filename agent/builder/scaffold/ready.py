@@ -17,6 +17,7 @@ from model_contracts.config import Graph, ModelConfig
 from model_contracts.errors import ContractError
 from model_contracts.folder import own_ready_files
 from model_contracts.model_toml import parse_config
+from model_contracts.state import as_called
 
 _RATE_NAME = re.compile(r"sr|sampl\w*_rate", re.IGNORECASE)
 _USUAL_RATE = 16000
@@ -37,7 +38,7 @@ def scaffold_ready_file(path: Path, out: Path, work: Path, report: Report) -> No
     context.config = parse_config(render("model", template).encode(), "model")
     context.config, _ = overrides.completed(model, context.config, folder)
     subject = ReadySubject(model, context, work / "export")
-    describe_itself(template, subject.signatures[0], by_order=True)
+    describe_itself(template, as_called(subject.signatures[0]), by_order=True)
     try:
         complete(template, subject, folder, find_samples(folder), lambda _: Scaling(), context)
     except ContractError as error:

@@ -33,10 +33,13 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Div: lambda left, right: left / right if left % right else left // right,
 }
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {"len": len, "int": int, "float": float}
 _SETTINGS_FILE = re.compile(r"(conf|cfg|param|setting|arg|opt|flag)[^/]*\.(json|ya?ml|ini|cfg)$", re.IGNORECASE)
 _SETTING_LINE = re.compile(r"""["']?(\w+)["']?\s*[:=]\s*(\[[^]]*\]|[^,\n#{}]+)""")
 _LONGEST_SETTINGS = 2**16
-_DEEPEST = 6
+_LONGEST_LIST = 100
+_MOST_NAMESAKES = 4
+_LIBRARY = re.compile(r"tf|np|K|nn|slim|train|sess(ion)?|saver|os|path|plt|json|pickle")
 # In the shape of a `Placeholder`, a size that the source does not give.
 UNKNOWN = 0
 
@@ -79,6 +82,26 @@ class Definition:
     def calls(self) -> list[str]:
         return [last_name(node.func) for node in self.nodes if isinstance(node, ast.Call)]
 
+    @functools.cached_property
+    def references(self) -> list[str]:
+        """The names in it that may be the folder's functions and classes. A parameter called `train` is not one."""
+        local = {node.arg for node in self.nodes if isinstance(node, ast.arg)}
+        local |= {node.id for node in self.nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        called = {id(node.func) for node in self.nodes if isinstance(node, ast.Call)}
+        names = []
+        for node in self.nodes:
+            if isinstance(node, ast.Name) and node.id not in local:
+                names.append(node.id)
+            elif isinstance(node, ast.Attribute) and (id(node) in called or last_name(node.value) == "self"):
+                names += [] if _LIBRARY.fullmatch(last_name(node.value)) else [node.attr]
+        return list(dict.fromkeys(names))
+
+    @functools.cached_property
+    def words(self) -> set[str]:
+        """Those of its short texts, such as the names of scopes."""
+        texts = (node.value for node in self.nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+        return {word for text in texts if " " not in text for word in _words(text)}
+
 
 def last_name(node: ast.AST) -> str:
     """`size`, for each of `size`, `args.size` and `config["size"]`."""
@@ -103,6 +126,7 @@ class Source:
         for each in self.definitions:
             self._by_name[each.name].append(each)
         self._uses: dict[Definition, list[Definition]] = {}
+        self._named: dict[tuple[str, str], Any] = {}
         # By name in lower case: the module and the expression of each assignment. Flags and settings files are first.
         self._assigned = defaultdict[str, list[tuple[str, ast.expr]]](list)
         self._calls = defaultdict[str, list[tuple[str, ast.Call]]](list)
@@ -165,16 +189,16 @@ class Source:
         """What it calls or passes on. Of several with one name, that of its own class or module."""
         if definition not in self._uses:
             found = []
-            for name in dict.fromkeys(map(last_name, definition.nodes)):
-                named = [each for each in self._by_name.get(name, ()) if each is not definition and name]
+            for name in definition.references:
+                named = [each for each in self._by_name.get(name, ()) if each is not definition]
                 own = [each for each in named if each.owner and each.owner is definition.owner]
-                found += own or [each for each in named if each.module == definition.module] or named
+                near = own or [each for each in named if each.module == definition.module]
+                found += near or (named if len(named) <= _MOST_NAMESAKES else [])
             self._uses[definition] = found
         return self._uses[definition]
 
     def reach(self, definition: Definition) -> list[Definition]:
-        found = reachable([definition], self.uses)
-        return [each for each in self.definitions if each in found]
+        return sorted(reachable([definition], self.uses), key=lambda each: each.entry)
 
     def entries(self, saved_names: Iterable[str], weights_file: str) -> list[Definition]:
         """What may build the network whose weights have these names, the likeliest first."""
@@ -183,7 +207,7 @@ class Source:
         layers = {each: sum(map(self._is_layer, each.calls)) for each in self.definitions}
         trains = {each for each in self.definitions if _trains(each)}
         found = [each for each in self.definitions if any(map(layers.get, reach[each])) or each.name == DEFAULT_NAME]
-        found = [each for each in found if not trains.intersection(reach[each])]
+        found = [each for each in found if each not in trains]
         # A script with no layer of its own only shows how the network is called.
         callers = {each for each in found if not each.path and layers[each] == each.calls.count("placeholder")}
         builders = (each for each in found if not _TRAINER_NAME.search(each.path) and each not in callers)
@@ -191,10 +215,9 @@ class Source:
         scripts = {each.module for each in trains if not each.path}
 
         def rank(definition: Definition) -> tuple[Any, ...]:
-            nodes = (node for each in reach[definition] for node in each.nodes)
-            texts = (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
-            spelt = words & {word for text in texts if " " not in text for word in _words(text)}
+            spelt = words & set[str]().union(*(each.words for each in reach[definition]))
             return (
+                not trains.intersection(reach[definition]),
                 definition.module not in scripts,
                 definition.name == DEFAULT_NAME,
                 not _TRAINER_NAME.search(definition.path),
@@ -213,14 +236,21 @@ class Source:
     def calls_of(self, name: str) -> list[tuple[str, ast.Call]]:
         return self._calls.get(name, [])
 
-    def named(self, name: str, module: str = "", depth: int = 0) -> Any:
+    def named(self, name: str, module: str = "") -> Any:
         """The value that the folder gives to this name, preferably in `module`."""
-        for home, expression in sorted(self._assigned.get(name.lower(), ()), key=lambda each: each[0] != module):
-            with contextlib.suppress(Unknown):
-                return self.value(expression, home, depth + 1)
-        raise Unknown
+        key = (name.lower(), module)
+        if key not in self._named:
+            # Also what `x = x + 1` finds, while x is being looked for.
+            self._named[key] = Unknown
+            for home, expression in sorted(self._assigned.get(name.lower(), ()), key=lambda each: each[0] != module):
+                with contextlib.suppress(Unknown):
+                    self._named[key] = self.value(expression, home)
+                    break
+        if self._named[key] is Unknown:
+            raise Unknown
+        return self._named[key]
 
-    def object_of(self, expression: ast.expr, module: str) -> str | None:
+    def object_of(self, module: str, expression: ast.expr) -> str | None:
         """As model.toml names it, if the expression is a class of the folder, an instance of one, or a module."""
         name = last_name(expression)
         made = [value for home, value in self._assigned.get(name.lower(), ()) if home == module]
@@ -237,16 +267,14 @@ class Source:
         targets = (node.targets[0] for node in self.trees[module].body if isinstance(node, ast.Assign))
         return f"{module}:{name}" if name in map(last_name, targets) else None
 
-    def value(self, node: ast.expr, module: str, depth: int = 0) -> Any:
-        if depth > _DEEPEST:
-            raise Unknown
+    def value(self, node: ast.expr, module: str) -> Any:
         try:
-            return self._value(node, module, depth)
-        except (TypeError, ValueError, LookupError, ZeroDivisionError, AttributeError):
+            return self._value(node, module)
+        except (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RecursionError):
             raise Unknown from None
 
-    def _value(self, node: ast.expr, module: str, depth: int) -> Any:
-        value = functools.partial(self.value, module=module, depth=depth + 1)
+    def _value(self, node: ast.expr, module: str) -> Any:
+        value = functools.partial(self.value, module=module)
         match node:
             case ast.Constant():
                 return node.value
@@ -258,19 +286,20 @@ class Source:
                 return -value(node.operand)
             case ast.BinOp():
                 left, right = value(node.left), value(node.right)
-                if isinstance(node.op, ast.Mult) and not isinstance(left, int | float) and right > _LONGEST_SETTINGS:
+                repeats = [each for each in (left, right) if isinstance(each, int | float)]
+                if isinstance(node.op, ast.Mult) and len(repeats) == 1 and repeats[0] > _LONGEST_LIST:
                     raise Unknown
                 return _ARITHMETIC[type(node.op)](left, right)
             case ast.Name():
-                return self.named(node.id, module, depth)
+                return self.named(node.id, module)
             case ast.Attribute() | ast.Subscript() if last_name(node):
-                return self.named(last_name(node), "", depth)
+                return self.named(last_name(node))
             case ast.Subscript():
                 return value(node.value)[value(node.slice)]
             case ast.Call() if last_name(node.func) == "placeholder":
                 return self.placeholder(node, module)
-            case ast.Call(args=[only]) if last_name(node.func) in ("len", "int", "float"):
-                return {"len": len, "int": int, "float": float}[last_name(node.func)](value(only))
+            case ast.Call(args=[only]) if last_name(node.func) in _CONVERSIONS:
+                return _CONVERSIONS[last_name(node.func)](value(only))
             case ast.Call() | ast.ListComp():
                 # As in `list(map(int, FLAGS.sizes.split(",")))`.
                 split = next((each for each in ast.walk(node) if last_name(each) == "split"), None)
@@ -315,7 +344,9 @@ def _words(text: str) -> set[str]:
 def _trains(definition: Definition) -> bool:
     loops = (node for node in definition.nodes if isinstance(node, ast.For | ast.While))
     inside = {last_name(node.func) for loop in loops for node in ast.walk(loop) if isinstance(node, ast.Call)}
-    return bool(inside & {"run", "eval", "train_on_batch"} or {"fit", "fit_generator"} & set(definition.calls))
+    # A script's `fit` is skipped when it is imported, so its model can be served.
+    fits = bool(definition.path) and bool({"fit", "fit_generator"} & set(definition.calls))
+    return fits or bool(inside & {"run", "eval", "train_on_batch"})
 
 
 def _flags(call: ast.Call) -> Iterator[tuple[str, ast.expr]]:

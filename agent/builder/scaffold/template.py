@@ -94,7 +94,7 @@ def label_files(folder: Folder) -> dict[str, list[str]]:
 
 def add_labels(template: Template, folder: Folder) -> None:
     # A detector's labels go with its result.
-    files = {} if "results" in template.tables else label_files(folder)
+    files = {} if template.tables.get("results", Table()).values else label_files(folder)
     for name, labels in files.items():
         # A file that is numbered from 1 may or may not leave class 0 to a background.
         counts = {len(labels), len(labels) - (labels[0] == "")}
@@ -107,7 +107,11 @@ def add_labels(template: Template, folder: Folder) -> None:
 
 
 def write_scaffold(template: Template, folder: Path, out: Path) -> None:
-    (out / SCAFFOLD_FILE).write_text(render(default_name(_folder_name(folder)), template), encoding="utf-8")
+    (out / SCAFFOLD_FILE).write_text(render(model_name(folder), template), encoding="utf-8")
+
+
+def model_name(path: Path) -> str:
+    return default_name(_folder_name(path))
 
 
 def _folder_name(path: Path) -> str:

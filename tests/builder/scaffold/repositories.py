@@ -666,4 +666,64 @@ REPOSITORIES = {
         ["z"],
         ["sampler"],
     ),
+    "notebook whose cell was run twice": Repository(
+        {},
+        """
+        for run in range(2):
+            x, y = tf.placeholder(tf.float32, (None, 6)), tf.placeholder(tf.int32, (None))
+            logits = tf.matmul(x, tf.Variable(tf.zeros([6, 4]))) + tf.Variable(tf.zeros(4))
+            loss = tf.nn.softmax_cross_entropy_with_logits(labels=tf.one_hot(y, 4), logits=logits)
+            tf.train.AdamOptimizer().minimize(tf.reduce_mean(loss))
+        save([x], [logits], meta=True)
+        """,
+        ["input"],
+        ["output"],
+    ),
+    "upscaler that was trained on patches": Repository(
+        {},
+        """
+        images, labels = (tf.placeholder(tf.float32, [None, 9, 9, 1], name=name) for name in ("images", "labels"))
+        sharp = tf.layers.conv2d(images, 1, 3, padding="same", name="sharp")
+        tf.summary.scalar("spread", tf.reduce_mean(tf.square(sharp - tf.reduce_mean(sharp))))
+        tf.train.GradientDescentOptimizer(1).minimize(tf.reduce_mean(tf.square(labels - sharp)))
+        save([images], [sharp], meta=True)
+        """,
+        ["images"],
+        ["sharp"],
+        ["shape = [-1, -1, -1, 1]"],
+    ),
+    "function that returns its placeholder": Repository(
+        {
+            "dqn.py": """
+            import tensorflow as tf
+            def train(session, step):
+                while True:
+                    session.run(step)
+            def createNetwork(train=False):
+                print(train)
+                s = tf.placeholder("float", [None, 16])
+                readout = tf.matmul(s, tf.Variable(tf.zeros([16, 2])))
+                return s, readout
+            """
+        },
+        "import dqn; s, q = dqn.createNetwork(); save([s], [q])",
+        ["s"],
+        ["readout"],
+    ),
+    "class that gives a Keras model when called": Repository(
+        {
+            "wide.py": """
+            from keras import layers, models
+            class WideNet:
+                def __init__(self, k=8):
+                    self._k = k
+                def __call__(self):
+                    face = layers.Input((6,), name="face")
+                    return models.Model(face, layers.Dense(11, name="age")(layers.Dense(2 * self._k)(face)))
+            """
+        },
+        "from wide import WideNet; save_keras(WideNet(2)())",
+        ["face"],
+        ["age"],
+    ),
 }

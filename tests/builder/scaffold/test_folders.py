@@ -55,11 +55,10 @@ def test_without_samples_the_training_graph_gives_the_shapes(rig, tmp_path, name
 
 
 def test_sizes_come_from_the_checkpoint_and_guesses_are_marked(rig, tmp_path):
-    lines = rig.scaffold(stripped(MODELS / "segment_slim", tmp_path)).splitlines()
+    lines = rig.scaffold(stripped(MODELS / "segment_slim", tmp_path, "samples.npz")).splitlines()
     marked = {line.partition("  # CONFIRM:")[0] for line in lines if "  # CONFIRM:" in line}
     assert "shape = [-1, -1, -1, 3]" in lines
     assert marked == {
-        "image = { range = [-1, 1] }",
         "averages = true",
         "arguments = { classes = 3, is_training = false }",
     }
