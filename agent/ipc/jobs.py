@@ -8,7 +8,7 @@ import msgspec
 
 from agent.errors import DeviceFault, ReleaseFault
 from model_contracts.errors import ContractError
-from model_contracts.folder import is_ready_file, read_config
+from model_contracts.folder import is_ready_file, own_ready_files, read_config
 from model_contracts.release import Contents
 
 CONTENTS_FILE = "contents.json"
@@ -65,10 +65,12 @@ def is_of_ready_file(job: Job) -> bool:
     """Only such a job can be done without TensorFlow."""
     if isinstance(job, BuildJob):
         return is_ready_file(msgspec.json.decode(Path(job.contents).read_bytes(), type=Contents).config.graph.file)
-    if isinstance(job, PackJob):
-        # The job itself will say what is wrong.
-        with suppress(ContractError):
+    # The job itself will say what is wrong.
+    with suppress(ContractError):
+        if isinstance(job, PackJob):
             return is_ready_file(read_config(Path(job.folder)).graph.file)
+        if isinstance(job, ScaffoldJob):
+            return bool(own_ready_files(Path(job.folder)))
     return False
 
 
