@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from copy import copy
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from agent.bulk._job import BulkJob
-from agent.bulk._types import CALL_BYTES, Arrays, BulkTask, Item, Options, Predict, Span
-from agent.client import Busy, Client, NotFound, Prediction
+from agent.bulk._types import CALL_BYTES, Arrays, BulkTask, Identified, Item, Options, Predict, Span
+from agent.client import Busy, Client, InvalidInput, NotFound, Prediction
 from model_contracts.interface import Description
 
 if TYPE_CHECKING:
@@ -45,13 +46,23 @@ class _DaemonPredictor:
     def predict(self, signature: str, inputs: Mapping[str, Array]) -> Arrays:
         while True:
             with suppress(Busy):
-                return self._call(inputs, signature=signature, timeout=_TIMEOUT).outputs
+                prediction = self._call(inputs, signature=signature, timeout=_TIMEOUT)
+                outputs = Identified(prediction.outputs)
+                outputs.id_of = partial(_id_of, prediction)
+                return outputs
             time.sleep(0.1)
 
     def stream(self) -> Predict:
         assert self._reset is not None
         self._reset()
         return self.predict
+
+
+def _id_of(prediction: Prediction, row: int | None) -> str:
+    # An output need not have a row for each of the input's.
+    with suppress(InvalidInput):
+        return prediction.id if row is None else prediction.id_of_row(row)
+    return prediction.id
 
 
 def start(

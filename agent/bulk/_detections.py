@@ -30,7 +30,7 @@ def unpadded(span: Span, task: BulkTask) -> Iterator[Span]:
         for names in detections:
             count = outputs[names.counts].item()
             outputs |= {name: outputs[name][:, :count] for name in names if name != names.counts}
-        yield Span(span.item, span.start + row, 1, outputs)
+        yield Span(span.item, span.start + row, 1, outputs, id_of=span.id_of)
 
 
 class Painter:

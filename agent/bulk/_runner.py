@@ -30,7 +30,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from agent.bulk._readers import ArraySource, InputReader, arrays_in, converted, match_inputs, size_of
-from agent.bulk._types import MAX_CALL_BYTES, Arrays, Block, BulkTask, Feed, Item, Predict, Predictor, Span
+from agent.bulk._types import MAX_CALL_BYTES, Arrays, Block, BulkTask, Feed, Identified, Item, Predict, Predictor, Span
 from agent.errors import FieldmodelError, InvalidInput, ModelFailure, TooLarge
 from agent.host.threads import start_thread
 from agent.media.frames import is_motion_jpeg
@@ -333,7 +333,7 @@ class _RowRunner:
 
     def _answer_array(self, span: Span, inputs: Arrays) -> list[Span]:
         try:
-            return [span._replace(outputs=self._predict_array(span, inputs))]
+            return [self._predict_array(span, inputs)]
         except (InvalidInput, ModelFailure) as error:
             if span.rows == 1 or not self._task.independent:
                 batch_would_help = isinstance(error, TooLarge) and span.rows > 1 and not self._may_cut
@@ -346,36 +346,41 @@ class _RowRunner:
             spans += self._answer_array(Span(span.item, span.start + first, last - first), part)
         return spans
 
-    def _predict_array(self, span: Span, inputs: Arrays) -> Arrays:
+    def _predict_array(self, span: Span, inputs: Arrays) -> Span:
         item = span.item
         if item.feed and item.feed.unbatched:
             ready = {name: array[0, ...] if name in item.feed.unbatched else array for name, array in inputs.items()}
             # What the build takes for independent rows are then the samples of one window.
-            return self._task._replace(independent=False).with_batch_axis(self._call(ready, 1), of_one_row=True)
+            answer = self._call(ready, 1)
+            outputs = self._task._replace(independent=False).with_batch_axis(answer, of_one_row=True)
+            return _answered(span, outputs, answer, None)
         ready = inputs
         if item.readers:
             ready = {name: converted(array, item.readers[name].dtype, name) for name, array in inputs.items()}
         if item.one_by_one and self._task.takes_one_picture:
             ready = {name: array[0] for name, array in ready.items()}
-        return self._predict(ready, span.rows, alone=item.one_by_one or self._batch == 1)
+        answer = self._call(ready, span.rows)
+        outputs = self._with_axes(answer, alone=item.one_by_one or self._batch == 1)
+        return _answered(span, outputs, answer, 0 if span.rows > 1 else None)
 
     def _answer_images(self, spans: list[Span], inputs: Arrays) -> list[Span]:
         ((name, files),) = inputs.items()
         takes_one = self._task.signature.inputs[0].shape == () and len(files) == 1
         try:
             given = {name: files.reshape(()) if takes_one else files}
-            outputs = self._predict(given, len(files), alone=len(files) == 1)
+            answer = self._call(given, len(files))
         except (InvalidInput, ModelFailure) as error:
             if len(spans) > 1:
                 return self._isolate_bad_images(spans, inputs, error)
             # "Image 0" would mislead, since the user never saw this call.
             return [spans[0]._replace(error=str(error).replace(f"Image 0 of input {name!r}", "It", 1))]
+        outputs = self._with_axes(answer, alone=len(files) == 1)
         if len(spans) == 1:
-            return [spans[0]._replace(outputs=outputs)]
+            return [_answered(spans[0], outputs, answer, None)]
         if any(array.shape[:1] != (len(spans),) for array in outputs.values()):
             raise FieldmodelError("The model's outputs do not have a row for each image. Leave out --batch.")
         return [
-            span._replace(outputs={output: array[row : row + 1] for output, array in outputs.items()})
+            _answered(span, {output: array[row : row + 1] for output, array in outputs.items()}, answer, row)
             for row, span in enumerate(spans)
         ]
 
@@ -395,5 +400,16 @@ class _RowRunner:
         together = iter(self._answer_images([spans[index] for index in good], {name: files[good]}))
         return [span if span.error else next(together) for span in alone]
 
-    def _predict(self, inputs: Arrays, rows: int, *, alone: bool) -> Arrays:
-        return self._task.with_batch_axis(self._call(inputs, rows), of_one_row=alone and self._adds_axes)
+    def _with_axes(self, answer: Arrays, *, alone: bool) -> Arrays:
+        return self._task.with_batch_axis(answer, of_one_row=alone and self._adds_axes)
+
+
+def _answered(span: Span, outputs: Arrays, answer: Arrays, first_row: int | None) -> Span:
+    """`first_row` is the span's in the call that gave `answer`, or None if the call was of one row."""
+    if not isinstance(answer, Identified):
+        return span._replace(outputs=outputs)
+    id_of = answer.id_of
+    start = span.start
+    return span._replace(
+        outputs=outputs, id_of=lambda row: id_of(None if first_row is None else first_row + row - start)
+    )

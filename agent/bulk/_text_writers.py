@@ -34,6 +34,8 @@ _VALUES_AT_ONCE = 1 << 16
 _SPOOL_BYTES = 1 << 20
 # More class numbers in a row than this are a flattened mask.
 _LONGEST_LIST = 4096
+# Beside the spools of a file's outputs.
+_IDS = ("ids", "")
 
 Best = list[dict[str, Any]]
 
@@ -134,6 +136,8 @@ class JsonLinesWriter:
                 line["error"] = span.error
             else:
                 line |= {"version": self._task.version, "outputs": outputs, "top": best}
+                if span.id_of:
+                    line["id"] = span.id_of(row)
             _dump(line, self._file)
             self._file.write(b"\n")
         self._file.flush()
@@ -169,6 +173,8 @@ class _JsonWriter:
             lists: dict[tuple[str, str], Any]
             lists = {("outputs", name): np.atleast_1d(a) for name, a in outputs.items() if name not in self._scalars}
             lists |= {("top", name): rows for name, rows in best_labels(outputs, self._task, self._top).items()}
+            if span.id_of:
+                lists[_IDS] = list(map(span.id_of, range(span.start, span.start + span.rows)))
             for key in [key for key in lists if key not in self._spools]:
                 self._spools[key] = self._stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_BYTES))  # noqa: SIM115
             self._append(lists)
@@ -220,6 +226,11 @@ class _JsonWriter:
                 shutil.copyfileobj(spool, file)
                 file.write(b"]")
             file.write(b"}")
+        if ids := self._spools.get(_IDS):
+            ids.seek(0)
+            file.write(b', "ids": [')
+            shutil.copyfileobj(ids, file)
+            file.write(b"]")
         file.write(f', "failed": {json.dumps(self._errors)}}}'.encode() if self._errors else b"}")
 
 
@@ -275,6 +286,7 @@ class _CsvWriter:
         self._shapes: dict[str, tuple[int, ...]] | None = None
         self._written: list[str] = []
         self._width = 0
+        self._has_ids = False
         self._early_failures: list[list[Any]] = []
         self._detections = detections_in(task.signature)
         self._box_titles = list(_BOX_TITLES) if self._detections else []
@@ -300,6 +312,7 @@ class _CsvWriter:
                 continue
             boxes = self._box_cells(outputs)
             outputs = {name: a for name, a in outputs.items() if not any(name in each for each in self._detections)}
+            self._has_ids = span.id_of is not None
             self.write_header(outputs, best)
             shapes = {name: array.shape for name, array in outputs.items()}
             if shapes != self._shapes:
@@ -311,7 +324,8 @@ class _CsvWriter:
             for each in chain.from_iterable(best.values()):
                 cells += self._text(each["label"]), each["score"]
             values = [cell for name in self._written for cell in self._cells(outputs[name])]
-            self._writer.writerows([*start, *box, *cells, *values, self._task.version, ""] for box in boxes)
+            end = [self._task.version, "", *([span.id_of(row)] if span.id_of else [])]
+            self._writer.writerows([*start, *box, *cells, *values, *end] for box in boxes)
 
     def _box_cells(self, row: Arrays) -> list[list[Any]]:
         """Those of each line."""
@@ -335,7 +349,7 @@ class _CsvWriter:
         for name, ranks in best.items():
             prefix = f"{name}_" if len(best) > 1 else ""
             titles += (f"{prefix}{what}_{rank + 1}" for rank in range(len(ranks)) for what in ("label", "score"))
-        room = _MAX_COLUMNS - len(titles) - 2
+        room = _MAX_COLUMNS - len(titles) - 2 - self._has_ids
         fit_all = sum(array.size for array in outputs.values()) <= room
         self._written = [name for name in outputs if fit_all or name not in best]
         count = sum(outputs[name].size for name in self._written)
@@ -345,12 +359,12 @@ class _CsvWriter:
             indices = np.ndindex(self._shapes[name]) if outputs[name].size != 1 else [()]
             titles += (name + "".join(f"[{at}]" for at in index) for index in indices)
         self._width = len(titles)
-        self._writer.writerow([*map(self._text, titles), "version", "error"])
+        self._writer.writerow([*map(self._text, titles), "version", "error", *["id"] * self._has_ids])
         for failed in self._early_failures:
             self._write_failed(failed)
 
     def _write_failed(self, cells: list[Any]) -> None:
-        self._writer.writerow([*cells[:2], *[""] * (self._width - 2), *cells[2:]])
+        self._writer.writerow([*cells[:2], *[""] * (self._width - 2), *cells[2:], *[""] * self._has_ids])
 
     def _cells(self, array: Array) -> list[Any]:
         values = builtin(array.reshape(-1))

@@ -39,6 +39,12 @@ Kind = Literal["image", "array", "table", "sound", "unknown"]
 Predict = Callable[[str, Mapping[str, "Array"]], Arrays]
 
 
+class Identified(Arrays):
+    """The outputs of one call, from a daemon. `id_of` takes a row of the call, or None for all of it."""
+
+    id_of: Callable[[int | None], str]
+
+
 class Predictor(Protocol):
     """One version of a model. Any thread may call it."""
 
@@ -213,6 +219,8 @@ class Span(NamedTuple):
     rows: int
     outputs: Arrays | None = None
     error: str | None = None
+    # Takes a row of the item. Only a daemon's answers have ids.
+    id_of: Callable[[int], str] | None = None
 
     @property
     def ends_item(self) -> bool:

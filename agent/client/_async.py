@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 from agent.client._connections import READ_SIZE, Call, ConnectionPool
+from agent.client._feedback import feedback_request, to_receipt
 from agent.client._lanes import Lane, LanePool
 from agent.client._leases import LeaseState
 from agent.client._predictions import LaneKey, PredictCall, Prediction, to_prediction, to_version
@@ -46,6 +47,11 @@ class AsyncClient:
         if is_data_frame(inputs):
             return await self._predict_frame(model, inputs, version, signature, timeout)
         return await self._predict(PredictCall(self._pool, (model, None), inputs, version, signature, timeout))
+
+    async def feedback(self, prediction_id: str, truth: Any, *, timeout: float | None = None) -> dict[str, Any]:
+        reply = (await self._ask(Call(self._pool, (feedback_request(prediction_id, truth), {}), timeout))).header
+        reply.raise_error()
+        return to_receipt(reply.result)
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         return await self._result(Request("status"), timeout)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from agent.client._connections import READ_SIZE, Call, ConnectionPool
+from agent.client._feedback import feedback_request, to_receipt
 from agent.client._lanes import Lane, LanePool
 from agent.client._leases import LeaseState
 from agent.client._predictions import LaneKey, PredictCall, Prediction, to_prediction, to_version
@@ -38,6 +39,10 @@ class Client:
         if is_data_frame(inputs):
             return self._predict_frame(model, inputs, version, signature, timeout)
         return self._predict(PredictCall(self._pool, (model, None), inputs, version, signature, timeout))
+
+    def feedback(self, prediction_id: str, truth: Any, *, timeout: float | None = None) -> dict[str, Any]:
+        """Say what was right for the prediction with this `id`: for each row a class number, a label or numbers."""
+        return to_receipt(self._call(feedback_request(prediction_id, truth), timeout).header.result)
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The same dict as `fieldmodel status --json`."""

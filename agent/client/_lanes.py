@@ -5,11 +5,14 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from agent.client._predictions import LaneKey, PredictCall, Prediction, to_arrays
+import msgspec
+
+from agent.client._predictions import IdSource, LaneKey, PredictCall, Prediction, to_arrays
 from agent.errors import FieldmodelError, ProtocolError, from_code
 from agent.ipc.frames import MAX_BODY, Frame, Reply, Request, size_of
 from agent.ipc.lane import FORMAT, IDLE_SECONDS, LaneEnd, are_plain
-from model_contracts.tensors import STRING
+from model_contracts.predictions import Issuer, Scored, is_scorable
+from model_contracts.tensors import STRING, Buffer, Tensor
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -21,11 +24,26 @@ _MAX_MODELS = 256
 _MAX_LANES = 32
 
 
+class _Grant(msgspec.Struct):
+    lane: int
+    max_request: int
+    # A daemon from before ids sends neither.
+    issuer: Issuer | None = None
+    # Each request's is one more than the last one's.
+    serial: int = 0
+
+
 class Lane:
-    def __init__(self, descriptor: int, version: int, ticket: int, max_request: int) -> None:
+    def __init__(self, descriptor: int, version: int, grant: _Grant) -> None:
         self.version = version
-        self.ticket = ticket
-        self.max_request = max_request
+        self.ticket = grant.lane
+        self.max_request = grant.max_request
+        self._issuer = grant.issuer
+        self._serial = grant.serial
+        # Of the latest request's signature: its scored output, that without its values, and where those lie.
+        self._scored: Scored | None = None
+        self._empty: Tensor | None = None
+        self._values: Buffer = b""
         self.end = LaneEnd(descriptor, Reply, MAX_BODY)
         self.used_at = 0.0
         # The latest reply, if it held only numbers, and views of where they lie.
@@ -41,6 +59,10 @@ class Lane:
             request, tensors = call.message()
             if request.version not in (None, self.version) or size_of(tensors) > self.max_request:
                 return False
+            scored = self._issuer.scored.get(request.signature or "") if self._issuer else None
+            if scored is not self._scored:
+                self._forget_reply()
+                self._scored = scored
             layout = call.layout if call.layout and are_plain(call.arrays) else None
             self.end.send(Request("predict", signature=request.signature), tensors, layout)
         except OSError:
@@ -50,6 +72,7 @@ class Lane:
     def receive(self) -> "dict[str, Array] | FieldmodelError":
         """Copied out of the lane's memory. Raises OSError or ProtocolError if it has no answer."""
         frame = self.end.receive()
+        self._serial += 1
         # The same frame object means the same layout, so the new values lie where the views point.
         if frame is self._frame:
             outputs = {}
@@ -63,10 +86,23 @@ class Lane:
             raise ProtocolError(reply.error.message)
         if reply.error:
             return from_code(reply.error.code, reply.error.message)
+        if self._scored and (output := tensors.get(self._scored.output)) and is_scorable(self._scored, output):
+            self._empty = Tensor(output.dtype, output.shape, b"")
+            self._values = output.data
         if frame is self.end.cached_frame and all(tensor.dtype != STRING for tensor in tensors.values()):
             self._views = {name: tensor.to_array() for name, tensor in tensors.items()}
             self._frame = frame
         return to_arrays(tensors)
+
+    def id_source(self) -> IdSource:
+        """Of the answer that was just received. Its values are copied, since a caller may change its own."""
+        if self._issuer is None:
+            return "", None
+        source = self._issuer, self._serial, self._scored, self._empty, bytes(self._values)
+        if self._frame is None:
+            # They may lie in a region that serves only one message.
+            self._forget_reply()
+        return source
 
     def close(self) -> None:
         self.end.close()
@@ -75,6 +111,8 @@ class Lane:
     def _forget_reply(self) -> None:
         self._frame = None
         self._views = {}
+        self._empty = None
+        self._values = b""
 
 
 class LanePool:
@@ -110,6 +148,8 @@ class LanePool:
             lane.close()
             self.drop(key)
             return None
+        # Before another thread can take the lane.
+        id_source = lane.id_source()
         idle = self._idle.setdefault(key, [])
         if self._closed or len(idle) >= _MAX_LANES:
             lane.close()
@@ -123,7 +163,7 @@ class LanePool:
                 pass
             idle.append(lane)
         if isinstance(outcome, dict):
-            return Prediction(outcome, lane.version, key[0])
+            return Prediction(outcome, lane.version, key[0], id_source)
         raise outcome
 
     def request(self, key: LaneKey) -> Request | None:
@@ -135,7 +175,7 @@ class LanePool:
     def accept(self, key: LaneKey, reply: Reply | None, passed: list[int]) -> Lane | None:
         """Takes the descriptor that it uses out of `passed`."""
         if reply and reply.version is not None and reply.result and passed:
-            return Lane(passed.pop(), reply.version, reply.result["lane"], reply.result["max_request"])
+            return Lane(passed.pop(), reply.version, msgspec.convert(reply.result, _Grant))
         if len(self._refused_until) > _MAX_MODELS:
             self._refused_until.clear()
         self._refused_until[key] = time.monotonic() + _REFUSAL_SECONDS

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from agent.client._connections import Call, ConnectionPool
@@ -13,6 +14,7 @@ from agent.ipc.frames import Frame, Reply, Request, Tensors
 from agent.ipc.lane import layout_of
 from model_contracts.detections import PLAIN_NAMES, Detection
 from model_contracts.errors import ContractError
+from model_contracts.predictions import Issuer, ParsedId, Scored, parse_id
 from model_contracts.tensors import Tensor
 
 if TYPE_CHECKING:
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
 
 # A model, and the lease on it if there is one.
 LaneKey = tuple[str, str | None]
+# A prediction's id and its scored output. On a lane, what the id is made from: its issuer and serial, and that
+# output with its type and shape, and its bytes.
+IdSource = tuple[str, Scored | None] | tuple[Issuer, int, Scored | None, Tensor | None, bytes]
 
 
 @dataclass(frozen=True)
@@ -28,12 +33,44 @@ class Prediction:
     version: int
     model: str
 
-    def __init__(self, outputs: dict[str, Array], version: int, model: str) -> None:
+    def __init__(self, outputs: dict[str, Array], version: int, model: str, id_source: IdSource = ("", None)) -> None:
         # Several times quicker than the one that a frozen dataclass would write.
         fields = self.__dict__
         fields["outputs"] = outputs
         fields["version"] = version
         fields["model"] = model
+        fields["_id_source"] = id_source
+
+    @cached_property
+    def id(self) -> str:
+        """For `feedback`. It is made when it is first read, so that it costs other callers nothing."""
+        source: IdSource = self.__dict__["_id_source"]
+        if len(source) == 2:
+            return source[0]
+        issuer, serial, scored, empty, data = source
+        return issuer.id_of(serial, scored, empty and Tensor(empty.dtype, empty.shape, data))
+
+    def id_of_row(self, row: int) -> str:
+        """An id for one row alone, whose truth may then be given apart from the others'."""
+        parsed = self._parsed_id
+        if parsed is None or parsed.identity.summary is None:
+            return self.id
+        rows = parsed.identity.summary.rows
+        if not 0 <= row < rows:
+            raise InvalidInput(f"The prediction has no row {row}. It has {rows}.")
+        if rows == 1:
+            return self.id
+        source: IdSource = self.__dict__["_id_source"]
+        scored = source[1] if len(source) == 2 else source[2]
+        assert scored is not None
+        identity = parsed.identity
+        issuer = Issuer(self.model, self.version, identity.device, identity.release, {})
+        output = Tensor.from_array(self.outputs[scored.output][row : row + 1])
+        return issuer.id_of(identity.serial, scored, output, int(row))
+
+    @cached_property
+    def _parsed_id(self) -> ParsedId | None:
+        return parse_id(self.id)
 
     @property
     def detections(self) -> list[list[Detection]]:
@@ -99,7 +136,7 @@ def to_prediction(frame: Frame[Reply]) -> Prediction:
     reply, outputs = frame
     reply.raise_error()
     assert reply.version is not None
-    return Prediction(to_arrays(outputs), reply.version, reply.model)
+    return Prediction(to_arrays(outputs), reply.version, reply.model, (reply.id, reply.scored))
 
 
 def _to_tensor(name: object, value: Any) -> Tensor:

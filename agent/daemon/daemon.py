@@ -70,7 +70,7 @@ class Daemon:
         self._state_store = self._state_folder.state_store
         source = self._open_first_source()
         self._installer = DeviceInstaller(settings, self._state_folder, source)
-        self._plane = DataPlane()
+        self._plane = DataPlane(settings.device_id)
         self._listeners = Listeners(settings, self._plane, self.status, self._state_folder.scratch)
         self._reporter = None
         if settings.reports:

@@ -9,12 +9,15 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from agent.feedback.ledger import FOLDER as FEEDBACK
+from agent.feedback.ledger import Ledger
 from agent.install.device import DeviceInstaller
 from agent.install.source import Listing
 from agent.serving.plane import DataPlane, ModelSlot
 from agent.serving.streams import Streams
 from agent.settings.run import Settings
 from agent.settings.window import UpdateWindows
+from agent.state.folder import remove
 from agent.state.store import StateStore
 from agent.update import policy
 from agent.update.trials import UpdateObserver
@@ -63,6 +66,7 @@ class FollowedModels:
         if name not in self.updaters and (not named or name in named):
             served = [each for each, record in self._state_store.records.items() if record.live]
             slot = ModelSlot(expected=name in served or name in named or not served, streams=Streams(self._settings))
+            slot.ledger = Ledger(self._settings.state, name)
             updater = ModelUpdater(
                 name, slot, self._state_store, self._installer, self._settings, self.windows, self._observer
             )
@@ -124,6 +128,7 @@ class FollowedModels:
             # A pin may have brought it back while it stopped.
             if name not in self.updaters:
                 self._state_store.forget(name)
+                remove(self._settings.state / FEEDBACK / name)
             log.info("%s is no longer offered, and is deleted", name)
         await self._state_store.flush()
         await self._installer.sweep()

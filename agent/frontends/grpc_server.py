@@ -18,7 +18,7 @@ import grpc
 
 from agent.errors import Busy, FieldmodelError, InvalidInput
 from agent.frontends.gateway import Gateway
-from agent.frontends.routes import VERSION_HEADER, RpcMethod, RpcReply, RpcRequest, RpcStream
+from agent.frontends.routes import ID_HEADER, VERSION_HEADER, RpcMethod, RpcReply, RpcRequest, RpcStream
 from agent.host import usage
 
 MAX_CALLS = 2048
@@ -39,6 +39,9 @@ _STATUS = {
     "unavailable": grpc.StatusCode.UNAVAILABLE,
     "deadline_exceeded": grpc.StatusCode.DEADLINE_EXCEEDED,
 }
+_MAX_ID_BYTES = 7000
+# Its name, and what HTTP/2 adds.
+_HEADER_OVERHEAD = 64
 
 
 class GrpcServer:
@@ -90,7 +93,7 @@ class GrpcServer:
                 self._refuse(context, failure)
                 return b""
             if reply.version is not None:
-                context.set_trailing_metadata([(VERSION_HEADER, str(reply.version))])
+                context.set_trailing_metadata([(VERSION_HEADER, str(reply.version)), *_id_headers(reply)])
             return _joined(reply)
 
         # On the wire it is the same as a unary call, but we get to see it before its message has come.
@@ -135,6 +138,16 @@ class GrpcServer:
             # gRPC has made two copies of it on the way here.
             _trim_after(len(request))
             return await method(self._gateway, RpcRequest(request, timeout))
+
+
+def _id_headers(reply: RpcReply) -> Iterator[tuple[str, str]]:
+    """As many as fit, since a client fails a call whose metadata passes 8 KiB."""
+    size = 0
+    for prediction_id in reply.prediction_ids:
+        size += len(prediction_id) + _HEADER_OVERHEAD
+        if size > _MAX_ID_BYTES:
+            return
+        yield ID_HEADER, prediction_id
 
 
 def _joined(reply: RpcReply) -> bytes:

@@ -19,7 +19,7 @@ from aiohttp import web
 
 from agent.errors import DeadlineExceeded, FieldmodelError, InvalidInput, NotFound, PermissionDenied, TooLarge
 from agent.frontends.gateway import MAX_CONNECTIONS, Gateway, Share
-from agent.frontends.routes import VERSION_HEADER, HttpBody, HttpRequest, HttpResponse, HttpRoute
+from agent.frontends.routes import ID_HEADER, VERSION_HEADER, HttpBody, HttpRequest, HttpResponse, HttpRoute
 from agent.host.sockets import serve
 from agent.host.threads import in_thread
 from model_contracts.tensors import Buffer
@@ -139,6 +139,8 @@ class HttpServer:
         headers = response.headers | {"Content-Type": response.content_type}
         if response.version is not None:
             headers[VERSION_HEADER] = str(response.version)
+        if response.prediction_id:
+            headers[ID_HEADER] = response.prediction_id
         ready = [part for part in response.parts if isinstance(part, Buffer)]
         if len(ready) == len(response.parts):
             size = sum(map(len, ready))

@@ -91,6 +91,7 @@ class Listeners:
                 sockets.remove(address.path)
 
     async def _start_http(self, address: Address) -> Address:
+        from agent.frontends import feedback
         from agent.frontends.http_server import HostRule, HttpServer
         from agent.frontends.inference import rest as inference
         from agent.frontends.monitoring import Monitor
@@ -98,7 +99,12 @@ class Listeners:
 
         settings = self._settings
         names = {name.lower() for name in ("localhost", address.host, *settings.allow_host)}
-        routes = [*inference.ROUTES, *tfserving.ROUTES, *Monitor(self._gateway, self._status).routes()]
+        routes = [
+            *inference.ROUTES,
+            *tfserving.ROUTES,
+            *feedback.ROUTES,
+            *Monitor(self._gateway, self._status).routes(),
+        ]
         # No web page can reach a unix socket.
         rule = None if address.path else HostRule(names, settings.allow_remote)
         server = HttpServer(self._gateway, routes, rule)

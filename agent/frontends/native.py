@@ -20,6 +20,7 @@ from typing import Any, cast
 from msgspec.structs import asdict
 
 from agent.errors import Busy, FieldmodelError, InvalidInput, PermissionDenied
+from agent.frontends import feedback
 from agent.host.sockets import allow_descriptors, is_operator, serve
 from agent.host.transport import send_with_descriptors
 from agent.ipc import lane
@@ -27,6 +28,7 @@ from agent.ipc.frames import Decoder, Frame, Reply, Request, Tensors, encode
 from agent.serving.leases import GrantedLease
 from agent.serving.plane import DataPlane
 from agent.serving.streams import Streams, StreamStep
+from agent.serving.version import lane_serial
 from model_contracts.interface import describe
 from model_contracts.tensors import Buffer
 
@@ -80,7 +82,7 @@ class Operations:
 
     async def _predict(self, request: Request, tensors: Tensors) -> tuple[Reply, Tensors]:
         step = StreamStep(request.stream, number=request.step, after=request.after) if request.stream else None
-        version, outputs = await self.plane.predict(
+        answer = await self.plane.predict(
             request.model,
             tensors,
             version=request.version,
@@ -90,7 +92,7 @@ class Operations:
             lane=request.lane,
             step=step,
         )
-        return Reply(model=request.model, version=version), outputs
+        return Reply(model=request.model, version=answer.version, id=answer.id, scored=answer.scored), answer.outputs
 
     async def _perform(self, request: Request, caller: Caller) -> Reply:
         op = request.op
@@ -103,10 +105,12 @@ class Operations:
         if op == "lane":
             return self._lane(request, caller)
         await self.started.wait()
+        if op == "feedback":
+            return Reply(result=list(map(feedback.as_json, await feedback.take(self.plane, request.feedback))))
         if op == "status":
             return Reply(result=self.status())
         if op not in CONTROL_OPS:
-            known = ", ".join(("predict", "status", "describe", "lease", "stream", "lane", *CONTROL_OPS))
+            known = ", ".join(("predict", "feedback", "status", "describe", "lease", "stream", "lane", *CONTROL_OPS))
             raise InvalidInput(f"Unknown op {op[:40]!r}. Use {known}.")
         if not caller.is_operator:
             raise PermissionDenied(f"Only root and the daemon's own user may {op}. Try again with sudo.")
@@ -145,8 +149,9 @@ class Operations:
         opened = self.plane.open_lane(request.model, request.lease, self.max_request)
         if not opened:
             return Reply(model=request.model)
-        version, ticket, caller.lane_socket = opened
-        return Reply(model=request.model, version=version, result={"lane": ticket, "max_request": self.max_request})
+        issuer, ticket, caller.lane_socket = opened
+        result = {"lane": ticket, "max_request": self.max_request, "issuer": issuer, "serial": lane_serial(ticket)}
+        return Reply(model=request.model, version=issuer.version, result=result)
 
 
 class NativeServer:

@@ -17,6 +17,7 @@ from agent.errors import InvalidInput
 from agent.frontends import effort, values
 from agent.frontends.gateway import Gateway, Target, signature_named
 from agent.frontends.routes import HttpRequest
+from agent.serving.plane import Answer
 from model_contracts.build import Build
 from model_contracts.detections import DetectionNames, detections_in
 from model_contracts.tensors import STRING, Signature, Tensor, TensorSpec, pack_strings, unpack_strings
@@ -33,9 +34,8 @@ _MOST_CLASS_NUMBERS = 100
 
 
 class PictureAnswer(NamedTuple):
-    version: int
+    answer: Answer
     signature: Signature
-    outputs: dict[str, Tensor]
     # Members to add to the JSON object, each after a comma.
     summary: bytes
 
@@ -79,7 +79,9 @@ async def _predict(
     signature = signature_named(build.signatures, signature_name)
     spec = _picture_input(signature, build.signatures)
     try:
-        version, outputs = await gateway.predict(target, signature, {spec.name: as_tensor(spec, file)})
+        version, outputs, prediction_id, _ = await gateway.predict(
+            target, signature, {spec.name: as_tensor(spec, file)}
+        )
     except InvalidInput as error:
         if _PICTURE.match(file) and not re.search(rb"[\0\r\n]", file):
             raise InvalidInput(f"{error} It seems to have been sent as text, as by curl's -d. {_HOW}") from None
@@ -89,7 +91,7 @@ async def _predict(
     wanted.update(spec.name for spec in signature.outputs if _is_classes(spec, outputs[spec.name], labels))
     shown = {name: outputs[name] for name in wanted}
     summary = await gateway.convert(effort.of_tensors(shown.values()), summarise, signature, shown, labels, top)
-    return PictureAnswer(version, signature, dict(outputs), summary)
+    return PictureAnswer(Answer(version, dict(outputs), prediction_id), signature, summary)
 
 
 def _takes_files(spec: TensorSpec) -> bool:

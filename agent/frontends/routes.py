@@ -9,8 +9,9 @@ from agent.frontends import values
 from agent.frontends.gateway import Gateway, Share
 from model_contracts.tensors import Buffer
 
-# The version that answered, as an HTTP header and as gRPC trailing metadata.
+# The version that answered and the prediction's id, as HTTP headers and as gRPC trailing metadata.
 VERSION_HEADER = "fieldmodel-version"
+ID_HEADER = "fieldmodel-prediction-id"
 
 
 class HttpBody:
@@ -57,13 +58,14 @@ class HttpResponse:
     # Text that is yet to be printed comes as an iterator.
     parts: Sequence[Buffer | AsyncIterator[bytes]] = ()
     version: int | None = None
+    prediction_id: str = ""
     status: int = 200
     content_type: str = "application/json"
     headers: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def json(cls, document: Any, version: int | None = None, status: int = 200) -> "HttpResponse":
-        return cls([values.dump(document)], version, status)
+        return cls([values.dump(document)], version, status=status)
 
 
 class HttpRoute(NamedTuple):
@@ -83,10 +85,12 @@ class RpcReply(NamedTuple):
     # They are joined only to be sent.
     parts: list[Buffer]
     version: int | None = None
+    # One for each task of a MultiInference.
+    prediction_ids: Sequence[str] = ()
 
     @classmethod
-    def of(cls, message: Any, version: int | None = None) -> "RpcReply":
-        return cls([message.SerializeToString()], version)
+    def of(cls, message: Any, version: int | None = None, prediction_ids: Sequence[str] = ()) -> "RpcReply":
+        return cls([message.SerializeToString()], version, prediction_ids)
 
 
 RpcMethod = Callable[[Gateway, RpcRequest], Awaitable[RpcReply]]

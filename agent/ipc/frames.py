@@ -17,6 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from agent.errors import FieldmodelError, ProtocolError, TooLarge, from_code
+from model_contracts.predictions import Scored
 from model_contracts.tensors import Buffer, Tensor
 
 MAGIC = b"FMW"
@@ -24,6 +25,8 @@ VERSION = 1
 MAX_REQUEST_HEADER = 1 << 20
 MAX_HEADER = 1 << 26
 MAX_BODY = 1 << 32
+# Predictions, in one request.
+MAX_FEEDBACK = 1000
 
 _PREFIX = struct.Struct("<3sBIQ")
 _JOIN_BELOW = 1 << 16
@@ -46,6 +49,11 @@ class TensorHeader(msgspec.Struct, gc=False, omit_defaults=True):
     offset: int | None = None
 
 
+class Feedback(msgspec.Struct):
+    id: str
+    truth: Any
+
+
 class Request(msgspec.Struct, omit_defaults=True):
     op: str
     model: str = ""
@@ -63,6 +71,7 @@ class Request(msgspec.Struct, omit_defaults=True):
     stream: str | None = None
     step: int | None = None
     after: int = 0
+    feedback: list[Feedback] = []
     tensors: list[TensorHeader] = []
     # To workers only. `alone`: do not merge it with others. `bulk`: others go first.
     ticket: int = 0
@@ -79,6 +88,9 @@ class Reply(msgspec.Struct, omit_defaults=True):
     error: ErrorHeader | None = None
     model: str = ""
     version: int | None = None
+    # Of a prediction: its id, and the output from which one for each row can be made.
+    id: str = ""
+    scored: Scored | None = None
     result: Any = None
     tensors: list[TensorHeader] = []
     # From workers only. `seconds`: spent on this request, not on waiting.
@@ -90,6 +102,9 @@ class Reply(msgspec.Struct, omit_defaults=True):
     # and not only for being slow.
     observed: str | None = None
     sampled: bool = False
+    # Of such a copy: its lane's ticket, and how many requests that lane has had.
+    lane: int = 0
+    count: int = 0
 
     @classmethod
     def of_error(cls, error: FieldmodelError) -> "Reply":

@@ -41,6 +41,8 @@ class WorkerCall:
     bulk: bool = False
     # The ticket of the lane on which it was sent first, and got no answer.
     lane: int | None = None
+    # For observers: the number in its prediction's id.
+    serial: int = 0
 
     # The pool keeps the rest.
     on_outcome: Callable[["WorkerCall", CallOutcome], None] | None = None

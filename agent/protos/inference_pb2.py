@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61gent/protos/inference.proto\x12\x14\x66ieldmodel.inference\"{\n\x0eInferParameter\x12\x12\n\nbool_param\x18\x01 \x01(\x08\x12\x13\n\x0bint64_param\x18\x02 \x01(\x03\x12\x14\n\x0cstring_param\x18\x03 \x01(\t\x12\x14\n\x0c\x64ouble_param\x18\x04 \x01(\x01\x12\x14\n\x0cuint64_param\x18\x05 \x01(\x04\"\xd0\x01\n\x13InferTensorContents\x12\x15\n\rbool_contents\x18\x01 \x03(\x08\x12\x14\n\x0cint_contents\x18\x02 \x03(\x05\x12\x16\n\x0eint64_contents\x18\x03 \x03(\x03\x12\x15\n\ruint_contents\x18\x04 \x03(\r\x12\x17\n\x0fuint64_contents\x18\x05 \x03(\x04\x12\x15\n\rfp32_contents\x18\x06 \x03(\x02\x12\x15\n\rfp64_contents\x18\x07 \x03(\x01\x12\x16\n\x0e\x62ytes_contents\x18\x08 \x03(\x0c\"\xa3\x02\n\x10InferInputTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12J\n\nparameters\x18\x04 \x03(\x0b\x32\x36.fieldmodel.inference.InferInputTensor.ParametersEntry\x12;\n\x08\x63ontents\x18\x05 \x01(\x0b\x32).fieldmodel.inference.InferTensorContents\x1aW\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.fieldmodel.inference.InferParameter:\x02\x38\x01\"\xd9\x01\n\x1aInferRequestedOutputTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12T\n\nparameters\x18\x02 \x03(\x0b\x32@.fieldmodel.inference.InferRequestedOutputTensor.ParametersEntry\x1aW\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.fieldmodel.inference.InferParameter:\x02\x38\x01\"\x87\x03\n\x11ModelInferRequest\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12K\n\nparameters\x18\x04 \x03(\x0b\x32\x37.fieldmodel.inference.ModelInferRequest.ParametersEntry\x12\x36\n\x06inputs\x18\x05 \x03(\x0b\x32&.fieldmodel.inference.InferInputTensor\x12\x41\n\x07outputs\x18\x06 \x03(\x0b\x32\x30.fieldmodel.inference.InferRequestedOutputTensor\x12\x1a\n\x12raw_input_contents\x18\x07 \x03(\x0c\x1aW\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.fieldmodel.inference.InferParameter:\x02\x38\x01\"\x17\n\tRequestId\x12\n\n\x02id\x18\x03 \x01(\t\"?\n\x0eTensorMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\"\x9f\x01\n\x12ModelInferResponse\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\x35\n\x07outputs\x18\x05 \x03(\x0b\x32$.fieldmodel.inference.TensorMetadata\x12\x1b\n\x13raw_output_contents\x18\x06 \x03(\x0c\"I\n\x18ModelStreamInferResponse\x12\x15\n\rerror_message\x18\x01 \x01(\t\x12\x16\n\x0einfer_response\x18\x02 \x01(\x0c\"-\n\x0cModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"!\n\x0eHealthResponse\x12\x0f\n\x07healthy\x18\x01 \x01(\x08\"K\n\x16ServerMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nextensions\x18\x03 \x03(\t\"\xb6\x01\n\x15ModelMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12\x34\n\x06inputs\x18\x04 \x03(\x0b\x32$.fieldmodel.inference.TensorMetadata\x12\x35\n\x07outputs\x18\x05 \x03(\x0b\x32$.fieldmodel.inference.TensorMetadata\"\x9f\x01\n\x17RepositoryIndexResponse\x12H\n\x06models\x18\x01 \x03(\x0b\x32\x38.fieldmodel.inference.RepositoryIndexResponse.ModelIndex\x1a:\n\nModelIndex\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\"\xcb\x03\n\x0bModelConfig\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08platform\x18\x02 \x01(\t\x12\x16\n\x0emax_batch_size\x18\x04 \x01(\x05\x12\x36\n\x05input\x18\x05 \x03(\x0b\x32\'.fieldmodel.inference.ModelConfig.Input\x12\x38\n\x06output\x18\x06 \x03(\x0b\x32(.fieldmodel.inference.ModelConfig.Output\x12M\n\x11sequence_batching\x18\r \x01(\x0b\x32\x32.fieldmodel.inference.ModelConfig.SequenceBatching\x1aV\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x31\n\tdata_type\x18\x02 \x01(\x0e\x32\x1e.fieldmodel.inference.DataType\x12\x0c\n\x04\x64ims\x18\x04 \x03(\x03\x1aW\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x31\n\tdata_type\x18\x02 \x01(\x0e\x32\x1e.fieldmodel.inference.DataType\x12\x0c\n\x04\x64ims\x18\x03 \x03(\x03\x1a\x12\n\x10SequenceBatching\"H\n\x13ModelConfigResponse\x12\x31\n\x06\x63onfig\x18\x01 \x01(\x0b\x32!.fieldmodel.inference.ModelConfig*\xeb\x01\n\x08\x44\x61taType\x12\x10\n\x0cTYPE_INVALID\x10\x00\x12\r\n\tTYPE_BOOL\x10\x01\x12\x0e\n\nTYPE_UINT8\x10\x02\x12\x0f\n\x0bTYPE_UINT16\x10\x03\x12\x0f\n\x0bTYPE_UINT32\x10\x04\x12\x0f\n\x0bTYPE_UINT64\x10\x05\x12\r\n\tTYPE_INT8\x10\x06\x12\x0e\n\nTYPE_INT16\x10\x07\x12\x0e\n\nTYPE_INT32\x10\x08\x12\x0e\n\nTYPE_INT64\x10\t\x12\r\n\tTYPE_FP16\x10\n\x12\r\n\tTYPE_FP32\x10\x0b\x12\r\n\tTYPE_FP64\x10\x0c\x12\x0f\n\x0bTYPE_STRING\x10\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x61gent/protos/inference.proto\x12\x14\x66ieldmodel.inference\"{\n\x0eInferParameter\x12\x12\n\nbool_param\x18\x01 \x01(\x08\x12\x13\n\x0bint64_param\x18\x02 \x01(\x03\x12\x14\n\x0cstring_param\x18\x03 \x01(\t\x12\x14\n\x0c\x64ouble_param\x18\x04 \x01(\x01\x12\x14\n\x0cuint64_param\x18\x05 \x01(\x04\"\xd0\x01\n\x13InferTensorContents\x12\x15\n\rbool_contents\x18\x01 \x03(\x08\x12\x14\n\x0cint_contents\x18\x02 \x03(\x05\x12\x16\n\x0eint64_contents\x18\x03 \x03(\x03\x12\x15\n\ruint_contents\x18\x04 \x03(\r\x12\x17\n\x0fuint64_contents\x18\x05 \x03(\x04\x12\x15\n\rfp32_contents\x18\x06 \x03(\x02\x12\x15\n\rfp64_contents\x18\x07 \x03(\x01\x12\x16\n\x0e\x62ytes_contents\x18\x08 \x03(\x0c\"\xa3\x02\n\x10InferInputTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12J\n\nparameters\x18\x04 \x03(\x0b\x32\x36.fieldmodel.inference.InferInputTensor.ParametersEntry\x12;\n\x08\x63ontents\x18\x05 \x01(\x0b\x32).fieldmodel.inference.InferTensorContents\x1aW\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.fieldmodel.inference.InferParameter:\x02\x38\x01\"\xd9\x01\n\x1aInferRequestedOutputTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12T\n\nparameters\x18\x02 \x03(\x0b\x32@.fieldmodel.inference.InferRequestedOutputTensor.ParametersEntry\x1aW\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.fieldmodel.inference.InferParameter:\x02\x38\x01\"\x87\x03\n\x11ModelInferRequest\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12K\n\nparameters\x18\x04 \x03(\x0b\x32\x37.fieldmodel.inference.ModelInferRequest.ParametersEntry\x12\x36\n\x06inputs\x18\x05 \x03(\x0b\x32&.fieldmodel.inference.InferInputTensor\x12\x41\n\x07outputs\x18\x06 \x03(\x0b\x32\x30.fieldmodel.inference.InferRequestedOutputTensor\x12\x1a\n\x12raw_input_contents\x18\x07 \x03(\x0c\x1aW\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.fieldmodel.inference.InferParameter:\x02\x38\x01\"\x17\n\tRequestId\x12\n\n\x02id\x18\x03 \x01(\t\"?\n\x0eTensorMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\"\xc6\x02\n\x12ModelInferResponse\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12L\n\nparameters\x18\x04 \x03(\x0b\x32\x38.fieldmodel.inference.ModelInferResponse.ParametersEntry\x12\x35\n\x07outputs\x18\x05 \x03(\x0b\x32$.fieldmodel.inference.TensorMetadata\x12\x1b\n\x13raw_output_contents\x18\x06 \x03(\x0c\x1aW\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.fieldmodel.inference.InferParameter:\x02\x38\x01\"I\n\x18ModelStreamInferResponse\x12\x15\n\rerror_message\x18\x01 \x01(\t\x12\x16\n\x0einfer_response\x18\x02 \x01(\x0c\"-\n\x0cModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"!\n\x0eHealthResponse\x12\x0f\n\x07healthy\x18\x01 \x01(\x08\"K\n\x16ServerMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nextensions\x18\x03 \x03(\t\"\xb6\x01\n\x15ModelMetadataResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12\x34\n\x06inputs\x18\x04 \x03(\x0b\x32$.fieldmodel.inference.TensorMetadata\x12\x35\n\x07outputs\x18\x05 \x03(\x0b\x32$.fieldmodel.inference.TensorMetadata\"\x9f\x01\n\x17RepositoryIndexResponse\x12H\n\x06models\x18\x01 \x03(\x0b\x32\x38.fieldmodel.inference.RepositoryIndexResponse.ModelIndex\x1a:\n\nModelIndex\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\"\xcb\x03\n\x0bModelConfig\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08platform\x18\x02 \x01(\t\x12\x16\n\x0emax_batch_size\x18\x04 \x01(\x05\x12\x36\n\x05input\x18\x05 \x03(\x0b\x32\'.fieldmodel.inference.ModelConfig.Input\x12\x38\n\x06output\x18\x06 \x03(\x0b\x32(.fieldmodel.inference.ModelConfig.Output\x12M\n\x11sequence_batching\x18\r \x01(\x0b\x32\x32.fieldmodel.inference.ModelConfig.SequenceBatching\x1aV\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x31\n\tdata_type\x18\x02 \x01(\x0e\x32\x1e.fieldmodel.inference.DataType\x12\x0c\n\x04\x64ims\x18\x04 \x03(\x03\x1aW\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x31\n\tdata_type\x18\x02 \x01(\x0e\x32\x1e.fieldmodel.inference.DataType\x12\x0c\n\x04\x64ims\x18\x03 \x03(\x03\x1a\x12\n\x10SequenceBatching\"H\n\x13ModelConfigResponse\x12\x31\n\x06\x63onfig\x18\x01 \x01(\x0b\x32!.fieldmodel.inference.ModelConfig*\xeb\x01\n\x08\x44\x61taType\x12\x10\n\x0cTYPE_INVALID\x10\x00\x12\r\n\tTYPE_BOOL\x10\x01\x12\x0e\n\nTYPE_UINT8\x10\x02\x12\x0f\n\x0bTYPE_UINT16\x10\x03\x12\x0f\n\x0bTYPE_UINT32\x10\x04\x12\x0f\n\x0bTYPE_UINT64\x10\x05\x12\r\n\tTYPE_INT8\x10\x06\x12\x0e\n\nTYPE_INT16\x10\x07\x12\x0e\n\nTYPE_INT32\x10\x08\x12\x0e\n\nTYPE_INT64\x10\t\x12\r\n\tTYPE_FP16\x10\n\x12\r\n\tTYPE_FP32\x10\x0b\x12\r\n\tTYPE_FP64\x10\x0c\x12\x0f\n\x0bTYPE_STRING\x10\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,8 +37,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INFERREQUESTEDOUTPUTTENSOR_PARAMETERSENTRY']._serialized_options = b'8\001'
   _globals['_MODELINFERREQUEST_PARAMETERSENTRY']._loaded_options = None
   _globals['_MODELINFERREQUEST_PARAMETERSENTRY']._serialized_options = b'8\001'
-  _globals['_DATATYPE']._serialized_start=2668
-  _globals['_DATATYPE']._serialized_end=2903
+  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._loaded_options = None
+  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_options = b'8\001'
+  _globals['_DATATYPE']._serialized_start=2835
+  _globals['_DATATYPE']._serialized_end=3070
   _globals['_INFERPARAMETER']._serialized_start=54
   _globals['_INFERPARAMETER']._serialized_end=177
   _globals['_INFERTENSORCONTENTS']._serialized_start=180
@@ -60,29 +62,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TENSORMETADATA']._serialized_start=1323
   _globals['_TENSORMETADATA']._serialized_end=1386
   _globals['_MODELINFERRESPONSE']._serialized_start=1389
-  _globals['_MODELINFERRESPONSE']._serialized_end=1548
-  _globals['_MODELSTREAMINFERRESPONSE']._serialized_start=1550
-  _globals['_MODELSTREAMINFERRESPONSE']._serialized_end=1623
-  _globals['_MODELREQUEST']._serialized_start=1625
-  _globals['_MODELREQUEST']._serialized_end=1670
-  _globals['_HEALTHRESPONSE']._serialized_start=1672
-  _globals['_HEALTHRESPONSE']._serialized_end=1705
-  _globals['_SERVERMETADATARESPONSE']._serialized_start=1707
-  _globals['_SERVERMETADATARESPONSE']._serialized_end=1782
-  _globals['_MODELMETADATARESPONSE']._serialized_start=1785
-  _globals['_MODELMETADATARESPONSE']._serialized_end=1967
-  _globals['_REPOSITORYINDEXRESPONSE']._serialized_start=1970
-  _globals['_REPOSITORYINDEXRESPONSE']._serialized_end=2129
-  _globals['_REPOSITORYINDEXRESPONSE_MODELINDEX']._serialized_start=2071
-  _globals['_REPOSITORYINDEXRESPONSE_MODELINDEX']._serialized_end=2129
-  _globals['_MODELCONFIG']._serialized_start=2132
-  _globals['_MODELCONFIG']._serialized_end=2591
-  _globals['_MODELCONFIG_INPUT']._serialized_start=2396
-  _globals['_MODELCONFIG_INPUT']._serialized_end=2482
-  _globals['_MODELCONFIG_OUTPUT']._serialized_start=2484
-  _globals['_MODELCONFIG_OUTPUT']._serialized_end=2571
-  _globals['_MODELCONFIG_SEQUENCEBATCHING']._serialized_start=2573
-  _globals['_MODELCONFIG_SEQUENCEBATCHING']._serialized_end=2591
-  _globals['_MODELCONFIGRESPONSE']._serialized_start=2593
-  _globals['_MODELCONFIGRESPONSE']._serialized_end=2665
+  _globals['_MODELINFERRESPONSE']._serialized_end=1715
+  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_start=595
+  _globals['_MODELINFERRESPONSE_PARAMETERSENTRY']._serialized_end=682
+  _globals['_MODELSTREAMINFERRESPONSE']._serialized_start=1717
+  _globals['_MODELSTREAMINFERRESPONSE']._serialized_end=1790
+  _globals['_MODELREQUEST']._serialized_start=1792
+  _globals['_MODELREQUEST']._serialized_end=1837
+  _globals['_HEALTHRESPONSE']._serialized_start=1839
+  _globals['_HEALTHRESPONSE']._serialized_end=1872
+  _globals['_SERVERMETADATARESPONSE']._serialized_start=1874
+  _globals['_SERVERMETADATARESPONSE']._serialized_end=1949
+  _globals['_MODELMETADATARESPONSE']._serialized_start=1952
+  _globals['_MODELMETADATARESPONSE']._serialized_end=2134
+  _globals['_REPOSITORYINDEXRESPONSE']._serialized_start=2137
+  _globals['_REPOSITORYINDEXRESPONSE']._serialized_end=2296
+  _globals['_REPOSITORYINDEXRESPONSE_MODELINDEX']._serialized_start=2238
+  _globals['_REPOSITORYINDEXRESPONSE_MODELINDEX']._serialized_end=2296
+  _globals['_MODELCONFIG']._serialized_start=2299
+  _globals['_MODELCONFIG']._serialized_end=2758
+  _globals['_MODELCONFIG_INPUT']._serialized_start=2563
+  _globals['_MODELCONFIG_INPUT']._serialized_end=2649
+  _globals['_MODELCONFIG_OUTPUT']._serialized_start=2651
+  _globals['_MODELCONFIG_OUTPUT']._serialized_end=2738
+  _globals['_MODELCONFIG_SEQUENCEBATCHING']._serialized_start=2740
+  _globals['_MODELCONFIG_SEQUENCEBATCHING']._serialized_end=2758
+  _globals['_MODELCONFIGRESPONSE']._serialized_start=2760
+  _globals['_MODELCONFIGRESPONSE']._serialized_end=2832
 # @@protoc_insertion_point(module_scope)

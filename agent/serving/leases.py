@@ -72,11 +72,15 @@ class LeasedVersion:
         if self.workers < pool.size:
             log.warning("A job on %s has %d workers of %d. %s", self.live.name, self.workers, pool.size, pool.problem)
 
-    async def run(self, signature: str, tensors: Tensors, *, deadline: float, lane: int | None) -> Outputs:
+    async def run(
+        self, signature: str, tensors: Tensors, *, deadline: float, lane: int | None, serial: int = 0
+    ) -> Outputs:
         self._require_running()
         self._calls += 1
         try:
-            return await self.served.run(signature, tensors, deadline=deadline, bulk=self._shares_live, lane=lane)
+            return await self.served.run(
+                signature, tensors, deadline=deadline, bulk=self._shares_live, lane=lane, serial=serial
+            )
         finally:
             self._calls -= 1
             self._used_at = time.monotonic()

@@ -39,6 +39,8 @@ class ObservedRequest:
     seconds: float
     # Of a step of a stateful model. Its state is not among the inputs and outputs.
     sample: StreamSample | None = None
+    # As in its prediction's id.
+    serial: int = 0
 
 
 class RequestObserver(Protocol):

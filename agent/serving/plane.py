@@ -13,6 +13,7 @@ closes, and the same request comes here. So the rules need to be written only on
 """
 
 import asyncio
+import random
 import socket
 import time
 from collections.abc import Hashable, Iterator
@@ -21,6 +22,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from agent.errors import DeadlineExceeded, FieldmodelError, InvalidInput, NotFound, Unavailable
+from agent.feedback.ledger import Ledger
 from agent.ipc.frames import Tensors
 from agent.ipc.worker_status import RequestCounts
 from agent.serving.inputs import check_inputs, find_signature
@@ -28,6 +30,7 @@ from agent.serving.leases import GrantedLease, LeasedVersion, Leases
 from agent.serving.streams import Stream, Streams, StreamStep
 from agent.serving.version import Outputs, Retired, ServedVersion
 from model_contracts.errors import suggest
+from model_contracts.predictions import Issuer, Scored
 
 DEFAULT_TIMEOUT = 60.0
 _MAX_TIMEOUT = 7 * 24 * 3600
@@ -36,6 +39,9 @@ _MAX_TIMEOUT = 7 * 24 * 3600
 class Answer(NamedTuple):
     version: int
     outputs: Outputs
+    # The prediction's, by which a caller gives feedback.
+    id: str = ""
+    scored: Scored | None = None
 
 
 @dataclass
@@ -51,6 +57,7 @@ class ModelSlot:
     counts: RequestCounts = field(default_factory=RequestCounts)
     leases: Leases = field(default_factory=Leases)
     streams: Streams = field(default_factory=Streams)
+    ledger: Ledger | None = None
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def set(self, live: ServedVersion | None, absence: str | None = None) -> None:
@@ -59,6 +66,9 @@ class ModelSlot:
             self.live.pool.close_lanes()
         if live:
             live.model_counts = self.counts
+            live.ledger = self.ledger
+            if self.ledger:
+                self.ledger.went_live(live.version, live.release, live.scored_outputs)
             self.expected = True
         self.streams.set_live(live)
         self.live = live
@@ -80,7 +90,8 @@ class ModelSlot:
 
 
 class DataPlane:
-    def __init__(self) -> None:
+    def __init__(self, device_id: str = "") -> None:
+        self.device_id = device_id
         self.slots: dict[str, ModelSlot] = {}
         # Counted together, so that a caller cannot make up models to be counted.
         self._unknown_models = RequestCounts()
@@ -114,7 +125,9 @@ class DataPlane:
                         async with asyncio.timeout(deadline - time.monotonic()):
                             served = await self._wait_for_live(model, version)
                     chosen = find_signature(served.build.signatures, signature)
-                    outputs = await served.run(chosen.name, check_inputs(chosen, tensors), deadline=deadline, lane=lane)
+                    inputs = check_inputs(chosen, tensors)
+                    serial = random.getrandbits(64)
+                    outputs = await served.run(chosen.name, inputs, deadline=deadline, lane=lane, serial=serial)
                 except Retired:
                     # Lets whoever retired it put another version in its place.
                     await asyncio.sleep(0)
@@ -124,7 +137,7 @@ class DataPlane:
                     raise _too_late(model, seconds) from None
                 else:
                     code = "ok"
-                    return Answer(served.version, outputs)
+                    return self._answer(served, chosen.name, serial, outputs)
         except FieldmodelError as error:
             code = error.code
             raise
@@ -147,13 +160,26 @@ class DataPlane:
                         while True:
                             served = await slot.wait_for_version_of(stream)
                             with suppress(Retired):
-                                outputs = await slot.streams.run(stream, step, served, signature, tensors)
-                                return Answer(served.version, outputs)
+                                serial = random.getrandbits(64)
+                                outputs = await slot.streams.run(stream, step, served, signature, tensors, serial)
+                                return self._answer(served, signature, serial, outputs)
                             await asyncio.sleep(0)
                     finally:
                         stream.used_at = time.monotonic()
         except TimeoutError:
             raise _too_late(model, seconds) from None
+
+    def _answer(
+        self, served: ServedVersion | LeasedVersion, signature: str | None, serial: int, outputs: Outputs
+    ) -> Answer:
+        issuer = self._issuer_of(served)
+        scored = issuer.scored.get(signature or "")
+        prediction_id = issuer.id_of(serial, scored, outputs.get(scored.output) if scored else None)
+        return Answer(served.version, outputs, prediction_id, scored)
+
+    def _issuer_of(self, served: ServedVersion | LeasedVersion) -> Issuer:
+        live = served.live if isinstance(served, LeasedVersion) else served
+        return live.scored_outputs.issuer(live.name, live.version, self.device_id, live.release)
 
     def streams_of(self, model: str) -> Streams:
         return self._slot(model).streams
@@ -201,14 +227,14 @@ class DataPlane:
         except TimeoutError:
             raise _too_late(model, seconds) from None
 
-    def open_lane(self, model: str, lease: str | None, max_request: int) -> tuple[int, int, socket.socket] | None:
-        """The version, and a lane's ticket and socket, if there is one to be had now."""
+    def open_lane(self, model: str, lease: str | None, max_request: int) -> tuple[Issuer, int, socket.socket] | None:
+        """What makes the version's ids, and a lane's ticket and socket, if there is one to be had now."""
         served = self._route(model, None, lease)
         opened = served.open_lane(max_request) if served else None
         if served is None or opened is None:
             return None
         ticket, connection = opened
-        return served.version, ticket, connection
+        return self._issuer_of(served), ticket, connection
 
     async def finish(self) -> None:
         """Close every lane, and wait until all that has been asked is answered."""

@@ -232,7 +232,13 @@ class Streams:
     # Steps
 
     async def run(
-        self, stream: Stream, step: StreamStep, served: ServedVersion, signature: str | None, tensors: Tensors
+        self,
+        stream: Stream,
+        step: StreamStep,
+        served: ServedVersion,
+        signature: str | None,
+        tensors: Tensors,
+        serial: int = 0,
     ) -> Outputs:
         """The caller holds `stream.turn`."""
         chosen = find_signature(served.build.signatures, signature)
@@ -242,7 +248,7 @@ class Streams:
         if chosen.state:
             inputs |= before
             sample = _sample_of(stream)
-        answer = await served.run(chosen.name, inputs, sample=sample)
+        answer = await served.run(chosen.name, inputs, sample=sample, serial=serial)
         if stream.lost:
             raise _state_lost(stream.lost)
         outputs, state = split_state(answer)

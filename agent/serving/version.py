@@ -14,14 +14,19 @@ every request that is owed, and revokes the lanes through the workers' status pa
 """
 
 import asyncio
+import hashlib
 import logging
+import secrets
 import socket
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from functools import cached_property
 
 from agent.errors import Busy, FieldmodelError, ModelFailure, from_code
+from agent.feedback.ledger import Ledger
+from agent.feedback.outputs import ScoredOutputs
 from agent.ipc.frames import Frame, Reply, Tensors
 from agent.ipc.lane import split_observed
 from agent.ipc.worker_status import RequestCounts
@@ -46,6 +51,16 @@ log = logging.getLogger(__name__)
 MAX_QUEUE = 1024
 
 Outputs = dict[str, Tensor]
+
+
+# Tickets start again with each daemon, and serials must not.
+_LANE_SALT = secrets.token_bytes(16)
+
+
+def lane_serial(ticket: int, count: int = 0) -> int:
+    """A lane's requests have consecutive serials, from a random one."""
+    start = hashlib.blake2b(str(ticket).encode(), digest_size=8, key=_LANE_SALT).digest()
+    return (int.from_bytes(start) + count) % 2**64
 
 
 class Retired(Exception):
@@ -79,6 +94,10 @@ class ServedVersion(PoolListener):
         # Told why, when no worker can be started any more. The version then retires.
         self.on_broken: Callable[[str], None] = lambda _: None
         self.retired = False
+        # "ok", "drifted" or "unknown". Whoever watches it for drift sets this.
+        self.drift_state: Callable[[], str] = lambda: "unknown"
+        # Its model's, once it is live.
+        self.ledger: Ledger | None = None
         # The data plane counts for the model what passes through it. What lanes answer is added here.
         self.model_counts = RequestCounts()
         self._counts = RequestCounts()
@@ -88,6 +107,10 @@ class ServedVersion(PoolListener):
         self._monitor: VersionMonitor | None = None
         self._comparisons: set[asyncio.Task[None]] = set()
         pool.listener = self
+
+    @cached_property
+    def scored_outputs(self) -> ScoredOutputs:
+        return ScoredOutputs(self.build)
 
     @property
     def pid(self) -> int | None:
@@ -108,6 +131,7 @@ class ServedVersion(PoolListener):
         bulk: bool = False,
         lane: int | None = None,
         sample: StreamSample | None = None,
+        serial: int = 0,
     ) -> Outputs:
         """Raises TimeoutError at `deadline`, a monotonic time. A step of a stateful model has a `sample`."""
         if self.retired:
@@ -115,7 +139,7 @@ class ServedVersion(PoolListener):
         if len(self._answers) >= MAX_QUEUE * self.pool.size:
             raise Busy(f"{len(self._answers)} requests are already waiting for {self.name!r}. Try again shortly.")
         loop = asyncio.get_running_loop()
-        call = WorkerCall(signature, tensors, bulk=bulk, lane=lane)
+        call = WorkerCall(signature, tensors, bulk=bulk, lane=lane, serial=serial)
         # No local names the future: an error's traceback would lead through it back to the error, and keep the inputs.
         self._answers[call] = loop.create_future()
         if sample:
@@ -157,7 +181,7 @@ class ServedVersion(PoolListener):
         self._deliver(call, result)
         if (self._observers or self._monitor) and not reply.error and not call.bulk:
             sample = self._samples.get(call)
-            request = ObservedRequest(call.signature, call.tensors, frame.tensors, reply.seconds, sample)
+            request = ObservedRequest(call.signature, call.tensors, frame.tensors, reply.seconds, sample, call.serial)
             self._observe(request, sampled=call in self._answers and self._observers.draw(sample))
 
     def _deliver_doubtful(self, call: WorkerCall, result: Outputs | FieldmodelError, reason: str) -> None:
@@ -252,7 +276,9 @@ class ServedVersion(PoolListener):
     def lane_sampled(self, frame: Frame[Reply]) -> None:
         reply = frame.header
         inputs, outputs = split_observed(frame.tensors)
-        self._observe(ObservedRequest(reply.observed or "", inputs, outputs, reply.seconds), sampled=reply.sampled)
+        serial = lane_serial(reply.lane, reply.count)
+        request = ObservedRequest(reply.observed or "", inputs, outputs, reply.seconds, serial=serial)
+        self._observe(request, sampled=reply.sampled)
 
     # Ending
 

@@ -8,10 +8,12 @@ Usually each copy is replayed as soon as it comes. With `swap = "stop-first"` th
 copies are gathered, and then replayed together while the live worker is paused and callers wait.
 
 The trial fails if the new version crashes, raises or gives NaN on a request that the live one answered, or if `scoring`
-finds that the answers disagree. A fault of the device only interrupts it, and it resumes from its `evidence`.
+finds it less accurate, or that the answers disagree. A fault of the device only interrupts it, and it resumes from its
+`evidence`.
 """
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,12 +21,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from agent.errors import InvalidInput, ModelFailure, ReleaseFault, TooLarge
+from agent.feedback.truth import Truth
 from agent.ipc.frames import Frame, Reply, Tensors, size_of
 from agent.pool.calls import WorkerCall
 from agent.serving.observers import ObservedRequest
 from agent.serving.version import ServedVersion
+from agent.shadow.accuracy import AnswerPairs
 from agent.shadow.plans import ComparisonPlan
-from agent.shadow.scoring import TrialScore, Verdict
+from agent.shadow.scoring import TRUTH_LULL_SECONDS, TrialScore, TruthOutlook, Verdict
 from agent.shadow.sequences import ReplayedStates
 from agent.shadow.worker import ShadowWorker
 from model_contracts.shadow import Evidence, ShadowConfig
@@ -39,6 +43,11 @@ _MAX_PAUSE_SECONDS = 5
 _MAX_GATHER_SECONDS = 3600
 # With no request, it still looks this often whether gathered ones are due.
 _RECHECK_SECONDS = 600
+# A trial that waits may do so for days. Once it has replayed so many requests, it rests after each round, so that it
+# wears neither the processor nor the flash. With stop-first, a round holds up callers.
+_EAGER_REQUESTS = 5000
+_REST_SECONDS = 10
+_EAGER_PAUSES = 5
 # Traffic has stopped when no request has come for this long.
 _LULL_SECONDS = 3
 
@@ -57,7 +66,9 @@ class ShadowTrial:
         on_disagreement: OnDisagreement,
         *,
         stop_first: bool,
+        pairs: AnswerPairs | None = None,
     ) -> None:
+        """With `pairs`, the answers are kept in the live version's ledger, to be held against truth."""
         self.share = terms.share
         self._served = served
         self._shadow_worker = shadow_worker
@@ -66,6 +77,9 @@ class ShadowTrial:
         self._on_disagreement = on_disagreement
         self._stop_first = stop_first
         self._score = TrialScore(terms, so_far)
+        self._pairs = pairs
+        self._ledger = served.ledger if pairs else None
+        self._truth_at = -math.inf
         self._queue: deque[ObservedRequest] = deque()
         self._live_states = ReplayedStates()
         self._new_states = ReplayedStates()
@@ -89,15 +103,21 @@ class ShadowTrial:
 
     @property
     def is_moving(self) -> bool:
-        """Requests are coming, so its verdict is worth waiting for."""
-        return self._replaying or time.monotonic() - self._active_at < _LULL_SECONDS
+        """Requests or truth are coming, so its verdict is worth waiting for."""
+        now = time.monotonic()
+        if now - self._truth_at < TRUTH_LULL_SECONDS + 1:
+            return True
+        return not self._score.waiting and (self._replaying or now - self._active_at < _LULL_SECONDS)
 
     def is_late(self, evidence: Evidence) -> bool:
         """Whether more time would change nothing."""
-        return min(evidence.seconds, evidence.quiet) >= self._terms.timeout
+        awaits_truth = evidence.waiting and not evidence.drifted
+        return min(evidence.seconds, evidence.quiet) >= self._terms.timeout and not awaits_truth
 
     async def run(self) -> Verdict:
         """Raises FieldmodelError, but not ReleaseFault, if the device cannot go on with it for now."""
+        if self._ledger:
+            self._ledger.listeners.add(self._on_truth)
         try:
             while (verdict := self._verdict()) is None:
                 self._subscribe()
@@ -111,9 +131,22 @@ class ShadowTrial:
             return Verdict(False, f"In shadow it failed on a request that the live version answers. {fault}")
         finally:
             self._served.unsubscribe(self)
+            if self._ledger:
+                self._ledger.listeners.discard(self._on_truth)
             await asyncio.shield(self._shadow_worker.close())
 
+    def _on_truth(self, _serial: int, _rows: dict[int, Truth]) -> None:
+        self._arrived.set()
+
     def _verdict(self) -> Verdict | None:
+        self._score.drifted |= self._served.drift_state() == "drifted"
+        if ledger := self._ledger:
+            so_far = ledger.pairs.totals
+            if so_far.size > self._score.truth.so_far.size:
+                self._truth_at = time.monotonic()
+            quiet = time.monotonic() - self._truth_at
+            is_possible = bool(so_far.size or ledger.pairs.waiting)
+            self._score.truth = TruthOutlook(so_far, is_possible, ledger.has_feedback, quiet)
         # Traffic is not too little while some of it is still to be compared.
         if self._replay_is_due() and self._score.requests < self._terms.min_count:
             return None
@@ -135,7 +168,16 @@ class ShadowTrial:
         self.share = 0 if self._is_full() else self._terms.share
         self._served.subscribe(self)
 
+    def _rest_left(self) -> float:
+        eager = _EAGER_PAUSES * self._terms.min_count if self._stop_first else _EAGER_REQUESTS
+        if not self._score.waiting or self._score.requests < eager:
+            return 0
+        rest = _MAX_GATHER_SECONDS if self._stop_first else _REST_SECONDS
+        return max(self._replayed_at + rest - time.monotonic(), 0)
+
     def _is_full(self) -> bool:
+        if self._rest_left():
+            return True
         size = sum(size_of(request.inputs) + size_of(request.outputs) for request in self._queue)
         if size >= _MAX_QUEUED_BYTES:
             return True
@@ -148,9 +190,11 @@ class ShadowTrial:
 
     async def _wait_for_request(self) -> None:
         self._arrived.clear()
-        left = self._deadline - time.monotonic()
+        now = time.monotonic()
+        waits = (self._deadline - now, self._truth_at + TRUTH_LULL_SECONDS - now, self._rest_left())
+        recheck = min(self._terms.timeout, _RECHECK_SECONDS)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._arrived.wait(), left if 0 < left < _RECHECK_SECONDS else _RECHECK_SECONDS)
+            await asyncio.wait_for(self._arrived.wait(), min([recheck, *(wait for wait in waits if wait > 0)]))
 
     # Replaying them
 
@@ -224,6 +268,10 @@ class ShadowTrial:
         except TooLarge:
             return
         plan.learn_from(comparison)
+        if self._ledger and self._pairs:
+            replayed = self._pairs.of(request, answer.tensors, comparison)
+            if replayed:
+                await self._ledger.add_replayed(replayed)
         missed = self._score.add(request.signature, comparison)
         if missed:
             rows = [comparison.rows[place] for place in missed] if comparison.rows else []

@@ -11,7 +11,9 @@ from agent.frontends.inference import calls
 from agent.frontends.offload import Offload
 from agent.frontends.tfserving import examples
 from agent.serving.plane import DataPlane, ModelSlot
-from agent.serving.version import Retired
+from agent.serving.version import Retired, ServedVersion
+from model_contracts.build import FORMAT, Build
+from model_contracts.config import Acceptance
 from model_contracts.tensors import STRING, Signature, Tensor, TensorSpec, pack_strings, unpack_strings
 
 SIGNATURE = Signature("s", (TensorSpec("x", STRING),), (TensorSpec("scores"),))
@@ -28,8 +30,10 @@ def rolling_back(max_request=100):
                 raise Retired
             return {"scores": Tensor("float32", (1, 1), bytes(4))}
 
-        build = SimpleNamespace(signatures=(SIGNATURE,), labels_of=lambda _: {"scores": [f"label {number}"]})
-        return SimpleNamespace(release="", version=number, build=build, run=run, pool=SimpleNamespace(close_lanes=lambda: None))
+        build = Build(FORMAT, (SIGNATURE,), {}, (), (), Acceptance(), {"scores": [f"label {number}"]})
+        served = ServedVersion("m", number, build, SimpleNamespace(close_lanes=lambda: None))
+        served.run = run
+        return served
 
     plane = DataPlane()
     plane.slots["m"] = slot = ModelSlot(version(2))
@@ -37,7 +41,7 @@ def rolling_back(max_request=100):
 
 
 def test_labels_come_from_the_version_that_answered():
-    version, results = asyncio.run(examples.infer(rolling_back(), Target("m"), None, "classify", GIVEN))
+    version, results, _ = asyncio.run(examples.infer(rolling_back(), Target("m"), None, "classify", GIVEN))
     assert (version, results.labels) == (1, ["label 1"])
     call = calls.InferCall({"x": GIVEN}, [("scores", {"classification": 1})], {}, "")
     answer = asyncio.run(calls.infer(rolling_back(), Target("m"), call))

@@ -199,7 +199,7 @@ def test_inference_takes_typed_or_raw_contents_but_not_both(rpc):
     message.raw_input_contents.append(np.float32(2).tobytes())
     assert "cannot go with raw_input_contents" in rpc.refusal(INFER, message)[1]
     message.inputs[0].ClearField("contents")
-    assert rpc.call(INFER, message) == reply
+    assert rpc.call(INFER, message).endswith(b"\x32\x04" + np.float32(3).tobytes())
 
 
 @pytest.mark.parametrize(

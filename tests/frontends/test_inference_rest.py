@@ -24,10 +24,12 @@ def with_binary(http, request, binary):
 
 @pytest.mark.parametrize("data", [[1, 2, 3, 4], [[1, 2], [3, 4]]])
 def test_data_is_flat_or_nested_the_id_is_echoed_and_no_outputs_means_all(http, data):
-    assert http.post(INFER, pair(A | {"data": data}, B, id="ticket")).json == {
+    reply = http.post(INFER, pair(A | {"data": data}, B, id="ticket"))
+    assert reply.json == {
         "model_name": "toolbox",
         "model_version": "1",
         "id": "ticket",
+        "parameters": {"prediction_id": reply.headers["fieldmodel-prediction-id"]},
         "outputs": [
             {"name": "sum", "datatype": "FP32", "shape": [2], "data": [3, 7]},
             {"name": "twice", "datatype": "INT32", "shape": [2], "data": [10, 12]},

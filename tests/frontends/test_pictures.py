@@ -35,7 +35,9 @@ def test_the_rest_of_the_answer_is_the_protocols_own(http):
     assert http.post(f"{PREDICT}?top=1", plain(BLUE)).json == usual | {"top": top}
     given = {"name": "images", "datatype": "BYTES", "shape": [1], "data": [b64(plain(BLUE))["b64"]]}
     usual = http.post(INFER, {"inputs": [given]}).json
-    assert http.post(f"{INFER}?top=1", plain(BLUE)).json == usual | {"top": top}
+    reply = http.post(f"{INFER}?top=1", plain(BLUE))
+    its_id = reply.headers["fieldmodel-prediction-id"]
+    assert reply.json == usual | {"top": top, "id": its_id, "parameters": {"prediction_id": its_id}}
 
 
 def test_the_url_may_name_a_signature(http):

@@ -68,7 +68,7 @@ async def test_a_lease_keeps_its_version_through_a_swap():
     slot.set(serve(Starter(), 2))
     await old.drain(10)
     assert (await predict(plane, lease)).version == 1
-    assert plane.open_lane("m", lease.id, 1)[0] == 1
+    assert plane.open_lane("m", lease.id, 1)[0].version == 1
     assert (await plane.predict("m", inputs())).version == 2
 
 

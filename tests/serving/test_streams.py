@@ -14,6 +14,8 @@ from agent.serving import streams
 from agent.serving.observers import RUN_OF_STEPS
 from agent.serving.streams import Streams, StreamStep
 from agent.serving.version import ServedVersion
+from model_contracts.build import FORMAT, Build
+from model_contracts.config import Acceptance
 from model_contracts.state import PREFIX
 from model_contracts.tensors import Signature, State, Tensor
 from tests.support.fake_workers import SIGNATURE, Starter, crash, failing, hold, in_event_loop, inputs, plane_of, until
@@ -32,7 +34,7 @@ def add(worker, job):
 def version(number=1, starter=None, **options):
     starter = starter or Starter(add)
     pool = WorkerPool(starter, first=starter.make())
-    return ServedVersion("m", number, SimpleNamespace(signatures=(SUMS,)), pool, **options)
+    return ServedVersion("m", number, Build(FORMAT, (SUMS,), {}, (), (), Acceptance()), pool, **options)
 
 
 def swap(slot, new):

@@ -12,10 +12,12 @@ from agent.pool.pool import WorkerPool
 from agent.pool.worker import WorkerLost
 from agent.serving.plane import DataPlane, ModelSlot
 from agent.serving.version import ServedVersion
+from model_contracts.build import FORMAT, Build
+from model_contracts.config import Acceptance
 from model_contracts.tensors import Signature, Tensor, TensorSpec
 
 SIGNATURE = Signature("serve", (TensorSpec("x", "uint8"),), (TensorSpec("y", "uint8"),))
-BUILD = SimpleNamespace(signatures=(SIGNATURE,), acceptance=SimpleNamespace(max_slowdown=None))
+BUILD = Build(FORMAT, (SIGNATURE,), {}, (), (), Acceptance())
 _tickets = itertools.count(1)
 
 

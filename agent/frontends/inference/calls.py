@@ -15,6 +15,8 @@ from model_contracts.build import Build
 from model_contracts.tensors import FREE, ITEM_SIZES, MAX_RANK, STRING, Signature, Tensor, TensorSpec, pack_strings
 
 # The protocol's name for each of our types.
+# Of a response. Its `id` is the prediction's too, unless the request had one.
+ID_PARAMETER = "prediction_id"
 DATATYPES = {
     "bool": "BOOL", "uint8": "UINT8", "uint16": "UINT16", "uint32": "UINT32", "uint64": "UINT64", "int8": "INT8",
     "int16": "INT16", "int32": "INT32", "int64": "INT64", "float16": "FP16", "float32": "FP32", "float64": "FP64",
@@ -109,7 +111,9 @@ async def _infer(gateway: Gateway, call: InferCall, target: Target, build: Build
         _refuse_shared_memory(parameters)
         if parameter(parameters, "classification", 0):
             require_scores(build, signature, name)
-    version, outputs = await gateway.predict(target, signature, _with_flat_files(signature, call.tensors))
+    version, outputs, prediction_id, _ = await gateway.predict(
+        target, signature, _with_flat_files(signature, call.tensors)
+    )
     chosen = {}
     for name, parameters in call.outputs:
         tensor = outputs[name]
@@ -117,7 +121,7 @@ async def _infer(gateway: Gateway, call: InferCall, target: Target, build: Build
             labels = build.labels_of(signature.name).get(name, [])
             tensor = await gateway.convert(effort.of_tensors([tensor]), classify, tensor, top, labels)
         chosen[name] = tensor
-    return Answer(version, chosen or outputs)
+    return Answer(version, chosen or outputs, prediction_id)
 
 
 def raw_call(signature: Signature, data: memoryview, *, is_file: bool = False) -> InferCall:

@@ -72,10 +72,10 @@ async def _infer(gateway: Gateway, request: HttpRequest) -> HttpResponse:
 
 
 async def _infer_picture(gateway: Gateway, target: Target, request: HttpRequest) -> HttpResponse:
-    version, _, outputs, summary = await pictures.predict(gateway, target, request)
-    in_json = {name: pictures.with_files_as_text(tensor) for name, tensor in outputs.items()}
-    text, _ = await _write(gateway, _describe(target.model, Answer(version, in_json)), in_json, measured=False)
-    return HttpResponse([pictures.with_summary(text, summary)], version)
+    answer, _, summary = await pictures.predict(gateway, target, request)
+    in_json = {name: pictures.with_files_as_text(tensor) for name, tensor in answer.outputs.items()}
+    text, _ = await _write(gateway, _describe(target.model, answer._replace(outputs=in_json)), in_json, measured=False)
+    return HttpResponse([pictures.with_summary(text, summary)], answer.version, answer.id)
 
 
 async def _server_metadata(gateway: Gateway, request: HttpRequest) -> HttpResponse:
@@ -175,7 +175,13 @@ def attach_binary(call: InferCall, sizes: dict[str, int], binary: memoryview) ->
 
 def _describe(model: str, answer: Answer) -> dict[str, Any]:
     outputs = [calls.tensor_metadata(name, tensor.dtype, tensor.shape) for name, tensor in answer.outputs.items()]
-    return {"model_name": model, "model_version": str(answer.version), "outputs": outputs}
+    return {
+        "model_name": model,
+        "model_version": str(answer.version),
+        "id": answer.id,
+        "parameters": {calls.ID_PARAMETER: answer.id},
+        "outputs": outputs,
+    }
 
 
 async def _reply(gateway: Gateway, model: str, call: InferCall, answer: Answer) -> HttpResponse:
@@ -194,9 +200,11 @@ async def _reply(gateway: Gateway, model: str, call: InferCall, answer: Answer) 
             in_json[name] = tensor
     text, length = await _write(gateway, document, in_json, measured=bool(binary))
     if not binary:
-        return HttpResponse([text], answer.version)
+        return HttpResponse([text], answer.version, answer.id)
     headers = {_JSON_LENGTH: str(length)}
-    return HttpResponse([text, *binary], answer.version, content_type="application/octet-stream", headers=headers)
+    return HttpResponse(
+        [text, *binary], answer.version, answer.id, content_type="application/octet-stream", headers=headers
+    )
 
 
 async def _write(

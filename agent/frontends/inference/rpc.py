@@ -11,6 +11,7 @@ from agent.frontends.inference.calls import InferCall
 from agent.frontends.offload import INLINE_EFFORT
 from agent.frontends.routes import RpcMethod, RpcReply, RpcRequest, RpcStream
 from agent.protos import inference_pb2 as pb
+from agent.serving.plane import Answer
 from model_contracts.tensors import ITEM_SIZES, STRING, Buffer, Tensor
 
 # The field that holds the values of each type. The protocol has none for float16.
@@ -25,8 +26,8 @@ _LIFTED = {_RAW, *_TYPED_FIELDS.values()}
 
 async def _infer(gateway: Gateway, request: RpcRequest) -> RpcReply:
     target, call = await read_infer(gateway, request.data)
-    version, outputs = await calls.infer(gateway, target._replace(timeout=request.timeout), call)
-    return RpcReply(_write_infer(target.model, version, call.id, outputs), version)
+    answer = await calls.infer(gateway, target._replace(timeout=request.timeout), call)
+    return RpcReply(_write_infer(target.model, call.id, answer), answer.version, [answer.id])
 
 
 async def _infer_in_stream(gateway: Gateway, request: RpcRequest) -> RpcReply:
@@ -164,10 +165,14 @@ def _read_parameters(given: Mapping[str, pb.InferParameter]) -> calls.Parameters
     return {name: value for name, parameter in given.items() for _, value in parameter.ListFields()}
 
 
-def _write_infer(model: str, version: int, request_id: str, outputs: dict[str, Tensor]) -> list[Buffer]:
+def _write_infer(model: str, request_id: str, answer: Answer) -> list[Buffer]:
     """With the values raw, since tritonclient reads them from nowhere else."""
+    version, outputs, prediction_id, _ = answer
     described = [calls.tensor_metadata(name, tensor.dtype, tensor.shape) for name, tensor in outputs.items()]
-    reply = pb.ModelInferResponse(model_name=model, model_version=str(version), id=request_id, outputs=described)
+    reply = pb.ModelInferResponse(
+        model_name=model, model_version=str(version), id=request_id or prediction_id, outputs=described
+    )
+    reply.parameters[calls.ID_PARAMETER].string_param = prediction_id
     parts: list[Buffer] = [reply.SerializeToString()]
     for tensor in outputs.values():
         parts += protobuf.bytes_field(pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, tensor.data)

@@ -34,7 +34,7 @@ async def predict(gateway: Gateway, target: Target, signature: Signature, tensor
     for name, output in answer.outputs.items():
         if output.shape[sent_rank:] == added:
             outputs[name] = Tensor(output.dtype, output.shape[:sent_rank], output.data)
-    return Answer(answer.version, outputs)
+    return answer._replace(outputs=outputs)
 
 
 def _missing_axes(spec: TensorSpec, tensor: Tensor) -> tuple[int, ...]:

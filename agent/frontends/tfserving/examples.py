@@ -43,14 +43,14 @@ def as_tensor(examples: Sequence[bytes], context: bytes, max_bytes: int) -> Tens
 
 async def infer(
     gateway: Gateway, target: Target, signature_name: str | None, method: Method, examples: Tensor
-) -> tuple[int, ExampleResults]:
+) -> tuple[int, ExampleResults, str]:
     """Returns the version that answered, too."""
     return await gateway.on_one_version(target, partial(_infer, gateway, signature_name, method, examples))
 
 
 async def _infer(
     gateway: Gateway, signature_name: str | None, method: Method, examples: Tensor, target: Target, build: Build
-) -> tuple[int, ExampleResults]:
+) -> tuple[int, ExampleResults, str]:
     signature = signature_named(build.signatures, signature_name)
     if not _takes_examples(signature):
         suitable = ", ".join(each.name for each in build.signatures if _takes_examples(each))
@@ -58,13 +58,13 @@ async def _infer(
         raise InvalidInput(f"To {method}, a signature must take only Examples, and {signature.name!r} does not. {fix}")
     labels = build.labels_of(signature.name)
     scores = _regression_output(signature) if method == "regress" else _scores_output(signature, labels)
-    version, outputs = await gateway.predict(target, signature, {signature.inputs[0].name: examples})
+    version, outputs, prediction_id, _ = await gateway.predict(target, signature, {signature.inputs[0].name: examples})
     classes = outputs.get("classes") if method == "classify" else None
     results = ExampleResults(method, outputs.get(scores), classes, labels.get(scores, []))
     if not _has_a_row_for_each(results, examples.shape[0]):
         wanted = "one number" if method == "regress" else "one row of scores, and as many classes,"
         raise InvalidInput(f"To {method}, a signature must give {wanted} for each example. Use predict.")
-    return version, results
+    return version, results, prediction_id
 
 
 def _takes_examples(signature: Signature) -> bool:

@@ -34,17 +34,21 @@ async def _predict(gateway: Gateway, request: HttpRequest) -> HttpResponse:
     outline = await body.read(request.body.pieces())
     live = await gateway.find(target)
     call = await gateway.convert(effort.of_json(outline.text), read_predict, outline, live.build.signatures)
-    version, outputs = await calls.predict(gateway, target, call.signature, await body.join(call.tensors))
-    return HttpResponse([await _answer(gateway, outputs, call.in_rows)], version)
+    version, outputs, prediction_id, _ = await calls.predict(
+        gateway, target, call.signature, await body.join(call.tensors)
+    )
+    return HttpResponse([await _answer(gateway, outputs, call.in_rows)], version, prediction_id)
 
 
 async def _predict_picture(gateway: Gateway, target: Target, request: HttpRequest) -> HttpResponse:
-    version, signature, outputs, summary = await pictures.predict(gateway, target, request)
+    (version, outputs, prediction_id, _), signature, summary = await pictures.predict(gateway, target, request)
     for name, tensor in outputs.items():
         if not name.endswith("_bytes"):
             outputs[name] = pictures.with_files_as_text(tensor)
     in_rows = all(outputs[spec.name].shape[:1] == (1,) and not spec.is_list for spec in signature.outputs)
-    return HttpResponse([pictures.with_summary(await _answer(gateway, outputs, in_rows), summary)], version)
+    return HttpResponse(
+        [pictures.with_summary(await _answer(gateway, outputs, in_rows), summary)], version, prediction_id
+    )
 
 
 async def _answer(gateway: Gateway, outputs: dict[str, Tensor], in_rows: bool) -> bytes | AsyncIterator[bytes]:
@@ -63,9 +67,11 @@ async def _classify_or_regress(gateway: Gateway, request: HttpRequest) -> HttpRe
     # Each value goes into an Example, which takes far longer than parsing it.
     reading = 10 * effort.of_json(body)
     signature_name, tensor = await gateway.convert(reading, read_examples, body, gateway.max_request)
-    version, results = await examples.infer(gateway, target, signature_name, request.path["method"], tensor)
+    version, results, prediction_id = await examples.infer(
+        gateway, target, signature_name, request.path["method"], tensor
+    )
     reply = await gateway.convert(results.effort, write_results, results)
-    return HttpResponse([reply], version)
+    return HttpResponse([reply], version, prediction_id)
 
 
 async def _status(gateway: Gateway, request: HttpRequest) -> HttpResponse:

@@ -48,7 +48,7 @@ async def _predict(gateway: Gateway, request: RpcRequest) -> RpcReply:
     live = await gateway.find(target)
     signature = signature_named(live.build.signatures, call.signature)
     check_outputs(signature, call.output_filter)
-    version, outputs = await calls.predict(gateway, target, signature, call.tensors)
+    version, outputs, prediction_id, _ = await calls.predict(gateway, target, signature, call.tensors)
     reply = pb.PredictResponse(model_spec=_answered_by(target.model, call.signature, version))
     parts: list[Buffer] = [reply.SerializeToString()]
     for name, tensor in outputs.items():
@@ -57,7 +57,7 @@ async def _predict(gateway: Gateway, request: RpcRequest) -> RpcReply:
             key = protobuf.bytes_field(1, name.encode())
             value = protobuf.bytes_field(2, *await write_tensor(gateway, tensor))
             parts += protobuf.bytes_field(pb.PredictResponse.OUTPUTS_FIELD_NUMBER, *key, *value)
-    return RpcReply(parts, version)
+    return RpcReply(parts, version, [prediction_id])
 
 
 async def _classify_or_regress(method: examples.Method, gateway: Gateway, request: RpcRequest) -> RpcReply:
@@ -65,10 +65,10 @@ async def _classify_or_regress(method: examples.Method, gateway: Gateway, reques
     spec = message.model_spec
     given = await _examples_in(gateway, message.input)
     target = _target(spec, request.timeout)
-    version, results = await examples.infer(gateway, target, spec.signature_name, method, given)
+    version, results, prediction_id = await examples.infer(gateway, target, spec.signature_name, method, given)
     result = await gateway.convert(results.effort, write_results, results)
     reply = pb.ExamplesResponse(result=result, model_spec=_answered_by(spec.name, spec.signature_name, version))
-    return RpcReply.of(reply, version)
+    return RpcReply.of(reply, version, [prediction_id])
 
 
 async def _multi_inference(gateway: Gateway, request: RpcRequest) -> RpcReply:
@@ -78,8 +78,8 @@ async def _multi_inference(gateway: Gateway, request: RpcRequest) -> RpcReply:
     given = await _examples_in(gateway, message.input)
 
     async def run_tasks(pinned: Target, build: Build) -> RpcReply:
-        results = [await _run_task(gateway, pinned, task, given) for task in message.tasks]
-        return RpcReply.of(pb.MultiInferenceResponse(results=results), pinned.version)
+        results, ids = zip(*[await _run_task(gateway, pinned, task, given) for task in message.tasks], strict=True)
+        return RpcReply.of(pb.MultiInferenceResponse(results=results), pinned.version, ids)
 
     return await gateway.on_one_version(target, run_tasks)
 
@@ -236,15 +236,17 @@ def _check_tasks(tasks: Sequence[pb.InferenceTask]) -> None:
         raise InvalidInput(f"Each task's method_name must be {' or '.join(_METHODS)}.")
 
 
-async def _run_task(gateway: Gateway, target: Target, task: pb.InferenceTask, given: Tensor) -> pb.InferenceResult:
+async def _run_task(
+    gateway: Gateway, target: Target, task: pb.InferenceTask, given: Tensor
+) -> tuple[pb.InferenceResult, str]:
     spec = task.model_spec
     method = _METHODS[task.method_name]
-    version, results = await examples.infer(gateway, target, spec.signature_name, method, given)
+    version, results, prediction_id = await examples.infer(gateway, target, spec.signature_name, method, given)
     result = await gateway.convert(results.effort, write_results, results)
     answered_by = _answered_by(spec.name, spec.signature_name, version)
     if method == "classify":
-        return pb.InferenceResult(model_spec=answered_by, classification_result=result)
-    return pb.InferenceResult(model_spec=answered_by, regression_result=result)
+        return pb.InferenceResult(model_spec=answered_by, classification_result=result), prediction_id
+    return pb.InferenceResult(model_spec=answered_by, regression_result=result), prediction_id
 
 
 async def _examples_in(gateway: Gateway, data: bytes) -> Tensor:

@@ -1,0 +1,1 @@
+"""What callers say was right, and how each version did by it. docs/feedback.md is its manual."""
