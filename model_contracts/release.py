@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from model_contracts.config import ModelConfig
+from model_contracts.drift import Profile
 from model_contracts.errors import ContractError, suggest
 from model_contracts.shadow import ShadowConfig
 from model_contracts.tensors import Signature
@@ -91,6 +92,8 @@ class Contents(msgspec.Struct, frozen=True):
     # As built; if no model code was run, only as much as model.toml declares.
     signatures: tuple[Signature, ...] = ()
     requires: tuple[str, ...] = ("build",)
+    # What drift is judged against. Without one, a device makes its own from the samples.
+    profile: Profile | None = None
 
     def tensors(self) -> list[StoredTensor]:
         return [*self.weights, *(tensor for samples in self.samples for tensor in samples.tensors())]

@@ -13,6 +13,7 @@ from agent.cli.stores import open_repository
 from agent.cli.terminal import complain, print_json, progress, say, size
 from agent.errors import FieldmodelError, UsageError
 from model_contracts.channel import DEFAULT_CHANNEL
+from model_contracts.drift import MIN_REFERENCE_ROWS
 from model_contracts.engines import AUTO, ENGINE_SETTINGS, EXPORTS, EngineOptions, excluded_by
 from model_contracts.errors import ContractError
 
@@ -122,6 +123,13 @@ def publish(
     prebuild_for: Annotated[
         list[str] | None, typer.Option(metavar="EXPORT", help=f"Add an export: {', '.join(_PREBUILDABLE)}. Repeatable.")
     ] = None,
+    reference: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="An .npz or a folder of pictures to judge drift against, in place of the samples. It is not uploaded.",
+        ),
+    ] = None,
     channel: Channel = DEFAULT_CHANNEL,
     percent: Annotated[
         float | None, percent_option("Make it the candidate for this share of devices, in place of any other.")
@@ -149,11 +157,15 @@ def publish(
             exports.append(export)
     if exports and no_check:
         raise UsageError("--prebuild has to build the model, and --no-check forbids that. Drop one of them.")
+    if reference and no_check:
+        raise UsageError("--reference has to run the model, and --no-check forbids that. Drop one of them.")
     runtimes.require_builder_for(folder, "`fieldmodel publish` of this model")
     repository = open_repository(store, keys, flags)
     publishing.preflight(repository)
     with _workspace() as work, progress("Publishing") as on_stage:
-        packed = checking.pack(folder, work, check=not no_check, on_stage=on_stage, prebuild=exports)
+        packed = checking.pack(
+            folder, work, check=not no_check, on_stage=on_stage, prebuild=exports, reference=reference
+        )
         on_stage("uploading")
         terms = publishing.PublishOptions(channel, percent, breaking)
         done = publishing.publish(
@@ -200,6 +212,10 @@ def _show_published(done: "Published", proved: "ProvedBuild | None", channel: st
         say(f"Each device will first try it in shadow, on at least {shadow.min_count} requests.")
     if proved:
         say(f"Proved on {proved.engine}. {proved.note or ''}".strip())
+        if profile := done.manifest.contents.profile:
+            say(f"Devices will judge drift against a reference of {profile.rows:,} rows.")
+        else:
+            say(f"Devices cannot judge drift: that needs {MIN_REFERENCE_ROWS} real samples, or --reference.")
     else:
         say("Not checked: each device will judge it.")
     say(f"A {downloads(done.full_size, done.update_size)}")

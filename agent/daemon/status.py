@@ -12,10 +12,12 @@ from agent.state.record import Offer, TrialRecord
 from agent.update import policy
 from agent.update.policy import Step
 from agent.update.updater import ModelUpdater
+from model_contracts.drift import DriftReading
 from model_contracts.engines import describe_benchmarks, speed_ups
 
 # The fields that only a signed store fills in.
 NO_STORE: dict[str, Any] = dict.fromkeys(("channel", "channel_error", "signed", "expires"))
+_NOT_LIVE = DriftReading("unknown", "No version is answering.")
 
 
 def of_model(updater: ModelUpdater) -> dict[str, Any]:
@@ -55,6 +57,7 @@ def of_model(updater: ModelUpdater) -> dict[str, Any]:
             {"version": r.offer.version, "release": r.offer.id, "reason": r.reason, "at": r.at} for r in record.rejected
         ],
         "shadow": _shadow(updater),
+        "drift": _drift(served.pool.drift.reading if served and served.pool.drift else _NOT_LIVE),
     }
 
 
@@ -128,6 +131,14 @@ def _shadow(updater: ModelUpdater) -> dict[str, Any] | None:
         "errors": found.errors,
         "live_ms": found.live_ms,
         "shadow_ms": found.shadow_ms,
+    }
+
+
+def _drift(reading: DriftReading) -> dict[str, Any]:
+    return msgspec.structs.asdict(reading) | {
+        "findings": msgspec.to_builtins(list(reading.findings)),
+        "charts": msgspec.to_builtins(list(reading.charts)),
+        "since": _timestamp(reading.since),
     }
 
 

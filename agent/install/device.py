@@ -22,7 +22,7 @@ from agent.host import files, memory
 from agent.host.sandbox import Priority
 from agent.host.threads import in_thread
 from agent.host.usage import cores, default_threads, give_back_memory
-from agent.install import installer, runtimes
+from agent.install import installer, profiling, runtimes
 from agent.install.building import BuildLimits, OnStage, open_build
 from agent.install.installer import ProvedBuild, seal_of
 from agent.install.selector import start_worker, suits
@@ -140,6 +140,7 @@ class DeviceInstaller:
             self._state_folder.unfit_prebuilt.add(offer.id)
             raise DeviceFault(f"Its prebuilt export is of no use here, so it will be built. {fault}") from None
         async with stopped_on_error(proved.worker):
+            await profiling.add_to_build(folder, manifest.contents.profile, proved)
             await in_thread(files.sync_tree, folder, CACHE_FOLDER)
             seal = await in_thread(seal_of, folder)
         software = runtimes.software()
@@ -192,6 +193,10 @@ class DeviceInstaller:
             installed = replace(installed, proved_with=runtimes.software())
         build = replace(build, choice=replace(choice, threads=threads))
         return installed, ProvedBuild(build, worker, installed.engine, installed.engine_note)
+
+    def drift_file(self, installed: Installed) -> Path:
+        """Outside the seal, and deleted with the build."""
+        return self._state_folder.builds / installed.folder / CACHE_FOLDER / "drift.json"
 
     def damage_to(self, installed: Installed) -> asyncio.Future[str | None]:
         return in_thread(_damage, self._state_folder.builds / installed.folder, installed.seal)

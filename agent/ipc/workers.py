@@ -6,6 +6,9 @@ import msgspec
 
 from model_contracts.engines import Delegate, Timing
 
+# A worker's readings of drift come unasked, under this ticket.
+DRIFT_TICKET = -2
+
 
 class WorkerSpec(msgspec.Struct, frozen=True):
     folder: str

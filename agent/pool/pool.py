@@ -34,6 +34,7 @@ from agent.ipc.frames import Frame, Reply, Request
 from agent.ipc.worker_status import CLOSING, IDLE, OPEN, REVOKED, RequestCounts
 from agent.ipc.workers import Proof
 from agent.pool.calls import CallOutcome, WorkerCall
+from agent.pool.drift import DriftRecord
 from agent.pool.worker import Outcome, Worker, WorkerLost
 
 log = logging.getLogger(__name__)
@@ -83,8 +84,13 @@ class WorkerPool:
         first: Worker | None = None,
         on_demand: bool = False,
         idle_seconds: float | None = None,
+        drift: DriftRecord | None = None,
     ) -> None:
-        """`first` is a worker that is running already. An eager pool starts the rest in `fill`."""
+        """`first` is a worker that is running already. An eager pool starts the rest in `fill`.
+
+        With `drift`, which is for a pool of one, its worker watches its traffic.
+        """
+        self.drift = drift
         self.size = size
         self.workers: list[Worker] = []
         self.listener = PoolListener()
@@ -280,6 +286,8 @@ class WorkerPool:
         self.proof = worker.proof
         worker.on_lost = partial(self._on_lost, worker)
         worker.on_sample = lambda frame: self.listener.lane_sampled(frame)
+        if self.drift:
+            self.drift.attach(worker)
         self._write_status()
         if worker.lost:
             asyncio.get_running_loop().call_soon(self._on_lost, worker)
@@ -346,6 +354,8 @@ class WorkerPool:
     async def close(self) -> None:
         self.revoke()
         await self.stop_workers()
+        if self.drift:
+            await self.drift.close()
 
     async def _finish_workers(self) -> None:
         await asyncio.gather(*(worker.finish() for worker in self.workers))

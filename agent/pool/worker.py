@@ -23,7 +23,7 @@ from agent.host.children import Child, attach_protocol
 from agent.ipc.frames import Frame, Reply, Request, Tensors, size_of
 from agent.ipc.lane import MAX_LANES, LaneGrant, grant_lane
 from agent.ipc.worker_status import IDLE, RequestCounts, WorkerStatus
-from agent.ipc.workers import LoadResult, Proof
+from agent.ipc.workers import DRIFT_TICKET, LoadResult, Proof
 from agent.pool.connection import WorkerConnection
 from agent.pool.launch import WorkerOptions, launch
 from agent.pool.watchdog import Watchdog
@@ -86,6 +86,7 @@ class Worker:
         self.lost: WorkerLost | None = None
         self.on_lost: Callable[[], None] = lambda: None
         self.on_sample: Callable[[Frame[Reply]], None] = lambda _: None
+        self.on_drift: Callable[[Frame[Reply]], None] = lambda _: None
         self._child = child
         self._grants = grants
         self._loop = asyncio.get_running_loop()
@@ -213,6 +214,8 @@ class Worker:
     def _on_frame(self, frame: Frame[Reply]) -> None:
         if frame.header.observed is not None:
             self.on_sample(frame)
+        elif frame.header.ticket == DRIFT_TICKET:
+            self.on_drift(frame)
         elif pending := self._pending.pop(frame.header.ticket, None):
             _, done = pending
             self._watchdog.moved()

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import msgspec
 
-from agent.install import installer, runtimes
+from agent.install import installer, profiling, runtimes
 from agent.install.building import BuildLimits, run_builder
 from agent.install.installer import ProvedBuild
 from agent.ipc.jobs import SCAFFOLD_FILE, Done, ScaffoldJob
 from agent.pool.launch import WorkerOptions
-from agent.publisher import prebuilding
+from agent.publisher import prebuilding, reference_sets
 from model_contracts.build import read_build, write_build
 from model_contracts.engines import ENGINES, EngineOptions
 from model_contracts.folder import is_ready_file, read_config
@@ -40,18 +40,22 @@ def pack(
     on_stage: Callable[[str], None],
     options: EngineOptions | None = None,
     prebuild: Sequence[str] = (),
+    reference: Path | None = None,
 ) -> CheckedModel:
     """`work` is an empty folder that must outlive the result. `prebuild` names exports, and needs `check`.
 
     Without `options` the model is only proved, and no time goes into finding its fastest engine.
+    With `check`, the contents get a profile for drift: of the `reference` set, or else of the samples.
     """
     # A mistake in model.toml should not have to wait for TensorFlow.
     if is_ready_file(read_config(folder).graph.file):
         # Every device takes it as it is.
         prebuild = ()
+    if reference:
+        reference_sets.require_readable(reference)
     prebuilding.require_engines(prebuild)
     runtimes.require_engine(options or EngineOptions())
-    return asyncio.run(_pack(folder.absolute(), work / "pack", check, on_stage, options, prebuild))
+    return asyncio.run(_pack(folder.absolute(), work / "pack", check, on_stage, options, prebuild, reference))
 
 
 async def _pack(
@@ -61,6 +65,7 @@ async def _pack(
     on_stage: Callable[[str], None],
     options: EngineOptions | None,
     prebuild: Sequence[str],
+    reference: Path | None,
 ) -> CheckedModel:
     exports = tuple(dict.fromkeys([*(runtimes.exports_for(options) if options else ["litert"]), *prebuild]))
     packed = await installer.pack(folder, out, exports, BuildLimits(), on_stage, check=check)
@@ -76,8 +81,12 @@ async def _pack(
         plain = tuple(export for export in whole.exports if export.engine in ("litert", "tensorflow"))
         write_build(build, msgspec.structs.replace(whole, exports=plain))
     proved = await installer.prove(build, worker_options, options or _PROVE_ONLY)
-    await proved.worker.stop()
-    return CheckedModel(packed.contents, packed.blobs, packed.left_out, proved, prebuilt)
+    try:
+        profile = await (reference_sets.profile_of(reference, proved) if reference else profiling.of_samples(proved))
+    finally:
+        await proved.worker.stop()
+    contents = msgspec.structs.replace(packed.contents, profile=profile)
+    return CheckedModel(contents, packed.blobs, packed.left_out, proved, prebuilt)
 
 
 def scaffold(folder: Path, work: Path, on_stage: Callable[[str], None]) -> str:

@@ -19,6 +19,7 @@ the same job to the queue again, without parsing, checking or preparing anything
 import socket
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 from random import random
 from time import monotonic
 
@@ -30,6 +31,7 @@ from agent.ipc.lane import IDLE_SECONDS, LaneEnd, LaneGrant, are_plain, join_obs
 from agent.ipc.worker_status import OPEN, REVOKED, WorkerStatus
 from agent.serving.inputs import check_inputs, find_signature
 from agent.serving.observers import is_slow
+from agent.worker.drift.requests import DriftRequests
 from agent.worker.model import Model, ModelAnswer, Suspect, describe_error
 from agent.worker.queue import Outcome, QueueJob, RequestQueue
 from model_contracts.tensors import Tensor
@@ -51,8 +53,12 @@ class WorkerLoop:
         wide: socket.socket,
         grants: socket.socket,
         limit: GrowthLimit | None = None,
+        folder: Path = Path(),
     ) -> None:
-        """Large frames take the `wide` stream, so that small ones never wait behind them. `grants` brings lanes."""
+        """Large frames take the `wide` stream, so that small ones never wait behind them. `grants` brings lanes.
+
+        `folder` is the build's.
+        """
         self.model = model
         self.status = status
         self.queue = RequestQueue(model, status, limit)
@@ -62,6 +68,7 @@ class WorkerLoop:
         self._narrow = _SupervisorStream(self, narrow)
         self._wide = _SupervisorStream(self, wide)
         self._streams = {narrow.fileno(): self._narrow, wide.fileno(): self._wide}
+        self.drift = DriftRequests(model, folder, self.queue, self._narrow.send)
         self._grants = grants
         self.poller.register(grants, READABLE)
 
@@ -154,6 +161,8 @@ class _SupervisorStream:
                 self._answer(unwanted, DeadlineExceeded("The caller has gone."))
         elif request.op == "drain":
             self.drains.append(ticket)
+        elif request.op in DriftRequests.OPS:
+            self.send(self._loop.drift.answer(request, tensors))
         else:
             # A ping.
             self.send(Reply(ticket=ticket))

@@ -41,7 +41,8 @@ def main(spec: WorkerSpec, channel: socket.socket, passed: list[int]) -> None:
     limit = memory.GrowthLimit(memory.for_worker(share)) if share else None
     frames.send(channel, Reply(result=LoadResult(proof)))
     with suppress(ConnectionError):
-        WorkerLoop(model, status, channel, socket.socket(fileno=wide), socket.socket(fileno=grants), limit).run()
+        sockets = channel, socket.socket(fileno=wide), socket.socket(fileno=grants)
+        WorkerLoop(model, status, *sockets, limit, Path(spec.folder)).run()
 
 
 def load(spec: WorkerSpec, on_progress: Callable[[], None]) -> tuple[Model, Proof]:

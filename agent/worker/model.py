@@ -58,6 +58,9 @@ class ModelAnswer(msgspec.Struct, frozen=True):
     outputs: dict[str, Array]
     # The graph gave NaN or infinity for an input that looks reasonable.
     suspect: bool
+    # Of its last run, for measuring drift.
+    graph_inputs: Mapping[str, Array] | None = None
+    graph_outputs: Mapping[str, Array] | None = None
 
 
 # Yields a run and is sent its outputs, or yields None as a chance to do something else.
@@ -106,7 +109,7 @@ class Task:
         for name, source in self._sources:
             results[name] = outputs[source]
         suspect = not is_finite(outputs) and _is_reasonable(self._whole.inputs)
-        return ModelAnswer(results, suspect)
+        return ModelAnswer(results, suspect, self._whole.inputs, outputs)
 
     def fail(self, error: Exception) -> NoReturn:
         """The run that it asked for failed. Raises the error, as a Suspect if the model may be at fault."""
@@ -185,6 +188,7 @@ class Model:
         # A signature with state is never cut into pieces.
         state = {name: tensor.to_array() for name, tensor in split_state(tensors)[1].items()}
         suspect = False
+        inputs = outputs = None
         for piece in preprocessing.split(view, tensors, self.build.findings[str(view.of)].rows_independent):
             if piece is None:
                 yield None
@@ -210,7 +214,7 @@ class Model:
                     postprocessor.add(results, outputs)
             except Exception as error:
                 raise _with_blame(error, judged) from None
-        return ModelAnswer(postprocessor.finish() | state, suspect)
+        return ModelAnswer(postprocessor.finish() | state, suspect, inputs, outputs)
 
     def _is_repeatable(self, view: View) -> bool:
         return self.build.findings[str(view.of)].repeatable

@@ -21,14 +21,22 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import islice
+from random import random
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from agent.engines.batching import SLICE_SECONDS, Arrays, Run, can_merge
 from agent.host.memory import GrowthLimit
+from agent.ipc.lane import MAX_MESSAGE
 from agent.ipc.worker_status import IDLE, MERGED, WorkerStatus
 from agent.worker.model import Model, ModelAnswer, Task
 
+if TYPE_CHECKING:
+    from agent.worker.drift.watcher import DriftWatcher
+
 _SMALL_ROW_BYTES = 1 << 20
+# A larger request may lie in its client's memory, and be written over as soon as it has its answer.
+_OWN_MEMORY_BYTES = MAX_MESSAGE // 2
 # Each holds a decoded piece, so only this many large requests are under way at once.
 _INTERLEAVED = 4
 # After a slice of a large request, small ones may have this many times as long.
@@ -80,6 +88,8 @@ class RequestQueue:
         self._small: deque[QueueJob] = deque()
         self._large: deque[QueueJob] = deque()
         self._owed_to_small = 0.0
+        # Only the live version's worker has one.
+        self.watcher: DriftWatcher | None = None
 
     def __len__(self) -> int:
         return len(self._small) + len(self._large)
@@ -226,8 +236,22 @@ class RequestQueue:
         job.is_over = True
         job.is_retry = False
         job.run = None
-        job.done(job, outcome)
+        watcher = self.watcher
+        if watcher and random() < watcher.share and isinstance(outcome, ModelAnswer) and not job.bulk:
+            self._answer_watched(job, outcome, watcher)
+        else:
+            job.done(job, outcome)
         return False
+
+    def _answer_watched(self, job: QueueJob, answer: ModelAnswer, watcher: "DriftWatcher") -> None:
+        """As much as possible is left until the answer has gone."""
+        if job.task.size > _OWN_MEMORY_BYTES:
+            watcher.sketch(job.task, answer)
+            job.done(job, answer)
+        else:
+            job.done(job, answer)
+            watcher.sketch(job.task, answer)
+        watcher.digest()
 
     def _work(self, job: QueueJob, outputs: Arrays | None, until: float) -> ModelAnswer | None:
         """None if it is not done by then."""
