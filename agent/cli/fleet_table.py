@@ -45,6 +45,8 @@ def _model(model: dict[str, Any]) -> None:
         _say(formatting.goal(rollout) + (f": {stages}." if stages else "."), "  ")
     rows = [_version_row(version) for version in model["versions"]]
     _table(("Version", "Devices", "Stale", "Requests", "Errors", "p50", "p99", "Engines"), rows, 3 * _MAX_ROWS, "  ")
+    for version in [each for each in model["versions"] if each["feedback"]][:_MAX_ROWS]:
+        _say(f"Feedback on version {version['version']}: {formatting.feedback(version['feedback'])}", "  ")
     for shadow in model["shadow"][:3]:
         _say(f"Shadow trials of version {shadow['version']}: {formatting.trials(shadow)}", "  ")
     _reasons("Rejected", model["rejections"], "  ")

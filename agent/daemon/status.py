@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from agent.daemon.polling import SourcePoller
+from agent.feedback.tallies import summed
 from agent.host import sandbox
 from agent.state.record import Offer, TrialRecord
 from agent.update import policy
@@ -14,6 +15,7 @@ from agent.update.policy import Step
 from agent.update.updater import ModelUpdater
 from model_contracts.drift import DriftReading
 from model_contracts.engines import describe_benchmarks, speed_ups
+from model_contracts.shadow import PairedTruth
 
 # The fields that only a signed store fills in.
 NO_STORE: dict[str, Any] = dict.fromkeys(("channel", "channel_error", "signed", "expires"))
@@ -58,7 +60,13 @@ def of_model(updater: ModelUpdater) -> dict[str, Any]:
         ],
         "shadow": _shadow(updater),
         "drift": _drift(served.pool.drift.reading if served and served.pool.drift else _NOT_LIVE),
+        "feedback": _feedback(updater),
     }
+
+
+def _feedback(updater: ModelUpdater) -> list[dict[str, Any]]:
+    scores = updater.slot.ledger.scores() if updater.slot.ledger else []
+    return [{"version": each.version, **summed([each.total]), "recent": summed([each.recent])} for each in scores]
 
 
 def _state(updater: ModelUpdater) -> str:
@@ -93,6 +101,8 @@ def _update(updater: ModelUpdater) -> dict[str, Any] | None:
 def _step(updater: ModelUpdater, offer: Offer) -> str:
     state = updater.state
     trial = _latest_trial(updater)
+    if state.step is Step.SHADOW and trial and trial.evidence.waiting:
+        return "in shadow, waiting for truth"
     if state.step is Step.SHADOW and trial:
         return f"in shadow, with {trial.evidence.requests} of {trial.terms.min_count} requests compared"
     if state.step is Step.BUILDING and updater.build_stage:
@@ -131,6 +141,23 @@ def _shadow(updater: ModelUpdater) -> dict[str, Any] | None:
         "errors": found.errors,
         "live_ms": found.live_ms,
         "shadow_ms": found.shadow_ms,
+        "waiting": found.waiting if trial.outcome == "running" else None,
+        "truth": _paired(found.truth) if found.truth else None,
+    }
+
+
+def _paired(truth: PairedTruth) -> dict[str, Any]:
+    from agent.shadow.accuracy import lead_in
+
+    lead = lead_in(truth)
+    new, live = (float(f"{mean:.6g}") for mean in truth.means)
+    return {
+        "rows": truth.size,
+        "measure": "accuracy" if truth.is_classes else "error",
+        "shadow": new,
+        "live": live,
+        "is_better": lead.is_surely_ahead,
+        "is_worse": lead.is_surely_behind,
     }
 
 

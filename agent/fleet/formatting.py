@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from agent.feedback.tallies import in_words
+
 # Besides control characters: those that reorder or hide text, or start a new line.
 _UNSEEN = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff]")
 
@@ -42,6 +44,10 @@ def rate(part: int, whole: int) -> str:
 def goal(rollout: dict[str, Any]) -> str:
     role = {True: f"the candidate for {rollout['percent'] or 0:g}%", False: "stable", None: "the newest"}
     return f"Version {rollout['version']} is {role[rollout['candidate']]}, offered to {count(rollout['offered'])}"
+
+
+def feedback(score: dict[str, Any]) -> str:
+    return f"{in_words(score)}, from {count(score['devices'])}."
 
 
 def trials(shadow: dict[str, Any]) -> str:

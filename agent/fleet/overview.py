@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from agent.fleet import accuracy
 from agent.fleet.accepted import AcceptedDevices
 from agent.fleet.snapshot import FleetDevice, FleetSnapshot
 from agent.telemetry.reports import ModelReport, ShadowReport, UsageReport, clip
@@ -78,13 +79,14 @@ def _model(members: list[_Member], entry: Entry | None) -> dict[str, Any]:
         if model.shadow:
             shadows[model.shadow.version].append(model.shadow)
     stuck = ((m.update.version, m.update.problem, d) for d, m in members if m.update and m.update.problem)
+    waiting = ((m.shadow.version, m.shadow.waiting, d) for d, m in members if m.shadow and m.shadow.waiting)
     return {
         "devices": len(members),
         "rollout": _rollout(members, entry),
         "versions": _versions(members),
         "shadow": [_trials(version, shadows[version]) for version in sorted(shadows, reverse=True)],
         "rejections": _by_reason((r.version, r.reason, device) for device, m in members for r in m.rejected),
-        "problems": _by_reason(stuck),
+        "problems": _by_reason([*stuck, *waiting]),
         "doubts": _by_reason((m.version, m.doubt, device) for device, m in members if m.doubt),
     }
 
@@ -131,6 +133,8 @@ def _versions(members: list[_Member]) -> list[dict[str, Any]]:
         if not device.stale:
             for usage in model.usage:
                 used[usage.version].append(usage)
+    heard = [model for device, model in members if not device.stale and model.feedback]
+    scored = {each.version for model in heard for each in model.feedback}
     return [
         {
             "version": version,
@@ -142,8 +146,9 @@ def _versions(members: list[_Member]) -> list[dict[str, Any]]:
             "failures": sum(usage.failures for usage in used[version]),
             "p50_ms": _median(usage.p50_ms for usage in used[version]),
             "p99_ms": _median(usage.p99_ms for usage in used[version]),
+            "feedback": accuracy.of_version(heard, version) if version in scored else None,
         }
-        for version in sorted({*running, *used}, key=lambda version: -(version or 0))
+        for version in sorted({*running, *used, *scored}, key=lambda version: -(version or 0))
     ]
 
 

@@ -59,9 +59,14 @@ def _model(model: dict[str, Any]) -> str:
     shadows = "".join(
         f"<p><b>Version {each['version']}:</b> {_text(formatting.trials(each))}</p>" for each in model["shadow"][:3]
     )
+    feedback = "".join(
+        f"<p><b>Version {each['version']}:</b> {_text(formatting.feedback(each['feedback']))}</p>"
+        for each in [version for version in model["versions"] if version["feedback"]][:_VERSIONS]
+    )
     return f"""<section class="model"><h2>{_text(model["name"])}
 <span class="soft">channel {_text(model["channel"])}, {formatting.count(model["devices"])}</span></h2>
 {_progress(model)}{_versions(model["versions"], model["devices"])}{shadows and f"<h3>Shadow trials</h3>{shadows}"}
+{feedback and f"<h3>Feedback</h3>{feedback}"}
 {_reasons("Rejected", model["rejections"])}{_reasons("Held up", model["problems"])}
 {_reasons("In doubt", model["doubts"])}</section>"""
 

@@ -7,6 +7,7 @@ rollout must hear of. A failure to send is retried with back-off, and shows as a
 import asyncio
 import functools
 import logging
+import math
 import random
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from agent.errors import FieldmodelError
@@ -39,6 +41,7 @@ _MAX_DOUBLINGS = 6
 _JITTER = 0.2
 # The newest so many are reported for each model.
 _REJECTIONS = 3
+_EXACT_ROWS = 1000
 
 
 class Reporter:
@@ -107,7 +110,7 @@ class Reporter:
         # Spread out, since a fleet that lost power together starts together.
         await asyncio.sleep(random.uniform(0, self._gap))
         while True:
-            report = make_report(self._settings, self._status(), self._usage)
+            report = self._with_feedback(make_report(self._settings, self._status(), self._usage))
             key = change_key(report)
             if key == sent_key and time.monotonic() < due:
                 await asyncio.sleep(min(self._gap, _LOOK_SECONDS))
@@ -160,6 +163,13 @@ class Reporter:
         if name in self._earlier:
             usage.append(self._earlier[name])
         return tuple(usage)
+
+    def _with_feedback(self, report: Report) -> Report:
+        models = dict(report.models)
+        for name, served in self._served.items():
+            if name in models and served.ledger:
+                models[name] = replace(models[name], feedback=tuple(served.ledger.scores()))
+        return replace(report, models=models)
 
     async def _put(self, what: str, path: str, source: bytes | Path) -> bool:
         def put() -> None:
@@ -223,7 +233,7 @@ def _model_report(model: dict[str, Any], usage: tuple[UsageReport, ...]) -> Mode
         update=update
         and UpdateReport(update["version"], clip(update["step"]), update["problem"] and clip(update["problem"])),
         rejected=tuple(RejectionReport(r["version"], r["release"], clip(r["reason"])) for r in reported),
-        shadow=shadow and ShadowReport(**{key: shadow[key] for key in ShadowReport.__struct_fields__}),
+        shadow=shadow and msgspec.convert(shadow, ShadowReport),
         usage=usage,
         doubt=model["doubt"] and clip(model["doubt"]),
     )
@@ -253,14 +263,20 @@ def change_key(report: Report) -> object:
         update = model.update
         shadow = model.shadow
         return (
-            replace(model, update=None, shadow=None, usage=()),
+            replace(model, update=None, shadow=None, usage=(), feedback=()),
             update and (update.version, update.problem is None),
-            shadow and (shadow.version, shadow.outcome),
+            shadow and (shadow.version, shadow.outcome, shadow.waiting is None),
+            [(each.version, _coarsely(each.total.rows)) for each in model.feedback],
             [(_digits(usage.requests), usage.failures.bit_length()) for usage in model.usage[:1]],
         )
 
     models = {name: of_model(model) for name, model in report.models.items()}
     return report.device, report.channel, report.follow, report.problem is None, models
+
+
+def _coarsely(rows: int) -> int:
+    """Each of the first rows of feedback is news, and after those only a tenth more is."""
+    return rows if rows < _EXACT_ROWS else _EXACT_ROWS + int(math.log(rows, 1.1))
 
 
 def _digits(count: int) -> int:

@@ -4,12 +4,13 @@ import dataclasses
 import hashlib
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from agent.errors import FieldmodelError
+from agent.feedback.tallies import VersionScore
 from agent.settings.access import Access
 from agent.store.backend import StoreWriter
 from agent.store.locations import open_writer
@@ -54,6 +55,18 @@ class UpdateReport(msgspec.Struct, frozen=True, omit_defaults=True):
     problem: str | None = None
 
 
+class PairedReport(msgspec.Struct, frozen=True):
+    """How both versions did on the inputs of a trial whose truth is known."""
+
+    rows: Count
+    measure: Literal["accuracy", "error"]
+    shadow: float
+    live: float
+    # Beyond chance.
+    is_better: bool
+    is_worse: bool
+
+
 class ShadowReport(msgspec.Struct, frozen=True, omit_defaults=True):
     version: Count
     outcome: str
@@ -63,6 +76,10 @@ class ShadowReport(msgspec.Struct, frozen=True, omit_defaults=True):
     agreement: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     live_ms: Amount | None = None
     shadow_ms: Amount | None = None
+    against: Count | None = None
+    truth: PairedReport | None = None
+    # Why it has no verdict after enough requests, and what would bring one.
+    waiting: str | None = None
 
 
 class ModelReport(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -79,6 +96,7 @@ class ModelReport(msgspec.Struct, frozen=True, omit_defaults=True):
     usage: Annotated[tuple[UsageReport, ...], msgspec.Meta(max_length=10)] = ()
     # Why the live version should be published again.
     doubt: str | None = None
+    feedback: Annotated[tuple[VersionScore, ...], msgspec.Meta(max_length=10)] = ()
 
 
 class Report(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -137,6 +155,7 @@ def encode_report(report: Report) -> bytes:
             update=None,
             rejected=tuple(replace(r, reason=clip(r.reason, 40)) for r in model.rejected if r.version == model.offered),
             usage=model.usage[:1],
+            feedback=model.feedback[:2],
             doubt=model.doubt and clip(model.doubt, 40),
         )
         for name, model in report.models.items()

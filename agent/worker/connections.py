@@ -198,6 +198,8 @@ class _WorkerLane:
         self._descriptor = descriptor
         self._end = LaneEnd(descriptor, Request, grant.max_request)
         self._ticket = grant.ticket
+        # The client counts too, so both know a request's number without sending it.
+        self._count = 0
         # The latest request, and the frame that it was made from.
         self._job: QueueJob | None = None
         self._frame: Frame[Request] | None = None
@@ -210,6 +212,7 @@ class _WorkerLane:
             self.close()
             return
         self.asked_at = monotonic()
+        self._count += 1
         try:
             frame = self._end.receive()
             job = self._job
@@ -290,7 +293,9 @@ class _WorkerLane:
         reply, outputs = _to_reply(answer)
         self._send(reply, outputs)
         if not reply.error:
-            header = Reply(observed=job.task.signature, sampled=sampled, seconds=job.seconds)
+            header = Reply(
+                observed=job.task.signature, sampled=sampled, seconds=job.seconds, lane=self._ticket, count=self._count
+            )
             self._loop.send_observed(header, join_observed(inputs, outputs))
 
     def _send(self, reply: Reply, outputs: Tensors, layout: object = None) -> None:

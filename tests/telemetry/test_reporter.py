@@ -28,6 +28,7 @@ class Served:
     """As much of a served version as telemetry uses."""
 
     name = "line"
+    ledger = None
     build = Build(FORMAT, (SIGNATURE,), {}, (), (), Acceptance(), labels={"y": ["no", "yes"]})
 
     def __init__(self, version, codes=()):
