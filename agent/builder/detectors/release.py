@@ -14,6 +14,8 @@ from model_contracts.build import Build, load_arrays
 from model_contracts.detections import BoxFormat, Detector
 from model_contracts.errors import ContractError
 from model_contracts.labels import LabelFile
+from model_contracts.sequences import step_of
+from model_contracts.state import as_called
 from model_contracts.tensors import FREE, STRING, ImageSpec, TensorSpec, layout_of
 from model_contracts.text import decode_text
 from model_contracts.views import Result, View
@@ -100,7 +102,11 @@ def _evidence(view: View, graph: Build, root: Path, cases: Path, labels: list[st
     fullest = max(samples, key=lambda each: len(each.outputs))
     answers = load_arrays(cases, fullest.outputs)
     shapes = {tensor.name: tensor.shape for tensor in fullest.inputs}
-    pictures, height, width = _size_of_pictures(signature.inputs, shapes)
+    if signature.state:
+        # Its samples are a sequence, and a detector reads one step at a time.
+        answers = step_of(answers, -1)
+        shapes = {name: shape[1:] for name, shape in shapes.items()}
+    pictures, height, width = _size_of_pictures(as_called(signature).inputs, shapes)
     outputs = [
         Output(spec, answers[spec.name] if spec.name in answers else _unknown(spec, pictures))
         for spec in signature.outputs
