@@ -92,11 +92,16 @@ class Port(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: tuple[int, ...] | None = None
 
     def constant_array(self) -> Array:
+        """Raises ValueError or TypeError if the input's type cannot hold the constant."""
         import numpy as np
 
-        array = np.array(self.constant, bytes).astype(object) if self.dtype == STRING else np.array(self.constant)
-        if self.dtype != STRING:
-            array = array.astype(self.dtype, casting="same_kind")
+        given = np.array(self.constant)
+        is_text = given.dtype.kind == "U"
+        if is_text != (self.dtype == STRING):
+            raise TypeError("Text and numbers do not stand for each other.")
+        array = np.char.encode(given).astype(object) if is_text else given.astype(self.dtype)
+        if array.dtype.kind in "biu" and (array != given).any():
+            raise ValueError("It would be cut off or wrapped round.")
         return array if self.shape is None else np.full(self.shape, array)
 
 
@@ -108,7 +113,7 @@ class Binding(msgspec.Struct, frozen=True, omit_defaults=True):
     subgraph: int = 0
     # A fused recurrent layer keeps its state from one run to the next, unless that is cleared.
     resets: bool = False
-    # The output that says how many of the other outputs' entries are filled in.
+    # The output that says how many entries are filled in, in each output that comes before it.
     count: str | None = None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,7 +42,10 @@ class _BoundEngine:
         for name, quantization in ends.quantized_outputs:
             outputs[name] = quantization.decode(outputs[name])
         if ends.count:
-            _clear_padding(outputs, ends.count)
+            # LiteRT leaves the entries past the count as they were, perhaps as an earlier caller's picture left them.
+            count = int(outputs[ends.count].flat[0])
+            for name in ends.counted:
+                outputs[name][:, count:] = 0
         return outputs
 
 
@@ -53,10 +57,4 @@ class _BoundSignature:
         self.quantized_inputs = [(name, port.quantization) for name, port in inputs if port.quantization]
         self.quantized_outputs = [(name, port.quantization) for name, port in outputs if port.quantization]
         self.count = binding.count
-
-
-def _clear_padding(outputs: dict[str, Array], count: str) -> None:
-    """LiteRT leaves the rows past the count as they were, which may be as an earlier caller's picture left them."""
-    for name, array in outputs.items():
-        if name != count:
-            array[:, int(outputs[count].flat[0]) :] = 0
+        self.counted = list(takewhile(lambda name: name != binding.count, binding.outputs))

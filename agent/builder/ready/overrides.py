@@ -154,7 +154,10 @@ def completed(model: ReadyModel, config: ModelConfig, folder: Folder) -> tuple[M
     if has_raw_head and not any(output.labels for output in outputs) and len(files := _label_files(folder)) == 1:
         views = tuple(view.with_labels_for_detections(files[0]) for view in views)
     if served.is_detector and not views:
-        found = Result("objects", "detections", detector=Detector())
+        # Named, since a further output may look like boxes too.
+        boxes, classes, scores, count = (served.aliases[name] for name in DETECTOR_OUTPUTS)
+        detector = Detector(boxes=boxes, classes=classes, scores=scores, count=count)
+        found = Result("objects", "detections", detector=detector)
         views = (View(DEFAULT_SIGNATURE, results=(found,)), View(RAW_SIGNATURE, own.signature.name))
     return replace(config, inputs=inputs, outputs=outputs, signatures=views), made
 

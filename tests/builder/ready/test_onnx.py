@@ -64,6 +64,20 @@ def test_weights_in_a_branch_travel_by_themselves_and_a_constant_picks_the_branc
         serve("[graph]\nconstants = { rate = 0.5 }")
 
 
+def test_a_constant_is_taken_if_its_input_can_hold_it_and_is_never_wrapped_round(serve, folder):
+    def served(dtype, written):
+        nodes = [make_node("Identity", ["x"], ["y"]), make_node("Identity", ["k"], ["kept"])]
+        inputs = [value("x", [1]), value("k", [1], dtype)]
+        write_onnx(folder / "net.onnx", nodes, inputs, [value("y", [1]), value("kept", [1], dtype)])
+        return serve(f"[graph]\nconstants = {{ k = {written} }}")(np.ones(1, "f"))["kept"].tolist()
+
+    assert served("uint8", "200") == [200]
+    assert served(object, '"café"') == ["café".encode()]
+    for dtype, written in (("int8", "200"), ("uint8", "-1"), ("float32", '"1"'), ("bool", "2"), (object, "1")):
+        with pytest.raises(ContractError, match=r"graph\.constants\.k is"):
+            served(dtype, written)
+
+
 def test_a_half_precision_model_takes_and_gives_float32(serve, folder):
     dense_onnx(folder / "net.onnx", WEIGHTS.astype(np.float16))
     served = serve()
