@@ -13,6 +13,7 @@ import typer
 from agent.cli.options import Json, ModelName, Socket, connect, with_settings
 from agent.cli.terminal import print_json, say, say_pairs, size, start_logging
 from agent.errors import FieldmodelError, UsageError
+from agent.feedback.tallies import in_words
 from agent.ipc.frames import Request
 from agent.settings import run as settings
 from model_contracts.errors import suggest
@@ -107,6 +108,8 @@ def _show_model(name: str, model: dict[str, Any], rejections: Sequence[dict[str,
     shadow = model.get("shadow")
     if shadow and shadow["version"] in current_versions:
         lines.append(("shadow", _shadow_summary(shadow)))
+    for score in model.get("feedback", ()):
+        lines.append(("feedback", f"version {score['version']}: {in_words(score)}"))
     for rejection in rejections:
         lines.append(("rejected", f"version {rejection['version']}: {rejection['reason']}"))
     say_pairs(lines)
@@ -125,7 +128,9 @@ def _shadow_summary(shadow: dict[str, Any]) -> str:
         sentences.append(shadow["note"])
     if shadow["agreement"] is not None:
         sentences.append(f"It agrees with version {shadow['against']} on {shadow['agreement']:.1%} of inputs.")
-    if shadow["outcome"] == "running":
+    if shadow.get("waiting"):
+        sentences.append(shadow["waiting"])
+    elif shadow["outcome"] == "running":
         sentences.append(f"It needs traffic; to take it untried, pin version {shadow['version']}.")
     return " ".join(sentences)
 
