@@ -9,6 +9,7 @@ from typing import Any
 from agent.errors import ReleaseFault
 from agent.install.device import DeviceInstaller
 from agent.install.installer import ProvedBuild
+from agent.pool.drift import DriftRecord
 from agent.pool.pool import WorkerPool
 from agent.pool.worker import Worker
 from agent.serving.plane import DEFAULT_TIMEOUT, ModelSlot
@@ -31,6 +32,8 @@ class LiveVersion:
         self._settings = settings
         self._on_gone = on_gone
         self._monitor: ProbationMonitor | None = None
+        # That of the last build to go live since the daemon started.
+        self._folder: str | None = None
         self._stopping: set[asyncio.Task[None]] = set()
 
     def switch(self, installed: Installed, proved: ProvedBuild) -> ServedVersion:
@@ -50,11 +53,14 @@ class LiveVersion:
             finally:
                 self._installer.held_builds.remove(installed.folder)
 
+        resume = self._folder in (None, installed.folder)
+        self._folder = installed.folder
+        drift = DriftRecord(self._name, self._installer.drift_file(installed), resume=resume)
         served = ServedVersion(
             self._name,
             installed.offer.version,
             proved.build,
-            WorkerPool(restart, first=proved.worker),
+            WorkerPool(restart, first=proved.worker, drift=drift),
             release=installed.offer.id,
             start_spare=None if self._settings.swap == "stop-first" else start_spare,
             keep_build=keep_build,

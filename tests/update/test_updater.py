@@ -19,12 +19,9 @@ from agent.state.store import StateStore
 from agent.update import events as ev
 from agent.update import updater as updater_module
 from agent.update.updater import ModelUpdater
-from model_contracts.build import FORMAT
 from model_contracts.shadow import ShadowConfig
 from tests.support.fake_workers import BUILD, FakeWorker, crash, echo, in_event_loop, inputs, until
 from tests.update.simulation import offer
-
-CURRENT_BUILD = SimpleNamespace(**vars(BUILD), format=FORMAT)
 
 
 class FakeInstaller:
@@ -62,7 +59,7 @@ class FakeInstaller:
     async def reopen(self, installed, **_):
         self.on_start()
         self.workers.append(FakeWorker(self.behaviour.get(installed.offer.version, echo)))
-        return installed, ProvedBuild(CURRENT_BUILD, self.workers[-1], "litert", None)
+        return installed, ProvedBuild(BUILD, self.workers[-1], "litert", None)
 
     def installing(self):
         return nullcontext()
@@ -75,6 +72,9 @@ class FakeInstaller:
 
     async def mend_blobs(self, installed):
         pass
+
+    def drift_file(self, installed):
+        return None
 
     def is_outdated(self, installed):
         return False
@@ -99,8 +99,10 @@ class Rig:
             write(document, value)
 
         monkeypatch.setattr(Document, "write", write_unless_full)
+        # Fake workers measure no drift.
+        monkeypatch.setattr("agent.update.live.DriftRecord", lambda *_, resume: None)
         monkeypatch.setattr("os.fsync", lambda _: None)
-        monkeypatch.setattr(updater_module, "open_build", lambda _: CURRENT_BUILD)
+        monkeypatch.setattr(updater_module, "open_build", lambda _: BUILD)
 
     @asynccontextmanager
     async def running(self, swap="overlap"):
