@@ -491,13 +491,15 @@ EXAMPLES = {
     "StridedSlice/index": lambda free: free[:, 2, -3],
     "StridedSlice/by-input": lambda x, i: rows(x)[:, i[0, 0, 0, 0]],
     "StridedSlice/range-by-input": lambda x, i: rows(x)[:, i[0, 0, 0, 0] : i[0, 0, 0, 1]],
+    "StridedSlice/row-by-input": lambda x, i: x[0][i[0, 0, 0, 0]],
+    "StridedSlice/rows-by-input": lambda x, i: (lambda start: x[0][start : start + 2])(i[0, 0, 0, 0] % 3),
     "StridedSlice/empty": lambda x: found(x)[:, 1],
     "StridedSlice/first": lambda x: found(x)[0],
     "TensorStridedSliceUpdate": lambda x, y: raw.TensorStridedSliceUpdate(
         input=x, begin=[0, 1], end=[0, 4], strides=[1, 2], value=y[:, :2], begin_mask=1, end_mask=1
     ),
     "TensorStridedSliceUpdate/by-input": lambda x, i: raw.TensorStridedSliceUpdate(
-        input=x[0], begin=i[0, 0, 0, :1], end=i[0, 0, 0, :1] + 1, strides=[1], value=-x[0, 0], shrink_axis_mask=1
+        input=x[0], begin=[i[0, 0, 0, 0]], end=[i[0, 0, 0, 0] + 1], strides=[1], value=-x[0, 0], shrink_axis_mask=1
     ),
     "Tile": lambda free: tf.tile(free, [1, 2, 1, 3]),
     "Tile/empty": lambda x: tf.tile(found(x), [2, 2]),

@@ -28,6 +28,12 @@ def _both_ways(x, lengths):
     return v1.nn.bidirectional_dynamic_rnn(cells.BasicLSTMCell(4), cells.BasicRNNCell(4), x, lengths, dtype=tf.float32)
 
 
+def _looking_up(x):
+    """A variable that is gathered from enters the loop by reference."""
+    table = v1.get_variable("table", (3, 3), use_resource=False)
+    return tf.map_fn(lambda row: row + v1.gather(table, tf.argmax(row, -1)), x)
+
+
 def _keras(library, layers):
     x = library.Input((None, 3))
     model = library.Model(x, layers(library.layers, x))
@@ -57,6 +63,7 @@ def check_recurrent_networks():
     references = {
         "dynamic_rnn": Reference(as_in_tf1(_stacked), with_lengths),
         "bidirectional_dynamic_rnn": Reference(as_in_tf1(_both_ways), with_lengths),
+        "map_fn": Reference(as_in_tf1(_looking_up), _SEQUENCES),
         "Keras 2": _keras(tf_keras, _masked),
         "Keras 3": _keras(keras, _masked),
     }
