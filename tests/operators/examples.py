@@ -286,6 +286,7 @@ EXAMPLES = {
     "Pow/inverse": lambda x: x**-1.0,
     "Pow/base": lambda x: 10.0**x,
     "RealDiv/constant": lambda x: x / 255,
+    "DivNoNan/five-axes": lambda i, j: math.divide_no_nan(*(volume(tf.cast(each, tf.float32)) for each in (i, j))),
     "Mul/zero": lambda x: x * 0,
     "Sub/itself": lambda x: x - x,
     "Maximum/constant": lambda x: tf.maximum(x, 0.5),

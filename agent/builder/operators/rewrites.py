@@ -116,6 +116,15 @@ def floor_divide(site: Site) -> Tensor | None:
     return tf.floor(a / b) if a.dtype.is_floating and site.bounds(b).has_zero else None
 
 
+def divide_or_zero(site: Site) -> Tensor | None:
+    """The converter makes a selection of it, and fixes the batch at 1 in one of five axes, as in a group norm."""
+    a, b = site.inputs
+    if (site.op.outputs[0].shape.rank or 0) < 5 or not (site.bounds(a).finite and site.bounds(b).finite):
+        return None
+    is_zero = 1 - tf.abs(tf.sign(b))
+    return a * (1 - is_zero) / (b + is_zero)
+
+
 def divide_integers(site: Site) -> Tensor | None:
     """The least integer over -1 overflows, and an x86 processor then kills the process."""
     a, b = site.inputs

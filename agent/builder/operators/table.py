@@ -108,6 +108,7 @@ _LITERT = {
     **_same("Sum", NUMBERS, rewrites.total),
     **_same("Mul", NUMBERS, rewrites.multiply),
     **_same("FloorDiv", NUMBERS, rewrites.floor_divide),
+    **_same("DivNoNan", FLOAT, rewrites.divide_or_zero),
     **_same("Conv2D DepthwiseConv2dNative", FLOAT, windows.check_in_fallback),
     **_same("Unpack", ANY, rewrites.unpack),
     **_same("ReverseV2", ANY, rewrites.reverse),

@@ -180,7 +180,7 @@ def _flattened(values: Sequence[Value]) -> list[Tensor]:
 
 def _unflattened(tensors: Sequence[Tensor], like: Sequence[Value]) -> list[Value]:
     remaining = iter(tensors)
-    values = []
+    values: list[Value] = []
     for each in like:
         if isinstance(each, Rows):
             values.append(replace(each, rows=next(remaining), is_shaped=next(remaining)))

@@ -164,7 +164,7 @@ def mfcc(op: Any, powers: Tensor, sample_rate: Tensor) -> Tensor:
     step = rate / 2 / (powers.shape[-1] - 1)
     first = int(low / step + 1.5)
     last = int(high / step)
-    edges = np.linspace(*np.log1p([low / 700, high / 700]), bands + 2)
+    edges = np.linspace(math.log1p(low / 700), math.log1p(high / 700), bands + 2)
     mels = np.log1p(np.arange(first, last + 1) * step / 700)
     triangles = np.maximum(1 - np.abs(mels[:, None] - edges[1:-1]) / (edges[1] - edges[0]), 0)
     energies = _times(tf.sqrt(powers[..., first:]), triangles)

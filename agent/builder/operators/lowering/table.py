@@ -13,6 +13,8 @@ from agent.builder.operators.lowering import cells, lists, pictures, spectra, su
 from agent.builder.operators.lowering.building import sizes
 from agent.builder.operators.site import Tensor
 
+Lowering = Callable[..., Any]
+
 _SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
@@ -28,7 +30,7 @@ def _update_slice(op: Any, x: Tensor, begin: Tensor, end: Tensor, strides: Tenso
     return tf.reshape(tf.gather(values, places + moves), sizes(x))
 
 
-LOWERINGS: dict[str, Callable[..., Any]] = {
+LOWERINGS: dict[str, Lowering] = {
     "TensorListReserve": lists.reserve,
     "TensorListFromTensor": lists.from_tensor,
     "TensorListGetItem": lists.get_item,

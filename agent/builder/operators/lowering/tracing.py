@@ -13,7 +13,7 @@ from agent.builder.operators.lowering import control, spectra
 from agent.builder.operators.lowering.building import after_assertions, copy
 from agent.builder.operators.lowering.control import Value
 from agent.builder.operators.lowering.flow import Block, Branch, Flow, Loop, Operation, Structure
-from agent.builder.operators.lowering.table import LOWERINGS
+from agent.builder.operators.lowering.table import LOWERINGS, Lowering
 from agent.builder.operators.site import Tensor, Unsupported
 from agent.builder.operators.subgraphs import LOOPING
 from agent.builder.operators.weights import with_weights, without_weights
@@ -125,7 +125,7 @@ def _restate(op: Operation, inputs: list[Value]) -> list[Value]:
         tf.raw_ops.Assert(condition=inputs[0], data=words or [""], name=op.name)
         return []
     is_complex = any(each.dtype == tf.complex64 for each in (*op.inputs, *op.outputs))
-    lowering = LOWERINGS.get(op.type, spectra.of_complex if is_complex else None)
+    lowering: Lowering | None = LOWERINGS.get(op.type, spectra.of_complex if is_complex else None)
     if lowering:
         with tf.name_scope(f"{op.name}/written_out"):
             made = lowering(op, *inputs)
