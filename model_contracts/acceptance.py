@@ -85,7 +85,8 @@ def accuracy(output: Array, truth: Array) -> float:
         truth_is_one_hot = has_classes and output.shape == truth.shape and (truth.sum(-1) == 1).all()
         if truth_is_one_hot:
             truth = truth.argmax(-1)
-        output = output > 0.5 if output.size == truth.size else output.argmax(-1)
+        has_channels_first = output.ndim > 2 and output[:, 0].shape == truth.shape != output.shape[:-1]
+        output = output > 0.5 if output.size == truth.size else output.argmax(1 if has_channels_first else -1)
     if output.size != truth.size:
         raise ContractError(f"'truth' has shape {list(truth.shape)}, but the classes have {list(output.shape)}.")
     return float(np.mean(output.reshape(-1) == truth.reshape(-1)))

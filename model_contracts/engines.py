@@ -34,6 +34,7 @@ EXPORTS = {
     "xla-fp16": ExportKind("StableHLO in FP16", "tensorflow"),
     "tensorflow": ExportKind("TensorFlow", "tensorflow"),
 }
+PREBUILDABLE = [name for name in EXPORTS if name != "tensorflow"]
 
 
 class EngineKind(NamedTuple):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from model_contracts.config import ModelConfig
 from model_contracts.drift import Profile
 from model_contracts.errors import ContractError, suggest
+from model_contracts.notes import ReleaseNotes
 from model_contracts.shadow import ShadowConfig
 from model_contracts.tensors import Signature
 
@@ -160,6 +161,7 @@ class Manifest(msgspec.Struct, frozen=True):
     # The latest version, up to this one, that was published with --breaking; 0 if none was.
     last_breaking: int = 0
     prebuilt: Prebuilt | None = None
+    notes: ReleaseNotes | None = None
 
     def hook_files(self) -> tuple[File, ...]:
         return self.contents.files if any(view.hooks for view in self.contents.config.signatures) else ()

@@ -42,3 +42,11 @@ def _odd_character_hint(text: str, error: str) -> str:
     if found.isascii():
         return ""
     return f" The character there is {unicodedata.name(found, repr(found))}; type a plain one."
+
+
+def size(count: float) -> str:
+    """A count of bytes, as people read it."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.3g} {unit}" if count < 999.5 * scale else f"{count / scale:.0f} {unit}"
+    return f"{count:.0f} bytes"

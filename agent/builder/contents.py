@@ -37,6 +37,7 @@ class ModelNeeds:
     signatures: list[Signature]
     # By signature name.
     samples: dict[str, SampleArrays]
+    gives_one_answer: bool = False
 
 
 def named_files(folder: Folder, config: ModelConfig) -> set[str]:

@@ -84,10 +84,14 @@ class Folder:
             source = self.files[name]
             target = root / name
             target.parent.mkdir(parents=True, exist_ok=True)
-            if name.endswith(".py") or (count < _COPIED_FILES and source.stat().st_size <= _COPIED_BYTES):
-                shutil.copyfile(source, target)
-            else:
-                target.symlink_to(source)
+            try:
+                if name.endswith(".py") or (count < _COPIED_FILES and source.stat().st_size <= _COPIED_BYTES):
+                    shutil.copyfile(source, target)
+                else:
+                    target.symlink_to(source)
+            except FileNotFoundError:
+                # A training run that is still going renames and deletes checkpoints.
+                del self.files[name]
 
 
 def _is_hidden(path: Path) -> bool:

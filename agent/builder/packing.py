@@ -20,6 +20,7 @@ import msgspec
 import tensorflow as tf
 from tensorflow.python.lib.io.file_io import FileIO
 
+from agent.builder.checks.constant import gives_one_answer
 from agent.builder.checks.network import NetworkSubject
 from agent.builder.checks.probes import probe_model
 from agent.builder.checks.table import check_model
@@ -69,6 +70,8 @@ def _write_contents(path: Path, out: Path, work: Path, check: bool, report: Repo
     return Done(
         ignored_variables=tuple(sorted({*weights.variables(), *model.dropped} - needs.tensors)),
         ignored_files=ignored_files(folder, written, model.consumed),
+        checkpoint=model.checkpoint,
+        gives_one_answer=needs.gives_one_answer,
     )
 
 
@@ -90,7 +93,9 @@ def _needs_by_running(model: SplitModel) -> ModelNeeds:
     given = _samples(model, network.signatures[0])
     checked = check_model(probe_model(NetworkSubject(network, context), given, context), context)
     signatures = [probed.signature for probed in checked.signatures.values()]
-    return ModelNeeds(files, set(context.weights.used), context.features, signatures, recorded_samples(checked))
+    tensors = set(context.weights.used)
+    samples = recorded_samples(checked)
+    return ModelNeeds(files, tensors, context.features, signatures, samples, gives_one_answer(checked))
 
 
 def _possible_needs(model: SplitModel) -> ModelNeeds:

@@ -5,6 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 from typer.core import TyperArgument, TyperOption
 
@@ -24,6 +25,7 @@ from agent.cli.terminal import complain, print_json, say, size
 from agent.errors import FieldmodelError, UsageError
 from agent.settings.run import gather_access
 from model_contracts.channel import DEFAULT_CHANNEL
+from model_contracts.notes import ReleaseNotes
 
 if TYPE_CHECKING:
     from agent.publisher.catalog import Catalog
@@ -148,7 +150,8 @@ def init(store: Store, keys: Keys, expires: Expires = None, **flags: Any) -> Non
 def list_releases(
     store: Store, root: Root = None, keys: RootInKeys = None, as_json: Json = False, **flags: Any
 ) -> None:
-    """Show each release, its download size and its channels."""
+    """Show each release, its download size, its channels and its notes."""
+    from agent.fleet import formatting
     from agent.publisher import maintenance
 
     catalog = open_catalog(store, root, keys, flags)
@@ -165,6 +168,8 @@ def list_releases(
             about = f"{release['published']}  {size(release['download_bytes']):>9}"
         roles = ", ".join(_role(channel, place) for channel, place in release["channels"].items())
         say(f"{release['name']:<{width}}  {release['version']:>3}  {about}  {roles}".rstrip())
+        if notes := msgspec.convert(release, ReleaseNotes).line():
+            say(f"{'':<{width}}       {formatting.one_line(notes)}")
     if not releases:
         say("The store has no releases yet.")
 
@@ -172,6 +177,29 @@ def list_releases(
 def _role(channel: str, place: dict[str, Any]) -> str:
     share = f" for {place['percent']:g}%" if "percent" in place else ""
     return f"{place['role']}{share} on {channel}"
+
+
+@app.command(cls=_StoreCommand)
+@with_access
+def diff(
+    store: Store,
+    name: ModelName,
+    old: Annotated[int, typer.Argument(metavar="A", help="A version.")],
+    new: Annotated[int, typer.Argument(metavar="B", help="Another, usually a later one.")],
+    root: Root = None,
+    keys: RootInKeys = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Show what changed between two versions: notes, settings, inputs and outputs, weights, files and samples."""
+    from agent.cli import release_diff
+    from agent.publisher import differences
+
+    found = differences.between(open_catalog(store, root, keys, flags), name, old, new)
+    if as_json:
+        print_json(found)
+    else:
+        release_diff.show(found)
 
 
 @app.command(cls=_StoreCommand)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from agent.host import systemd
+from model_contracts.text import size as size
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -33,13 +34,6 @@ def say_pairs(pairs: Sequence[tuple[str, object]]) -> None:
     width = max((len(key) for key, _ in pairs), default=0) + 2
     for key, value in pairs:
         say("  " + key.ljust(width) + str(value).replace("\n", "\n  " + " " * width))
-
-
-def size(count: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.3g} {unit}" if count < 999.5 * scale else f"{count / scale:.0f} {unit}"
-    return f"{count:.0f} bytes"
 
 
 @contextmanager

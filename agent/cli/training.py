@@ -6,22 +6,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
 from agent.cli.options import Channel, Json, Keys, ModelDir, Store, Verbose, percent_option, with_access
 from agent.cli.stores import open_repository
-from agent.cli.terminal import complain, print_json, progress, say, size
+from agent.cli.terminal import complain, print_json, progress, say
 from agent.errors import FieldmodelError, UsageError
 from model_contracts.channel import DEFAULT_CHANNEL
-from model_contracts.drift import MIN_REFERENCE_ROWS
-from model_contracts.engines import AUTO, ENGINE_SETTINGS, EXPORTS, EngineOptions, excluded_by
+from model_contracts.engines import AUTO, ENGINE_SETTINGS, PREBUILDABLE, EngineOptions, excluded_by
 from model_contracts.errors import ContractError
 
 if TYPE_CHECKING:
-    from agent.install.installer import ProvedBuild
-    from agent.publisher.publishing import Published
-
-_PREBUILDABLE = [name for name in EXPORTS if name != "tensorflow"]
+    from agent.publisher.workflow import PublishResult
 
 
 @contextmanager
@@ -121,7 +118,7 @@ def publish(
     ] = False,
     prebuild: Annotated[bool, typer.Option("--prebuild", help="Add a LiteRT export, for slim devices.")] = False,
     prebuild_for: Annotated[
-        list[str] | None, typer.Option(metavar="EXPORT", help=f"Add an export: {', '.join(_PREBUILDABLE)}. Repeatable.")
+        list[str] | None, typer.Option(metavar="EXPORT", help=f"Add an export: {', '.join(PREBUILDABLE)}. Repeatable.")
     ] = None,
     reference: Annotated[
         Path | None,
@@ -137,93 +134,95 @@ def publish(
     shadow: Annotated[
         bool | None, typer.Option(help="Ask for a shadow trial, or not. Default: as model.toml says.")
     ] = None,
+    if_better: Annotated[
+        bool, typer.Option("--if-better", help="Publish only if it beats the stable release. If not, exit with 0.")
+    ] = False,
+    allow_worse: Annotated[
+        bool,
+        typer.Option(
+            "--allow-worse", help="Even if it is worse than the stable release, at chance, or always answers the same."
+        ),
+    ] = False,
+    allow_older: Annotated[
+        bool, typer.Option("--allow-older", help="Take the checkpoint that model.toml names, even if there are newer.")
+    ] = False,
+    again: Annotated[
+        bool, typer.Option("--again", help="Make a new version, even of a release that is there or was withdrawn.")
+    ] = False,
+    note: Annotated[str | None, typer.Option(metavar="TEXT", help="What is new in it.")] = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=NUMBER", help="A figure from training, to record. Repeatable.")
+    ] = None,
+    run_id: Annotated[str | None, typer.Option(metavar="ID", help="The training run that made it.")] = None,
+    git_commit: Annotated[
+        str | None, typer.Option(metavar="HASH", help="Its source's commit. Default: as git says of MODEL_DIR.")
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
     **flags: Any,
 ) -> None:
     """Check a model folder, sign it and upload it as the model's next version. Needs the publishing key.
 
-    Without `--percent`, it becomes the channel's stable release and any candidate is withdrawn.
+    Without `--percent`, it becomes the channel's stable release and any candidate is withdrawn. A release that is in
+    the store already keeps its version. One that does worse on the samples than the stable release is refused.
     """
-    from agent.install import runtimes
-    from agent.publisher import checking, publishing
-    from model_contracts.release import override_shadow
+    from agent.publisher import workflow
 
-    exports = ["litert"] if prebuild else []
-    for export in prebuild_for or ():
-        if export not in _PREBUILDABLE:
-            raise UsageError(f"--prebuild-for must be one of {', '.join(_PREBUILDABLE)}, not {export!r}.")
-        if export not in exports:
-            exports.append(export)
-    if exports and no_check:
-        raise UsageError("--prebuild has to build the model, and --no-check forbids that. Drop one of them.")
-    if reference and no_check:
-        raise UsageError("--reference has to run the model, and --no-check forbids that. Drop one of them.")
-    runtimes.require_builder_for(folder, "`fieldmodel publish` of this model")
+    pairs = [text.rpartition("=") for text in metric or ()]
+    if not all(name for name, _, _ in pairs):
+        raise UsageError("Write --metric as NAME=NUMBER, such as val_accuracy=0.97.")
+    request = workflow.PublishRequest(
+        no_check=no_check,
+        breaking=breaking,
+        prebuild=prebuild,
+        prebuild_for=prebuild_for or (),
+        reference=reference,
+        channel=channel,
+        percent=percent,
+        shadow=shadow,
+        if_better=if_better,
+        allow_worse=allow_worse,
+        allow_older=allow_older,
+        again=again,
+        note=note,
+        metrics={name: number for name, _, number in pairs},
+        run_id=run_id,
+        git_commit=git_commit,
+    )
     repository = open_repository(store, keys, flags)
-    publishing.preflight(repository)
-    with _workspace() as work, progress("Publishing") as on_stage:
-        packed = checking.pack(
-            folder, work, check=not no_check, on_stage=on_stage, prebuild=exports, reference=reference
-        )
-        on_stage("uploading")
-        terms = publishing.PublishOptions(channel, percent, breaking)
-        done = publishing.publish(
-            repository, override_shadow(packed.contents, shadow), packed.blobs, work, terms, packed.prebuilt
-        )
-    for warning in _publish_warnings(done, packed.proved):
-        complain(f"Warning: {warning}")
+    lines: list[str] = []
+    try:
+        with progress("Publishing") as on_stage:
+            result = workflow.publish(folder, repository, request, say=lines.append, on_stage=on_stage)
+        for warning in result.warnings:
+            complain(f"Warning: {warning}")
+    finally:
+        # Once the spinner has gone, and also before a refusal.
+        for line in () if as_json else lines:
+            say(line)
     if as_json:
-        print_json(_published_fields(done, channel))
-    else:
-        _show_published(done, packed.proved, channel, percent)
+        print_json(_published_fields(result))
 
 
-def _publish_warnings(done: "Published", proved: "ProvedBuild | None") -> Iterator[str]:
-    if proved:
-        yield from proved.build.warnings
-    yield from done.warnings
-    if done.dropped_exports:
-        yield (
-            f"Version {done.previous} was prebuilt for {', '.join(done.dropped_exports)}, and this is not. "
-            "Slim devices that rely on that will reject it. See --prebuild."
-        )
-
-
-def _published_fields(done: "Published", channel: str) -> dict[str, Any]:
+def _published_fields(result: "PublishResult") -> dict[str, Any]:
+    done = result.details
+    prebuilt = done.prebuilt_sizes if done else {}
     return {
-        "name": done.manifest.name,
-        "version": done.manifest.version,
-        "release": done.id,
-        "channel": channel,
-        **_sizes(done.full_size, done.update_size),
-        "prebuilt": {export: _sizes(whole, update) for export, (whole, update) in done.prebuilt_sizes.items()},
+        "name": result.name,
+        "version": result.version,
+        "release": result.release,
+        "channel": result.channel,
+        "published": result.published,
+        "outcome": result.outcome,
+        "weights": result.weights,
+        "score": msgspec.to_builtins(result.score),
+        "stable_score": msgspec.to_builtins(result.stable_score),
+        **(_sizes(done.full_size, done.update_size) if done else _sizes(None, None)),
+        "prebuilt": {export: _sizes(whole, update) for export, (whole, update) in prebuilt.items()},
     }
 
 
-def _show_published(done: "Published", proved: "ProvedBuild | None", channel: str, percent: float | None) -> None:
-    def downloads(whole: int, update: int | None) -> str:
-        delta = "" if update is None else f"; one on version {done.previous}, {size(update)}"
-        return f"new device downloads {size(whole)}{delta}."
-
-    share = "" if percent is None else f", for {percent:g}% of devices"
-    say(f"Published {done.manifest.name} version {done.manifest.version} on channel {channel}{share}.")
-    if shadow := done.manifest.contents.config.shadow:
-        say(f"Each device will first try it in shadow, on at least {shadow.min_count} requests.")
-    if proved:
-        say(f"Proved on {proved.engine}. {proved.note or ''}".strip())
-        if profile := done.manifest.contents.profile:
-            say(f"Devices will judge drift against a reference of {profile.rows:,} rows.")
-        else:
-            say(f"Devices cannot judge drift: that needs {MIN_REFERENCE_ROWS} real samples, or --reference.")
-    else:
-        say("Not checked: each device will judge it.")
-    say(f"A {downloads(done.full_size, done.update_size)}")
-    for export, (whole, update) in done.prebuilt_sizes.items():
-        say(f"Prebuilt for {EXPORTS[export].title}: a {downloads(whole, update)}")
-
-
-def _sizes(whole: int, update: int | None) -> dict[str, int | None]:
+def _sizes(whole: int | None, update: int | None) -> dict[str, int | None]:
     return {"download_bytes": whole, "update_bytes": update}
 
 

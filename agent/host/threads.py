@@ -2,9 +2,10 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -20,6 +21,28 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 def in_thread(work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> asyncio.Future[_T]:
     """Like `asyncio.to_thread`, except that a thread stuck on a dead link holds up neither others nor our exit."""
     return asyncio.wrap_future(start_thread(work, *args, **kwargs))
+
+
+def run_apart(work: Coroutine[Any, Any, _T]) -> _T:
+    """Like `asyncio.run`, but on a thread of its own, since the caller's may have a running loop, as in Jupyter."""
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(work)
+
+    async def finish() -> _T:
+        return await task
+
+    def run() -> _T:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.run(finish())
+
+    outcome = start_thread(run)
+    try:
+        return outcome.result()
+    finally:
+        # After Ctrl-C, the work must still stop its children.
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(task.cancel)
+        wait([outcome])
 
 
 def start_thread(work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:

@@ -1,16 +1,16 @@
 """Turns a model folder into a release's contents, and builds and proves them as a device would."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from agent.host.threads import run_apart
 from agent.install import installer, profiling, runtimes
 from agent.install.building import BuildLimits, run_builder
 from agent.install.installer import ProvedBuild
-from agent.ipc.jobs import SCAFFOLD_FILE, Done, ScaffoldJob
+from agent.ipc.jobs import BUILD_FOLDER, SCAFFOLD_FILE, Done, ScaffoldJob
 from agent.pool.launch import WorkerOptions
 from agent.publisher import prebuilding, reference_sets
 from model_contracts.build import read_build, write_build
@@ -30,6 +30,11 @@ class CheckedModel:
     # None if no model code was run.
     proved: ProvedBuild | None
     prebuilt: Prebuilt | None = None
+
+    @property
+    def build(self) -> Path:
+        """The folder of the build that was proved."""
+        return self.blobs.with_name(BUILD_FOLDER)
 
 
 def pack(
@@ -55,7 +60,7 @@ def pack(
         reference_sets.require_readable(reference)
     prebuilding.require_engines(prebuild)
     runtimes.require_engine(options or EngineOptions())
-    return asyncio.run(_pack(folder.absolute(), work / "pack", check, on_stage, options, prebuild, reference))
+    return run_apart(_pack(folder.absolute(), work / "pack", check, on_stage, options, prebuild, reference))
 
 
 async def _pack(
@@ -90,5 +95,5 @@ async def _pack(
 
 
 def scaffold(folder: Path, work: Path, on_stage: Callable[[str], None]) -> str:
-    asyncio.run(run_builder(ScaffoldJob(str(folder.absolute()), str(work / "scaffold")), BuildLimits(), on_stage))
+    run_apart(run_builder(ScaffoldJob(str(folder.absolute()), str(work / "scaffold")), BuildLimits(), on_stage))
     return (work / "scaffold" / SCAFFOLD_FILE).read_text("utf-8")

@@ -20,6 +20,7 @@ from agent.store.backend import Denied, Missing
 from agent.store.folder import FolderStore
 from agent.store.transfer import Damaged, Downloader
 from model_contracts.channel import Entry
+from model_contracts.notes import ReleaseNotes
 from model_contracts.release import Blob, UnsupportedRelease
 
 
@@ -28,9 +29,12 @@ def describe(catalog: Catalog) -> list[dict[str, Any]]:
     for name, version in sorted(catalog.releases):
         entries = {channel: catalog.entry(channel, name) for channel in catalog.channels}
         about: dict[str, Any] = {"published": None, "download_bytes": None}
+        notes = ReleaseNotes()
         with suppress(Missing, Denied, Damaged, UnsupportedRelease):
             manifest = catalog.manifest(name, version)
             about = {"published": manifest.published, "download_bytes": download_size(manifest)}
+            notes = manifest.notes or notes
+        about |= msgspec.to_builtins(notes)
         places = {channel: place for channel, entry in entries.items() if (place := _role_in(entry, version))}
         release = catalog.releases[name, version].sha256
         releases.append({"name": name, "version": version, "release": release, "channels": places} | about)
@@ -66,13 +70,13 @@ def verify(catalog: Catalog) -> tuple[int, list[str]]:
                 files = catalog.files_of(*key)
             for path, blob in files.items():
                 if path not in faults:
-                    faults[path] = _fault(catalog.downloader, path, blob, Path(scratch, "file"))
+                    faults[path] = fault_of(catalog.downloader, path, blob, Path(scratch, "file"))
                 if faults[path]:
                     problems.append(f"{key[0]} version {key[1]}: {path} is {faults[path]}.")
     return len(faults), problems
 
 
-def _fault(downloader: Downloader, path: str, blob: Blob, scratch: Path) -> str | None:
+def fault_of(downloader: Downloader, path: str, blob: Blob, scratch: Path) -> str | None:
     try:
         downloader.download(path, blob, scratch)
     except (Missing, Denied):

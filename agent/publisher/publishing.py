@@ -1,12 +1,13 @@
 """Adds a release to a store: first its blobs, then its manifest, then the metadata that makes it visible.
 
 The version number is chosen inside `Repository.change`, so two publishers never give the same one. The check for
-breaking changes runs there a second time, since another release may have become stable during the upload.
+breaking changes runs there a second time, since another release may have become stable during the upload. So does the
+search for the same release, which another publisher may have added.
 """
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -14,14 +15,16 @@ from pathlib import Path
 from agent.errors import FieldmodelError
 from agent.publisher import rollouts
 from agent.publisher.catalog import Catalog
-from agent.publisher.compatibility import LabelFiles, changes_between, fetch_label_files, read_label_files
+from agent.publisher.compatibility import changes_between, fetch_label_files, read_label_files
+from agent.publisher.duplicates import Draft, is_sound
 from agent.publisher.encoding import Encoder, download_size
 from agent.publisher.repository import Repository, expiry
 from agent.store import layout
 from agent.store.backend import Missing
 from agent.store.transfer import Damaged
 from model_contracts import release
-from model_contracts.channel import DEFAULT_CHANNEL
+from model_contracts.channel import DEFAULT_CHANNEL, Entry
+from model_contracts.notes import ReleaseNotes
 from model_contracts.release import Blob, Contents, Manifest, Prebuilt
 
 # Deltas are made from so many of the releases that the channel offers.
@@ -33,6 +36,8 @@ class PublishOptions:
     channel: str = DEFAULT_CHANNEL
     percent: float | None = None
     breaking: bool = False
+    # If the store has the same release, offer that, and make no new version.
+    reuse: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,10 @@ class Published:
     # Exports that `previous` has and this lacks.
     dropped_exports: tuple[str, ...]
     warnings: tuple[str, ...]
+    # False if the store had it already.
+    is_new: bool = True
+    # Its share of devices, if it is the candidate.
+    percent: float | None = None
 
 
 def preflight(repository: Repository) -> None:
@@ -63,11 +72,20 @@ def publish(
     work: Path,
     options: PublishOptions,
     prebuilt: Prebuilt | None = None,
+    notes: ReleaseNotes | None = None,
 ) -> Published:
     name = contents.config.name
     catalog = repository.read_to_change()
-    labels = read_label_files(contents, blobs)
-    _refuse_breaking_change(catalog, contents, labels, options)
+    draft = Draft(contents, blobs, prebuilt)
+
+    def find_twin(catalog: Catalog) -> Manifest | None:
+        stable = stable_manifest(catalog, name, options.channel)
+        refuse_breaking_change(stable, catalog, contents, blobs, options)
+        twin = draft.twin(catalog, options.channel, stable, breaking=options.breaking) if options.reuse else None
+        return twin if twin and is_sound(catalog, twin) else None
+
+    if twin := find_twin(catalog):
+        return _offer_again(repository, twin, options)
     offered = catalog.entry(options.channel, name).releases()[:_DELTA_BASES]
     earlier = [manifest for ref in offered if (manifest := _manifest_if_readable(catalog, name, ref.version))]
     encoder = Encoder(contents, blobs, work, prebuilt)
@@ -86,15 +104,17 @@ def publish(
             present = {item.path for item in repository.store.list("blobs")}
             _upload(repository, [blob for blob in stored if layout.blob_path(blob) not in present], encoder.objects)
             prunes = catalog.prunes
-        stable = _stable_manifest(catalog, name, options)
-        _refuse_breaking_change(catalog, contents, labels, options)
+        # Our upload may also have mended one that was damaged.
+        if twin := find_twin(catalog):
+            raise _AlreadyThere(twin)
+        stable = stable_manifest(catalog, name, options.channel)
         version = catalog.next_version(name)
         last_breaking = stable.last_breaking if stable else 0
         if options.breaking:
             last_breaking = version
         now = datetime.now(UTC).isoformat(timespec="seconds")
         manifest = Manifest(
-            release.FORMAT, name, version, catalog.lineage, now, contents, encodings, last_breaking, prebuilt
+            release.FORMAT, name, version, catalog.lineage, now, contents, encodings, last_breaking, prebuilt, notes
         )
         data = release.encode_manifest(manifest)
         catalog.releases[name, version] = Blob(release.digest(data), len(data))
@@ -104,9 +124,40 @@ def publish(
         entry = entry.with_stable(ref) if options.percent is None else entry.with_candidate(ref, options.percent)
         warnings = rollouts.point(catalog, options.channel, name, entry).warnings
         catalog.allow_deleting(options.channel, name, allowed=False)
-        return _summary(manifest, catalog.releases[name, version], stable, warnings)
+        return replace(_summary(manifest, catalog.releases[name, version], stable, warnings), percent=options.percent)
 
-    return repository.change(add)
+    try:
+        return repository.change(add)
+    except _AlreadyThere as found:
+        return _offer_again(repository, found.args[0], options)
+
+
+class _AlreadyThere(Exception):
+    """Ends a change that would add a release a second time."""
+
+
+def _offer_again(repository: Repository, twin: Manifest, options: PublishOptions) -> Published:
+    """Leave the channel as a new version would have left it. If it is so already, nothing is signed."""
+    name = twin.name
+
+    def offer(catalog: Catalog, entry: Entry) -> Entry:
+        ref = catalog.ref(name, twin.version)
+        catalog.allow_deleting(options.channel, name, allowed=False)
+        if options.percent is None or ref == entry.stable:
+            return entry.with_stable(ref)
+        return rollouts.with_share(entry, ref, options.percent)
+
+    catalog = repository.read()
+    stable = stable_manifest(catalog, name, options.channel)
+    # Only the publishing key's list can take back the leave to delete a retired model.
+    was_retired = catalog.entry(options.channel, name).delete_after is not None
+    moved = rollouts.move(repository, options.channel, name, offer, everything=was_retired)
+    warnings = moved.warnings
+    ended = moved.before.candidate
+    if ended and moved.after.stable == moved.before.stable and not moved.after.candidate:
+        warnings += (rollouts.ends_rollout(ended),)
+    summary = _summary(twin, catalog.releases[name, twin.version], stable, warnings)
+    return replace(summary, is_new=False, percent=moved.after.candidate.percent if moved.after.candidate else None)
 
 
 def _upload(repository: Repository, stored: Iterable[Blob], folder: Path) -> None:
@@ -148,8 +199,8 @@ def _slim_exports(manifest: Manifest | None) -> list[str]:
     return ["litert"] if is_ready else _exports(manifest)
 
 
-def _stable_manifest(catalog: Catalog, name: str, options: PublishOptions) -> Manifest | None:
-    stable = catalog.entry(options.channel, name).stable
+def stable_manifest(catalog: Catalog, name: str, channel: str) -> Manifest | None:
+    stable = catalog.entry(channel, name).stable
     return _manifest_if_readable(catalog, name, stable.version) if stable else None
 
 
@@ -161,11 +212,11 @@ def _manifest_if_readable(catalog: Catalog, name: str, version: int) -> Manifest
         return None
 
 
-def _refuse_breaking_change(catalog: Catalog, contents: Contents, labels: LabelFiles, options: PublishOptions) -> None:
-    if options.breaking:
-        return
-    stable = _stable_manifest(catalog, contents.config.name, options)
-    if stable is None:
+def refuse_breaking_change(
+    stable: Manifest | None, catalog: Catalog, contents: Contents, blobs: Path, options: PublishOptions
+) -> None:
+    labels = read_label_files(contents, blobs)
+    if options.breaking or stable is None:
         return
     if changes := changes_between(stable.contents, fetch_label_files(catalog, stable), contents, labels):
         raise FieldmodelError(

@@ -51,10 +51,21 @@ def _warnings(catalog: Catalog, channel: str, name: str, before: Entry, after: E
     old = before.candidate
     adds_release = any(release not in before.releases() for release in after.releases())
     if old and old.release not in after.releases() and adds_release:
-        yield f"This ends the rollout of version {old.release.version}, which was the candidate for {old.percent:g}%."
+        yield ends_rollout(old)
 
 
-def move(repository: Repository, channel: str, name: str, edit: Callable[[Catalog, Entry], Entry]) -> Moved:
+def ends_rollout(old: Candidate) -> str:
+    return f"This ends the rollout of version {old.release.version}, which was the candidate for {old.percent:g}%."
+
+
+def move(
+    repository: Repository,
+    channel: str,
+    name: str,
+    edit: Callable[[Catalog, Entry], Entry],
+    *,
+    everything: bool = False,
+) -> Moved:
     """Apply `edit` to a model's entry on a channel, and sign the result."""
 
     def apply(catalog: Catalog) -> Moved:
@@ -66,7 +77,7 @@ def move(repository: Repository, channel: str, name: str, edit: Callable[[Catalo
         return point(catalog, channel, name, after)
 
     try:
-        return repository.change(apply)
+        return repository.change(apply, everything=everything)
     except _Unchanged as unchanged:
         moved: Moved = unchanged.args[0]
         return moved

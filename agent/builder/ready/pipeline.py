@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.builder.blobs import Array, Arrays, Blobs
+from agent.builder.checks.constant import gives_one_answer
 from agent.builder.checks.probes import ProbedNetwork, ProbedSignature, probe_model
 from agent.builder.checks.subject import Provenance, Subject
 from agent.builder.checks.table import check_model
@@ -128,7 +129,9 @@ def pack(path: Path, out: Path, work: Path, check: bool, report: Report) -> Done
             given.allowances = allowed[name]
     needs = ModelNeeds(named, set(context.weights.shapes), {READY_FILES, *context.features}, signatures, samples)
     contents = write_contents(folder, context, needs, made, out)
-    done = Done(ignored_files=ignored_files(folder, contents, consumed))
+    done = Done(
+        ignored_files=ignored_files(folder, contents, consumed), gives_one_answer=check and gives_one_answer(checked)
+    )
     warnings = context.warnings
     if check:
         # The release is built as a device would build it, without a second copy of the model in memory.

@@ -46,9 +46,11 @@ def find_checkpoints(folder: Folder) -> Checkpoints:
 
 
 def _is_table(path: Path) -> bool:
-    with path.open("rb") as file:
+    # A training run that is still going renames and deletes files.
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - len(_TABLE_MAGIC)))
         return file.read() == _TABLE_MAGIC
+    return False
 
 
 def read_checkpoint(folder: Folder, prefix: str, names: list[str], weights: Weights, work: Path) -> None:

@@ -16,6 +16,7 @@ from agent.builder.sources import saved_graph, tf1, tf2
 from agent.builder.sources.code.entry import default_entries, likely_python
 from agent.builder.sources.keras import model as keras
 from agent.builder.sources.signatures import names_nodes
+from agent.builder.sources.steps import choose_checkpoint
 from agent.builder.sources.weights import SplitModel, split_weights
 from model_contracts.config import Dialect, Graph, ModelConfig
 from model_contracts.errors import ContractError
@@ -56,6 +57,7 @@ def source_of(context: BuildContext) -> SourceKind:
 def split_model(folder: Folder, context: BuildContext) -> SplitModel:
     """`context.root` is a mirror of the folder. The skeletons take the place of their originals in it."""
     model = SplitModel(folder, context)
+    model.checkpoint = choose_checkpoint(model)
     if not context.config.graph.file:
         model.set_graph_keys(file=_default_file(folder, context.config, context.root))
     source_of(context).split(model)
@@ -85,6 +87,8 @@ def _default_file(folder: Folder, config: ModelConfig, root: Path) -> str | None
     found = saved_graph.find_graph_files(folder) if has_nodes else []
     if not found:
         found = [name for source in SOURCES for name in source.find(folder)]
+    # Where each checkpoint comes with its graph, the choice of weights settles it.
+    found = [name for name in found if name in (graph.weights, f"{graph.weights}.meta")] or found
     if len(found) > 1:
         raise ContractError(f"The folder holds several models: {listed(found)}. Name one as file under [graph].")
     if found and not (graph.dialect and default_entries(root)):

@@ -11,6 +11,7 @@ from agent.builder.faults import is_device_fault, listed
 from agent.builder.folder import Folder, is_pickle, refuse_pickle
 from agent.builder.sources import keras_files
 from agent.builder.sources.checkpoints import Checkpoints, find_checkpoints, read_checkpoint
+from agent.ipc.jobs import CheckpointChoice
 from model_contracts.errors import ContractError
 from model_contracts.folder import KERAS_SUFFIXES
 
@@ -34,6 +35,8 @@ class SplitModel:
     named: set[str] = field(default_factory=set)
     # What an agent is known to need for the model, without running it: see `release.FEATURES`.
     features: set[str] = field(default_factory=set)
+    # Which weights it has, if the folder has several.
+    checkpoint: CheckpointChoice | None = None
 
     def set_graph_keys(self, **changes: object) -> None:
         """Writes down in the release's [graph] table what was found by looking, so that a device need not look."""
@@ -53,7 +56,7 @@ def split_weights(model: SplitModel) -> None:
     if len(found) > 1:
         raise ContractError(
             f"The folder holds several checkpoints: {listed(found, 20)}. "
-            f'Choose one under [graph] in model.toml, such as weights = "{found[-1]}".'
+            f'Choose one under [graph] in model.toml, such as weights = "{found[-1]}", or weights = "latest".'
         )
     if not found:
         _refuse_substitutes(folder)
