@@ -70,13 +70,11 @@ def test_the_slim_daemon_gives_the_samples_answers(slim_install, team, web, devi
     device.stop()
 
 
-def test_an_int8_file_passes_its_proof_though_the_processor_rounds_differently(slim_install, team, devices, tmp_path):
+def test_an_int8_file_from_x86_passes_its_proof(slim_install, team, devices, tmp_path):
     subprocess.run([sys.executable, "-m", mobilenet.__name__, tmp_path], check=True, capture_output=True, cwd=REPO)
     fieldmodel("publish", tmp_path / "1/mobilenet", "--store", team.store, "--keys", team.keys)
     program = [PYTHON, "-P", "-m", "agent"]
     # The emulator hides other processes in /proc, so the daemon takes a busy builder for a blocked one.
     device = devices(team, env=slim_install, program=program, hang_timeout=600, build_stall=1200, threads=1).start()
-    (tried,) = device.wait_live("mobilenet", 1)["engines"]
-    print(f"It is {tried['max_error'] * 256:.0f} steps from the publisher's answers.")
-    assert tried["max_error"] > 0
+    assert device.wait_live("mobilenet", 1)["engine"] == "litert"
     device.stop()

@@ -320,21 +320,23 @@ def _ends(tables: Iterator[Any]) -> _Ends:
 def _signature(key: str, graph: _Subgraph, inputs: _Ends, outputs: _Ends) -> ReadySignature:
     aliases = {graph.name_of(tensor): name for name, tensor in (inputs | outputs).items()}
     detector = next((each for each in graph.operators if each.name == _DETECTION), None)
-    is_detector = detector is not None and sorted(detector.outputs) == sorted(outputs.values())
+    is_detector = detector is not None and set(detector.outputs) <= set(outputs.values())
     if detector and is_detector:
         # Converters give these four meaningless names, in more than one order.
         renamed = dict(zip(detector.outputs, DETECTOR_OUTPUTS, strict=True))
-        aliases |= {name: renamed[tensor] for name, tensor in outputs.items()}
+        others = {name: tensor for name, tensor in outputs.items() if tensor not in renamed}
+        aliases |= {name: renamed[tensor] for name, tensor in outputs.items() if tensor in renamed}
         aliases |= {graph.name_of(tensor): name for tensor, name in renamed.items()}
-        outputs = {name: tensor for tensor, name in renamed.items()}
+        outputs = {name: tensor for tensor, name in renamed.items()} | others
     input_specs = tuple(_spec(name, graph.tensor(tensor)) for name, tensor in inputs.items())
     output_specs = tuple(_spec(name, graph.tensor(tensor)) for name, tensor in outputs.items())
     if is_detector:
         shapes = ((1, FREE, 4), (1, FREE), (1, FREE), (1,))
-        output_specs = tuple(
+        detections = (
             replace(spec, shape=spec.shape or shapes[place], node=f"{_DETECTION}:{place}")
-            for place, spec in enumerate(output_specs)
+            for place, spec in enumerate(output_specs[: len(shapes)])
         )
+        output_specs = (*detections, *output_specs[len(shapes) :])
     binding = Binding(
         {spec.name: Port(inputs[spec.name], spec.quantization) for spec in input_specs},
         {spec.name: Port(outputs[spec.name], spec.quantization) for spec in output_specs},

@@ -169,6 +169,21 @@ def test_a_detector_needs_no_model_toml_and_shows_nothing_of_an_earlier_picture(
     assert served(np.zeros_like(busy))["count"].tolist() == [0]
 
 
+def test_a_detector_with_a_further_output_shows_nothing_of_an_earlier_picture_and_keeps_that_whole(serve, folder):
+    file = detector()
+    extra = file.tensor("all boxes", (1, 192, 4))
+    file.add("RESHAPE", [file.graph.inputs[0], file.tensor("rows of four", value=np.int32([1, 192, 4]))], [extra])
+    file.graph.outputs.insert(0, extra)
+    file.write(folder / "net.tflite")
+    served = serve()
+    dim = np.full((1, 16, 16, 3), 0.25, "f")
+    served(dim * 3, "raw")
+    empty = served(dim, "raw")
+    assert (empty.pop("all boxes") == 0.25).all()
+    assert not any(array.any() for array in empty.values())
+    assert served(dim * 3)["count"].tolist() == [3]
+
+
 def test_half_precision_is_not_left_to_the_processor(serve, folder):
     classifier().note("reduced_precision_support", b"fp16accfp16").write(folder / "net.tflite")
     assert b"reduced_precision_support" not in (serve().out / "build/litert/0.tflite").read_bytes()
