@@ -150,7 +150,7 @@ def completed(model: ReadyModel, config: ModelConfig, folder: Folder) -> tuple[M
     views = config.signatures
     # A raw head's labels suit none of its outputs, so the result takes them.
     has_raw_head = any(view.detections for view in views) and not served.is_detector
-    outputs, made = _completed_outputs(model, served, config.outputs, None if has_raw_head else folder)
+    outputs, made = _completed_outputs(model, served, config, None if has_raw_head else folder)
     if has_raw_head and not any(output.labels for output in outputs) and len(files := _label_files(folder)) == 1:
         views = tuple(view.with_labels_for_detections(files[0]) for view in views)
     if served.is_detector and not views:
@@ -209,9 +209,9 @@ def _has_picture_shape(spec: TensorSpec) -> bool:
 
 
 def _completed_outputs(
-    model: ReadyModel, served: ReadySignature, declared: tuple[Output, ...], folder: Folder | None
+    model: ReadyModel, served: ReadySignature, config: ModelConfig, folder: Folder | None
 ) -> tuple[tuple[Output, ...], dict[str, bytes]]:
-    tables = {each.name: each for each in declared}
+    tables = {each.name: each for each in config.outputs}
     nodes = {served.aliases[name]: name for name in model.signatures[0].outputs if name in served.aliases}
     labels = {name: table.labels for name, table in tables.items() if table.labels}
     made: dict[str, bytes] = {}
@@ -221,7 +221,9 @@ def _completed_outputs(
             labels[spec.name] = f"metadata/{len(made)}-{posixpath.basename(inner.file)}"
             made[labels[spec.name]] = inner.text
     if folder and not labels:
-        labels = _labels_beside(served, nodes, folder, model.warnings)
+        fed_back = {state.output for state in config.state}
+        answers = [spec for spec in served.signature.outputs if spec.name not in fed_back]
+        labels = _labels_beside(answers, nodes, folder, model.warnings)
     outputs = []
     for name in served.outputs:
         outputs.append(replace(tables.get(name, Output(name)), node=nodes[name], labels=labels.get(name)))
@@ -233,14 +235,14 @@ def _label_files(folder: Folder) -> list[str]:
 
 
 def _labels_beside(
-    served: ReadySignature, nodes: dict[str, str], folder: Folder, warnings: list[str]
+    outputs: list[TensorSpec], nodes: dict[str, str], folder: Folder, warnings: list[str]
 ) -> dict[str, str]:
     """The folder's only label file, if it suits just one output."""
     files = _label_files(folder)
     suited = []
     if len(files) == 1:
         labels = OwnLabels(files[0], folder.files[files[0]].read_bytes())
-        suited = [spec.name for spec in served.signature.outputs if _suits(labels, spec, nodes[spec.name])]
+        suited = [spec.name for spec in outputs if _suits(labels, spec, nodes[spec.name])]
     if len(suited) == 1:
         return {suited[0]: files[0]}
     if files:

@@ -64,6 +64,14 @@ def test_weights_in_a_branch_travel_by_themselves_and_a_constant_picks_the_branc
         serve("[graph]\nconstants = { rate = 0.5 }")
 
 
+def test_labels_beside_the_file_go_to_its_scores_though_its_state_is_as_wide(serve, folder):
+    nodes = [make_node("Add", ["x", "h"], ["next_h"]), make_node("Softmax", ["next_h"], ["y"])]
+    x, h, y, next_h = (value(name, ["n", 3]) for name in ("x", "h", "y", "next_h"))
+    write_onnx(folder / "net.onnx", nodes, [x, h], [y, next_h])
+    (folder / "labels.txt").write_text("walk\nrun\nsit\n")
+    assert serve('[state]\nh = "next_h"').build.labels == {"y": ["walk", "run", "sit"]}
+
+
 def test_a_constant_is_taken_if_its_input_can_hold_it_and_is_never_wrapped_round(serve, folder):
     def served(dtype, written):
         nodes = [make_node("Identity", ["x"], ["y"]), make_node("Identity", ["k"], ["kept"])]
