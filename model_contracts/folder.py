@@ -41,13 +41,15 @@ def read_config(path: Path) -> ModelConfig:
 
 
 def _files_in(folder: Path) -> list[str]:
-    found = []
+    """Without hidden folders and virtual environments, which are never published and may hold other models."""
+    found: list[str] = []
     for parent, folders, names in os.walk(folder):
         inner = Path(parent).relative_to(folder)
-        # As the builder's own listing does, which also says why.
-        is_left_out = "pyvenv.cfg" in names and inner.parts
-        folders[:] = [] if is_left_out else [each for each in folders if not each.startswith(".")]
-        found += [] if is_left_out else [(inner / name).as_posix() for name in names]
+        if inner.parts and "pyvenv.cfg" in names:
+            folders.clear()
+            continue
+        folders[:] = [each for each in folders if not each.startswith(".")]
+        found += [(inner / name).as_posix() for name in names]
     return found
 
 
@@ -70,7 +72,7 @@ def _ready_among(files: list[str]) -> list[str]:
 
 
 def own_ready_files(path: Path) -> list[str]:
-    """Those that could be the folder's model, whatever its model.toml says. None if they are exports of another."""
+    """Those that could be the folder's model, whatever its model.toml says. Empty if they are exports of another."""
     if path.is_dir():
         files = _files_in(path)
     elif is_ready_file(path.name):
@@ -78,13 +80,17 @@ def own_ready_files(path: Path) -> list[str]:
     else:
         with open_zip(path) as (_, _, members):
             files = list(members)
-    return [] if any(file.lower().endswith(_OF_TENSORFLOW) for file in files) else _ready_among(files)
+    return [] if _has_tensorflow_files(files) else _ready_among(files)
+
+
+def _has_tensorflow_files(files: list[str]) -> bool:
+    return any(file.lower().endswith(_OF_TENSORFLOW) for file in files)
 
 
 def _has_other_model(config: ModelConfig, files: list[str], read: Callable[[str], bytes]) -> bool:
     """A ready file beside a TensorFlow model is taken to be an export of that."""
     graph = config.graph
-    if graph.entry or graph.weights or graph.dialect or any(file.lower().endswith(_OF_TENSORFLOW) for file in files):
+    if graph.entry or graph.weights or graph.dialect or _has_tensorflow_files(files):
         return True
     if any(each.node for each in config.inputs) and any(file.endswith((".pb", ".pbtxt")) for file in files):
         return True

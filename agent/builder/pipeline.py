@@ -28,7 +28,8 @@ from agent.builder.graph.network import Network
 from agent.builder.graph.table import assemble
 from agent.builder.graph.writes import without_writes
 from agent.builder.samples import SampleArrays
-from agent.builder.sources.keras.selection import Samples, build_as_trained
+from agent.builder.sources.comparison import Samples
+from agent.builder.sources.keras.selection import build_as_trained
 from agent.builder.sources.table import source_of
 from agent.ipc.jobs import Stage
 from model_contracts.build import CASES_FOLDER, Build, Export, read_build, write_build

@@ -1,5 +1,6 @@
 """The inputs that a model is proved on: the team's samples, from their .npz file, or else seeded ones."""
 
+import math
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -41,6 +42,21 @@ class SampleArrays:
     outputs: Arrays = field(default_factory=dict)
     truth: Array | None = None
     allowances: dict[str, Allowance] | None = None
+
+
+def largest_error(answers: Arrays, wanted: Arrays) -> float:
+    """For choosing among ways to read a model or its samples. `model_contracts.acceptance` is the strict judge."""
+    return max((_error(answers[name], array) for name, array in wanted.items() if name in answers), default=0)
+
+
+def _error(got: Array, wanted: Array) -> float:
+    if got.size != wanted.size:
+        return math.inf
+    # The samples of a sequence may leave out its axis of steps.
+    wanted = wanted.reshape(got.shape)
+    if object in (got.dtype, wanted.dtype):
+        return float(np.any(got != wanted))
+    return float(np.abs(np.nan_to_num(got.astype(float)) - np.nan_to_num(wanted.astype(float))).max(initial=0))
 
 
 def read_arrays(path: Path, name: str, wanted: Collection[str] | None = None) -> tuple[Arrays, list[str]]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from agent.builder.columns import check_columns, with_columns_and_rates
-from agent.builder.detectors.release import with_detectors
+from agent.builder.detectors.results import with_detectors
 from agent.builder.faults import listed
 from model_contracts.build import CASES_FOLDER, HOOKS_FOLDER, Build
 from model_contracts.config import ModelConfig

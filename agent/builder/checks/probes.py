@@ -27,7 +27,15 @@ from agent.builder.checks.rows import RowProbe, Run, close, has_rows, row_count
 from agent.builder.checks.subject import Coupling, Subject
 from agent.builder.context import BuildContext
 from agent.builder.faults import listed
-from agent.builder.samples import SAMPLES, SampleArrays, fit_samples, fit_sequences, seeded_inputs, seeded_sequences
+from agent.builder.samples import (
+    SAMPLES,
+    SampleArrays,
+    fit_samples,
+    fit_sequences,
+    largest_error,
+    seeded_inputs,
+    seeded_sequences,
+)
 from agent.engines.batching import bytes_in, run_rows
 from agent.errors import InvalidInput, ModelFailure
 from model_contracts.acceptance import is_finite
@@ -151,7 +159,7 @@ class _Prober:
                 break
         if not found:
             raise UnsuitableInputs(f"{problem}{'' if given else _ASK_FOR_SAMPLES}")
-        return min(found, key=lambda each: sequences.distance(each.recorded.answers, each.recorded.given.outputs))
+        return min(found, key=lambda each: largest_error(each.recorded.answers, each.recorded.given.outputs))
 
     def _over_sequence(self, signature: Signature, given: SampleArrays, label: str) -> ProbedSignature:
         def run(inputs: Arrays) -> Arrays:

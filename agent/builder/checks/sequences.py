@@ -1,7 +1,6 @@
 """The parts of probing that only a signature with state needs. `model_contracts.sequences` says what a sequence is."""
 
 import contextlib
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -61,13 +60,6 @@ def aligned(given: SampleArrays, answers: Arrays) -> SampleArrays:
     if truth is not None and truth.ndim and len(truth) > count and len(truth) % count == 0:
         truth = truth.reshape(count, -1, *truth.shape[1:])
     return replace(given, inputs=long_enough(given.inputs), outputs=outputs, truth=truth)
-
-
-def distance(answers: Arrays, wanted: Arrays) -> float:
-    if any(answers[name].shape != array.shape for name, array in wanted.items()):
-        return math.inf
-    numbers = [name for name, array in wanted.items() if array.dtype != object]
-    return max((np.abs(answers[name].astype(float) - wanted[name]).max(initial=0) for name in numbers), default=0)
 
 
 def other_shapes(signature: Signature, sequence: Arrays) -> Iterator[tuple[str, Arrays]]:

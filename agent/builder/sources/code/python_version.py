@@ -18,7 +18,7 @@ from agent.builder.context import BuildContext
 from agent.builder.faults import listed
 from agent.builder.graph.network import Network
 from agent.builder.keras_versions import RECENT_TENSORFLOW
-from agent.builder.sources import rivals
+from agent.builder.sources import comparison
 from agent.builder.sources.code.entry import likely_python, parsed_sources
 from agent.builder.sources.compat.python2_syntax import Source, has_future
 from model_contracts.errors import ContractError
@@ -32,7 +32,7 @@ class _Attempt:
     left: dict[str, Any]
 
 
-def build_in_its_python(build: Callable[[], Network], context: BuildContext, samples: rivals.Samples) -> Network:
+def build_in_its_python(build: Callable[[], Network], context: BuildContext, samples: comparison.Samples) -> Network:
     if context.config.graph.python_version:
         return build()
     sources = {name: each for name, each in parsed_sources(context.root) if isinstance(each, Source)}
@@ -91,17 +91,17 @@ def _may_differ(source: Source) -> bool:
 
 
 def _choose(
-    first: _Attempt, second: _Attempt, sources: dict[str, Source], context: BuildContext, samples: rivals.Samples
+    first: _Attempt, second: _Attempt, sources: dict[str, Source], context: BuildContext, samples: comparison.Samples
 ) -> _Attempt:
     if not isinstance(second.outcome, Network):
         return first
     if not isinstance(first.outcome, Network):
         return second
     by_version = {each.version: each for each in (first, second)}
-    given = rivals.first_samples(first.outcome, context, samples)
-    if rivals.agree(first.outcome, second.outcome, given):
+    given = comparison.first_samples(first.outcome, context, samples)
+    if comparison.agree(first.outcome, second.outcome, given):
         return by_version["3"]
-    best = rivals.closest([first.outcome, second.outcome], given) if given and given.outputs else None
+    best = comparison.closest([first.outcome, second.outcome], given) if given and given.outputs else None
     if best is not None:
         return (first, second)[best]
     used = {name.rpartition(".")[2] for name in context.modules}

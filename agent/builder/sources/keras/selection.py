@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from agent.builder.context import BuildContext
 from agent.builder.graph.network import Network
 from agent.builder.keras_versions import TF_KERAS, Emulation, dotted
-from agent.builder.sources import rivals
+from agent.builder.sources import comparison
 from agent.builder.sources.code.python_version import build_in_its_python
+from agent.builder.sources.comparison import Samples
 from agent.builder.sources.keras import detection
-from agent.builder.sources.rivals import Samples as Samples
 from model_contracts.errors import ContractError
 from model_contracts.release import OLD_KERAS
 
@@ -115,10 +115,10 @@ def _try_channels_first(
 
 def _choose(candidates: list[_Candidate], context: BuildContext, samples: Samples) -> _Candidate:
     emulations = [candidate.emulation for candidate in candidates]
-    given = rivals.first_samples(candidates[0].network, context, samples)
+    given = comparison.first_samples(candidates[0].network, context, samples)
     if not given or not given.outputs:
         raise _unknown_version(emulations, " Or add the trained model's own answers to the samples.")
-    best = rivals.closest([candidate.network for candidate in candidates], given)
+    best = comparison.closest([candidate.network for candidate in candidates], given)
     if best is None:
         raise _unknown_version(emulations, " The answers among the samples do not settle it.")
     context.warnings.append(

@@ -6,10 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from agent.builder.blobs import Array, Arrays
+from agent.builder.blobs import Arrays
 from agent.builder.context import BuildContext
 from agent.builder.graph.network import Network
-from agent.builder.samples import SAMPLES, SampleArrays, fit_samples, fit_sequences, seeded_inputs, seeded_sequences
+from agent.builder.samples import (
+    SAMPLES,
+    SampleArrays,
+    fit_samples,
+    fit_sequences,
+    largest_error,
+    seeded_inputs,
+    seeded_sequences,
+)
 from agent.errors import InvalidInput, ModelFailure
 from model_contracts.errors import ContractError
 from model_contracts.sequences import run_case
@@ -66,14 +74,4 @@ def _answers(network: Network, inputs: Arrays) -> Arrays | None:
 
 
 def _error(answers: Arrays | None, wanted: Arrays) -> float:
-    return math.inf if answers is None else max(_distance(answers[name], each) for name, each in wanted.items())
-
-
-def _distance(got: Array, wanted: Array) -> float:
-    if got.size != wanted.size:
-        return math.inf
-    # The samples of a sequence may leave out its axis of steps.
-    wanted = wanted.reshape(got.shape)
-    if object in (got.dtype, wanted.dtype):
-        return float(np.any(got != wanted))
-    return float(np.abs(np.nan_to_num(got.astype(float)) - np.nan_to_num(wanted.astype(float))).max(initial=0))
+    return math.inf if answers is None else largest_error(answers, wanted)
