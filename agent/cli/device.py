@@ -8,15 +8,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from agent.cli.options import Json, ModelName, Socket, connect, with_settings
 from agent.cli.terminal import print_json, say, say_pairs, size, start_logging
 from agent.errors import FieldmodelError, UsageError
 from agent.feedback.tallies import in_words
+from agent.fleet.formatting import one_line
 from agent.ipc.frames import Request
 from agent.settings import run as settings
 from model_contracts.errors import suggest
+from model_contracts.notes import ReleaseNotes
 
 Wait = Annotated[bool, typer.Option(help="Wait for the switch, and fail if it does not happen.")]
 _LONGEST_WAIT_SECONDS = 24 * 3600
@@ -94,6 +97,7 @@ def _show_store(store: dict[str, Any]) -> None:
 def _show_model(name: str, model: dict[str, Any], rejections: Sequence[dict[str, Any]]) -> None:
     say(f"{name}: {_summary(model)}")
     details = {
+        "notes": one_line(msgspec.convert(model, ReleaseNotes).line()),
         "pinned": model["pinned"],
         "previous": model["previous"],
         "engine": model["engine_reason"],
