@@ -53,6 +53,8 @@ class _Program(NamedTuple):
     content: bytes
     # Without one, the inputs and outputs are in the signature's order.
     binding: Binding | None
+    # The subgraphs of all the file's signatures that have a fused recurrent layer.
+    recurrent: tuple[int, ...]
 
 
 class _LiteRtRunner:
@@ -79,8 +81,13 @@ class _LiteRtRunner:
         self._most_bytes = 0
         # What it has been prepared for.
         self._shapes: dict[str, tuple[int, ...] | None] = {name: None for name, _ in self._inputs}
+        native = self._interpreter._interpreter
+        if self._resets:
+            # LiteRT clears the state of every subgraph at once, and fails on one that has no memory yet.
+            for subgraph in self._program.recurrent:
+                native.AllocateTensors(subgraph)
         if not self._inputs:
-            self._interpreter._interpreter.AllocateTensors(self._subgraph)
+            native.AllocateTensors(self._subgraph)
 
     def _ends(self) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
         """The name and tensor of each input, and of each output."""
@@ -171,10 +178,11 @@ class LiteRtEngine:
     ) -> None:
         bindings = read_bindings(folder)
         read = functools.cache(Path.read_bytes)
+        recurrent = tuple(binding.subgraph for binding in bindings.values() if binding.resets)
         self._runners = {}
         for index, signature in enumerate(signatures):
             file = folder.absolute() / litert_file(0 if bindings else index)
-            program = _Program(file, read(file), bindings.get(signature.name))
+            program = _Program(file, read(file), bindings.get(signature.name), recurrent)
             self._runners[signature.name] = _LiteRtRunner(program, signature, threads, delegates)
 
     def run(self, signature: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
