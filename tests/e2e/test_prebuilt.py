@@ -105,7 +105,8 @@ def test_large_weights_are_blobs_of_their_own(package, tmp_path):
 def test_commands_that_need_tensorflow_say_so(team, shelf, slim, tmp_path):
     folder, target = shelf.line_folder(), ("--store", team.store, "--keys", team.keys)
     serve = ("run", "--model", folder, "--state", tmp_path / "state", "--socket", tmp_path / "sock")
-    for command in (("check", folder), ("publish", folder, *target), ("scaffold", folder), ("demo",), serve):
+    scaffold = ("scaffold", folder, "--force")
+    for command in (("check", folder), ("publish", folder, *target), scaffold, ("demo",), serve):
         assert "needs TensorFlow, and this is a slim install" in fieldmodel(*command, env=slim, expect=1).stderr
     assert "--no-check" in fieldmodel("publish", folder, *target, "--prebuild", "--no-check", expect=2).stderr
     lacking = without(tmp_path / "plain", "tf2onnx")

@@ -18,11 +18,13 @@ from model_contracts.tensors import FREE, TensorSpec
 # The keys that lead to a value inside `Call.values`.
 Place = tuple[str | int, ...]
 Shapes = dict[str, tuple[int, ...]]
+# For each call of a function in the folder, the module and expression of each argument, by parameter.
+_Sites = list[dict[str, tuple[str, ast.expr]]]
 
 _SETTINGS_NAME = re.compile(r"_?(\w*config|cfg|conf|args|opts?|options|h?params?|hps?|flags|settings)", re.IGNORECASE)
 _SIZE_NAME = re.compile(
     r"^(n|num|nb)(_|$|[a-z]?$)|num|class|size|shape|dim|width|height|depth|channel|unit|hidden|layers|filter|rows|cols"
-    r"|scope|name|rate|path|dir|reuse|weights$|mode|^(seq|max)\w*len",
+    r"|format|type|scope|name|rate|path|dir|reuse|weights$|mode|^(seq|max)\w*len",
     re.IGNORECASE,
 )
 _TENSOR_NAME = re.compile(r"^x\d?_?$|^x_|im(age|g)|input|feature|data|tensor|left|right|mask|frames|^z$", re.I)
@@ -115,7 +117,7 @@ class CallFinder:
         is_keras = dialect.startswith("keras")
         methods = self._source.methods(definition.owner) if definition.owner else {}
         is_class = bool(definition.owner) and "." not in definition.path
-        sites = self._sites(definition.name, definition.function)
+        sites = own_sites = self._sites(definition.name, definition.function)
         # A Keras subclass is called through its class.
         if is_keras and definition.name in ("call", "__call__") and _required(definition.function):
             return
@@ -125,11 +127,15 @@ class CallFinder:
             if not (forward or is_keras):
                 return
         else:
-            tensors = [] if is_keras else self._tensors(definition, sites)
+            tensors = [] if is_keras else self._tensors(definition, definition.function, sites)
+        if dialect == "tf1" and definition.owner and not is_class and not tensors and "__init__" in methods:
+            # As in `Net(images).build()`.
+            sites = self._sites(definition.owner.name, methods["__init__"])
+            tensors = self._tensors(definition, methods["__init__"], sites)
         if dialect == "tf2" and not tensors:
             return
         entries = self._keras_entries(definition) if is_keras and not tensors else [definition.entry]
-        settings = list(self._settings(definition, is_class, tensors, sites, dialect))
+        settings = list(self._settings(definition, is_class, tensors, own_sites, dialect))
         inputs = list(self._inputs(tensors, sites))
         pairs = itertools.product(range(len(settings)), range(len(inputs)))
         for entry, (first, second) in itertools.product(entries, sorted(pairs, key=sum)):
@@ -151,8 +157,7 @@ class CallFinder:
                     names.append(last_name(target))
         return [f"{definition.entry}.{name}".replace(":.", ":") for name in dict.fromkeys(names) if name]
 
-    def _sites(self, name: str, function: ast.FunctionDef | None) -> list[dict[str, tuple[str, ast.expr]]]:
-        """For each call of it in the folder, the module and expression of each argument, by parameter."""
+    def _sites(self, name: str, function: ast.FunctionDef | None) -> _Sites:
         names = [each for each in _parameters(function) if each not in ("self", "cls")]
         sites = []
         for module, call in self._source.calls_of(name):
@@ -161,17 +166,17 @@ class CallFinder:
                 sites.append({key: (module, value) for key, value in given.items() if key in names})
         return sites
 
-    def _passed(self, name: str, sites: list[dict[str, tuple[str, ast.expr]]]) -> Iterator[Any]:
+    def _passed(self, name: str, sites: _Sites) -> Iterator[Any]:
         for site in sites:
             if name in site:
                 with contextlib.suppress(Unknown):
                     yield self._source.value(site[name][1], site[name][0])
 
-    def _tensors(self, definition: Definition, sites: list[dict[str, tuple[str, ast.expr]]]) -> list[str]:
-        """The leading parameters that take data."""
+    def _tensors(self, definition: Definition, function: ast.FunctionDef | None, sites: _Sites) -> list[str]:
+        """The parameters that take data."""
         calls = {call for each in self._source.reach(definition) for call in each.calls}
         names: list[str] = []
-        for name in _required(definition.function):
+        for name in _required(function):
             passed = next(self._passed(name, sites), None)
             if serving_values(name) or _LABEL_NAME.fullmatch(name) or _SETTINGS_NAME.fullmatch(name):
                 is_tensor = False
@@ -180,13 +185,13 @@ class CallFinder:
             elif name in self._samples or name in (spec.name for spec in self._trained):
                 # The samples also hold outputs, such as `classes`.
                 is_tensor = not (names and _SIZE_NAME.search(name))
-            elif _SIZE_NAME.search(name):
+            elif _SIZE_NAME.search(name) or (names and passed is not None):
                 is_tensor = False
             else:
-                is_tensor = bool(_TENSOR_NAME.search(name)) or not (names or "placeholder" in calls)
-            if not is_tensor:
-                break
-            names.append(name)
+                is_tensor = bool(_TENSOR_NAME.search(name)) or not (
+                    names or "placeholder" in calls or function is not definition.function
+                )
+            names += [name] if is_tensor else []
         return names
 
     def _settings(
@@ -194,7 +199,7 @@ class CallFinder:
         definition: Definition,
         is_class: bool,
         tensors: list[str],
-        sites: list[dict[str, tuple[str, ast.expr]]],
+        sites: _Sites,
         dialect: Dialect,
     ) -> Iterator[Call]:
         """The first choice for every parameter, and then each other choice for one."""
@@ -230,7 +235,7 @@ class CallFinder:
             invented = frozenset(place for place in plain if guesser.invented & {place, place[:-1]})
             yield Call("", dialect, values, invented=invented, defaults=defaults)
 
-    def _inputs(self, names: list[str], sites: list[dict[str, tuple[str, ast.expr]]]) -> Iterator[Call]:
+    def _inputs(self, names: list[str], sites: _Sites) -> Iterator[Call]:
         def call(given: list[Any], as_trained: bool = False, guessed: bool = False) -> Call:
             shapes = [[size or _PICTURE_SIDES[0] for size in each.shape] for each in given]
             sizes = leaves([list(each.shape) for each in given], ("shapes",))
@@ -277,8 +282,10 @@ class CallFinder:
         for rank in (4, 5, 3):
             channels = [width for width in widths if any(len(k) == rank and k[-2] == width for k in kernels)]
             named = _named_picture(self._source)
-            for sides in [*named, *((side,) * 2 for side in _PICTURE_SIDES)] if channels and not tables else ():
-                yield Placeholder("float32", (FREE, *(sides[0], *sides)[5 - rank :], channels[0]))
+            channels.sort(key=lambda width: width not in (1, 3))
+            all_sides = [*named, *((side,) * 2 for side in _PICTURE_SIDES)]
+            for sides, width in itertools.product(all_sides, [] if tables else channels[:2]):
+                yield Placeholder("float32", (FREE, *(sides[0], *sides)[5 - rank :], width))
         flat = [[width] for width in widths[:2]] + [[size] for size in (784, 3072)]
         steps = [[_STAND_INS[-1], width] for width in (widths[0] if widths else 1,)]
         is_recurrent = any(re.search("rnn|lstm|gru", name, re.IGNORECASE) for name in self._saved)

@@ -109,9 +109,7 @@ def _add_state(template: Template, signature: Signature, samples: Samples, conte
     if not pairs or pairs.keys() & samples.arrays.keys():
         return
     table = template.tables["state"] = Table()
-    table.notes.append(
-        "CONFIRM: if each call should start with the end of the last one's input, give that a `context`."
-    )
+    table.notes.append("CONFIRM: if a call should start with the end of the last one's input, give that a `context`.")
     states = []
     for spec in (spec for spec in signature.inputs if spec.name in pairs):
         table.set(spec.name, pairs[spec.name], "is this output its next value? A stream then keeps it")

@@ -194,7 +194,15 @@ class Search:
         free = self._try(found.definition, replace(call.changed(sides, FREE), invented=invented))
         shapes = [end.spec.shape or () for end in free.fit.template.outputs] if free else []
         is_dense = any(len(shape) > 2 and shape[1] == FREE for shape in shapes)
-        return free if free and is_dense and free.fit.distance == found.fit.distance else found
+        if not free or free.fit.distance != found.fit.distance:
+            return found
+        if is_dense:
+            return free
+        # After global pooling any size fits. One that we made up would have every picture resized to it.
+        is_made_up = set(sides) <= call.invented and not self._source.numbers() & set(call.values["shapes"][0][1:3])
+        other = self._try(found.definition, call.changed(sides, _USUAL_SIZES[-1])) if is_made_up else None
+        is_any = other and other.fit.distance == found.fit.distance
+        return replace(free, call=replace(free.call, invented=call.invented)) if is_any else found
 
     def _template(self, found: _Found) -> Template:
         call = found.call

@@ -381,7 +381,7 @@ def _shape_from_use(flow: Flow, name: str) -> Shape:
         kernel = flow.shape(node.input[1]) if len(node.input) > 1 else None
         if node.op == "Reshape" and result and FREE not in result[1:]:
             return result if len(result) == 4 else (FREE, math.prod(result[1:]))
-        if node.op == "MatMul" and kernel:
+        if "MatMul" in node.op and kernel:
             return (FREE, kernel[0])
         if node.op == "Conv2D" and kernel:
             return (FREE, FREE, FREE, kernel[2])

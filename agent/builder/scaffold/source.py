@@ -35,7 +35,7 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
 }
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {"len": len, "int": int, "float": float}
 _SETTINGS_FILE = re.compile(r"(conf|cfg|param|setting|arg|opt|flag)[^/]*\.(json|ya?ml|ini|cfg)$", re.IGNORECASE)
-_SETTING_LINE = re.compile(r"""["']?(\w+)["']?\s*[:=]\s*(\[[^]]*\]|[^,\n#{}]+)""")
+_SETTING_LINE = re.compile(r"""["']?(\w+)["']? *[:=] *(\[[^]]*\]|[^,\n#{}]+)""")
 _LONGEST_SETTINGS = 2**16
 _LONGEST_LIST = 100
 _MOST_NAMESAKES = 4

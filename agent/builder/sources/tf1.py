@@ -84,8 +84,9 @@ def run_definition(name: str, inputs: list[TensorSpec], context: BuildContext) -
         context.stage("define")
         built.feeds = [v1.placeholder(spec.dtype, graphdef.shape_of(spec), f"{graphdef.OURS}/input") for spec in inputs]
         settings = entry.with_objects(settings, importer)
+        to_class = entry.leaves_inputs_to_class(module, name, settings)
         with scope:
-            function, built.owner = entry.resolve(module, name, settings)
+            function, built.owner = entry.resolve(module, name, settings, built.feeds if to_class else ())
             if inspect.isclass(function):
                 context.warnings += entry.training_defaults(function, settings.init | settings.arguments, "init")
                 built.owner = entry.call(function, built.feeds, settings.init | settings.arguments, name, "graph.init")
@@ -93,7 +94,8 @@ def run_definition(name: str, inputs: list[TensorSpec], context: BuildContext) -
             if settings.init and built.owner is module:
                 raise ContractError(f"graph.init is for a class, which {name} is not. Use graph.arguments.")
             context.warnings += entry.training_defaults(function, settings.arguments)
-            built.result = entry.call(function, built.feeds, settings.arguments, name, "graph.arguments")
+            feeds = () if to_class else built.feeds
+            built.result = entry.call(function, feeds, settings.arguments, name, "graph.arguments")
     return built
 
 

@@ -726,4 +726,40 @@ REPOSITORIES = {
         ["face"],
         ["age"],
     ),
+    "class that takes settings and tensors, and builds later": Repository(
+        {
+            "config.yaml": "model:\n  width: 4\n",
+            "resnet.py": """
+            import tensorflow as tf
+            class ResNet(object):
+                def __init__(self, hps, images, labels, mode):
+                    self.hps, self._images = hps, images
+                def build_graph(self):
+                    self.predictions = tf.nn.softmax(tf.layers.dense(self._images, self.hps.width))
+            """,
+        },
+        """
+        import argparse, resnet
+        x = tf.placeholder(tf.float32, [None, 9])
+        net = resnet.ResNet(argparse.Namespace(width=4), x, None, "eval")
+        net.build_graph()
+        save([x], [net.predictions])
+        """,
+        ["images"],
+        ["predictions"],
+    ),
+    "function that returns several Keras models": Repository(
+        {
+            "ae.py": """
+            from keras import Model, layers
+            def autoencoder():
+                x = layers.Input((8,), name="reading")
+                code = layers.Dense(2)(x)
+                return Model(x, code), Model(x, layers.Dense(8, name="rebuilt")(code))
+            """
+        },
+        "import ae; save_keras(ae.autoencoder()[1])",
+        ["reading"],
+        ["rebuilt"],
+    ),
 }

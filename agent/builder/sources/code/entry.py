@@ -116,15 +116,23 @@ def with_objects(graph: Graph, importer: Importer) -> Graph:
     return replace(graph, init=init, arguments=arguments)
 
 
-def resolve(module: Any, entry: str, graph: Graph) -> tuple[Any, Any]:
-    """The entry, and the instance or module that holds it. A class on the way is made with `graph.init`."""
+def resolve(module: Any, entry: str, graph: Graph, inputs: Sequence[Any] = ()) -> tuple[Any, Any]:
+    """The entry, and the instance or module that holds it. A class on the way gets `inputs` and `graph.init`."""
     first, _, method = entry.partition(":")[2].partition(".")
     target = _attribute(module, first, entry)
     if not method:
         return target, module
     if inspect.isclass(target) and not isinstance(inspect.getattr_static(target, method, None), staticmethod):
-        target = call(target, (), graph.init, first, "graph.init")
+        target = call(target, inputs, graph.init, first, "graph.init")
     return _attribute(target, method, entry), target
+
+
+def leaves_inputs_to_class(module: Any, entry: str, graph: Graph) -> bool:
+    """Whether the entry is a method with no parameter for the inputs, as in `Net(images).build()`."""
+    first, _, name = entry.partition(":")[2].partition(".")
+    owner = getattr(module, first, None)
+    method = inspect.getattr_static(owner, name, None) if inspect.isclass(owner) else None
+    return inspect.isfunction(method) and set(list(_parameters(method))[1:]) <= {*graph.arguments, *_SESSIONS}
 
 
 def _attribute(owner: Any, name: str, entry: str) -> Any:
@@ -135,14 +143,15 @@ def _attribute(owner: Any, name: str, entry: str) -> Any:
 
 
 def call(function: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any], name: str, key: str) -> Any:
-    """A function that asks for a session is given one."""
-    parameters = list(_parameters(function).values())
-    for place, parameter in enumerate(parameters):
+    """The inputs go, in order, to the parameters that `keywords` leaves. One that asks for a session is given one."""
+    inputs = list(inputs)
+    keywords = dict(keywords)
+    for place, parameter in enumerate(_parameters(function).values()):
         if parameter.name in _SESSIONS and parameter.default is parameter.empty and parameter.name not in keywords:
-            if place <= len(inputs) and parameter.kind is not parameter.KEYWORD_ONLY:
-                inputs = [*inputs[:place], tf.compat.v1.Session(), *inputs[place:]]
-            else:
-                keywords = {**keywords, parameter.name: tf.compat.v1.Session()}
+            keywords[parameter.name] = tf.compat.v1.Session()
+        is_before_input = place < len(inputs) and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        if is_before_input and parameter.name in keywords:
+            inputs.insert(place, keywords.pop(parameter.name))
     require_fit(function, len(inputs), keywords, name, key)
     return function(*inputs, **keywords)
 

@@ -230,7 +230,11 @@ def make_model(name: str, importer: Importer, context: BuildContext) -> Any:
 
 
 def _model_in(result: Any, name: str) -> Any:
-    """A plain class often keeps the model as an attribute."""
+    """A plain class often keeps the model as an attribute, and a function may return its parts beside it."""
+    if isinstance(result, list | tuple):
+        returned = [each for each in result if isinstance(each, keras.Model | tf_keras.Model)]
+        # Of two with the same weights, the one with more inputs takes labels.
+        result = max(returned, key=lambda each: (len(each.weights), -len(each.inputs or ())), default=result)
     if isinstance(result, keras.Model | tf_keras.Model):
         return result
     members = getattr(result, "__dict__", {}).items()
