@@ -11,7 +11,7 @@ REVISION = 1
 FUZZ_SECONDS = 600
 
 .PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults fuzz test-arm bundle deb lint pin docs protos
-.PHONY: bench bench-gpu bench-int8 bench-bulk bench-spark bench-fleet
+.PHONY: bench bench-gpu bench-int8 bench-drift bench-bulk bench-spark bench-fleet
 
 demo: $(READY)
 	$(BIN)/fieldmodel demo
@@ -68,6 +68,9 @@ bench-gpu: $(READY)
 
 bench-int8: $(READY)
 	$(BIN)/python -m benchmarks.int8 $(BENCH)
+
+bench-drift: $(READY)
+	$(BIN)/python -m benchmarks.drift $(BENCH)
 
 # Needs root and micromamba, for an emulator and a Python for aarch64.
 test-arm: $(READY)

@@ -23,6 +23,7 @@ _MAX_BARS = 16
 
 # Faults that are found in one camera or sensor, and not in the world that it looks at.
 DEVICE_FAULTS = ("black", "blank", "frozen", "stuck")
+TOO_FEW_REQUESTS = "Too few requests have been measured so far."
 
 
 class Pattern(msgspec.Struct, frozen=True):

@@ -245,10 +245,11 @@ def fleet(
     stale: Stale = None,
     devices: Annotated[bool, typer.Option("--devices", help="List every device, even if there are over 20.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained web page.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 1 if a model has drifted on any device.")] = False,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Show what each device runs, which are stale, and what they rejected and why.
+    """Show what each device runs, which are stale or have drifted, and what they rejected and why.
 
     With `--store`, it shows which are pending, and each rollout's version and share come from the store. Otherwise
     those are guessed from the reports.
@@ -282,6 +283,8 @@ def fleet(
     if not overview["devices"] and not snapshot.broken:
         hint = "Check --model and --channel." if snapshot.devices else "Devices write there when `run` has --reports."
         complain(f"No such reports are in {snapshot.location}. {hint}")
+    if check and overview["counts"]["drifted"]:
+        raise typer.Exit(1)
 
 
 @with_access

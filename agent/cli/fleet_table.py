@@ -49,9 +49,18 @@ def _model(model: dict[str, Any]) -> None:
         _say(f"Feedback on version {version['version']}: {formatting.feedback(version['feedback'])}", "  ")
     for shadow in model["shadow"][:3]:
         _say(f"Shadow trials of version {shadow['version']}: {formatting.trials(shadow)}", "  ")
+    _drift(model["drift"])
     _reasons("Rejected", model["rejections"], "  ")
     _reasons("Held up", model["problems"], "  ")
     _reasons("In doubt", model["doubts"], "  ")
+
+
+def _drift(drift: dict[str, Any]) -> None:
+    _say(f"Drift: {formatting.drift(drift)}", "  ")
+    for alarm in drift["alarms"][:_MAX_ROWS]:
+        _say(f"Drifted: {alarm['text']}", "  ")
+        _say(f"{formatting.some(alarm['devices'])}. {alarm['advice']}", "    | ")
+    _say_omitted(drift["alarms"], _MAX_ROWS, "  ")
 
 
 def _version_row(version: dict[str, Any]) -> list[str]:

@@ -59,6 +59,11 @@ def trials(shadow: dict[str, Any]) -> str:
     return words + (f"; {count(shadow['errors'], 'error')}." if shadow["errors"] else ".")
 
 
+def drift(found: dict[str, Any]) -> str:
+    states = ", ".join(f"{number:,} {state}" for state, number in found["states"].items() if number)
+    return f"{states or 'no fresh reports'}. {found['unknown_because'] or ''}".strip()
+
+
 def running(device: dict[str, Any]) -> str:
     words = []
     for name, model in list(device["models"].items())[:10]:
@@ -67,8 +72,14 @@ def running(device: dict[str, Any]) -> str:
             about.append(model["engine"])
         if model["pinned"]:
             about.append("pinned")
+        if _has_drifted(model):
+            about.append("drifted")
         words.append(f"{name} {model['version'] or 'none'} ({', '.join(word[:40] for word in about)})")
     return ", ".join(words) or "nothing"
+
+
+def _has_drifted(model: dict[str, Any]) -> bool:
+    return model["drift"] is not None and model["drift"]["state"] == "drifted"
 
 
 def notes(device: dict[str, Any]) -> str:
@@ -81,6 +92,8 @@ def notes(device: dict[str, Any]) -> str:
     if device["problem"]:
         words.append(device["problem"])
     for name, model in device["models"].items():
+        if _has_drifted(model):
+            words.append(f"{name}: {model['drift']['summary'] or 'It has drifted.'}")
         if model["doubt"]:
             words.append(f"{name} {model['version']}: {model['doubt']}")
         if update := model["update"]:

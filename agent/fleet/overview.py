@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from agent.fleet import accuracy
+from agent.fleet import accuracy, drift
 from agent.fleet.accepted import AcceptedDevices
 from agent.fleet.snapshot import FleetDevice, FleetSnapshot
 from agent.telemetry.reports import ModelReport, ShadowReport, UsageReport, clip
@@ -61,16 +61,23 @@ def summarise(
             "fresh": len(devices) - stale,
             "stale": stale,
             "broken": len(snapshot.broken),
+            "drifted": sum(not each["stale"] and _has_drifted(each) for each in shown),
             "pending": None if accepted is None else sum(not each["accepted"] for each in shown),
         },
         "models": [
-            {"name": name, "channel": channel} | _model(members, channels.get(channel, Channel()).models.get(name))
+            {"name": name, "channel": channel}
+            | _model(members, channels.get(channel, Channel()).models.get(name))
+            | {"drift": drift.summarise(members, snapshot.taken)}
             for (name, channel), members in sorted(groups.items(), key=lambda group: (-len(group[1]), group[0]))
         ],
         "problems": _by_reason(troubles),
         "devices": shown,
         "broken": [{"folder": each.folder, "problem": each.problem} for each in snapshot.broken],
     }
+
+
+def _has_drifted(device: dict[str, Any]) -> bool:
+    return any(model["drift"] and model["drift"]["state"] == "drifted" for model in device["models"].values())
 
 
 def _model(members: list[_Member], entry: Entry | None) -> dict[str, Any]:
@@ -215,9 +222,12 @@ def _device(
 
 
 def _in_full(value: Any) -> Any:
-    """With the fields that a report leaves out when they are empty, since scripts count on them."""
+    """With the fields that a report leaves out when they are empty, since scripts count on them.
+
+    Charts of drift are given only for the fleet as a whole.
+    """
     if isinstance(value, msgspec.Struct):
-        return {key: _in_full(getattr(value, key)) for key in value.__struct_fields__}
+        return {key: _in_full(getattr(value, key)) for key in value.__struct_fields__ if key != "charts"}
     if isinstance(value, tuple):
         return [_in_full(item) for item in value]
     return clip(value) if isinstance(value, str) else value

@@ -14,6 +14,7 @@ _MODELS = 50
 _VERSIONS = 12
 _REASONS = 25
 _BROKEN = 200
+_SERIES = {"reference": "the reference", "ok": "devices that are ok", "drifted": "drifted devices"}
 _TILES = {"broken": "broken reports"}
 
 
@@ -67,7 +68,7 @@ def _model(model: dict[str, Any]) -> str:
 <span class="soft">channel {_text(model["channel"])}, {formatting.count(model["devices"])}</span></h2>
 {_progress(model)}{_versions(model["versions"], model["devices"])}{shadows and f"<h3>Shadow trials</h3>{shadows}"}
 {feedback and f"<h3>Feedback</h3>{feedback}"}
-{_reasons("Rejected", model["rejections"])}{_reasons("Held up", model["problems"])}
+{_drift(model["drift"])}{_reasons("Rejected", model["rejections"])}{_reasons("Held up", model["problems"])}
 {_reasons("In doubt", model["doubts"])}</section>"""
 
 
@@ -121,6 +122,41 @@ def _versions(versions: list[dict[str, Any]], devices: int) -> str:
     return _table(heads, rows, "versions") + _more(versions, _VERSIONS)
 
 
+def _drift(drift: dict[str, Any]) -> str:
+    alarms = "".join(
+        f'<li><b class="count">{len(alarm["devices"]):,}</b><div><b>{_text(alarm["text"])}</b> {alarm["advice"]}<br>'
+        f'<span class="soft">{_text(formatting.some(alarm["devices"], 6))}</span></div></li>'
+        for alarm in drift["alarms"][:_REASONS]
+    )
+    legend = "".join(f'<li><i class="{kind}"></i>{title}</li>' for kind, title in _SERIES.items())
+    charts = "".join(map(_chart, drift["charts"]))
+    return (
+        f"<h3>Drift</h3><p>{_text(formatting.drift(drift))}</p>"
+        f'<ul class="reasons alarms">{alarms}</ul>{_more(drift["alarms"], _REASONS)}'
+        f"""{charts and f'<ul class="legend">{legend}</ul><div class="charts">{charts}</div>'}"""
+    )
+
+
+def _chart(chart: dict[str, Any]) -> str:
+    """A group of bars for each bin: the share of the reference that is in it, and the shares of the field."""
+    series = {"reference": chart["reference"]} | {
+        kind: chart[kind]["shares"] for kind in ("ok", "drifted") if chart[kind]
+    }
+    tallest = max((share for shares in series.values() for share in shares), default=0) or 1
+    groups = []
+    for place, name in enumerate(chart["bins"]):
+        shares = {kind: each[place] for kind, each in series.items()}
+        if name == "missing" and not any(shares.values()):
+            continue
+        bars = "".join(f'<i class="{kind}" style="height:{share / tallest:.1%}"></i>' for kind, share in shares.items())
+        figures = ", ".join(f"{share:g}% of {_SERIES[kind]}" for kind, share in shares.items())
+        groups.append(f'<li title="{_text(name)}: {figures}"><div>{bars}</div><span>{_text(name)}</span></li>')
+    return (
+        f'<figure><figcaption><b>{_text(chart["measure"])}</b> <span class="soft">version {chart["version"]}, '
+        f"tallest bar {tallest:.0f}%</span></figcaption><ul>{''.join(groups)}</ul></figure>"
+    )
+
+
 def _reasons(title: str, groups: list[dict[str, Any]]) -> str:
     if not groups:
         return ""
@@ -150,7 +186,8 @@ def _devices(devices: list[dict[str, Any]]) -> str:
     rows.sort(key=lambda row: (not row[3].endswith("stale"), not row[4]))
     data = json.dumps(rows, separators=(",", ":")).replace("<", "\\u003c")
     return f"""<section id="devices"><h2>Devices <span class="soft" id="matches" role="status"></span></h2>
-<input id="filter" type="search" aria-label="Filter the devices" placeholder="Filter by id, version, reason or stale">
+<input id="filter" type="search" aria-label="Filter the devices"
+ placeholder="Filter by id, version, reason, drifted or stale">
 {_table(("Device", "Channel", "Runs", "Reported", "Notes"), (), "devices")}
 <button id="more" type="button" hidden>Show more</button><noscript>This list needs JavaScript.</noscript>
 <script type="application/json" id="rows">{data}</script></section>"""

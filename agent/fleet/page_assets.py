@@ -26,18 +26,29 @@ section { margin-top: 16px; padding: 20px; overflow: hidden; }
 .tile { min-width: 116px; padding: 8px 14px; color: var(--soft); }
 .tile b { display: block; color: var(--ink); font-size: 22px; }
 .tile.stale b { color: var(--stale); }
-.tile.broken b { color: var(--rejected); }
+.tile.broken b, .tile.drifted b { color: var(--rejected); }
 .progress { display: flex; gap: 2px; height: 22px; margin: 10px 0 8px; border-radius: 6px; overflow: hidden; }
 .progress i { min-width: 3px; }
 .legend { display: flex; flex-wrap: wrap; gap: 4px 18px; margin-bottom: 14px; }
 .legend i { display: inline-block; width: 10px; height: 10px; margin-right: 6px; border-radius: 3px; }
-i.good { background: var(--good); }
+i.good, i.ok { background: var(--good); }
 i.probation { background: var(--probation); }
 i.shadow { background: var(--shadow); }
 i.updating { background: var(--updating); }
-i.rejected { background: var(--rejected); }
+i.rejected, i.drifted { background: var(--rejected); }
 i.stale { background: var(--stale); }
 i.offered { background: var(--line); }
+i.reference { background: var(--soft); }
+.alarms + .legend { margin-top: 10px; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 320px), 1fr)); gap: 14px 28px; }
+.charts figure { min-width: 0; margin: 0; }
+.charts ul { display: flex; gap: 5px; margin-top: 4px; }
+.charts li { display: flex; flex: 1; flex-direction: column; align-items: center; min-width: 0; }
+.charts li div { display: flex; align-items: flex-end; width: 100%; height: 90px;
+  border-bottom: 1px solid var(--line); }
+.charts li i { flex: 1; }
+.charts li span { max-height: 70px; margin-top: 4px; overflow: hidden; color: var(--soft); font-size: 11px;
+  text-overflow: ellipsis; white-space: nowrap; writing-mode: vertical-rl; }
 .wide { overflow-x: auto; }
 table { width: 100%; min-width: 720px; border-collapse: collapse; }
 th { color: var(--soft); font-size: 12px; text-align: left; white-space: nowrap; }

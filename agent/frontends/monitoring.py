@@ -12,6 +12,7 @@ from agent.frontends.gateway import Gateway
 from agent.frontends.routes import HttpRequest, HttpResponse, HttpRoute
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+_FINDING_LABELS = ("cause", "measure", "direction")
 # Each is read from one field of a model's status.
 _MODEL_METRICS = (
     (GaugeMetricFamily, "live_version", "version", "The version that answers, or 0."),
@@ -46,6 +47,7 @@ class Monitor(Collector):
             for model, model_status in status["models"].items():
                 family.add_metric([model], model_status[key] or 0)
             yield family
+        yield from _drift_metrics(status["models"])
         store = status["store"]
         polled = datetime.fromisoformat(store["last_good_poll"]).timestamp() if store["last_good_poll"] else 0
         yield GaugeMetricFamily("fieldmodel_last_good_poll_timestamp_seconds", "When a poll last worked, or 0.", polled)
@@ -71,6 +73,21 @@ class Monitor(Collector):
 
     async def _metrics(self, gateway: Gateway, request: HttpRequest) -> HttpResponse:
         return HttpResponse([generate_latest(self._registry)], content_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+def _drift_metrics(models: dict[str, Any]) -> Iterator[Metric]:
+    states = GaugeMetricFamily("fieldmodel_drift_state", "1 for the state that it is in.", labels=["model", "state"])
+    findings = GaugeMetricFamily(
+        "fieldmodel_drift_finding", "1 for each way in which it has drifted.", labels=["model", *_FINDING_LABELS]
+    )
+    for model, model_status in models.items():
+        drift = model_status["drift"]
+        for state in ("ok", "drifted", "unknown"):
+            states.add_metric([model, state], drift["state"] == state)
+        for labels in {tuple(finding[label] for label in _FINDING_LABELS) for finding in drift["findings"]}:
+            findings.add_metric([model, *labels], 1)
+    yield states
+    yield findings
 
 
 async def _live(gateway: Gateway, request: HttpRequest) -> HttpResponse:

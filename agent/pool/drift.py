@@ -17,7 +17,7 @@ from agent.host import files
 from agent.host.threads import in_thread
 from agent.ipc.frames import Frame, Reply, Request
 from agent.pool.worker import Worker
-from model_contracts.drift import DriftReading
+from model_contracts.drift import TOO_FEW_REQUESTS, DriftReading
 from model_contracts.tensors import Tensor
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class _Saved(msgspec.Struct):
 class DriftRecord:
     def __init__(self, name: str, file: Path, *, resume: bool) -> None:
         """`file` belongs to one build. Without `resume`, what it holds is from an earlier time that this was live."""
-        self.reading = DriftReading("unknown", "No requests have been measured yet.")
+        self.reading = DriftReading("unknown", TOO_FEW_REQUESTS)
         self._name = name
         self._file = file
         self._detector = b""

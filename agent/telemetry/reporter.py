@@ -31,6 +31,7 @@ from agent.store.urls import redact, shown
 from agent.telemetry import reports
 from agent.telemetry.identity import DeviceKey, own_key
 from agent.telemetry.reports import ModelReport, RejectionReport, Report, ShadowReport, UpdateReport, UsageReport, clip
+from model_contracts.drift import DriftReading
 
 log = logging.getLogger(__name__)
 
@@ -236,6 +237,7 @@ def _model_report(model: dict[str, Any], usage: tuple[UsageReport, ...]) -> Mode
         shadow=shadow and msgspec.convert(shadow, ShadowReport),
         usage=usage,
         doubt=model["doubt"] and clip(model["doubt"]),
+        drift=msgspec.convert(model["drift"] | {"since": _unix_time(model["drift"]["since"])}, DriftReading),
     )
 
 
@@ -262,8 +264,10 @@ def change_key(report: Report) -> object:
     def of_model(model: ModelReport) -> object:
         update = model.update
         shadow = model.shadow
+        drift = model.drift
         return (
-            replace(model, update=None, shadow=None, usage=(), feedback=()),
+            replace(model, update=None, shadow=None, usage=(), feedback=(), drift=None),
+            drift and (drift.state, [(each.cause, each.direction, "much" in each.text) for each in drift.findings[:1]]),
             update and (update.version, update.problem is None),
             shadow and (shadow.version, shadow.outcome, shadow.waiting is None),
             [(each.version, _coarsely(each.total.rows)) for each in model.feedback],

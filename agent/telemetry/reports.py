@@ -15,6 +15,7 @@ from agent.settings.access import Access
 from agent.store.backend import StoreWriter
 from agent.store.locations import open_writer
 from model_contracts.config import NAME
+from model_contracts.drift import DriftReading
 
 FORMAT = 1
 FOLDER = "reports"
@@ -97,6 +98,7 @@ class ModelReport(msgspec.Struct, frozen=True, omit_defaults=True):
     # Why the live version should be published again.
     doubt: str | None = None
     feedback: Annotated[tuple[VersionScore, ...], msgspec.Meta(max_length=10)] = ()
+    drift: DriftReading | None = None
 
 
 class Report(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -157,6 +159,8 @@ def encode_report(report: Report) -> bytes:
             usage=model.usage[:1],
             feedback=model.feedback[:2],
             doubt=model.doubt and clip(model.doubt, 40),
+            drift=model.drift
+            and DriftReading(model.drift.state, "", model.drift.findings[:1], since=model.drift.since),
         )
         for name, model in report.models.items()
     }

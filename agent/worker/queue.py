@@ -23,16 +23,13 @@ from contextlib import nullcontext
 from itertools import islice
 from random import random
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from agent.engines.batching import SLICE_SECONDS, Arrays, Run, can_merge
 from agent.host.memory import GrowthLimit
 from agent.ipc.lane import MAX_MESSAGE
 from agent.ipc.worker_status import IDLE, MERGED, WorkerStatus
 from agent.worker.model import Model, ModelAnswer, Task
-
-if TYPE_CHECKING:
-    from agent.worker.drift.watcher import DriftWatcher
 
 _SMALL_ROW_BYTES = 1 << 20
 # A larger request may lie in its client's memory, and be written over as soon as it has its answer.
@@ -50,6 +47,17 @@ _LOOKAHEAD = 128
 _TURN_SECONDS = SLICE_SECONDS / 2
 
 Outcome = ModelAnswer | Exception
+
+
+class TrafficWatcher(Protocol):
+    """`agent.worker.drift.watcher.DriftWatcher` is the one there is."""
+
+    # Of the answered requests, to show to `sketch`.
+    share: float
+
+    def sketch(self, task: Task, answer: ModelAnswer) -> None: ...
+
+    def digest(self) -> None: ...
 
 
 class QueueJob:
@@ -89,7 +97,7 @@ class RequestQueue:
         self._large: deque[QueueJob] = deque()
         self._owed_to_small = 0.0
         # Only the live version's worker has one.
-        self.watcher: DriftWatcher | None = None
+        self.watcher: TrafficWatcher | None = None
 
     def __len__(self) -> int:
         return len(self._small) + len(self._large)
@@ -243,7 +251,7 @@ class RequestQueue:
             job.done(job, outcome)
         return False
 
-    def _answer_watched(self, job: QueueJob, answer: ModelAnswer, watcher: "DriftWatcher") -> None:
+    def _answer_watched(self, job: QueueJob, answer: ModelAnswer, watcher: TrafficWatcher) -> None:
         """As much as possible is left until the answer has gone."""
         if job.task.size > _OWN_MEMORY_BYTES:
             watcher.sketch(job.task, answer)

@@ -29,7 +29,7 @@ def test_it_shows_who_runs_what_and_groups_reasons(tmp_path):
 
     found = json.loads(fieldmodel("fleet", "--reports", tmp_path, "--json").stdout)
     (line,) = found["models"]
-    assert found["counts"] == {"devices": 8, "fresh": 7, "stale": 1, "broken": 0, "pending": None}
+    assert found["counts"] == {"devices": 8, "fresh": 7, "stale": 1, "broken": 0, "drifted": 0, "pending": None}
     assert [(v["version"], v["devices"], v["stale"], v["p50_ms"]) for v in line["versions"]] == [
         (2, 3, 0, 2),
         (1, 5, 1, 0.5),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from onnx.helper import make_node
 
 from agent.ipc.worker_status import WorkerStatus
 from agent.worker.drift import watcher
@@ -17,7 +18,9 @@ from model_contracts.build import FORMAT, Build, Case, Findings
 from model_contracts.config import Acceptance
 from model_contracts.drift import Profile
 from model_contracts.release import Samples
+from model_contracts.state import as_called
 from model_contracts.tensors import DEFAULT_SIGNATURE, ImageSpec, Signature, Tensor, TensorSpec
+from tests.support.ready_files import value, write_onnx
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -31,7 +34,8 @@ class Rig:
         findings = {DEFAULT_SIGNATURE: Findings(rows_independent=not state)}
         cases = (Case("the samples", Samples(DEFAULT_SIGNATURE, ())),)
         self.build = Build(FORMAT, (signature,), findings, (), cases, Acceptance(), labels or {})
-        self.model = Model(self.build, Path(), self, lambda: None)
+        called = msgspec.structs.replace(self.build, signatures=(as_called(signature),), graph=self.build)
+        self.model = Model(called, Path(), self, lambda: None)
         self.queue = RequestQueue(self.model, WorkerStatus())
         self.reading = None
         self.saved = b""
@@ -42,7 +46,7 @@ class Rig:
     def profile(self, *arrays):
         """As a device reads it from a release."""
         recorder = ReferenceRecorder(self.model)
-        recorder.add(self._tensors(arrays))
+        recorder.add(self.tensors(arrays))
         return msgspec.json.decode(msgspec.json.encode(recorder.profile()), type=Profile | None)
 
     def watch(self, profile, saved=b""):
@@ -51,7 +55,7 @@ class Rig:
 
     def call(self, *arrays):
         outcomes = []
-        task = self.model.prepare(DEFAULT_SIGNATURE, self._tensors(arrays))
+        task = self.model.prepare(DEFAULT_SIGNATURE, self.tensors(arrays))
         self.queue.add(QueueJob(1, task, lambda _, outcome: outcomes.append(outcome)))
         while self.queue.turn():
             pass
@@ -68,7 +72,7 @@ class Rig:
         self.reading = msgspec.json.decode(msgspec.json.encode(reading), type=type(reading))
         self.saved = saved
 
-    def _tensors(self, arrays):
+    def tensors(self, arrays):
         specs = self.build.signatures[0].inputs
         return {spec.name: Tensor.from_array(array) for spec, array in zip(specs, arrays, strict=False)}
 
@@ -268,7 +272,7 @@ class Simulation:
             for block in self.sampled(requests):
                 had_alarm = detector.has_alarm
                 if detector.add(self.healthy[rows[block]]) and not had_alarm:
-                    found.append(watcher.describe(detector, self._profile).findings[0].measure + f"@{block[-1]}")
+                    found.append(watcher.describe(detector, self._profile).findings[0].measure)
         return found
 
     def delay(self, shifted, traffic="independent", healthy_requests=1000, most=5000):
@@ -282,3 +286,33 @@ class Simulation:
                     cause = watcher.describe(detector, self._profile).findings[0].cause
                     return block[-1] + 1 - healthy_requests, cause
         return np.inf, "nothing"
+
+
+@functools.cache
+def readings():
+    """What devices with one release of the digits say, by what they are sent."""
+    subject = digits()
+    profile = subject.rig().profile(subject.rows[:200])
+    field = subject.rows[200:]
+    traffic = {"ok": field, "darker": field * np.float32(0.3), "inverted": 1 - field, "frozen": field[:1]}
+    return {name: subject.rig().watch(profile).send(rows) for name, rows in traffic.items()}
+
+
+def write_digits_model(folder, samples=200, gain=1):
+    """A linear classifier of the digits as an .onnx file, for pictures that are `gain` times as bright."""
+    subject = digits()
+    rows = subject.rows * np.float32(gain)
+    flat = rows.reshape(len(rows), -1)
+    weights = np.linalg.solve(flat.T @ flat + np.eye(768), flat.T @ np.eye(10)[subject.truth]).astype(np.float32)
+    nodes = [
+        make_node("Flatten", ["images"], ["flat"]),
+        make_node("MatMul", ["flat", "weights"], ["logits"]),
+        make_node("Softmax", ["logits"], ["scores"]),
+    ]
+    ends = [value("images", ["n", 16, 16, 3])], [value("scores", ["n", 10])]
+    write_onnx(folder / "net.onnx", nodes, *ends, {"weights": 8 * weights})
+    np.savez(folder / "samples.npz", images=rows[:samples])
+    (folder / "model.toml").write_text(
+        'name = "digits"\ninputs.images.image = true\nacceptance.samples = "samples.npz"'
+    )
+    return folder

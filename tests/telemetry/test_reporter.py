@@ -45,7 +45,7 @@ class Served:
 
 
 def status(**changes):
-    model = dict.fromkeys(("pinned", "update", "shadow", "doubt"))
+    model = dict.fromkeys(("pinned", "update", "shadow", "doubt")) | {"drift": {"state": "ok", "since": None}}
     model |= {"state": "good", "version": 1, "release": REF.manifest, "engine": "litert", "offered": 1, "rejected": []}
     store = dict.fromkeys(("error", "channel_error", "last_good_poll", "signed"))
     return {"store": store, "models": {"line": model | changes}}

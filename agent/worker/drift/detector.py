@@ -176,7 +176,8 @@ class DriftDetector:
         is_output = where([each.cause in ("output", "confidence", "class mix", "detections") for each in measures])
         self._is_class = where([each.label is not None for each in measures]) & (self._mean < _USUAL_CLASS)
         self._is_pattern = where([each.cause == "pattern" for each in measures])
-        self._varied_inputs = np.flatnonzero(is_judged & ~is_output & where([each.continuous for each in known]))
+        is_plain_input = is_judged & ~is_output & ~self._is_pattern
+        self._varied_inputs = np.flatnonzero(is_plain_input & where([each.continuous for each in known]))
         self._resolution = np.array([each.resolution for each in measures])
         missing = shares[:, -1]
         chance = _RAISE * np.sqrt(missing * (1 - missing) * (1 / rows + 1 / ROWS))
@@ -248,7 +249,7 @@ class DriftDetector:
         far = self.field_shares[:, [0, -2]].sum(1)
         return [
             Alarm(self.measures[at], int(self._raised[at]), moves[at], bool(moves[at] > _LARGE_MOVE or far[at] > 0.5))
-            for at in np.flatnonzero(self._raised)
+            for at in np.flatnonzero(self._raised).tolist()
         ]
 
     def _summarise(self, values: Array, place: int) -> None:
@@ -329,7 +330,8 @@ class DriftDetector:
         else:
             usual = window
             wander = between
-            partiality = float(any(map(self._is_partial, self._blocks)))
+            has_one_class = self._blocks[:, _IS_CONFINED, self._is_class].any()
+            partiality = float(has_one_class or (window[_IS_CONFINED, inputs] * varies > 0.4).any())
         # If blocks are narrower than the reference, the rest of its variance lies between them.
         narrowness = np.where(self._is_pattern, 0, 1 - usual[_WIDTH] / _NARROW)
         for_all = 1 if is_still else np.where(self._is_class, partiality, _PARTIAL_WANDER * partiality)

@@ -310,7 +310,7 @@ class SignalMeter(Meter):
         length = math.prod(shape) // channels
         steps = _evenly(_STEPS, length)
         pairs = np.stack([steps, np.minimum(steps + 1, length - 1)])
-        return (pairs[:, None] * channels + np.arange(channels)[:, None]).reshape(-1)
+        return np.ravel(pairs[:, None] * channels + np.arange(channels)[:, None])
 
 
 class TextMeter(Meter):
@@ -409,7 +409,7 @@ class DetectionMeter(ClassMeter):
         return 3
 
     def measures(self) -> list[Measure]:
-        more, fewer = (f"The model finds {{much}}{word} than in the reference" for word in ("more", "less"))
+        more, fewer = (f"The model finds {word} objects than in the reference" for word in ("more", "fewer"))
         return [Measure(f"{self._name}.count", "detections", more, fewer, 0.1), self._confidence(), *super().measures()]
 
     def sketch(self, tensors: Mapping[str, Array], row: int) -> Array:

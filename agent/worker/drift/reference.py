@@ -24,7 +24,7 @@ from agent.worker.drift.meters import MAX_COLUMNS, METERS, Meter
 from agent.worker.model import Model
 from model_contracts import drift, sequences
 from model_contracts.build import CASES_FOLDER, load_arrays
-from model_contracts.drift import Profile, WatchedTensor
+from model_contracts.drift import Distribution, Profile, WatchedTensor
 from model_contracts.state import as_called
 from model_contracts.tensors import FREE, STRING, ImageSpec, TensorSpec, layout_of
 from model_contracts.views import View, complete
@@ -107,7 +107,7 @@ class ReferenceRecorder:
         """None if there is no true reference: too few rows, or made-up ones."""
         if len(self._rows) < drift.MIN_REFERENCE_ROWS:
             return None
-        distributions = []
+        distributions: list[Distribution] = []
         for meter, rows in zip(self._meters, zip(*self._rows, strict=True), strict=True):
             sketches = np.array(rows, meter.dtype)
             with np.errstate(all="ignore"):

@@ -72,6 +72,8 @@ class DriftWatcher:
             self._meters = [m for m in self._meters if m.watched.kind == "picture" or len(self._meters) == 1]
         self._sketches = [np.zeros((BLOCK, meter.size), meter.dtype) for meter in self._meters]
         self._filled = 0
+        # For how many more blocks each reading is sent.
+        self._news = 0
         self._sent_at = 0.0
         self._resume_at = 0.0
         # Of requests to show to `sketch`.
@@ -117,7 +119,9 @@ class DriftWatcher:
             with np.errstate(all="ignore"):
                 values = [meter.measure(each) for meter, each in zip(self._meters, self._sketches, strict=True)]
                 has_changed = self._detector.add(np.concatenate(values, 1))
-            if has_changed or was_starting or time.monotonic() > self._sent_at + _READING_SECONDS:
+            # An alarm can come before its cause has filled the window, so the next readings say more.
+            self._news = detector.WINDOW if has_changed or was_starting else max(self._news - 1, 0)
+            if self._news or time.monotonic() > self._sent_at + _READING_SECONDS:
                 self._report()
         except Exception as error:
             self.share = 0
@@ -143,7 +147,7 @@ def describe(found: DriftDetector, profile: Profile | None) -> DriftReading:
     if not alarms and not profile:
         return reading("unknown", _NO_REFERENCE)
     if found.is_starting:
-        return reading("unknown", "Too few requests have been measured so far.")
+        return reading("unknown", drift.TOO_FEW_REQUESTS)
     findings = tuple(map(_finding, alarms[: drift.MAX_FINDINGS]))
     summary = f"{findings[0].text}." if findings else "Its traffic is like the reference."
     charts = _charts(found, alarms, profile) if profile else ()

@@ -1,0 +1,41 @@
+"""The promised rates, on a few seeded streams of real rows. `make bench-drift` measures them at length."""
+
+import numpy as np
+import pytest
+
+from tests.support.drift import Simulation, cells, digits
+
+
+@pytest.mark.parametrize("subject", [digits, cells])
+@pytest.mark.parametrize("reference", [50, 200])
+def test_healthy_traffic_raises_no_alarm_however_it_is_correlated(subject, reference):
+    simulation = Simulation(subject(), reference, seed=1)
+    for traffic in ("independent", ("scenes", 50), ("batches", 200), ("cycle", 10_000)):
+        assert simulation.false_alarms(traffic, 20_000) == [], traffic
+
+
+@pytest.mark.parametrize(
+    ("subject", "causes"),
+    [
+        (digits, {"darker": "brightness", "inverted": "brightness", "blurred": "sharpness", "moved": "pattern"}),
+        (cells, {"one offset": "feature", "gain down": "feature", "missing": "missing", "swapped": "feature"}),
+    ],
+)
+def test_a_shift_that_costs_15_points_is_flagged_within_500_requests(subject, causes):
+    simulation = Simulation(subject(), 200, seed=2)
+    for shift, cause in causes.items():
+        shifted = simulation.measured(subject().shifted(shift))
+        found = [simulation.delay(shifted, healthy_requests=healthy) for healthy in (0, 1000) for _ in range(10)]
+        assert np.mean([wait <= 500 for wait, _ in found]) >= 0.95, shift
+        assert [each for _, each in found].count(cause) > 15, shift
+
+
+def test_a_short_disturbance_is_no_alarm():
+    simulation = Simulation(digits(), 200, seed=3)
+    dark = simulation.measured(digits().rows * np.float32(0.2))
+    detector = simulation.detector()
+    for block in range(40):
+        values = dark if block % 10 == 9 else simulation.healthy
+        with np.errstate(all="ignore"):
+            detector.add(values[simulation.draw.integers(len(values), size=32)])
+        assert not detector.has_alarm
