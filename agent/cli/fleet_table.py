@@ -47,6 +47,9 @@ def _model(model: dict[str, Any]) -> None:
     _table(("Version", "Devices", "Stale", "Requests", "Errors", "p50", "p99", "Engines"), rows, 3 * _MAX_ROWS, "  ")
     for version in [each for each in model["versions"] if each["feedback"]][:_MAX_ROWS]:
         _say(f"Feedback on version {version['version']}: {formatting.feedback(version['feedback'])}", "  ")
+    for version in model["versions"][:_MAX_ROWS]:
+        if version["notes"]:
+            _say(f"Version {version['version']}: {version['notes']}", "  ")
     for shadow in model["shadow"][:3]:
         _say(f"Shadow trials of version {shadow['version']}: {formatting.trials(shadow)}", "  ")
     _drift(model["drift"])

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from statistics import median, median_high
+from statistics import median, median_high, mode
 from typing import Any
 
 import msgspec
@@ -148,6 +148,7 @@ def _versions(members: list[_Member]) -> list[dict[str, Any]]:
             "devices": len(running[version]),
             "stale": sum(device.stale for device, _ in running[version]),
             "engines": dict(Counter(clip(m.engine, _WORD) for _, m in running[version] if m.engine).most_common(5)),
+            "notes": mode([clip(m.notes) for _, m in running[version] if m.notes] or [None]),
             "requests": sum(usage.requests for usage in used[version]),
             "errors": sum(usage.errors for usage in used[version]),
             "failures": sum(usage.failures for usage in used[version]),

@@ -119,7 +119,9 @@ def _versions(versions: list[dict[str, Any]], devices: int) -> str:
         "Latency of the median device",
         "Engines",
     )
-    return _table(heads, rows, "versions") + _more(versions, _VERSIONS)
+    noted = (each for each in versions if each in shown and each["notes"])
+    notes = "".join(f'<p class="soft"><b>Version {each["version"]}:</b> {_text(each["notes"])}</p>' for each in noted)
+    return _table(heads, rows, "versions") + _more(versions, _VERSIONS) + notes
 
 
 def _drift(drift: dict[str, Any]) -> str:

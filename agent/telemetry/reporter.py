@@ -32,6 +32,7 @@ from agent.telemetry import reports
 from agent.telemetry.identity import DeviceKey, own_key
 from agent.telemetry.reports import ModelReport, RejectionReport, Report, ShadowReport, UpdateReport, UsageReport, clip
 from model_contracts.drift import DriftReading
+from model_contracts.notes import ReleaseNotes
 
 log = logging.getLogger(__name__)
 
@@ -236,6 +237,7 @@ def _model_report(model: dict[str, Any], usage: tuple[UsageReport, ...]) -> Mode
         rejected=tuple(RejectionReport(r["version"], r["release"], clip(r["reason"])) for r in reported),
         shadow=shadow and msgspec.convert(shadow, ShadowReport),
         usage=usage,
+        notes=clip(msgspec.convert(model, ReleaseNotes).line()) or None,
         doubt=model["doubt"] and clip(model["doubt"]),
         drift=msgspec.convert(model["drift"] | {"since": _unix_time(model["drift"]["since"])}, DriftReading),
     )

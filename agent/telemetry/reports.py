@@ -97,6 +97,8 @@ class ModelReport(msgspec.Struct, frozen=True, omit_defaults=True):
     usage: Annotated[tuple[UsageReport, ...], msgspec.Meta(max_length=10)] = ()
     # Why the live version should be published again.
     doubt: str | None = None
+    # The live release's, on one line.
+    notes: str | None = None
     feedback: Annotated[tuple[VersionScore, ...], msgspec.Meta(max_length=10)] = ()
     drift: DriftReading | None = None
 
@@ -155,6 +157,7 @@ def encode_report(report: Report) -> bytes:
         name: replace(
             model,
             update=None,
+            notes=None,
             rejected=tuple(replace(r, reason=clip(r.reason, 40)) for r in model.rejected if r.version == model.offered),
             usage=model.usage[:1],
             feedback=model.feedback[:2],
