@@ -74,15 +74,19 @@ def cost(requests: int = 4000) -> None:
         memory = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         plain = subject.rig()
-        spent: list[list[float]] = []
-        for row in np.random.default_rng(0).integers(len(subject.rows), size=requests):
-            spent.append([])
-            for rig in (watched, plain):
+        # For each request and rig: until the answer, and in all.
+        spent = np.zeros((requests, 2, 2))
+        for number, row in enumerate(np.random.default_rng(0).integers(len(subject.rows), size=requests)):
+            for place, rig in [(0, watched), (1, plain)][:: 1 if number % 2 else -1]:
                 started = time.thread_time()
                 rig.call(subject.rows[row : row + 1])
-                spent[-1].append(1e6 * (time.thread_time() - started))
-        added = np.subtract(*np.mean(spent, 0))
-        print(f"{name}: {added:.1f} µs of CPU a request, after its answer; {memory / 1e6:.2f} MB at the peak")
+                spent[number, place] = rig.answered_at - started, time.thread_time() - started
+        median, plain_median = 1e6 * np.median(spent[:, :, 0], 0)
+        mean, plain_mean = 1e6 * spent[:, :, 1].mean(0)
+        print(
+            f"{name}: a median of {median:.1f} µs of CPU until the answer, against {plain_median:.1f} unwatched; "
+            f"{mean - plain_mean:.1f} µs more in all for each request; {memory / 1e6:.2f} MB at the peak"
+        )
 
 
 def main() -> None:

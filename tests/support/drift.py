@@ -1,6 +1,7 @@
 """A worker's queue and drift watcher in this process, on numpy models of real data, and streams of traffic for them."""
 
 import functools
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,8 +56,13 @@ class Rig:
 
     def call(self, *arrays):
         outcomes = []
+
+        def done(_, outcome):
+            self.answered_at = time.thread_time()
+            outcomes.append(outcome)
+
         task = self.model.prepare(DEFAULT_SIGNATURE, self.tensors(arrays))
-        self.queue.add(QueueJob(1, task, lambda _, outcome: outcomes.append(outcome)))
+        self.queue.add(QueueJob(1, task, done))
         while self.queue.turn():
             pass
         assert isinstance(outcomes[0], ModelAnswer), outcomes

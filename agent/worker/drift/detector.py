@@ -75,9 +75,9 @@ _MAX_PATIENCE = 48
 _FIRST_PATIENCE = 3
 
 # The traits of a block, for each measure: its mean score, its mean value, its variance as a share of the reference's,
-# whether it varies at all, and whether it is confined.
-_TRAITS = 5
-_MOVE, _LEVEL, _WIDTH, _VARIES, _IS_CONFINED = range(_TRAITS)
+# whether it varies at all, whether it is confined, and the chance that two of its rows are the same input.
+_TRAITS = 6
+_MOVE, _LEVEL, _WIDTH, _VARIES, _IS_CONFINED, _TWINS = range(_TRAITS)
 
 # What an alarm is about. A measure has at most one, the highest that applies.
 NONE, LOWER, HIGHER, STUCK, MISSING, FAULT = range(6)
@@ -167,7 +167,7 @@ class DriftDetector:
             return np.array([bool(value) for value in values])
 
         is_fault = where([each.cause in DEVICE_FAULTS for each in measures])
-        is_judged = ~is_fault & self.has_reference
+        self._is_judged = is_judged = ~is_fault & self.has_reference
         self._may_fail = is_fault & (self._mean < 0.05)
         self._may_rise = is_judged & where([each.higher for each in measures])
         self._may_fall = is_judged & where([each.lower for each in measures])
@@ -271,6 +271,8 @@ class DriftDetector:
         score_variance = (weighted * self._scores).sum(1) - block[_MOVE] ** 2
         is_narrow = is_inside & (np.maximum(score_variance, block[_WIDTH]) < _CONFINED)
         block[_IS_CONFINED] = np.where(self._is_class, block[_LEVEL] > _ONE_CLASS, is_narrow)
+        keys = changes[:, self._varied_inputs].sum(1)
+        block[_TWINS] = ((keys[:, None] == keys).sum() - BLOCK) / (BLOCK * (BLOCK - 1)) if keys.any() else 0
 
     def _learn(self, block: Array) -> None:
         self._counters[1] += 1
@@ -286,11 +288,19 @@ class DriftDetector:
         window = self._blocks.sum(0) / WINDOW
         move = window[_MOVE]
         shares = self._shares.sum(0) / WINDOW
+        is_fault = self._may_fail & (self._levels.min(0) > 0.97)
+        is_odd = (np.abs(move) > _LEAST_MOVE) | (shares[:, [0, -2, -1]].max(1) > _MISSING_SHARE) | (raised > 0)
+        if not (is_fault | (is_odd & self._is_judged) | (self._may_stick & (window[_VARIES] == 0))).any():
+            # This is the usual case, and spares most of the work.
+            raised[:] = self._streaks[:] = 0
+            return
         least_shares = self._shares.min(0)
         wander, patience = self._allowances(window)
 
+        # A few inputs that are sent over and over, as by a test, are worth only as many rows as they are.
+        noise = self._noise + np.maximum(window[_TWINS] - 1 / ROWS, 0)
         # An alarm that is up needs less to keep it so, or it would come and go.
-        needed = np.where(raised, _KEEP * np.sqrt(self._noise), _RAISE * np.sqrt(self._noise + wander))
+        needed = np.where(raised, _KEEP * np.sqrt(noise), _RAISE * np.sqrt(noise + wander))
         has_moved = (np.abs(move) > np.maximum(needed, _LEAST_MOVE)) & (moves * move > move**2 / 4).all(0)
         has_moved &= np.abs(window[_LEVEL] - self._mean) > 2 * self._resolution
         leniency = np.where(raised, 0.5, 1)
@@ -305,7 +315,6 @@ class DriftDetector:
         used_to_vary = self._history[_VARIES] > 0.99
         found[self._may_stick & is_constant & (used_to_vary | (window[_LEVEL] == 0))] = STUCK
         found[self._may_miss & often(-1, self._missing_limit)] = MISSING
-        is_fault = self._may_fail & (self._levels.min(0) > 0.97)
         found[is_fault] = FAULT
 
         self._streaks[:] = np.where(found, self._streaks + 1, 0)

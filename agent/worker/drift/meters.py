@@ -13,6 +13,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -197,16 +198,21 @@ class PictureMeter(Meter):
 
     def _pixels(self, sketches: Array) -> Array:
         """[rows, channels, 3, points], from 0 to 1. Each point has the pixels to its right and below it."""
-        count = self.watched.width
+        black, white = self._ends
+        pixels: Array = sketches.reshape(len(sketches), self.watched.width, 3, -1) - black
+        pixels /= white - black
+        return pixels
+
+    @cached_property
+    def _ends(self) -> Array:
+        """The values of black and of white in each channel."""
         if self._spec.image:
             ends = np.full((2, 1, 1, layout_of(self._spec).channels), 255, np.uint8)
             ends[0] = 0
-            black, white = images.normalised(ends, self._spec).reshape(2, -1)[:, self._channels()].astype(np.float32)
+            values = images.normalised(ends, self._spec).reshape(2, -1)[:, self._channels()]
         else:
-            black, white = (np.full(count, end, np.float32) for end in self.watched.span or (0, 1))
-        pixels: Array = sketches.reshape(len(sketches), count, 3, -1) - black[:, None, None]
-        pixels /= (white - black)[:, None, None]
-        return pixels
+            values = np.array(self.watched.span or (0, 1))
+        return values.astype(np.float32).reshape(2, -1, 1, 1)
 
     def _channels(self) -> list[int]:
         """Where red, green and blue are."""

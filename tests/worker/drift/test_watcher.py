@@ -57,6 +57,12 @@ def test_it_is_unknown_then_ok_then_drifted_and_then_ok_again():
     assert rig.send(digits().shifted("turned")).state == "drifted"
 
 
+@pytest.mark.parametrize("count", [3, 10, 25])
+def test_a_few_healthy_pictures_sent_over_and_over_are_no_drift(count):
+    rig, field = watching(digits())
+    assert rig.send(field[:count], 700).state == "ok"
+
+
 def test_another_worker_carries_on_where_one_left_off(monkeypatch):
     monkeypatch.setattr(watcher, "_READING_SECONDS", 0)
     rig, field = watching(digits())
