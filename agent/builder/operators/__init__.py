@@ -2,7 +2,8 @@
 
 `table` has a row for each TensorFlow operator that an engine may be given. `conform` takes a frozen graph through
 `walk`, which refuses it if an operator has no row, and applies what the rows ask for: `rewrites` where the engine's own
-kernel is wrong, and `checks` where the engine would answer what TensorFlow refuses.
+kernel is wrong, and `checks` where the engine would answer what TensorFlow refuses. For LiteRT, `lowering`
+first restates loops, lists and compound operators in ones that have rows.
 
 A check is a guard: a condition that the export computes as one more output, and that `agent.engines.guarded` reads
 after each run. No engine is trusted to fail by itself. The operator therefore still runs on what the guard refuses, so

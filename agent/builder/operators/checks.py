@@ -174,7 +174,10 @@ def filled_list(site: Site) -> None:
         items = items.op.inputs[items.value_index]
     # Keras writes every step to a list of one, if it wants only the last.
     if items.op.type == "TensorListReserve" and tf.get_static_value(items.op.inputs[1]) != 1:
-        site.expect(tf.equal(tf.shape(site.op.outputs[0])[0], items.op.inputs[1]), "it leaves a list partly unwritten")
+        # Stacked again without a stated length, which would be taken on trust.
+        dtype = site.op.outputs[0].dtype
+        stacked = tf.raw_ops.TensorListStack(input_handle=site.inputs[0], element_shape=-1, element_dtype=dtype)
+        site.expect(tf.equal(tf.shape(stacked)[0], items.op.inputs[1]), "it leaves a list partly unwritten")
 
 
 def fixed_sizes(site: Site) -> None:
