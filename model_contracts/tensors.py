@@ -50,6 +50,8 @@ _CHANNELS = (1, 3, 4)
 _MAX_BANDS = 16
 # n is the batch axis. In "flat", each row is one picture's values in a line.
 Axes = Literal["nhwc", "nchw", "nhw", "hwc", "flat"]
+# An input of one value with such a name is told the sample rate of sound.
+RATE_INPUTS = ("sr", "rate", "sample_rate", "samplerate", "sampling_rate")
 
 
 class ImageSpec(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -14,13 +14,11 @@ import soxr
 from agent.bulk._types import Block, Item, window_of
 from agent.errors import InvalidInput
 from agent.media.columns import Example
-from model_contracts.tensors import FREE, ITEM_SIZES, TensorSpec
+from model_contracts.tensors import FREE, ITEM_SIZES, RATE_INPUTS, TensorSpec
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
 
-# An input of one value with such a name is given the sample rate.
-_RATE_INPUTS = ("sr", "rate", "sample_rate", "samplerate", "sampling_rate")
 # An input with more than this beside its time axis holds features, such as a spectrogram.
 _MAX_CHANNELS = 8
 _SAMPLES_AT_ONCE = 1 << 16
@@ -100,7 +98,7 @@ class Recording:
 
 
 def _takes_rate(spec: TensorSpec) -> bool:
-    return spec.name.lower() in _RATE_INPUTS and spec.shape in ((), (1,), (FREE,))
+    return spec.name.lower() in RATE_INPUTS and spec.shape in ((), (1,), (FREE,))
 
 
 def _sound_input(specs: list[TensorSpec]) -> TensorSpec:

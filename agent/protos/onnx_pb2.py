@@ -24,39 +24,39 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61gent/protos/onnx.proto\x12\x0f\x66ieldmodel.onnx\"\\\n\x05Model\x12%\n\x05graph\x18\x07 \x01(\x0b\x32\x16.fieldmodel.onnx.Graph\x12,\n\tfunctions\x18\x19 \x03(\x0b\x32\x19.fieldmodel.onnx.Function\"=\n\x08\x46unction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04node\x18\x07 \x03(\x0b\x32\x15.fieldmodel.onnx.Node\"\xa9\x01\n\x05Graph\x12#\n\x04node\x18\x01 \x03(\x0b\x32\x15.fieldmodel.onnx.Node\x12,\n\x0binitializer\x18\x05 \x03(\x0b\x32\x17.fieldmodel.onnx.Tensor\x12%\n\x05input\x18\x0b \x03(\x0b\x32\x16.fieldmodel.onnx.Value\x12&\n\x06output\x18\x0c \x03(\x0b\x32\x16.fieldmodel.onnx.Value\"\x83\x01\n\x04Node\x12\r\n\x05input\x18\x01 \x03(\t\x12\x0e\n\x06output\x18\x02 \x03(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07op_type\x18\x04 \x01(\t\x12-\n\tattribute\x18\x05 \x03(\x0b\x32\x1a.fieldmodel.onnx.Attribute\x12\x0e\n\x06\x64omain\x18\x07 \x01(\t\"k\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\t\n\x01i\x18\x03 \x01(\x03\x12\"\n\x01t\x18\x05 \x01(\x0b\x32\x17.fieldmodel.onnx.Tensor\x12!\n\x01g\x18\x06 \x01(\x0b\x32\x16.fieldmodel.onnx.Graph\"\xa3\x01\n\x06Tensor\x12\x0c\n\x04\x64ims\x18\x01 \x03(\x03\x12\x11\n\tdata_type\x18\x02 \x01(\x05\x12\x12\n\nfloat_data\x18\x04 \x01(\x0c\x12\x0c\n\x04name\x18\x08 \x01(\t\x12\x10\n\x08raw_data\x18\t \x01(\x0c\x12-\n\rexternal_data\x18\r \x03(\x0b\x32\x16.fieldmodel.onnx.Entry\x12\x15\n\rdata_location\x18\x0e \x01(\x05\"#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\":\n\x05Value\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04type\x18\x02 \x01(\x0b\x32\x15.fieldmodel.onnx.Type\"\x9a\x01\n\x04Type\x12\x30\n\x0btensor_type\x18\x01 \x01(\x0b\x32\x1b.fieldmodel.onnx.TensorType\x12\x34\n\rsequence_type\x18\x04 \x01(\x0b\x32\x1d.fieldmodel.onnx.SequenceType\x12*\n\x08map_type\x18\x05 \x01(\x0b\x32\x18.fieldmodel.onnx.MapType\"F\n\nTensorType\x12\x11\n\telem_type\x18\x01 \x01(\x05\x12%\n\x05shape\x18\x02 \x01(\x0b\x32\x16.fieldmodel.onnx.Shape\"8\n\x0cSequenceType\x12(\n\telem_type\x18\x01 \x01(\x0b\x32\x15.fieldmodel.onnx.Type\"\t\n\x07MapType\"+\n\x05Shape\x12\"\n\x03\x64im\x18\x01 \x03(\x0b\x32\x15.fieldmodel.onnx.Size\"\x19\n\x04Size\x12\x11\n\tdim_value\x18\x01 \x01(\x03')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x61gent/protos/onnx.proto\x12\x0f\x66ieldmodel.onnx\"\x8c\x01\n\x05Model\x12%\n\x05graph\x18\x07 \x01(\x0b\x32\x16.fieldmodel.onnx.Graph\x12.\n\x0emetadata_props\x18\x0e \x03(\x0b\x32\x16.fieldmodel.onnx.Entry\x12,\n\tfunctions\x18\x19 \x03(\x0b\x32\x19.fieldmodel.onnx.Function\"=\n\x08\x46unction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04node\x18\x07 \x03(\x0b\x32\x15.fieldmodel.onnx.Node\"\xa9\x01\n\x05Graph\x12#\n\x04node\x18\x01 \x03(\x0b\x32\x15.fieldmodel.onnx.Node\x12,\n\x0binitializer\x18\x05 \x03(\x0b\x32\x17.fieldmodel.onnx.Tensor\x12%\n\x05input\x18\x0b \x03(\x0b\x32\x16.fieldmodel.onnx.Value\x12&\n\x06output\x18\x0c \x03(\x0b\x32\x16.fieldmodel.onnx.Value\"\x83\x01\n\x04Node\x12\r\n\x05input\x18\x01 \x03(\t\x12\x0e\n\x06output\x18\x02 \x03(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07op_type\x18\x04 \x01(\t\x12-\n\tattribute\x18\x05 \x03(\x0b\x32\x1a.fieldmodel.onnx.Attribute\x12\x0e\n\x06\x64omain\x18\x07 \x01(\t\"\xa3\x01\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\t\n\x01i\x18\x03 \x01(\x03\x12\t\n\x01s\x18\x04 \x01(\x0c\x12\"\n\x01t\x18\x05 \x01(\x0b\x32\x17.fieldmodel.onnx.Tensor\x12!\n\x01g\x18\x06 \x01(\x0b\x32\x16.fieldmodel.onnx.Graph\x12\x0c\n\x04ints\x18\x08 \x03(\x03\x12\x0f\n\x07strings\x18\t \x03(\x0c\x12\x0c\n\x04type\x18\x14 \x01(\x05\"\xa3\x01\n\x06Tensor\x12\x0c\n\x04\x64ims\x18\x01 \x03(\x03\x12\x11\n\tdata_type\x18\x02 \x01(\x05\x12\x12\n\nfloat_data\x18\x04 \x01(\x0c\x12\x0c\n\x04name\x18\x08 \x01(\t\x12\x10\n\x08raw_data\x18\t \x01(\x0c\x12-\n\rexternal_data\x18\r \x03(\x0b\x32\x16.fieldmodel.onnx.Entry\x12\x15\n\rdata_location\x18\x0e \x01(\x05\"#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\":\n\x05Value\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04type\x18\x02 \x01(\x0b\x32\x15.fieldmodel.onnx.Type\"\x9a\x01\n\x04Type\x12\x30\n\x0btensor_type\x18\x01 \x01(\x0b\x32\x1b.fieldmodel.onnx.TensorType\x12\x34\n\rsequence_type\x18\x04 \x01(\x0b\x32\x1d.fieldmodel.onnx.SequenceType\x12*\n\x08map_type\x18\x05 \x01(\x0b\x32\x18.fieldmodel.onnx.MapType\"F\n\nTensorType\x12\x11\n\telem_type\x18\x01 \x01(\x05\x12%\n\x05shape\x18\x02 \x01(\x0b\x32\x16.fieldmodel.onnx.Shape\"8\n\x0cSequenceType\x12(\n\telem_type\x18\x01 \x01(\x0b\x32\x15.fieldmodel.onnx.Type\"\t\n\x07MapType\"+\n\x05Shape\x12\"\n\x03\x64im\x18\x01 \x03(\x0b\x32\x15.fieldmodel.onnx.Size\"\x19\n\x04Size\x12\x11\n\tdim_value\x18\x01 \x01(\x03')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'agent.protos.onnx_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MODEL']._serialized_start=44
-  _globals['_MODEL']._serialized_end=136
-  _globals['_FUNCTION']._serialized_start=138
-  _globals['_FUNCTION']._serialized_end=199
-  _globals['_GRAPH']._serialized_start=202
-  _globals['_GRAPH']._serialized_end=371
-  _globals['_NODE']._serialized_start=374
-  _globals['_NODE']._serialized_end=505
-  _globals['_ATTRIBUTE']._serialized_start=507
-  _globals['_ATTRIBUTE']._serialized_end=614
-  _globals['_TENSOR']._serialized_start=617
-  _globals['_TENSOR']._serialized_end=780
-  _globals['_ENTRY']._serialized_start=782
-  _globals['_ENTRY']._serialized_end=817
-  _globals['_VALUE']._serialized_start=819
-  _globals['_VALUE']._serialized_end=877
-  _globals['_TYPE']._serialized_start=880
-  _globals['_TYPE']._serialized_end=1034
-  _globals['_TENSORTYPE']._serialized_start=1036
-  _globals['_TENSORTYPE']._serialized_end=1106
-  _globals['_SEQUENCETYPE']._serialized_start=1108
-  _globals['_SEQUENCETYPE']._serialized_end=1164
-  _globals['_MAPTYPE']._serialized_start=1166
-  _globals['_MAPTYPE']._serialized_end=1175
-  _globals['_SHAPE']._serialized_start=1177
-  _globals['_SHAPE']._serialized_end=1220
-  _globals['_SIZE']._serialized_start=1222
-  _globals['_SIZE']._serialized_end=1247
+  _globals['_MODEL']._serialized_start=45
+  _globals['_MODEL']._serialized_end=185
+  _globals['_FUNCTION']._serialized_start=187
+  _globals['_FUNCTION']._serialized_end=248
+  _globals['_GRAPH']._serialized_start=251
+  _globals['_GRAPH']._serialized_end=420
+  _globals['_NODE']._serialized_start=423
+  _globals['_NODE']._serialized_end=554
+  _globals['_ATTRIBUTE']._serialized_start=557
+  _globals['_ATTRIBUTE']._serialized_end=720
+  _globals['_TENSOR']._serialized_start=723
+  _globals['_TENSOR']._serialized_end=886
+  _globals['_ENTRY']._serialized_start=888
+  _globals['_ENTRY']._serialized_end=923
+  _globals['_VALUE']._serialized_start=925
+  _globals['_VALUE']._serialized_end=983
+  _globals['_TYPE']._serialized_start=986
+  _globals['_TYPE']._serialized_end=1140
+  _globals['_TENSORTYPE']._serialized_start=1142
+  _globals['_TENSORTYPE']._serialized_end=1212
+  _globals['_SEQUENCETYPE']._serialized_start=1214
+  _globals['_SEQUENCETYPE']._serialized_end=1270
+  _globals['_MAPTYPE']._serialized_start=1272
+  _globals['_MAPTYPE']._serialized_end=1281
+  _globals['_SHAPE']._serialized_start=1283
+  _globals['_SHAPE']._serialized_end=1326
+  _globals['_SIZE']._serialized_start=1328
+  _globals['_SIZE']._serialized_end=1353
 # @@protoc_insertion_point(module_scope)

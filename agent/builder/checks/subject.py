@@ -5,7 +5,7 @@ subject that cannot tell.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +66,10 @@ class Subject(ABC):
     def seed_text(self, signature: str, generator: np.random.Generator) -> bytes:
         """A string that it is likely to take."""
         return b"word%d" % generator.integers(100)
+
+    def categories(self, signature: str) -> Mapping[str, Sequence[bytes | int]]:
+        """For inputs that take only certain values, those values."""
+        return {}
 
     def provenance(self, signature: str, output: str) -> Provenance:
         return Provenance()

@@ -30,6 +30,8 @@ _LONGEST_LIST = 1000
 # Quantised scores can lie a step outside 0 and 1.
 _SLACK = 0.02
 _YOLO_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (16, 32), (4, 8, 16, 32))
+# RT-DETR gives so many boxes, each with the values of YOLOv8 but in the order of axes of YOLOv5.
+_DETR_QUERIES = 300
 _GRID_LAYOUTS = ("yolov2", "yolov3", "yolov4")
 # Darknet's scale_x_y, by the number of grids.
 _YOLOV4_REACH = {2: (1.05, 1.05), 3: (1.2, 1.1, 1.05)}
@@ -305,7 +307,7 @@ class _Settler:
         if (width - 4 in labels) != (width - 5 in labels):
             return "yolov8" if width - 4 in labels else "yolov5"
         # YOLOv6 keeps YOLOv5's column for the chance of any object, and fills it with ones.
-        if self._is_yolo_count(boxes, 1) and not (table[:, 4] == 1).all():
+        if (self._is_yolo_count(boxes, 1) or boxes == _DETR_QUERIES) and not (table[:, 4] == 1).all():
             self._ask('labels = "FILE"; or layout = "yolov5" if a box is followed by its objectness, or else "yolov8"')
         return "yolov5"
 
@@ -547,12 +549,17 @@ class _Settler:
         return np.array(given)
 
     def _is_channels_first(self, output: Output) -> bool:
-        """There are more boxes than values for each, unless the labels show otherwise."""
+        """There are more boxes than values for each, unless the samples are small, as made-up ones are."""
         rows, columns = output.shape[-2:]
         widths = {count + extra for count in self._evidence.label_counts for extra in (4, 5)}
         if (rows in widths) != (columns in widths):
             return rows in widths
-        return 4 < rows < columns
+        free = [size == FREE for size in (output.spec.shape or (FREE, FREE))[-2:]]
+        cells = self._cells(_YOLO_STRIDES[0])
+        are_boxes = [size in (cells, 3 * cells) for size in (rows, columns)] if all(free) else free
+        if are_boxes[0] != are_boxes[1] and min(rows, columns) > 4:
+            return are_boxes[1]
+        return 4 < rows < columns or rows == columns == cells
 
     def _yolo(self) -> None:
         layout = self._detector.layout

@@ -45,6 +45,8 @@ class ReadySignature:
     # Other names by which model.toml and the samples may mean an input or an output.
     aliases: dict[str, str] = field(default_factory=dict)
     random_nodes: list[str] = field(default_factory=list)
+    # For each input that is a category, the values that the model knows.
+    categories: dict[str, list[bytes] | list[int]] = field(default_factory=dict)
 
     @property
     def is_detector(self) -> bool:
@@ -70,6 +72,11 @@ class ReadyModel:
     warnings: list[str] = field(default_factory=list)
     # Of the default signature, which does not show it yet.
     lifted: list[LiftedState] = field(default_factory=list)
+    # Of a detector's head, where they suit no output but only a result of detections.
+    box_labels: OwnLabels | None = None
+    # The file says that it is a detector, with no masks or keypoints that such a result would drop.
+    gives_only_boxes: bool = False
+    has_rotated_boxes: bool = False
 
 
 class Format(NamedTuple):

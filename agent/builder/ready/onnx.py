@@ -16,6 +16,7 @@ from agent.builder.checks.subject import Provenance
 from agent.builder.context import Weights
 from agent.builder.faults import is_device_fault
 from agent.builder.folder import Folder
+from agent.builder.ready import ultralytics
 from agent.builder.ready.model import PIECE_BYTES, REST, Format, OutputFacts, ReadyModel, ReadySignature, damaged
 from agent.engines import Engine
 from agent.engines.layout import Binding, Port, onnx_file
@@ -28,6 +29,7 @@ from model_contracts.errors import ContractError
 from model_contracts.tensors import DEFAULT_SIGNATURE, DTYPES, FREE, STRING, Quantization, Signature, TensorSpec
 
 _EXTERNAL = 1
+_STRING_ATTRIBUTE = 3
 _TYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 8: STRING, 9: "bool",
     10: "float16", 11: "float64", 12: "uint32", 13: "uint64",
@@ -144,6 +146,10 @@ def join(weights: Weights, folder: Path, name: str) -> ReadyModel:
             tensor.raw_data = weights.read(tensor.external_data[0].value).tobytes()
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
+    for node in _nodes(model):
+        # Its default is en_US.UTF-8, which few devices have. This one changes case in the same way.
+        if node.op_type == "StringNormalizer" and all(each.name != "locale" for each in node.attribute):
+            node.attribute.add(name="locale", s=b"C.UTF-8", type=_STRING_ATTRIBUTE)
     (folder / onnx_file(0)).write_bytes(model.SerializeToString(deterministic=True))
     return _describe(model)
 
@@ -169,7 +175,28 @@ def _describe(model: Any) -> ReadyModel:
     signature = ReadySignature(Signature(DEFAULT_SIGNATURE, inputs, outputs), binding, facts)
     signature.random_nodes = sorted(filter(_RANDOM.fullmatch, operators))
     is_half = any(_TYPES.get(tensor.data_type) == "float16" for tensor in _tensors(model))
-    return ReadyModel([signature], is_half or any(map(_QUANTIZING.fullmatch, operators)))
+    signature.categories = _categories(graph, producers)
+    described = ReadyModel([signature], is_half or any(map(_QUANTIZING.fullmatch, operators)))
+    ultralytics.apply({entry.key: entry.value for entry in model.metadata_props}, described)
+    return described
+
+
+def _categories(graph: Any, producers: dict[str, Any]) -> dict[str, list[bytes] | list[int]]:
+    """scikit-learn's one-hot encoders refuse all other values."""
+    found = {}
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.name in ("cats_strings", "cats_int64s"):
+                column = _source(node.input[0], producers, (*_MOVING, "Gather"))
+                found[column] = list(attribute.strings or attribute.ints)
+    return found
+
+
+def _source(tensor: str, producers: dict[str, Any], moving: tuple[str, ...] = _MOVING) -> str:
+    """The tensor that its values were only moved from."""
+    while tensor in producers and producers[tensor].op_type in moving:
+        tensor = producers[tensor].input[0]
+    return tensor
 
 
 def _input(value: Any, graph: Any, constants: dict[str, Any]) -> TensorSpec:
@@ -204,9 +231,7 @@ def _spec(value: Any) -> TensorSpec:
 
 
 def _facts(spec: TensorSpec, producers: dict[str, Any], constants: dict[str, Any], is_picked: bool) -> OutputFacts:
-    tensor = spec.name
-    while tensor in producers and producers[tensor].op_type in _MOVING:
-        tensor = producers[tensor].input[0]
+    tensor = _source(spec.name, producers)
     origin = producers.get(tensor)
     if origin is None:
         return OutputFacts()

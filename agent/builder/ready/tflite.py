@@ -24,7 +24,7 @@ from agent.builder.context import Weights
 from agent.builder.exports.winograd import winograd_layers
 from agent.builder.faults import listed
 from agent.builder.folder import Folder
-from agent.builder.ready import tflite_metadata, tflite_state
+from agent.builder.ready import tflite_metadata, tflite_state, ultralytics
 from agent.builder.ready.model import (
     DETECTOR_OUTPUTS,
     PIECE_BYTES,
@@ -288,6 +288,7 @@ def _describe(data: bytes, model: Any) -> ReadyModel:
     if default.binding.subgraph == 0:
         graph = _Subgraph(model, 0)
         tflite_metadata.apply(data, model, described, graph.inputs, graph.outputs)
+    ultralytics.apply(ultralytics.archived_notes(data), described)
     return described
 
 
