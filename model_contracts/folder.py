@@ -21,7 +21,8 @@ KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
 READY_SUFFIXES = (".tflite", ".onnx")
 # How the Edge TPU compiler and Vela end the name of a file that they have compiled.
 _TWIN = re.compile(r"_(edgetpu|vela)(?=\.tflite\Z)", re.IGNORECASE)
-_OF_TENSORFLOW = (*SAVED_MODEL_FILES, *KERAS_SUFFIXES, ".index", ".ckpt", ".meta")
+# No one suffix shows TensorFlow: PyTorch Lightning writes .ckpt files, Faiss .index files and Unity .meta files.
+_CHECKPOINT = re.compile(r"(^|/)checkpoint$|\.data-\d{5}-of-\d{5}$|ckpt[^/]*\.(index|meta)$")
 _DEFAULT_ENTRY = re.compile(rb"\bdef\s+inference\b")
 
 
@@ -84,7 +85,8 @@ def own_ready_files(path: Path) -> list[str]:
 
 
 def _has_tensorflow_files(files: list[str]) -> bool:
-    return any(file.lower().endswith(_OF_TENSORFLOW) for file in files)
+    names = map(str.lower, files)
+    return any(name.endswith((*SAVED_MODEL_FILES, *KERAS_SUFFIXES)) or _CHECKPOINT.search(name) for name in names)
 
 
 def _has_other_model(config: ModelConfig, files: list[str], read: Callable[[str], bytes]) -> bool:
@@ -92,7 +94,8 @@ def _has_other_model(config: ModelConfig, files: list[str], read: Callable[[str]
     graph = config.graph
     if graph.entry or graph.weights or graph.dialect or _has_tensorflow_files(files):
         return True
-    if any(each.node for each in config.inputs) and any(file.endswith((".pb", ".pbtxt")) for file in files):
+    has_graph = any(file.endswith((".pb", ".pbtxt", ".meta")) for file in files)
+    if has_graph and any(each.node for each in config.inputs):
         return True
     is_typed = config.inputs and all(each.dtype for each in config.inputs)
     return bool(is_typed) and any(_DEFAULT_ENTRY.search(read(file)) for file in files if file.endswith(".py"))
