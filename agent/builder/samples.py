@@ -18,7 +18,7 @@ from model_contracts.errors import ContractError
 from model_contracts.model_toml import TRUTH
 from model_contracts.release import Allowance
 from model_contracts.state import as_called
-from model_contracts.tensors import FREE, STRING, Signature, State, Tensor, TensorSpec
+from model_contracts.tensors import FREE, STRING, Signature, State, Tensor, TensorSpec, layout_of
 
 # How messages name the team's samples, and the label of their case in a build.
 SAMPLES = "the samples"
@@ -30,6 +30,8 @@ _ROWS = 4
 _FREE_SIZES = (32, 64, 224, 256, 8, 1)
 # Likewise for a stream's chunks, which are often of sound.
 _FREE_CHUNKS = (32, 512, 256, 1024, 8, 1)
+# A network for whole recordings may need thousands of samples for one step of its output.
+_SECOND_OF_SOUND = 16000
 # A model with state is proved on at least so many.
 STEPS = 12
 
@@ -212,6 +214,9 @@ def seeded_inputs(signature: Signature, seed_text: SeedText) -> Iterator[Arrays]
     """Inputs to try, the likeliest to suit first. They are the same on every run."""
     free = any(FREE in (spec.shape or ())[1:] for spec in signature.inputs)
     tries = [(signature.inputs, size) for size in (_FREE_SIZES if free else (1,))]
+    sized = tuple(map(_at_picture_size, signature.inputs))
+    if sized != signature.inputs:
+        tries.insert(0, (sized, _FREE_SIZES[0]))
     # Where the first size is fixed, the rows may be further in, as in a recurrent state of [2, -1, 128].
     tied = tuple(
         _with_sizes(spec, _ROWS, _ROWS) if spec.shape and spec.shape[0] != FREE else spec for spec in signature.inputs
@@ -221,10 +226,29 @@ def seeded_inputs(signature: Signature, seed_text: SeedText) -> Iterator[Arrays]
     for specs, size in tries:
         generator = np.random.default_rng(0)
         yield {spec.name: _seed(spec, _ROWS, size, generator, seed_text) for spec in specs}
+    if free and all(map(_may_be_sound, signature.inputs)):
+        generator = np.random.default_rng(0)
+        yield {spec.name: _seed(spec, _ROWS, _SECOND_OF_SOUND, generator, seed_text) for spec in signature.inputs}
     if free:
         # With one of each, all free sizes agree.
         generator = np.random.default_rng(0)
         yield {spec.name: _seed(spec, 1, 1, generator, seed_text) for spec in signature.inputs}
+
+
+def _at_picture_size(spec: TensorSpec) -> TensorSpec:
+    """The size that callers' pictures are brought to, which a detector's anchors are made for."""
+    if not (spec.image and spec.image.size and spec.shape and len(spec.shape) == 4 and FREE in spec.shape[1:]):
+        return spec
+    axes, rows, height, width, channels = layout_of(spec)
+    sizes = (channels, height, width) if axes == "nchw" else (height, width, channels)
+    return replace(spec, shape=(rows, *sizes))
+
+
+def _may_be_sound(spec: TensorSpec) -> bool:
+    """It has at most one free length, with few channels beside it. Text that long would take a network minutes."""
+    sizes = (spec.shape or ())[1:]
+    is_float = str(spec.dtype).startswith("float")
+    return FREE not in sizes or (is_float and sizes.count(FREE) == 1 and max(sizes) <= 2)
 
 
 def seeded_sequences(signature: Signature, seed_text: SeedText) -> Iterator[Arrays]:

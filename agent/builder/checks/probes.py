@@ -135,6 +135,8 @@ class _Prober:
     def seeded(self, signature: Signature) -> ProbedSignature:
         problem = None
         for inputs in seeded_inputs(signature, functools.partial(self.subject.seed_text, signature.name)):
+            for name, known in self.subject.categories(signature.name).items():
+                inputs[name] = np.resize(np.array(known, inputs[name].dtype), inputs[name].shape)
             try:
                 return self.probe(signature, SampleArrays(inputs), "seeded inputs", resize=True)
             except UnsuitableInputs as error:

@@ -120,5 +120,6 @@ def unpaired_state(signature: Signature) -> list[str]:
         return []
     return [
         "The model seems to take its state as an input, which callers must then carry from call to call. To have "
-        f"a stream keep it for them, pair it with its next value under [state] in model.toml: {', '.join(pairs)}."
+        f"a stream keep it for them, pair it with its next value under [state] in model.toml: {', '.join(pairs)}. "
+        "A model that also needs the end of the last chunk, as silero-vad does, needs `context` there too."
     ]

@@ -28,17 +28,29 @@ def with_detectors(views: Sequence[View], graph: Build, root: Path, cases: Path)
     """The views with their detectors settled, and the graph's build with their labels among its own."""
     labels = dict(graph.labels)
     settled = []
+    warnings = list(graph.warnings)
     for view in views:
         results = []
         for result in view.results:
             if result.detector:
                 detector, by_class = _settle(view, result, graph, root, cases)
                 result = replace(result, detector=detector)
+                warnings += _takes_no_pictures(view)
                 if by_class:
                     labels[view.labels_key(result)] = by_class
             results.append(result)
         settled.append(replace(view, results=tuple(results)))
-    return tuple(settled), replace(graph, labels=labels)
+    return tuple(settled), replace(graph, labels=labels, warnings=tuple(dict.fromkeys(warnings)))
+
+
+def _takes_no_pictures(view: View) -> list[str]:
+    given = view.picture_input
+    if given is None or given.image or given.dtype == STRING:
+        return []
+    return [
+        f"The detector takes only arrays, since nothing says how pixels are scaled for input {given.name!r}. For it to "
+        'take pictures, set `image` for that input in model.toml. YOLO\'s is { fit = "letterbox", range = [0, 1] }.'
+    ]
 
 
 def _settle(view: View, result: Result, graph: Build, root: Path, cases: Path) -> tuple[Detector, list[str]]:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace as changed
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from agent.builder.checks.labels import for_scores
@@ -22,11 +23,11 @@ from model_contracts.config import Graph, Input, ModelConfig, Output
 from model_contracts.detections import Detector
 from model_contracts.errors import ContractError, suggest
 from model_contracts.labels import LabelFile
-from model_contracts.tensors import DEFAULT_SIGNATURE, FREE, ImageSpec, TensorSpec
+from model_contracts.tensors import DEFAULT_SIGNATURE, FREE, RATE_INPUTS, ImageSpec, TensorSpec
 from model_contracts.text import decode_text
 from model_contracts.views import Result, View
 
-# A detector's signature that gives the file's own four outputs.
+# A detector's signature that gives the file's own outputs.
 RAW_SIGNATURE = "raw"
 
 _GRAPH_KEYS = ("file", "constants", "random", "include")
@@ -146,42 +147,77 @@ def completed(model: ReadyModel, config: ModelConfig, folder: Folder) -> tuple[M
     """The configuration with all that the file and its folder add, and the label files that were inside the file."""
     own = model.signatures[0]
     served = overridden(model, config)[0]
-    inputs = _completed_inputs(own, served, config.inputs)
-    views = config.signatures
+    inputs = _completed_inputs(own, served, config)
+    views = config.signatures or _own_views(model, served)
+    if model.has_rotated_boxes and any(view.detections and not view.postprocess for view in views):
+        raise ContractError(
+            f"{config.graph.file} gives rotated boxes, which a result of detections cannot hold. "
+            "Drop that result, or make upright boxes in a postprocess hook."
+        )
     # A raw head's labels suit none of its outputs, so the result takes them.
     has_raw_head = any(view.detections for view in views) and not served.is_detector
     outputs, made = _completed_outputs(model, served, config, None if has_raw_head else folder)
-    if has_raw_head and not any(output.labels for output in outputs) and len(files := _label_files(folder)) == 1:
-        views = tuple(view.with_labels_for_detections(files[0]) for view in views)
-    if served.is_detector and not views:
-        # Named, since a further output may look like boxes too.
-        boxes, classes, scores, count = (served.aliases[name] for name in DETECTOR_OUTPUTS)
-        detector = Detector(boxes=boxes, classes=classes, scores=scores, count=count)
-        found = Result("objects", "detections", detector=detector)
-        views = (View(DEFAULT_SIGNATURE, results=(found,)), View(RAW_SIGNATURE, own.signature.name))
+    if has_raw_head and not any(output.labels for output in outputs):
+        files = _label_files(folder)
+        if model.box_labels:
+            files = [f"metadata/{model.box_labels.file}"]
+            made[files[0]] = model.box_labels.text
+        if len(files) == 1:
+            views = tuple(view.with_labels_for_detections(files[0]) for view in views)
     return replace(config, inputs=inputs, outputs=outputs, signatures=views), made
 
 
-def _completed_inputs(own: ReadySignature, served: ReadySignature, declared: tuple[Input, ...]) -> tuple[Input, ...]:
-    tables = {each.name: each for each in declared}
+def _own_views(model: ReadyModel, served: ReadySignature) -> tuple[View, ...]:
+    """A file that says it is a detector gives detections, and its own outputs in a second signature."""
+    if served.is_detector:
+        # Named, since a further output may look like boxes too.
+        boxes, classes, scores, count = (served.aliases[name] for name in DETECTOR_OUTPUTS)
+        detector = Detector(boxes=boxes, classes=classes, scores=scores, count=count)
+    elif model.gives_only_boxes:
+        detector = Detector()
+    else:
+        return ()
+    found = Result("objects", "detections", detector=detector)
+    return View(DEFAULT_SIGNATURE, results=(found,)), View(RAW_SIGNATURE, served.signature.name)
+
+
+def _completed_inputs(own: ReadySignature, served: ReadySignature, config: ModelConfig) -> tuple[Input, ...]:
+    tables = {each.name: each for each in config.inputs}
     files = {served.aliases[spec.name]: spec for spec in own.signature.inputs if spec.name in served.aliases}
     inputs = []
     for spec in served.signature.inputs:
         table = tables.get(spec.name, Input(spec.name))
         found = files[spec.name]
-        rate = table.sample_rate or found.sample_rate
+        if found.image and _is_mediapipe_detector(own):
+            found = replace(found, image=replace(found.image, fit="letterbox"))
+        rate = table.sample_rate or found.sample_rate or _constant_rate(config.graph.constants)
         inputs.append(replace(table, node=found.name, image=_image(table.image, found), sample_rate=rate))
     return tuple(inputs)
 
 
+def _is_mediapipe_detector(own: ReadySignature) -> bool:
+    """They give one score, and a box with keypoints, for each anchor. Their metadata does not say to letterbox."""
+    match sorted(spec.shape or () for spec in own.signature.outputs):
+        case [(_, scores, 1), (_, boxes, values)]:
+            return scores == boxes > 1 and values > 4 and values % 2 == 0
+    return False
+
+
+def _constant_rate(constants: Mapping[str, object]) -> int | None:
+    """A model that is told a rate must get its sound at that rate."""
+    rates = [value for name, value in constants.items() if name.lower() in RATE_INPUTS]
+    return rates[0] if rates and isinstance(rates[0], int) and rates[0] > 0 else None
+
+
 def _image(declared: ImageSpec | None, own: TensorSpec) -> ImageSpec | None:
-    """The file's normalisation holds unless model.toml gives one."""
-    if declared and (declared.range or declared.mean or declared.std):
-        return declared
+    """The file's normalisation and size hold unless model.toml gives them. `image = true` changes nothing."""
     known = _own_image(own, is_picture=declared is not None)
-    if declared and known:
-        return replace(declared, range=known.range, mean=known.mean, std=known.std)
-    return declared or known
+    if not (declared and known) or declared == ImageSpec():
+        return known or declared
+    declared = replace(declared, size=declared.size or known.size)
+    if declared.range or declared.mean or declared.std:
+        return declared
+    return replace(declared, range=known.range, mean=known.mean, std=known.std)
 
 
 def _own_image(own: TensorSpec, *, is_picture: bool) -> ImageSpec | None:
@@ -194,11 +230,22 @@ def _own_image(own: TensorSpec, *, is_picture: bool) -> ImageSpec | None:
     def is_near(usual: tuple[float, float]) -> bool:
         return all(abs(ours - theirs) <= 2 * quantization.scale for ours, theirs in zip(spanned, usual, strict=True))
 
-    if own.image and (own.image.mean or not is_near(own.image.range or (0, 1))):
+    spans_pixels = any(map(is_near, _PIXEL_RANGES))
+    if own.image is None:
+        return ImageSpec(range=spanned) if is_picture or (_has_picture_shape(own) and spans_pixels) else None
+    # TFLite's and MediaPipe's own libraries ignore an 8-bit input's normalisation, so a wrong one goes unnoticed there.
+    if spans_pixels and _is_clipped(own.image, spanned):
+        return replace(own.image, range=spanned, mean=(), std=())
+    if own.image.mean or not is_near(own.image.range or (0, 1)):
         return own.image
-    if own.image or is_picture or (_has_picture_shape(own) and any(map(is_near, _PIXEL_RANGES))):
-        return ImageSpec(range=spanned)
-    return None
+    return replace(own.image, range=spanned)
+
+
+def _is_clipped(image: ImageSpec, spanned: tuple[float, float]) -> bool:
+    """Whether normalised pixels would reach well beyond what the input's integers stand for."""
+    ends = (np.reshape(image.range or (0, 1), (2, 1)) - np.array(image.mean or 0)) / np.array(image.std or 1)
+    slack = (spanned[1] - spanned[0]) / 10
+    return bool(ends.min() < spanned[0] - slack or ends.max() > spanned[1] + slack)
 
 
 def _has_picture_shape(spec: TensorSpec) -> bool:
