@@ -36,7 +36,7 @@ def cell_reader(dtype: str, mark: str | None) -> CellReader:
     least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
     def read(cell: str) -> int:
-        value = int(cell) if cell.isdecimal() and len(cell) < 30 else Decimal(_canonical(cell, mark))
+        value = int(cell) if cell.isdecimal() and len(cell) < 30 else Decimal(canonical(cell, mark))
         if not least <= value <= most or value != int(value):
             raise ValueError(f"is not a whole number from {least} to {most}.")
         return int(value)
@@ -50,9 +50,9 @@ def _float_reader(dtype: str, mark: str | None) -> CellReader:
     def read(cell: str) -> float:
         try:
             # Most cells need no more. Python would also read "1_0".
-            value = float(cell if mark == "." and "_" not in cell else _canonical(cell, mark))
+            value = float(cell if mark == "." and "_" not in cell else canonical(cell, mark))
         except ValueError:
-            value = float(_canonical(cell, mark))
+            value = float(canonical(cell, mark))
         if not abs(value) <= largest:
             raise ValueError(f"is not a finite number that {dtype} can hold.")
         return value
@@ -78,7 +78,7 @@ def is_number(cell: str) -> bool:
     return bool(_marks_that_fit(_plain(cell)))
 
 
-def _canonical(cell: str, mark: str | None) -> str:
+def canonical(cell: str, mark: str | None) -> str:
     """The number as Python writes it."""
     text = _plain(cell)
     text = _TRUTHS.get(text.lower(), text)

@@ -42,7 +42,8 @@ class LocalPredictor:
     ) -> None:
         self._folder = built.folder
         self._loop = loop
-        self.description = describe(open_build(built.folder), built.version)
+        self.build = open_build(built.folder)
+        self.description = describe(self.build, built.version)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fieldmodel-", dir=scratch)))
         self._worker_options = WorkerOptions(1, scratch, _HANG_SECONDS)
         self.choice, first = start_first_worker(self._folder, self._worker_options, loop.run)

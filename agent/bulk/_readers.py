@@ -17,6 +17,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from agent.errors import InvalidInput
+from agent.telemetry.capture_file import is_capture, read_capture
 from model_contracts.tensors import ITEM_SIZES, STRING, Signature, TensorSpec, layout_of
 
 if TYPE_CHECKING:
@@ -147,8 +148,13 @@ def size_of(array: Array) -> int:
     return sum(len(each) + 4 for each in array.flat if isinstance(each, bytes | str))
 
 
-def arrays_in(path: str) -> dict[str, Callable[[], FileArray]]:
-    """Openers by array name, which is "" for a .npy. An archive may hold arrays that are unreadable and unwanted."""
+def arrays_in(path: str) -> dict[str, Callable[[], ArraySource]]:
+    """Openers by array name, which is "" for a .npy. An archive may hold arrays that are unreadable and unwanted.
+
+    A capture gives its inputs.
+    """
+    if is_capture(path):
+        return {name: partial(MemoryArray, array) for name, array in read_capture(path).inputs.items()}
     with _reading(), Path(path).open("rb") as file:
         if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
             return {"": partial(FileArray, path, None)}

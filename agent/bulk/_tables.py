@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 # Of two that split the rows equally well the earlier wins, since commas may be decimal marks.
 _DELIMITERS = "\t;|,"
 # The decimal mark of a file in which no number shows it. With another delimiter, "1.234" is refused.
-_USUAL_MARKS = {",": ".", "\t": "."}
+USUAL_MARKS = {",": ".", "\t": "."}
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?\W*', re.IGNORECASE)
 # The headings are looked for in so many rows.
 _FIRST_ROWS = 50
@@ -43,31 +43,12 @@ _CELL_BYTES = 32
 _Row = tuple[int, list[str]]
 
 
-class Table:
-    def __init__(self, item: Item, specs: Sequence[TensorSpec], window: int | None, *, is_stream: bool) -> None:
-        """`window` is the number of lines for an input that takes any. The default is all, or in a stream one."""
-        self._item = item
-        self._delimiter = self._find_delimiter()
-        first_rows = list(islice(self._rows(), _FIRST_ROWS))
-        if not first_rows:
-            raise InvalidInput("It is empty.")
-        self._heading_row, self._headings, self._match = _find_headings(first_rows, specs)
-        self._placements = self._match.placements
-        self._line_count, self._mark = self._survey()
-        lines = self._match.lines
-        self._lines = window_of(lines, window, 1 if is_stream else self._line_count)
-        self.rows = -(-self._line_count // self._lines)
-        self.row_bytes = self._lines * sum(len(each.positions) for each in self._placements) * _CELL_BYTES
-        self.is_windowed = lines != 1
-        self.unbatched = frozenset(each.spec.name for each in self._placements if not each.example.has_batch_axis)
-        self.remark = self._match.remark
+class CsvFile:
+    """Its rows as text, in whatever encoding and with whatever delimiter it has."""
 
-    def named_specs(self) -> list[TensorSpec]:
-        """The inputs, with the names of any columns that were taken by their order."""
-        specs = [each.spec for each in self._placements]
-        names = tuple(self._headings[at].strip() for at in self._placements[0].positions)
-        is_named_here = self.remark and all(names) and len(set(names)) == len(names)
-        return [replace(specs[0], columns=names)] if is_named_here else specs
+    def __init__(self, item: Item) -> None:
+        self._item = item
+        self.delimiter = self._find_delimiter()
 
     @contextmanager
     def _text(self) -> Iterator[TextIO]:
@@ -94,13 +75,13 @@ class Table:
             return "\t"
         return delimiter
 
-    def _rows(self, *, with_gaps: bool = False) -> Iterator[_Row]:
+    def cells(self, *, with_gaps: bool = False) -> Iterator[_Row]:
         """Without empty cells at their ends. An empty row is given only `with_gaps`, and only if a full one follows."""
         number = 0
         last_full = 0
         with self._text() as text:
             try:
-                for number, cells in enumerate(_reader(text, self._delimiter), 1):
+                for number, cells in enumerate(_reader(text, self.delimiter), 1):
                     while cells and not cells[-1].strip():
                         cells.pop()
                     if not cells or (number == 1 and cells[0].lower().startswith("sep=")):
@@ -112,9 +93,35 @@ class Table:
             except csv.Error as error:
                 raise InvalidInput(f"Row {number + 1} cannot be read: {error}. Check its quotes.") from None
 
+
+class Table(CsvFile):
+    def __init__(self, item: Item, specs: Sequence[TensorSpec], window: int | None, *, is_stream: bool) -> None:
+        """`window` is the number of lines for an input that takes any. The default is all, or in a stream one."""
+        super().__init__(item)
+        first_rows = list(islice(self.cells(), _FIRST_ROWS))
+        if not first_rows:
+            raise InvalidInput("It is empty.")
+        self._heading_row, self._headings, self._match = _find_headings(first_rows, specs)
+        self._placements = self._match.placements
+        self._line_count, self._mark = self._survey()
+        lines = self._match.lines
+        self._lines = window_of(lines, window, 1 if is_stream else self._line_count)
+        self.rows = -(-self._line_count // self._lines)
+        self.row_bytes = self._lines * sum(len(each.positions) for each in self._placements) * _CELL_BYTES
+        self.is_windowed = lines != 1
+        self.unbatched = frozenset(each.spec.name for each in self._placements if not each.example.has_batch_axis)
+        self.remark = self._match.remark
+
+    def named_specs(self) -> list[TensorSpec]:
+        """The inputs, with the names of any columns that were taken by their order."""
+        specs = [each.spec for each in self._placements]
+        names = tuple(self._headings[at].strip() for at in self._placements[0].positions)
+        is_named_here = self.remark and all(names) and len(set(names)) == len(names)
+        return [replace(specs[0], columns=names)] if is_named_here else specs
+
     def _data_rows(self) -> Iterator[_Row]:
         # In a table of one column, an empty row is a missing value, and the rows after it must keep their places.
-        rows = self._rows(with_gaps=len(self._headings) == 1)
+        rows = self.cells(with_gaps=len(self._headings) == 1)
         return (row for row in rows if row[0] > self._heading_row)
 
     def _survey(self) -> tuple[int, str | None]:
@@ -130,8 +137,8 @@ class Table:
                 has_comma = has_comma or any("," in cell for cell in marked)
         if mark is None and has_comma:
             # Spreadsheets part cells with semicolons exactly where the comma is the decimal mark.
-            return count, "," if self._delimiter == ";" else None
-        return count, mark or _USUAL_MARKS.get(self._delimiter)
+            return count, "," if self.delimiter == ";" else None
+        return count, mark or USUAL_MARKS.get(self.delimiter)
 
     def blocks(self, most_rows: Callable[[], int]) -> Iterator[Block]:
         readers = [(each.positions, cell_reader(_dtype_of(each.spec), self._mark)) for each in self._placements]
@@ -170,7 +177,7 @@ class Table:
         if len(cells) > len(self._headings):
             raise InvalidInput(
                 f"Row {number} has {len(cells)} cells, but the table has {len(self._headings)} columns. "
-                f"Put quotes around a cell that holds {self._delimiter!r}."
+                f"Put quotes around a cell that holds {self.delimiter!r}."
             )
         values = []
         for at in positions:

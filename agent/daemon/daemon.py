@@ -9,7 +9,7 @@ import asyncio
 import logging
 from typing import Any
 
-from agent.daemon import control, status
+from agent.daemon import control, notes, status
 from agent.daemon.configuration import STORE_SETTINGS, Configuration, NoSource
 from agent.daemon.models import DRAIN_SECONDS, FollowedModels
 from agent.daemon.polling import SourcePoller
@@ -141,6 +141,8 @@ class Daemon:
     def status(self) -> dict[str, Any]:
         store = status.NO_STORE | self._source.describe() | status.of_polling(self._poller)
         models = {name: status.of_model(updater) for name, updater in sorted(self._models.updaters.items())}
+        for model in models.values():
+            model |= notes.of_release(self._state_folder, model["release"])
         extent, unconfined = status.of_confinement(self._settings.confinement)
         warnings = self._configuration.warnings()
         warnings += store.pop("warnings")

@@ -43,7 +43,7 @@ class Journal(Generic[_T]):
         if not self._path.parent.is_dir():
             files.make_folder(self._path.parent)
             files.make_private(self._path.parent)
-        with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "wb") as file:
+        with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
             file.write(data)
             is_full = file.tell() >= self._file_bytes
         if is_full:

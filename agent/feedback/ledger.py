@@ -15,8 +15,8 @@ import msgspec
 from agent.errors import FieldmodelError, InvalidInput, Unavailable
 from agent.feedback.journal import Journal
 from agent.feedback.outputs import ScoredOutputs, labels_check, release_check
-from agent.feedback.pairs import Replayed, TrialPairs
 from agent.feedback.tallies import WHOLE, Record, Tallies, VersionScore
+from agent.feedback.trial_answers import Replayed, TrialPairs
 from agent.feedback.truth import Labels, Truth, mark, read_truth
 from agent.host.threads import in_thread
 from model_contracts.predictions import Identity, ParsedId, check_of

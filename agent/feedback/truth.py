@@ -7,7 +7,7 @@ answer of 0.8 is both a right class and an error of 0.2. The tally then goes by 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -27,7 +27,7 @@ _Value = str | float
 class Truth(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of one row."""
 
-    number: int | None = None
+    number: Annotated[int, msgspec.Meta(ge=0, le=2**31)] | None = None
     label: str | None = None
     values: tuple[float, ...] = ()
 

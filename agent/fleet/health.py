@@ -8,7 +8,7 @@ a device's report, it is silent; and reports under other names count for nothing
 Good and bad news are not treated alike. Widening needs fresh reports of health, both from the whole share and from
 the devices that the last step added, so silence holds a rollout and never widens it. A failure counts however old
 its report is, and even if the device has been pinned since. Failures are looked at first, without waiting for the
-dwell time.
+dwell time, and so is whether feedback shows the candidate to be worse than stable.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from agent.fleet.accepted import AcceptedDevices
+from agent.fleet.accuracy import why_worse
 from agent.fleet.snapshot import FleetDevice, FleetSnapshot
 from agent.telemetry.reports import ModelReport, clip, folder_of
 from model_contracts.channel import Candidate, Ref
@@ -58,6 +59,8 @@ class Rollout:
     candidate: Candidate
     published: float
     accepted: AcceptedDevices
+    # The stable version, if there is one.
+    stable: int | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,8 @@ def decide(rollout: Rollout, snapshot: FleetSnapshot, policy: RolloutPolicy) -> 
             f"It failed on {counts['failed']} of {heard} devices, which is over {policy.max_failed:g}%. {commonest}"
         )
         return RolloutDecision("roll back", 0, reason, counts)
+    if worse := _why_less_accurate(rollout, snapshot):
+        return RolloutDecision("roll back", 0, worse, counts)
     if not counts:
         return RolloutDecision("hold", percent, _why_no_members(rollout, snapshot, policy), counts)
     # Devices that were healthy at the step before must not vouch for the ones that this step added.
@@ -97,6 +102,21 @@ def decide(rollout: Rollout, snapshot: FleetSnapshot, policy: RolloutPolicy) -> 
     if percent >= 100:
         return RolloutDecision("finish", 100, reason, counts)
     return RolloutDecision("widen", min((step for step in policy.steps if step > percent), default=100), reason, counts)
+
+
+def _why_less_accurate(rollout: Rollout, snapshot: FleetSnapshot) -> str | None:
+    if rollout.stable is None:
+        return None
+    version = rollout.candidate.release.version
+    models = []
+    for device in snapshot.devices:
+        model = device.report.models.get(rollout.name)
+        if model is None or device.report.channel != rollout.channel or not device.is_accepted(rollout.accepted):
+            continue
+        # Bad news does not go stale, but how stable did long ago is no yardstick.
+        if not device.stale or any(each.version == version for each in model.feedback):
+            models.append(model)
+    return why_worse(models, version, rollout.stable)
 
 
 def _why_no_members(rollout: Rollout, snapshot: FleetSnapshot, policy: RolloutPolicy) -> str:
@@ -171,6 +191,8 @@ def _health(device: FleetDevice, model: ModelReport, release: Ref, policy: Rollo
         return "failed", f"The model failed on over {policy.max_errors:g}% of requests."
     if device.stale:
         return "silent", "Its report is stale."
+    if model.shadow and model.shadow.version == release.version and model.shadow.waiting:
+        return "waiting", f"Its shadow trial waits. {clip(model.shadow.waiting)}"
     if not live:
         return "waiting", "It does not run the candidate yet."
     if model.state != "good":

@@ -117,6 +117,18 @@ def normalised(pixels: Array, spec: TensorSpec) -> Array:
     return values.astype(dtype, copy=False)
 
 
+def to_pixels(values: Array, spec: TensorSpec) -> Array:
+    """Undoes `normalised`, as nearly as uint8 allows."""
+    image = spec.image
+    assert image is not None
+    low, high = image.range or ((0, 1) if np.dtype(spec.dtype).kind == "f" else (0, 255))
+    scaled = values.astype(np.float32) * np.array(image.std or 1, np.float32) + np.array(image.mean or 0, np.float32)
+    pixels: Array = np.nan_to_num((scaled - low) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8)
+    if image.order == "bgr" and pixels.shape[-1] >= 3:
+        return pixels[..., [2, 1, 0, *range(3, pixels.shape[-1])]]
+    return pixels
+
+
 def as_pictures(array: Array, spec: TensorSpec) -> Array:
     """[count, height, width, channels], from that or from the input's own arrangement."""
     layout = layout_of(spec)

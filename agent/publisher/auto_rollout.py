@@ -64,7 +64,8 @@ class AutoRollout:
             self._repository.require_key(catalog, "rollout")
         self._judged = candidate
         published = datetime.fromisoformat(catalog.outline(self.name, candidate.release.version).published)
-        rollout = Rollout(self.name, self.channel, candidate, published.timestamp(), catalog.accepted())
+        stable = entry.stable.version if entry.stable else None
+        rollout = Rollout(self.name, self.channel, candidate, published.timestamp(), catalog.accepted(), stable)
         decision = decide(rollout, self._take_snapshot(), self._policy)
         if decision.action == "hold" or self.dry_run:
             return RolloutStep(decision.action, decision.reason, decision.counts, entry)

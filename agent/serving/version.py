@@ -94,8 +94,6 @@ class ServedVersion(PoolListener):
         # Told why, when no worker can be started any more. The version then retires.
         self.on_broken: Callable[[str], None] = lambda _: None
         self.retired = False
-        # "ok", "drifted" or "unknown". Whoever watches it for drift sets this.
-        self.drift_state: Callable[[], str] = lambda: "unknown"
         # Its model's, once it is live.
         self.ledger: Ledger | None = None
         # The data plane counts for the model what passes through it. What lanes answer is added here.
@@ -111,6 +109,10 @@ class ServedVersion(PoolListener):
     @cached_property
     def scored_outputs(self) -> ScoredOutputs:
         return ScoredOutputs(self.build)
+
+    @property
+    def has_drifted(self) -> bool:
+        return self.pool.drift is not None and self.pool.drift.has_drifted
 
     @property
     def pid(self) -> int | None:

@@ -16,7 +16,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from agent.shadow.accuracy import in_words, lead_in
+from agent.feedback.paired import in_words, lead_in
 from agent.shadow.plans import Comparison
 from model_contracts.shadow import Agreement, Evidence, Measure, PairedTruth, ShadowConfig
 

@@ -26,7 +26,7 @@ from agent.ipc.frames import Frame, Reply, Tensors, size_of
 from agent.pool.calls import WorkerCall
 from agent.serving.observers import ObservedRequest
 from agent.serving.version import ServedVersion
-from agent.shadow.accuracy import AnswerPairs
+from agent.shadow.answers import AnswerPairs
 from agent.shadow.plans import ComparisonPlan
 from agent.shadow.scoring import TRUTH_LULL_SECONDS, TrialScore, TruthOutlook, Verdict
 from agent.shadow.sequences import ReplayedStates
@@ -116,9 +116,14 @@ class ShadowTrial:
 
     async def run(self) -> Verdict:
         """Raises FieldmodelError, but not ReleaseFault, if the device cannot go on with it for now."""
-        if self._ledger:
-            self._ledger.listeners.add(self._on_truth)
         try:
+            if self._ledger and self._pairs:
+                # First, so that no request is missed while the disk is read.
+                self._subscribe()
+                self._ledger.listeners.add(self._on_truth)
+                await self._ledger.begin_trial(
+                    self._served.release, self._pairs.release, afresh=not self._score.requests
+                )
             while (verdict := self._verdict()) is None:
                 self._subscribe()
                 if self._replay_is_due():
@@ -139,7 +144,7 @@ class ShadowTrial:
         self._arrived.set()
 
     def _verdict(self) -> Verdict | None:
-        self._score.drifted |= self._served.drift_state() == "drifted"
+        self._score.drifted |= self._served.has_drifted
         if ledger := self._ledger:
             so_far = ledger.pairs.totals
             if so_far.size > self._score.truth.so_far.size:

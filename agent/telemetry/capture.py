@@ -1,5 +1,7 @@
 """Captures inputs that the live version is unsure of, or that a version in shadow answers differently.
 
+It also captures those that `recent` picks, however sure the model was. `capture_truth` sends their truth after them.
+
 Capturing must cost callers next to nothing. Sampling pauses after each request that is looked at, the queue is
 bounded and drops what does not fit, and the packing runs in a child at idle priority.
 
@@ -17,10 +19,12 @@ import zipfile
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from agent.errors import FieldmodelError
+from agent.feedback.truth import Truth
 from agent.frontends.offload import Offload
 from agent.host import files
 from agent.host.sandbox import Sandbox
@@ -30,9 +34,13 @@ from agent.serving.observers import ObservedRequest
 from agent.serving.version import ServedVersion
 from agent.settings.run import Settings
 from agent.shadow.plans import OutputRule, is_batched, rule_for
+from agent.telemetry.capture_truth import SUFFIX, Captured, TruthSender, request_name
+from agent.telemetry.recent import RecentRequests
 from agent.telemetry.reports import folder_of
+from model_contracts.build import Build
+from model_contracts.predictions import spread
 from model_contracts.shadow import ShadowConfig
-from model_contracts.tensors import Tensor
+from model_contracts.tensors import Signature, Tensor, TensorSpec
 
 log = logging.getLogger(__name__)
 
@@ -87,29 +95,37 @@ class Spool:
         cost = self._cost(len(data))
         if cost > self._limit:
             raise FieldmodelError(f"It takes {len(data)} bytes, which is more than capture_limit.")
-        waiting = sum(self._cost(size) for _, size in self.waiting())
+        waiting = sum(self._cost(size) for path, size in self.waiting() if path.suffix == ".npz")
         if not self.has_allowance or max(self._spent_today(), waiting) + cost > self._limit:
             return False
         self._spent = _Spent(day=int(time.time() // _DAY), bytes=self._spent_today() + cost)
         self._folder.mkdir(0o700, exist_ok=True)
         files.write(self._spent_file, msgspec.json.encode(self._spent))
-        name = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(4)}@{model}@{version}.npz"
-        files.write(self._folder / name, data, 0o600)
+        self._write(model, version, ".npz", data)
         self.captured += 1
         return True
+
+    def add_truth(self, model: str, version: int, data: bytes) -> None:
+        """It takes no allowance, since there can be no more of it than there were captures. Raises OSError."""
+        self._write(model, version, SUFFIX, data)
+
+    def _write(self, model: str, version: int, suffix: str, data: bytes) -> None:
+        name = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(4)}@{model}@{version}{suffix}"
+        files.write(self._folder / name, data, 0o600)
 
     def waiting(self) -> list[tuple[Path, int]]:
         """With their sizes, the oldest first."""
         found = []
-        for path in sorted(self._folder.glob("*@*@*.npz")):
+        for path in sorted(self._folder.glob("*@*@*.*")):
             with suppress(OSError):
                 found.append((path, path.stat().st_size))
         return found
 
     @staticmethod
     def remote_path(file: Path, device_id: str) -> str:
-        name, model, version = file.stem.split("@", 2)
-        return f"{FOLDER}/{folder_of(device_id)}/{model}/{version}/{name}.npz"
+        name, model, rest = file.name.split("@", 2)
+        version, _, suffix = rest.partition(".")
+        return f"{FOLDER}/{folder_of(device_id)}/{model}/{version}/{name}.{suffix}"
 
     def _cost(self, size: int) -> int:
         return max(size, self._limit // _MAX_FILES_A_DAY)
@@ -119,11 +135,11 @@ class Spool:
 
 
 class CaptureJob(msgspec.Struct):
-    about: dict[str, str | int]
+    about: dict[str, Any]
     # "inputs", "outputs" and, after a disagreement, "shadow".
     tensors: dict[str, dict[str, Tensor]]
     batched: bool
-    # The rows that disagreed; or else the rules and the confidence by which to find the unsure rows.
+    # The rows to keep; or else the rules and the confidence by which to find the unsure rows. With neither, any rows.
     rows: list[int] = []
     rules: list[OutputRule] = []
     below: float = 0
@@ -133,6 +149,8 @@ class CaptureFile(msgspec.Struct):
     # A hash of its inputs.
     key: bytes
     data: bytes
+    # Of the request. One with no batch axis is its own row 0.
+    rows: tuple[int, ...] = (0,)
 
 
 class _CaptureObserver:
@@ -152,17 +170,27 @@ class Capture:
         self._settings = settings
         self._offload = Offload(Sandbox((), str(settings.state / "scratch"), settings.confined, "idle", oom_score=1000))
         self._observers: dict[str, _CaptureObserver] = {}
+        self._recent: dict[str, RecentRequests] = {}
         self._jobs: list[CaptureJob] = []
         self._keys: set[bytes] = set()
         self._arrived = asyncio.Event()
         self._spooled = asyncio.Event()
         self._paused = False
-        self._task: asyncio.Task[None] | None = None
+        self._truth = TruthSender(settings.state / FOLDER, self.spool.add_truth, self._spooled.set)
+        self._tasks: list[asyncio.Task[None]] = []
 
     def watch(self, served: ServedVersion) -> None:
         self._observers[served.name] = _CaptureObserver(self, served)
-        self._task = self._task or asyncio.create_task(self._run())
+        self._recent[served.name] = RecentRequests(served, self._settings.capture_share, self._arrived.set)
+        if served.ledger:
+            served.ledger.listeners.add(self._on_truth)
+        self._tasks = self._tasks or [asyncio.create_task(self._run()), asyncio.create_task(self._truth.run())]
         self._update_sampling()
+
+    def _on_truth(self, serial: int, truths: dict[int, Truth]) -> None:
+        self._truth.on_truth(serial, truths)
+        for recent in self._recent.values():
+            recent.on_truth(serial, truths)
 
     def examine(self, served: ServedVersion, seen: ObservedRequest) -> None:
         if not self._paused:
@@ -193,7 +221,8 @@ class Capture:
             await self._spooled.wait()
 
     def _job(self, served: ServedVersion, seen: ObservedRequest, reason: str) -> CaptureJob:
-        about: dict[str, str | int] = {
+        signature = next(each for each in served.build.signatures if each.name == seen.signature)
+        about: dict[str, Any] = {
             "format": FORMAT,
             "device": self._settings.device_id.encode(errors="replace").decode(),
             "model": served.name,
@@ -201,8 +230,11 @@ class Capture:
             "signature": seen.signature,
             "reason": reason,
             "at": datetime.now(UTC).isoformat(timespec="seconds"),
+            "request": request_name(seen.serial),
+            "inputs": _as_the_graph_takes(served.build, signature),
+            "scored": served.scored_outputs.scored.get(seen.signature),
         }
-        batched = any(is_batched(served.build, each) for each in served.build.signatures if each.name == seen.signature)
+        batched = is_batched(served.build, signature)
         return CaptureJob(about, {"inputs": dict(seen.inputs), "outputs": dict(seen.outputs)}, batched)
 
     def _add(self, job: CaptureJob) -> None:
@@ -226,12 +258,26 @@ class Capture:
             started = time.monotonic()
             while self._jobs:
                 await self._save(self._jobs.pop(0))
+            if await self._save_due():
+                self._arrived.set()
+                continue
             if self._paused:
                 await asyncio.sleep(max(_LOOK_SECONDS, min(4 * (time.monotonic() - started), 1)))
             self._paused = False
             self._update_sampling()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._arrived.wait(), _BUDGET_CHECK_SECONDS)
+
+    async def _save_due(self) -> bool:
+        """One of each model's, so that none keeps the others from the allowance. False if there was none."""
+        saved = False
+        for recent in list(self._recent.values()):
+            if self.spool.has_allowance and (due := recent.take_due()):
+                job = self._job(recent.served, due.request, due.reason)
+                job.rows = [due.rows[at] for at in spread(len(due.rows), _MAX_ROWS)]
+                await self._save(job)
+                saved = True
+        return saved
 
     async def _save(self, job: CaptureJob) -> None:
         try:
@@ -242,11 +288,26 @@ class Capture:
                         self._keys.clear()
                     self._keys.add(packed.key)
                     self._spooled.set()
+                    self._expect_truth(job.about, packed.rows)
                 self.problem = None
         except (FieldmodelError, OSError) as error:
             if self.problem is None:
                 log.warning("An input could not be captured. %s", error)
             self.problem = f"An input could not be captured. {error}"
+
+    def _expect_truth(self, about: dict[str, Any], rows: tuple[int, ...]) -> None:
+        serial = int(about["request"], 16)
+        ledger = self._observers[about["model"]].served.ledger
+        known = ledger.recent_truth(serial) if ledger else None
+        self._truth.add(Captured(serial, about["model"], about["version"], rows), known and dict(known))
+
+
+def _as_the_graph_takes(build: Build, signature: Signature) -> dict[str, TensorSpec]:
+    """By the names that callers use, so that an export can make samples without the model."""
+    view = next((view for view in build.views if view.name == signature.name), None)
+    if view and view.inputs:
+        return {each.name: msgspec.structs.replace(each.decoded, name=each.to) for each in view.inputs}
+    return {spec.name: spec for spec in signature.inputs}
 
 
 def pack(job: CaptureJob) -> CaptureFile | None:
@@ -265,6 +326,9 @@ def pack(job: CaptureJob) -> CaptureFile | None:
             return None
         rows = [row for row, _ in unsure]
         about["confidence"] = [round(sureness, 4) for _, sureness in unsure]
+    elif not rows and count is not None:
+        rows = spread(count, _MAX_ROWS)
+    about["rows"] = None if count is None else rows
     kept = {
         f"{group}/{name}": array[rows] if array.shape[:1] == (count,) else array
         for group, arrays in groups.items()
@@ -282,4 +346,8 @@ def pack(job: CaptureJob) -> CaptureFile | None:
                 with archive.open(member.replace("..", "__").replace("\\", "_") + ".npy", "w") as entry:
                     np.save(entry, values, allow_pickle=False)
     inputs = {name: array for name, array in kept.items() if name.startswith("inputs/")}
-    return CaptureFile(str(job.about["reason"]).encode() + measures.key_of(inputs, None, 0), file.getvalue())
+    return CaptureFile(
+        str(job.about["reason"]).encode() + measures.key_of(inputs, None, 0),
+        file.getvalue(),
+        (0,) if count is None else tuple(rows),
+    )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from agent.errors import DeviceFault, ReleaseFault
+from agent.feedback.outputs import ScoredOutputs
 from agent.host.sandbox import Priority, Sandbox
 from agent.install.building import open_build
 from agent.install.device import DeviceInstaller
@@ -65,11 +66,14 @@ class TrialRunner:
             verdict = await self._run_reporting(trial, on_progress)
         except DeviceFault as fault:
             raise self._damage or fault from None
+        if served.ledger:
+            await served.ledger.end_trial()
         return "passed" if verdict.passed else "failed", verdict.reason
 
     def _prepare(
         self, served: ServedVersion, build: Installed, terms: ShadowConfig, so_far: Evidence
     ) -> "ShadowTrial | None":
+        from agent.shadow.answers import AnswerPairs
         from agent.shadow.plans import make_plans
         from agent.shadow.trial import ShadowTrial
         from agent.shadow.worker import ShadowWorker
@@ -87,13 +91,16 @@ class TrialRunner:
                 self._observer.disagreed(served, build.offer.version, seen, outputs, rows)
 
         state = self._settings.state
-        plans = make_plans(terms, served.build, open_build(state / "builds" / build.folder))
+        new = open_build(state / "builds" / build.folder)
+        plans = make_plans(terms, served.build, new)
         if served.build.signatures[0].name not in plans:
             return None
         stop_first = self._settings.swap == "stop-first"
         sandbox = Sandbox((), str(state / "scratch"), self._settings.confined, oom_score=1000)
         shadow_worker = ShadowWorker(start, sandbox, stop_first=stop_first)
-        return ShadowTrial(served, shadow_worker, plans, terms, so_far, on_miss, stop_first=stop_first)
+        successors = {name: plan.signature for name, plan in plans.items()}
+        pairs = AnswerPairs(served.scored_outputs, ScoredOutputs(new), successors, build.offer.id)
+        return ShadowTrial(served, shadow_worker, plans, terms, so_far, on_miss, stop_first=stop_first, pairs=pairs)
 
     async def _run_reporting(self, trial: "ShadowTrial", on_progress: Callable[[Evidence], None]) -> "Verdict":
         """Each report is a write to the disk, so there are few while no request comes."""
@@ -108,7 +115,9 @@ class TrialRunner:
                 if work.done():
                     return work.result()
                 overdue = time.monotonic() - reported_at > _QUIET_REPORT_SECONDS and not trial.is_late(reported)
-                if trial.evidence.requests != reported.requests or overdue:
+                # One that waits for truth may do so for days, and the ledger keeps what it learns meanwhile.
+                is_waiting = trial.evidence.waiting and reported.waiting
+                if overdue or (trial.evidence.requests != reported.requests and not is_waiting):
                     reported = trial.evidence
                     reported_at = time.monotonic()
                     on_progress(reported)

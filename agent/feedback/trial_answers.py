@@ -10,10 +10,10 @@ from pathlib import Path
 import msgspec
 
 from agent.feedback.journal import Journal
+from agent.feedback.paired import with_pair
 from agent.feedback.truth import Mark, Truth, mark
 from model_contracts.predictions import Summary
 from model_contracts.shadow import PairedTruth
-from model_contracts.significance import Moments
 
 _FILE_BYTES = 2 << 20
 
@@ -94,7 +94,7 @@ class TrialPairs:
                 if key is not None and key not in self._counted and new_mark:
                     self._counted.add(key)
                     counted.append(key)
-                    self.totals = _with_pair(self.totals, live_mark, new_mark)
+                    self.totals = with_pair(self.totals, live_mark, new_mark)
             if not self._has_news(replayed):
                 del self._waiting[serial]
         if counted:
@@ -110,21 +110,3 @@ class TrialPairs:
                 self.load()
         if len(self._waiting) > _FILE_BYTES // 50:
             del self._waiting[next(iter(self._waiting))]
-
-
-def _with_pair(totals: PairedTruth, live: Mark, new: Mark) -> PairedTruth:
-    if live.is_right is not None and new.is_right is not None:
-        totals = msgspec.structs.replace(
-            totals,
-            rows=totals.rows + 1,
-            live_correct=totals.live_correct + live.is_right,
-            wins=totals.wins + (new.is_right and not live.is_right),
-            losses=totals.losses + (live.is_right and not new.is_right),
-        )
-    if live.error is not None and new.error is not None:
-        totals = msgspec.structs.replace(
-            totals,
-            live_error=totals.live_error + live.error,
-            differences=totals.differences.plus(Moments.of(new.error - live.error)),
-        )
-    return totals
