@@ -106,9 +106,9 @@ def _fit_tf2(call: Call, returned: list[str], context: BuildContext) -> Fit:
         module = entry.import_entry(importer, call.entry)
         context.stage("define")
         settings = entry.with_objects(context.config.graph, importer)
-        function, _ = entry.resolve(module, call.entry, settings)
+        function, _ = entry.resolve(module, call.entry, settings, context.features)
         if inspect.isclass(function):
-            function = entry.call(function, (), settings.init, call.entry, "graph.init")
+            function = entry.call(function, (), settings.init, call.entry, "graph.init", context.features)
         variables, result = _trace(lambda *feeds: function(*feeds, **settings.arguments), call)
     template = Template.of_inputs(call.specs())
     usable = {key: tensor.shape.rank != 0 for key, tensor in _returned(result).items()}

@@ -86,16 +86,18 @@ def run_definition(name: str, inputs: list[TensorSpec], context: BuildContext) -
         settings = entry.with_objects(settings, importer)
         to_class = entry.leaves_inputs_to_class(module, name, settings)
         with scope:
-            function, built.owner = entry.resolve(module, name, settings, built.feeds if to_class else ())
+            class_inputs = built.feeds if to_class else ()
+            function, built.owner = entry.resolve(module, name, settings, context.features, class_inputs)
             if inspect.isclass(function):
-                context.warnings += entry.training_defaults(function, settings.init | settings.arguments, "init")
-                built.owner = entry.call(function, built.feeds, settings.init | settings.arguments, name, "graph.init")
+                keywords = settings.init | settings.arguments
+                context.warnings += entry.training_defaults(function, keywords, "init")
+                built.owner = entry.call(function, built.feeds, keywords, name, "graph.init", context.features)
                 return built
             if settings.init and built.owner is module:
                 raise ContractError(f"graph.init is for a class, which {name} is not. Use graph.arguments.")
             context.warnings += entry.training_defaults(function, settings.arguments)
             feeds = () if to_class else built.feeds
-            built.result = entry.call(function, feeds, settings.arguments, name, "graph.arguments")
+            built.result = entry.call(function, feeds, settings.arguments, name, "graph.arguments", context.features)
     return built
 
 

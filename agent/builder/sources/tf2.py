@@ -38,9 +38,9 @@ def read(context: BuildContext) -> Draft:
         module = entry.import_entry(importer, name)
         context.stage("define")
         config = replace(config, graph=entry.with_objects(config.graph, importer))
-        function, owner = entry.resolve(module, name, config.graph)
+        function, owner = entry.resolve(module, name, config.graph, context.features)
         if inspect.isclass(function):
-            function = owner = entry.call(function, (), config.graph.init, name, "graph.init")
+            function = owner = entry.call(function, (), config.graph.init, name, "graph.init", context.features)
         entry.require_fit(function, len(inputs), config.graph.arguments, name, "graph.arguments")
         context.warnings += entry.training_defaults(function, config.graph.arguments)
         traced = Traced(

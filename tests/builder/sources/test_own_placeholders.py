@@ -79,6 +79,42 @@ for toml, part in {REFUSED!r}.items():
     rig.reading(folder.parent, code)
 
 
+CALLS = """
+import tensorflow as tf
+def plain(x, width=2):
+    return tf.matmul(x, tf.get_variable("dense/w", [3, width]))
+def after_setting(width, x):
+    return plain(x, width)
+def with_session(sess, x):
+    return plain(x)
+class Net:
+    def __init__(self, x):
+        self.x = x
+    def build(self):
+        return plain(self.x)
+WIDTH = 2
+"""
+
+
+def test_a_call_that_an_older_agent_cannot_make_needs_the_feature(rig, tiny):
+    graphs = {
+        '{ entry = "net:plain", arguments.width = 2 }': set(),
+        '{ entry = "net:after_setting", arguments.width = 2 }': {"old-source"},
+        '{ entry = "net:with_session" }': {"old-source"},
+        '{ entry = "net:Net.build" }': {"old-source"},
+        '{ entry = "net:plain", arguments.width = "net:WIDTH" }': {"old-source"},
+    }
+    ends = 'inputs.x = { dtype = "float32", shape = [-1, 3] }\noutputs.y = {}\ngraph = '
+    folder = tiny(files={"net.py": CALLS})
+    code = f"""
+for graph, features in {graphs!r}.items():
+    read = Read(write(Path({str(folder)!r}), {{"model.toml": {ends!r} + graph}}))
+    read.assert_answers(np.float32({X.tolist()}), [{(X @ W).tolist()}])
+    assert read.context.features == features, graph
+"""
+    rig.reading(folder.parent, code)
+
+
 def test_a_class_is_published_and_built_on_a_device(rig, tiny):
     folder = tiny(toml=SERVED[1] + "\n", files={"net.py": NET}, x=X, y=X @ W)
     packed = rig.pack(folder, exports=())

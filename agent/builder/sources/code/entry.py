@@ -16,6 +16,7 @@ from agent.builder.sources.compat.python import EasyDict
 from agent.builder.sources.compat.python2_syntax import Source, parse
 from model_contracts.config import Graph
 from model_contracts.errors import ContractError, suggest
+from model_contracts.release import OLD_SOURCE
 
 DEFAULT_NAME = "inference"
 
@@ -107,6 +108,7 @@ def with_objects(graph: Graph, importer: Importer) -> Graph:
     def convert(value: Any) -> Any:
         named = _OBJECT.fullmatch(value) if isinstance(value, str) else None
         if named and importer.root.joinpath(*named[1].split(".")).with_suffix(".py").is_file():
+            importer.is_old = True
             module = importer.load(named[1])
             found: Any = _attribute(module, named[2], value) if named[2] else module
             return found() if named[3] else found
@@ -116,14 +118,16 @@ def with_objects(graph: Graph, importer: Importer) -> Graph:
     return replace(graph, init=init, arguments=arguments)
 
 
-def resolve(module: Any, entry: str, graph: Graph, inputs: Sequence[Any] = ()) -> tuple[Any, Any]:
+def resolve(module: Any, entry: str, graph: Graph, features: set[str], inputs: Sequence[Any] = ()) -> tuple[Any, Any]:
     """The entry, and the instance or module that holds it. A class on the way gets `inputs` and `graph.init`."""
     first, _, method = entry.partition(":")[2].partition(".")
     target = _attribute(module, first, entry)
     if not method:
         return target, module
     if inspect.isclass(target) and not isinstance(inspect.getattr_static(target, method, None), staticmethod):
-        target = call(target, inputs, graph.init, first, "graph.init")
+        if inputs:
+            features.add(OLD_SOURCE)
+        target = call(target, inputs, graph.init, first, "graph.init", features)
     return _attribute(target, method, entry), target
 
 
@@ -142,16 +146,28 @@ def _attribute(owner: Any, name: str, entry: str) -> Any:
     return getattr(owner, name)
 
 
-def call(function: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any], name: str, key: str) -> Any:
-    """The inputs go, in order, to the parameters that `keywords` leaves. One that asks for a session is given one."""
+def call(
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    keywords: Mapping[str, Any],
+    name: str,
+    key: str,
+    features: set[str],
+) -> Any:
+    """The inputs go, in order, to the parameters that `keywords` leaves. One that asks for a session is given one.
+
+    `features` gains what an agent needs to make the same call.
+    """
     inputs = list(inputs)
     keywords = dict(keywords)
     for place, parameter in enumerate(_parameters(function).values()):
         if parameter.name in _SESSIONS and parameter.default is parameter.empty and parameter.name not in keywords:
             keywords[parameter.name] = tf.compat.v1.Session()
+            features.add(OLD_SOURCE)
         is_before_input = place < len(inputs) and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         if is_before_input and parameter.name in keywords:
             inputs.insert(place, keywords.pop(parameter.name))
+            features.add(OLD_SOURCE)
     require_fit(function, len(inputs), keywords, name, key)
     return function(*inputs, **keywords)
 

@@ -34,7 +34,7 @@ class Importer:
         self.root = root
         # Those that have been run.
         self.files: list[Path] = []
-        # A file was read as Python 2, or only in part, or imported the folder by name.
+        # A file was read as Python 2 or only in part, or imported the folder by name, or model.toml names an object.
         self.is_old = False
         self.python2 = python2.Meanings()
         self._is_python2 = is_python2

@@ -222,10 +222,13 @@ def make_model(name: str, importer: Importer, context: BuildContext) -> Any:
     module = entry.import_entry(importer, name)
     context.stage("define")
     graph = entry.with_objects(context.config.graph, importer)
-    model, owner = entry.resolve(module, name, graph)
+    model, owner = entry.resolve(module, name, graph, context.features)
     if not isinstance(model, keras.Model | tf_keras.Model):
         keywords = {**graph.init, **graph.arguments} if inspect.isclass(model) else graph.arguments
-        model = entry.call(model, (), keywords, name, "graph.arguments")
+        model = entry.call(model, (), keywords, name, "graph.arguments", context.features)
+    if isinstance(model, keras.Model | tf_keras.Model):
+        return model
+    context.features.add(OLD_SOURCE)
     return _model_in(owner if model is None else model, name)
 
 
