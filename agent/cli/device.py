@@ -70,7 +70,7 @@ def status(socket: Socket = None, as_json: Json = False) -> None:
         print_json(report)
         return
     for name, model in report["models"].items():
-        _show_model(name, model, model["rejected"])
+        _show_model(name, model, model["rejected"], in_full=True)
     if not report["models"]:
         say("No models yet.")
     _show_store(report["store"])
@@ -94,10 +94,12 @@ def _show_store(store: dict[str, Any]) -> None:
     say_pairs(lines)
 
 
-def _show_model(name: str, model: dict[str, Any], rejections: Sequence[dict[str, Any]]) -> None:
+def _show_model(
+    name: str, model: dict[str, Any], rejections: Sequence[dict[str, Any]], *, in_full: bool = False
+) -> None:
     say(f"{name}: {_summary(model)}")
     details = {
-        "notes": one_line(msgspec.convert(model, ReleaseNotes).line()),
+        "notes": in_full and one_line(msgspec.convert(model, ReleaseNotes).line()),
         "pinned": model["pinned"],
         "previous": model["previous"],
         "engine": model["engine_reason"],
@@ -114,6 +116,8 @@ def _show_model(name: str, model: dict[str, Any], rejections: Sequence[dict[str,
         lines.append(("shadow", _shadow_summary(shadow)))
     for score in model.get("feedback", ()):
         lines.append(("feedback", f"version {score['version']}: {in_words(score)}"))
+    if in_full and model["version"] and (drift := model.get("drift")):
+        lines.append(("drift", _drift_summary(drift)))
     for rejection in rejections:
         lines.append(("rejected", f"version {rejection['version']}: {rejection['reason']}"))
     say_pairs(lines)
@@ -124,6 +128,12 @@ def _summary(model: dict[str, Any]) -> str:
         return "starting" if model["state"] == "starting" else "no proved version"
     state = f"on probation for {model['probation_left']:.0f} s more" if model["probation_left"] else model["state"]
     return f"version {model['version']} on {model['engine']}, {state}"
+
+
+def _drift_summary(drift: dict[str, Any]) -> str:
+    if drift["state"] != "drifted":
+        return f"{drift['state']}. {drift['summary']}"
+    return " ".join([f"drifted since {drift['since']}.", *(f"{finding['text']}." for finding in drift["findings"])])
 
 
 def _shadow_summary(shadow: dict[str, Any]) -> str:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from agent.errors import FieldmodelError, ReleaseFault
 from agent.host.threads import run_apart
-from agent.install import installer
+from agent.install import installer, runtimes
 from agent.install.building import BuildLimits, open_build
 from agent.media.images import arranged, as_pictures, normalised
 from agent.publisher import scoring
@@ -29,9 +29,9 @@ from model_contracts.build import CASES_FOLDER, Build, load_arrays, read_tensor
 from model_contracts.config import Acceptance
 from model_contracts.errors import ContractError
 from model_contracts.notes import Score
-from model_contracts.release import Blob, Contents, Manifest, Samples, StoredTensor, digest
+from model_contracts.release import READY_FILES, Blob, Contents, Manifest, Samples, StoredTensor, digest
 from model_contracts.state import as_called
-from model_contracts.tensors import Tensor, TensorSpec
+from model_contracts.tensors import FREE, Tensor, TensorSpec
 
 # With a wider tolerance, the answers in a release may be another model's, such as the float one of a quantised file.
 _CLOSE_TOLERANCE = 1e-3
@@ -46,6 +46,8 @@ class Verdict:
     score: Score | None = None
     stable_score: Score | None = None
     is_better: bool = False
+    # The release has no truth, so the samples were the stable release's.
+    borrowed_samples: bool = False
     # Why it should not ship, as sentences.
     objections: list[str] = field(default_factory=list)
     # Why there is a stable release and samples with truth, and yet no `stable_score`.
@@ -66,6 +68,7 @@ def judge(
         if new is None:
             return verdict
         verdict.score = new.score
+        verdict.borrowed_samples = not _has_truth(model.contents)
         if not verdict.objections and (evidence := scoring.why_at_chance(new)):
             verdict.objections.append(
                 f"The model is no better than chance on {len(new.rows)} samples: {evidence}. "
@@ -159,6 +162,8 @@ class _Comparison:
             raise Incomparable("Some of its files in the store are missing or damaged.") from None
 
     def _score_by_building(self, contents: Contents) -> Scored:
+        if not runtimes.can_build() and READY_FILES not in contents.requires:
+            raise Incomparable("Running it needs TensorFlow, and this is a slim install.")
         # Its declared signatures may not suit these samples, and its promise of accuracy was for others.
         config = replace(contents.config, acceptance=Acceptance(), signatures=())
         trial = replace(contents, config=config, samples=(self._samples_for(contents),))
@@ -219,7 +224,13 @@ def _answer_in(folder: Path, build: Build) -> np.ndarray:
 
 
 def _inputs(contents: Contents) -> dict[str, TensorSpec]:
-    return {spec.name: spec for signature in contents.signatures[:1] for spec in signature.inputs if spec.dtype}
+    """The graph's own, as its samples show them. The signatures are as callers see them, and may hide them."""
+    images = {each.name: each.image for each in contents.config.inputs}
+    return {
+        each.name: TensorSpec(each.name, each.dtype, each.shape and (FREE, *each.shape[1:]), images.get(each.name))
+        for samples in contents.samples[:1]
+        for each in samples.inputs
+    }
 
 
 def _pixel_form(spec: TensorSpec) -> tuple[object, ...]:

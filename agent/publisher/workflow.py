@@ -186,7 +186,7 @@ class _Publication:
         verdict = self.verdict
         request = self.request
         if verdict.score:
-            self.say(_scores(verdict.score, verdict.stable_score, stable))
+            self.say(_scores(verdict.score, verdict, stable))
         if verdict.objections and not request.allow_worse:
             return self._refuse(" ".join(verdict.objections), "--allow-worse")
         self.warnings += verdict.objections
@@ -233,10 +233,12 @@ class _Publication:
         )
 
 
-def _scores(score: Score, stable_score: Score | None, stable: Manifest | None) -> str:
+def _scores(score: Score, verdict: Verdict, stable: Manifest | None) -> str:
+    stable_score = verdict.stable_score
+    whose = "the stable release's " if verdict.borrowed_samples else ""
     measure = "Mean error" if score.measure == "error" else score.measure.capitalize()
     other = f", against {stable_score.figure} for stable version {stable.version}" if stable and stable_score else ""
-    return f"{measure} on {score.samples} samples: {score.figure}{other}."
+    return f"{measure} on {whose}{score.samples} samples: {score.figure}{other}."
 
 
 def _warnings_about(done: Published, notes: ReleaseNotes) -> Iterator[str]:

@@ -161,7 +161,7 @@ def _class_numbers(truth: np.ndarray, labels: Iterable[object]) -> np.ndarray:
     texts = truth.astype(str) if truth.dtype.kind == "U" else np.char.decode(truth)
     if unknown := set(texts.ravel().tolist()) - numbers.keys():
         raise UsageError(f"truth= has {min(unknown)!r}, which is not among the labels.")
-    return np.vectorize(numbers.get)(texts)
+    return np.array([numbers[text] for text in texts.ravel()]).reshape(texts.shape)
 
 
 def _input_names(model: Any, tables: Mapping[str, Any], arrays: Mapping[Any, np.ndarray]) -> list[str]:
@@ -198,6 +198,9 @@ def _numbered(word: str, count: int) -> list[str]:
 def _is_of_own_layers(model: Any) -> bool:
     """Whether Keras alone can load it."""
     if not getattr(model, "inputs", None):
+        return False
+    # Keras 2 leaves the width free if a model starts with an adapted Normalization, and then cannot load that.
+    if any(len(tensor.shape) == 2 and tensor.shape[1] is None for tensor in model.inputs):
         return False
     layers = list(model._flatten_layers())
     parts = [*map(type, layers), *(getattr(layer, "activation", None) for layer in layers)]

@@ -12,6 +12,8 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 # TensorFlow ends each function's name with a count of all that the process has traced.
 _COUNTED = re.compile(r"(.*_)\d+(_rewritten)?")
+# Keras 2 pairs the CPU's and the GPU's function for a recurrent layer by a random id.
+_RANDOM_TAG = re.compile(r'(?:(?<="lstm_)|(?<="gru_))[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}')
 
 
 def write_saved_model(
@@ -86,6 +88,10 @@ def _renumber(path: Path) -> None:
     text = pattern.sub(
         lambda found: f"{found[1]}{counts.get(int(found[2]), found[2])}", text_format.MessageToString(graph)
     )
+    # A gradient's name also has the count of the function that it is for.
+    text = re.sub(r"(__inference___backward_\w+?)_\d+(_\d+)\b", r"\1\2", text)
+    tags = {tag: str(place) for place, tag in enumerate(dict.fromkeys(_RANDOM_TAG.findall(text)))}
+    text = _RANDOM_TAG.sub(lambda found: tags[found[0]], text)
     meta.graph_def.CopyFrom(text_format.Parse(text, tf.compat.v1.GraphDef()))
     path.write_bytes(saved.SerializeToString(deterministic=True))
 

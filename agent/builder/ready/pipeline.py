@@ -6,7 +6,7 @@ them together as its only export, and probes that on the file's own runtime.
 
 import contextlib
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path, PurePosixPath
 
@@ -69,6 +69,11 @@ class ReadySubject(Subject):
 
     def random_nodes(self, signature: str) -> list[str]:
         return self.ready[signature].random_nodes
+
+    def categories(self, signature: str) -> Mapping[str, Sequence[bytes | int]]:
+        ready = self.ready[signature]
+        known = {ready.aliases.get(name, name): values for name, values in ready.categories.items()}
+        return {spec.name: known[spec.name] for spec in ready.signature.inputs if spec.name in known}
 
     def provenance(self, signature: str, output: str) -> Provenance:
         return self.ready[signature].outputs[output].provenance

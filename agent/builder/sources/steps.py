@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
 def steps_of(names: Collection[str]) -> dict[str, Step]:
     """For those of the names that have one."""
-    alike = defaultdict(dict[str, list[re.Match[str]]])
+    alike: defaultdict[str, dict[str, list[re.Match[str]]]] = defaultdict(dict)
     for name in names:
         plain = _METRIC.sub("", _ENDING.sub("", name))
         if numbers := list(_NUMBER.finditer(plain)):
