@@ -74,11 +74,18 @@ def check(
     winograd: Annotated[
         str, typer.Option(metavar="auto|off", help="With off, use only LiteRT's own convolutions.")
     ] = AUTO,
+    against: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CAPTURES",
+            help="Also replay captures beside the devices' answers: a reports location, or a .npz from an export.",
+        ),
+    ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Build and prove a model folder exactly as a device would."""
-    from agent.cli import check_report
+    from agent.cli import check_report, evidence
     from agent.install import runtimes
     from agent.publisher import checking
 
@@ -92,6 +99,8 @@ def check(
         with _workspace() as work, progress("Checking") as on_stage:
             packed = checking.pack(folder, work, check=True, on_stage=on_stage, options=options)
             report = check_report.gather(packed, work)
+        if against:
+            report["against"] = evidence.replay(folder, against)
     except (FieldmodelError, ContractError) as error:
         if as_json:
             print_json({"ok": False, "error": str(error)})
@@ -100,6 +109,8 @@ def check(
         print_json(report)
     else:
         check_report.show(report)
+        if against:
+            evidence.show_replay(report["against"])
 
 
 @with_access
