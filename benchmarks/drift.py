@@ -54,7 +54,7 @@ def delays(runs: int) -> None:
                 for title, traffic, healthy in (
                     ("later", "independent", 1000),
                     ("from the start", "independent", 0),
-                    ("in scenes of 10", ("scenes", 10), 1000),
+                    ("in scenes of 10", ("scenes", 10), 3000),
                 ):
                     found = [s.delay(values, traffic, healthy) for s, values in measured for _ in range(5)]
                     waits = np.array([wait for wait, _ in found])

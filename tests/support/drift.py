@@ -1,9 +1,11 @@
 """A worker's queue and drift watcher in this process, on numpy models of real data, and streams of traffic for them."""
 
 import functools
+import random
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -301,7 +303,8 @@ def readings():
     profile = subject.rig().profile(subject.rows[:200])
     field = subject.rows[200:]
     traffic = {"ok": field, "darker": field * np.float32(0.3), "inverted": 1 - field, "frozen": field[:1]}
-    return {name: subject.rig().watch(profile).send(rows) for name, rows in traffic.items()}
+    with mock.patch("agent.worker.queue.random", random.Random(0).random):
+        return {name: subject.rig().watch(profile).send(rows, 600) for name, rows in traffic.items()}
 
 
 def write_digits_model(folder, samples=200, gain=1):

@@ -45,7 +45,7 @@ _BEYOND = 3.0
 _LEAST_VARIANCE = 0.25
 
 # In standard errors: to raise an alarm, and to keep one up.
-_RAISE = 5.5
+_RAISE = 5.25
 _KEEP = 4.0
 # In standard deviations of the reference's scores. A smaller move is no alarm, however sure it is.
 _LEAST_MOVE = 0.5
@@ -75,7 +75,7 @@ _MAX_PATIENCE = 48
 _FIRST_PATIENCE = 3
 
 # The traits of a block, for each measure: its mean score, its mean value, its variance as a share of the reference's,
-# whether it varies at all, whether it is confined, and the chance that two of its rows are the same input.
+# whether it varies at all, whether it is confined, and the chance that one of its rows was in the block before.
 _TRAITS = 6
 _MOVE, _LEVEL, _WIDTH, _VARIES, _IS_CONFINED, _TWINS = range(_TRAITS)
 
@@ -184,7 +184,9 @@ class DriftDetector:
         self._missing_limit = missing + np.clip(_UNSEEN_ROWS / rows, _MISSING_SHARE, 0.9) + chance
         self._far_limit = np.clip(_UNSEEN_ROWS / rows, _FAR_SHARE, 0.9)
 
-        # All that changes is in this one array, so that another worker can carry on from it.
+        self._last_keys = np.full(BLOCK, np.nan)
+
+        # All else that changes is in this one array, so that another worker can carry on from it.
         shapes = [(3,), (WINDOW, count, BINS), (WINDOW, _TRAITS, count), (_TRAITS + 3, count), (3, count)]
         ends = np.cumsum([np.prod(shape) for shape in shapes])
         self.state = np.zeros(ends[-1])
@@ -271,8 +273,9 @@ class DriftDetector:
         score_variance = (weighted * self._scores).sum(1) - block[_MOVE] ** 2
         is_narrow = is_inside & (np.maximum(score_variance, block[_WIDTH]) < _CONFINED)
         block[_IS_CONFINED] = np.where(self._is_class, block[_LEVEL] > _ONE_CLASS, is_narrow)
-        keys = changes[:, self._varied_inputs].sum(1)
-        block[_TWINS] = ((keys[:, None] == keys).sum() - BLOCK) / (BLOCK * (BLOCK - 1)) if keys.any() else 0
+        keys = known[:, self._varied_inputs].sum(1)
+        block[_TWINS] = (keys[:, None] == self._last_keys).sum() / BLOCK**2 if (keys != keys[0]).any() else 0
+        self._last_keys = keys
 
     def _learn(self, block: Array) -> None:
         self._counters[1] += 1

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from agent.media import images
 from agent.media.results import label_of
 from agent.worker.drift import patterns
-from model_contracts.detections import DetectionNames
+from model_contracts.detections import DEFAULT_THRESHOLD, DetectionNames
 from model_contracts.drift import WatchedTensor
 from model_contracts.tensors import ImageSpec, TensorSpec, layout_of
 
@@ -421,7 +421,9 @@ class DetectionMeter(ClassMeter):
     def sketch(self, tensors: Mapping[str, Array], row: int) -> Array:
         names = self._names
         row %= len(tensors[names.counts])
-        if count := tensors[names.counts][row]:
+        if tensors[names.counts][row]:
+            # Some graphs fill their list whatever they see.
+            count = (tensors[names.scores][row] >= DEFAULT_THRESHOLD).sum()
             return np.array([tensors[names.classes][row, 0], count, tensors[names.scores][row, 0]])
         return np.array([-1, 0, np.nan])
 
