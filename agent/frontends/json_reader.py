@@ -43,7 +43,7 @@ _COMMA = re.compile(rb"[ \t\r\n]*,")
 Place = tuple[str | None, ...]
 
 
-class Run(NamedTuple):
+class PackedRun(NamedTuple):
     # Where it was in the outline's text, and how long.
     at: int
     length: int
@@ -52,7 +52,7 @@ class Run(NamedTuple):
 
 class Outline(NamedTuple):
     text: memoryview
-    runs: list[Run] = []  # noqa: RUF012
+    runs: list[PackedRun] = []  # noqa: RUF012
 
     def load(self) -> dict[str, Any]:
         if not self.runs:
@@ -93,7 +93,7 @@ class PackedPiece(msgspec.Struct):
     # At the end of that. None if the text is not worth following any further.
     place: Place | None
     text: bytearray = msgspec.field(default_factory=bytearray)
-    runs: list[Run] = []
+    runs: list[PackedRun] = []
     blocks: list[bytes] = []
 
 
@@ -109,7 +109,7 @@ class JsonBody:
         self._place: Place | None = ()
         self._unread = bytearray()
         self._text = bytearray()
-        self._runs: list[Run] = []
+        self._runs: list[PackedRun] = []
         self._blocks: list[bytes] = []
 
     async def read(self, pieces: AsyncIterator[Buffer]) -> Outline:
@@ -200,7 +200,7 @@ def pack_piece(text: bytearray, place: Place, tensors_at: list[Place], first_blo
             items = _pack_run(text[start:end], packed.blocks, first_block) if is_tensor and is_long else None
             if items:
                 packed.text += text[packed.used : start]
-                packed.runs.append(Run(len(packed.text), end - start, items))
+                packed.runs.append(PackedRun(len(packed.text), end - start, items))
                 packed.used = end
             if scan.should_wait():
                 break

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agent.builder.blobs import Arrays
-from agent.builder.scaffold.source import UNKNOWN, Definition, Placeholder, Source, Unknown, last_name
+from agent.builder.scaffold.source import UNKNOWN, Placeholder, SourceDefinition, SourceIndex, Unknown, last_name
 from agent.builder.scaffold.template import spec_of
 from model_contracts.config import Dialect
 from model_contracts.tensors import FREE, TensorSpec
 
-# The keys that lead to a value inside `Call.values`.
+# The keys that lead to a value inside `EntryCall.values`.
 Place = tuple[str | int, ...]
 Shapes = dict[str, tuple[int, ...]]
 # For each call of a function in the folder, the module and expression of each argument, by parameter.
@@ -37,7 +37,7 @@ _MOST_CALLS = 14
 
 
 @dataclass(frozen=True)
-class Call:
+class EntryCall:
     entry: str
     dialect: Dialect
     # "init" and "arguments" as in model.toml, and "shapes", a list for each input.
@@ -59,7 +59,7 @@ class Call:
         given = self.values[key].items()
         return {name: value for name, value in given if self.defaults.get((key, name), Unknown) != value}
 
-    def changed(self, places: tuple[Place, ...], value: Any) -> "Call":
+    def changed(self, places: tuple[Place, ...], value: Any) -> "EntryCall":
         values = self.values
         for place in places:
             values = _with(values, place, value)
@@ -97,23 +97,23 @@ def serving_values(name: str) -> list[Any]:
 
 
 class CallFinder:
-    def __init__(self, source: Source, samples: Arrays, saved: Shapes, trained: list[TensorSpec]) -> None:
+    def __init__(self, source: SourceIndex, samples: Arrays, saved: Shapes, trained: list[TensorSpec]) -> None:
         """`saved` has the shapes of the weights, and `trained` the inputs of the training graph, if there is one."""
         self._source = source
         self._samples = samples
         self._saved = saved
         self._trained = trained
 
-    def calls(self, definition: Definition, dialects: tuple[Dialect, ...]) -> Iterator[Call]:
+    def calls(self, definition: SourceDefinition, dialects: tuple[Dialect, ...]) -> Iterator[EntryCall]:
         """The likeliest first. `dialects` are those that the weights could be from."""
         forms = (call for dialect in dialects for call in self._in_dialect(definition, dialect))
-        seen: list[Call] = []
+        seen: list[EntryCall] = []
         for call in forms:
             if call not in seen and len(seen) < _MOST_CALLS:
                 seen.append(call)
                 yield call
 
-    def _in_dialect(self, definition: Definition, dialect: Dialect) -> Iterator[Call]:
+    def _in_dialect(self, definition: SourceDefinition, dialect: Dialect) -> Iterator[EntryCall]:
         is_keras = dialect.startswith("keras")
         methods = self._source.methods(definition.owner) if definition.owner else {}
         is_class = bool(definition.owner) and "." not in definition.path
@@ -142,9 +142,9 @@ class CallFinder:
             given, fed = settings[first], inputs[second]
             values = given.values | fed.values
             invented = given.invented | fed.invented
-            yield Call(entry, dialect, values, fed.inputs, invented, given.defaults, fed.shapes_as_trained)
+            yield EntryCall(entry, dialect, values, fed.inputs, invented, given.defaults, fed.shapes_as_trained)
 
-    def _keras_entries(self, definition: Definition) -> list[str]:
+    def _keras_entries(self, definition: SourceDefinition) -> list[str]:
         """A script or a constructor does not return its model, but keeps it under some name."""
         if definition.function and definition.function.name != "__init__":
             return [definition.entry]
@@ -172,7 +172,7 @@ class CallFinder:
                 with contextlib.suppress(Unknown):
                     yield self._source.value(site[name][1], site[name][0])
 
-    def _tensors(self, definition: Definition, function: ast.FunctionDef | None, sites: _Sites) -> list[str]:
+    def _tensors(self, definition: SourceDefinition, function: ast.FunctionDef | None, sites: _Sites) -> list[str]:
         """The parameters that take data."""
         calls = {call for each in self._source.reach(definition) for call in each.calls}
         names: list[str] = []
@@ -196,12 +196,12 @@ class CallFinder:
 
     def _settings(
         self,
-        definition: Definition,
+        definition: SourceDefinition,
         is_class: bool,
         tensors: list[str],
         sites: _Sites,
         dialect: Dialect,
-    ) -> Iterator[Call]:
+    ) -> Iterator[EntryCall]:
         """The first choice for every parameter, and then each other choice for one."""
         functions = {"init" if is_class else "arguments": (definition.function, sites)}
         if definition.owner and not is_class and not _is_static(definition.function):
@@ -233,15 +233,15 @@ class CallFinder:
             values = {key: {at[1]: value for at, value in chosen if at[0] == key} for key in ("init", "arguments")}
             plain = (place for place, value in leaves(values) if ":" not in str(value))
             invented = frozenset(place for place in plain if guesser.invented & {place, place[:-1]})
-            yield Call("", dialect, values, invented=invented, defaults=defaults)
+            yield EntryCall("", dialect, values, invented=invented, defaults=defaults)
 
-    def _inputs(self, names: list[str], sites: _Sites) -> Iterator[Call]:
-        def call(given: list[Any], as_trained: bool = False, guessed: bool = False) -> Call:
+    def _inputs(self, names: list[str], sites: _Sites) -> Iterator[EntryCall]:
+        def call(given: list[Any], as_trained: bool = False, guessed: bool = False) -> EntryCall:
             shapes = [[size or _PICTURE_SIDES[0] for size in each.shape] for each in given]
             sizes = leaves([list(each.shape) for each in given], ("shapes",))
             invented = frozenset(place for place, size in sizes if size == UNKNOWN or (guessed and size != FREE))
             specs = tuple(TensorSpec(name, each.dtype) for name, each in zip(names, given, strict=True))
-            return Call("", "tf1", {"shapes": shapes}, specs, invented, shapes_as_trained=as_trained)
+            return EntryCall("", "tf1", {"shapes": shapes}, specs, invented, shapes_as_trained=as_trained)
 
         if not names:
             yield call([])
@@ -293,7 +293,7 @@ class CallFinder:
             yield Placeholder("float32", (FREE, *sizes))
 
 
-def _named_picture(source: Source) -> list[tuple[int, int]]:
+def _named_picture(source: SourceIndex) -> list[tuple[int, int]]:
     """The height and width that the folder's constants give."""
     found = []
     for prefix in ("image_", "img_", "input_", "im_", ""):
@@ -309,7 +309,7 @@ def _named_picture(source: Source) -> list[tuple[int, int]]:
 class _Guesser:
     """Values for the parameters that have no default."""
 
-    def __init__(self, source: Source, definition: Definition) -> None:
+    def __init__(self, source: SourceIndex, definition: SourceDefinition) -> None:
         self._source = source
         self._definition = definition
         self._stand_ins = itertools.cycle(_STAND_INS)

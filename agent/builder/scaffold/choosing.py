@@ -5,7 +5,7 @@ from pathlib import Path
 
 from agent.builder.context import Report
 from agent.builder.folder import Folder
-from agent.builder.scaffold.completion import Proved, find_samples
+from agent.builder.scaffold.completion import ProvedTemplate, find_samples
 from agent.builder.scaffold.project import Project
 from agent.builder.scaffold.proof import prove
 from agent.builder.scaffold.proposals import Proposals
@@ -31,12 +31,12 @@ def scaffold(path: Path, out: Path, work: Path, report: Report) -> None:
 def _best(project: Project) -> Template:
     trials = project.trials
     proposals = Proposals(project)
-    built: list[Proved] = []
+    built: list[ProvedTemplate] = []
     failed: list[Template] = []
     for template in proposals:
         if not template.problem:
             try:
-                built.append(trials.run(functools.partial(prove, template, project), Proved))
+                built.append(trials.run(functools.partial(prove, template, project), ProvedTemplate))
             except TrialFailed as failure:
                 template.problem = str(failure)
         if template.problem:

@@ -17,7 +17,7 @@ from agent.builder.detectors import layouts
 from agent.builder.folder import Folder
 from agent.builder.samples import SampleArrays, read_arrays
 from agent.builder.scaffold.pixels import Scaling, is_picture, suggest_image
-from agent.builder.scaffold.template import Table, Template, TensorTable, label_files
+from agent.builder.scaffold.template import Template, TemplateTable, TensorTable, label_files
 from model_contracts.detections import Detector
 from model_contracts.errors import ContractError
 from model_contracts.model_toml import TRUTH
@@ -33,13 +33,13 @@ _MANY_BOXES = 500
 
 
 @dataclass
-class Samples:
+class FolderSamples:
     file: str | None
     arrays: Arrays
 
 
 @dataclass
-class Proved:
+class ProvedTemplate:
     template: Template
     # Whether the model gives the answers that the samples hold.
     agrees: bool
@@ -47,13 +47,13 @@ class Proved:
     is_sound: bool
 
 
-def find_samples(folder: Folder) -> Samples:
+def find_samples(folder: Folder) -> FolderSamples:
     names = [n for n, path in folder.files.items() if n.endswith(".npz") and path.stat().st_size < _MAX_SAMPLES_BYTES]
     for name in filter(_SAMPLES_NAME.search, names):
         with contextlib.suppress(ContractError):
             arrays = read_arrays(folder.files[name], name)[0]
-            return Samples(name, {key: array for key, array in arrays.items() if key != TRUTH})
-    return Samples(None, {})
+            return FolderSamples(name, {key: array for key, array in arrays.items() if key != TRUTH})
+    return FolderSamples(None, {})
 
 
 def describe_itself(template: Template, signature: Signature, by_order: bool) -> None:
@@ -70,10 +70,10 @@ def complete(
     template: Template,
     subject: Subject,
     folder: Folder,
-    samples: Samples,
+    samples: FolderSamples,
     scaling: Callable[[TensorSpec], Scaling],
     context: BuildContext,
-) -> Proved:
+) -> ProvedTemplate:
     """Raises ContractError if `check` would refuse the model."""
     signature = subject.signatures[0]
     _add_state(template, signature, samples, context)
@@ -93,22 +93,22 @@ def complete(
     if not given:
         if samples.file:
             template.graph.notes.append(f"CONFIRM: {samples.file} is not used: it has no array that fits each input.")
-        return Proved(template, not samples.arrays, not samples.arrays and (probed.has_rows or bool(kept)))
+        return ProvedTemplate(template, not samples.arrays, not samples.arrays and (probed.has_rows or bool(kept)))
     agrees = bool(kept) or _adopt_answers(template, samples, keys, probed.answers)
     if agrees and not kept and len(samples.arrays) > len(given):
         # The trained model's own answers settle these.
         template.graph.to_confirm |= dict.fromkeys(("entry", "init", "arguments", "constants", "averages"), "")
     if _rename(template.inputs, keys, template):
-        template.tables["acceptance"] = Table({"samples": samples.file}, {"samples": ""})
-    return Proved(template, agrees, agrees and (len(samples.arrays) > len(given) or probed.has_rows))
+        template.tables["acceptance"] = TemplateTable({"samples": samples.file}, {"samples": ""})
+    return ProvedTemplate(template, agrees, agrees and (len(samples.arrays) > len(given) or probed.has_rows))
 
 
-def _add_state(template: Template, signature: Signature, samples: Samples, context: BuildContext) -> None:
+def _add_state(template: Template, signature: Signature, samples: FolderSamples, context: BuildContext) -> None:
     pairs = likely_pairs(signature)
     # Samples that hold the state show that callers carry it themselves.
     if not pairs or pairs.keys() & samples.arrays.keys():
         return
-    table = template.tables["state"] = Table()
+    table = template.tables["state"] = TemplateTable()
     table.notes.append("CONFIRM: if a call should start with the end of the last one's input, give that a `context`.")
     states = []
     for spec in (spec for spec in signature.inputs if spec.name in pairs):
@@ -132,7 +132,7 @@ def _add_detections(template: Template, probed: ProbedSignature, folder: Folder)
     outputs = [layouts.Output(spec, answers[spec.name]) for spec in specs]
     counts = (len(labels), len(labels) - 1) if labels else ()
     evidence = layouts.Evidence(outputs, layout.rows, layout.height, layout.width, counts, lambda *_: np.zeros(0))
-    table = template.tables["results"] = Table()
+    table = template.tables["results"] = TemplateTable()
     try:
         detector = layouts.settle("the result", Detector(), evidence)
         obstacle = None if picture.spec.image or "image" in picture.values else "The input needs its `image` first."
@@ -149,7 +149,7 @@ def _add_detections(template: Template, probed: ProbedSignature, folder: Folder)
     named = {"labels": file} if file and detector.class_count in (0, *counts) else {}
     doubt = f"read in layout {detector.layout!r}; the signature `raw` gives the model's own outputs"
     table.set("objects", {"kind": "detections"} | named, doubt)
-    template.tables["signatures.raw"] = Table()
+    template.tables["signatures.raw"] = TemplateTable()
 
 
 def spare_output(node: str, index: int) -> TensorTable:
@@ -180,7 +180,7 @@ def _as_fed(given: Arrays, template: Template) -> Arrays:
     return fed
 
 
-def _adopt_answers(template: Template, samples: Samples, inputs: dict[str, str], answers: Arrays) -> bool:
+def _adopt_answers(template: Template, samples: FolderSamples, inputs: dict[str, str], answers: Arrays) -> bool:
     """Names the outputs after the arrays that hold their values, and says whether the model gives all those answers."""
     recorded = {key: array for key, array in samples.arrays.items() if key not in inputs.values() and "/" not in key}
     ends = [*template.outputs, *(spare_output(node, index) for index, node in enumerate(template.spares))]

@@ -13,11 +13,11 @@ from typing import Any
 
 from agent.builder.context import OBJECT_GRAPH, BuildContext, Report, Weights
 from agent.builder.faults import listed
-from agent.builder.scaffold.calls import Call, CallFinder, Place, leaves, serving_values
+from agent.builder.scaffold.calls import CallFinder, EntryCall, Place, leaves, serving_values
 from agent.builder.scaffold.fitting import Fit, fit, network_shapes
 from agent.builder.scaffold.project import Project
-from agent.builder.scaffold.source import Definition, Source, last_name
-from agent.builder.scaffold.template import Template
+from agent.builder.scaffold.source import SourceDefinition, SourceIndex, last_name
+from agent.builder.scaffold.template import Template, TemplateTable
 from agent.builder.scaffold.trials import TrialFailed
 from agent.builder.sources.objects import made_by_keras3
 from model_contracts.config import Dialect, Graph, ModelConfig
@@ -35,13 +35,13 @@ _SIDE_NAME = re.compile(r"height|width|rows|cols", re.IGNORECASE)
 
 @dataclass
 class _Found:
-    definition: Definition
-    call: Call
+    definition: SourceDefinition
+    call: EntryCall
     fit: Fit
 
 
 class Search:
-    def __init__(self, project: Project, source: Source, file: str, weights: Weights) -> None:
+    def __init__(self, project: Project, source: SourceIndex, file: str, weights: Weights) -> None:
         """`file` is the checkpoint or Keras file that `weights` has the shapes of."""
         self._project = project
         self._source = source
@@ -73,10 +73,10 @@ class Search:
                 yield self._template(found)
             else:
                 rest.append(found)
-        rest.sort(key=lambda found: _quality(found), reverse=True)
+        rest.sort(key=_quality, reverse=True)
         yield from map(self._template, rest[:_MOST_TEMPLATES])
 
-    def _best_call(self, definition: Definition, calls: list[Call]) -> _Found:
+    def _best_call(self, definition: SourceDefinition, calls: list[EntryCall]) -> _Found:
         best = None
         for call in calls:
             if definition.module in self._broken or (best and self._trials.out_of_time):
@@ -95,7 +95,7 @@ class Search:
             return _Found(definition, calls[0], Fit(template, missing=1))
         return self._with_free_sides(best)
 
-    def _try(self, definition: Definition, call: Call, python: str | None = None) -> _Found | None:
+    def _try(self, definition: SourceDefinition, call: EntryCall, python: str | None = None) -> _Found | None:
         project = self._project
         keywords = call.keywords("arguments"), call.keywords("init")
         graph = Graph(call.entry, call.dialect, *keywords, weights=self._file, python_version=python)
@@ -207,8 +207,9 @@ class Search:
     def _template(self, found: _Found) -> Template:
         call = found.call
         template = found.fit.template
-        rest = template.graph.values, template.graph.to_confirm
-        template.graph = type(template.graph)()
+        # The entry's keys are written above those that fitting found.
+        fitted = template.graph
+        template.graph = TemplateTable()
         template.graph.set("entry", call.entry, _entry_doubt(found))
         template.graph.set("dialect", None if call.dialect == "tf1" else call.dialect)
         for key in ("init", "arguments"):
@@ -217,8 +218,8 @@ class Search:
                 ".".join(p for p in place[1:] if isinstance(p, str)) for place in call.invented if place[0] == key
             }
             template.graph.set(key, keywords, _values_doubt(keywords, sorted(guessed)))
-        template.graph.values |= rest[0]
-        template.graph.to_confirm |= rest[1]
+        template.graph.values |= fitted.values
+        template.graph.to_confirm |= fitted.to_confirm
         for index in sorted({int(place[1]) for place in call.invented if place[0] == "shapes"}):
             template.inputs[index].to_confirm["shape"] = "a guess that the weights allow; write the sizes in training"
         return template
@@ -229,7 +230,7 @@ def _quality(found: _Found) -> tuple[bool, bool, int]:
     return found.fit.restores, not is_critic, found.fit.used - found.fit.missing - bool(found.fit.misfits)
 
 
-def _knobs(call: Call) -> list[tuple[tuple[Place, ...], int]]:
+def _knobs(call: EntryCall) -> list[tuple[tuple[Place, ...], int]]:
     """The whole numbers of a call, the invented ones first. A picture's equal sides are varied as one."""
     numbers = {place: value for place, value in leaves(call.values) if type(value) is int and value > 0}
     knobs: list[tuple[tuple[Place, ...], int]] = []
@@ -254,7 +255,7 @@ def _proportional(value: int, misfits: list[tuple[int, int]]) -> list[int]:
     return list(dict.fromkeys(found))[:3]
 
 
-def _returned_names(source: Source, definition: Definition) -> list[str]:
+def _returned_names(source: SourceIndex, definition: SourceDefinition) -> list[str]:
     """For `return boxes, scores`, those two. A name that says nothing is left empty."""
     function = definition.function
     if definition.owner and "." not in definition.path:

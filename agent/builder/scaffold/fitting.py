@@ -15,12 +15,12 @@ from agent.builder.context import BuildContext, Weights
 from agent.builder.graph import graphdef
 from agent.builder.graph.graphdef import node_name
 from agent.builder.scaffold import nodes
-from agent.builder.scaffold.calls import Call, Shapes
-from agent.builder.scaffold.flow import Flow
+from agent.builder.scaffold.calls import EntryCall, Shapes
+from agent.builder.scaffold.flow import DataFlow
 from agent.builder.scaffold.template import Template, TensorTable, unique
 from agent.builder.sources import tf1
 from agent.builder.sources.code import entry
-from agent.builder.sources.code.built import Built
+from agent.builder.sources.code.built import BuiltGraphs
 from agent.builder.sources.code.running import model_code
 from agent.builder.sources.compat.libraries import tf1_graph
 from agent.builder.sources.keras import detection
@@ -75,7 +75,7 @@ def network_shapes(weights: Weights) -> Shapes:
     return found
 
 
-def fit(call: Call, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
+def fit(call: EntryCall, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
     """`returned` has the source's names for what the entry returns."""
     if call.dialect == "tf1":
         return _fit_tf1(call, returned, samples, context)
@@ -85,7 +85,7 @@ def fit(call: Call, returned: list[str], samples: Arrays, context: BuildContext)
     return _fit_keras(call, returned, samples, context)
 
 
-def _fit_tf1(call: Call, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
+def _fit_tf1(call: EntryCall, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
     with tf1_graph() as graph:
         try:
             built = tf1.run_definition(call.entry, call.specs(), context)
@@ -101,7 +101,7 @@ def _fit_tf1(call: Call, returned: list[str], samples: Arrays, context: BuildCon
         return _fit_graph(call, built, returned, samples, context)
 
 
-def _fit_tf2(call: Call, returned: list[str], context: BuildContext) -> Fit:
+def _fit_tf2(call: EntryCall, returned: list[str], context: BuildContext) -> Fit:
     with model_code(context, "tf2", made_by_keras3(context.weights)) as importer:
         module = entry.import_entry(importer, call.entry)
         context.stage("define")
@@ -118,7 +118,7 @@ def _fit_tf2(call: Call, returned: list[str], context: BuildContext) -> Fit:
     return _by_shape(variables, context.weights, template)
 
 
-def _fit_keras(call: Call, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
+def _fit_keras(call: EntryCall, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
     template = Template.of_inputs(call.specs())
     with model_code(context, call.dialect, call.dialect == "keras3") as importer:
         model = make_model(call.entry, importer, context)
@@ -132,7 +132,7 @@ def _fit_keras(call: Call, returned: list[str], samples: Arrays, context: BuildC
     return found
 
 
-def _trace(function: Any, call: Call) -> tuple[list[Any], Any]:
+def _trace(function: Any, call: EntryCall) -> tuple[list[Any], Any]:
     specs = [tf.TensorSpec(graphdef.shape_of(spec), spec.dtype) for spec in call.specs()]
     traced = tf.function(function).get_concrete_function(*specs)
     return list(traced.variables), traced.structured_outputs
@@ -208,7 +208,7 @@ def _outputs_in_order(
     return ends
 
 
-def _fit_graph(call: Call, built: Built, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
+def _fit_graph(call: EntryCall, built: BuiltGraphs, returned: list[str], samples: Arrays, context: BuildContext) -> Fit:
     graph = max(built.graphs, key=lambda each: len(each.get_operations()))
     attributes = {path: each for path, each in built.attributes().items() if isinstance(each, tf.Tensor)}
     paths = {each.name: path for path, each in reversed(attributes.items()) if each.graph is graph}
@@ -216,7 +216,7 @@ def _fit_graph(call: Call, built: Built, returned: list[str], samples: Arrays, c
     tensors = _returned(built.result)
     if len(returned) == len(tensors):
         names = {each.op.name: name for each, name in zip(tensors.values(), returned, strict=True) if name} | names
-    flow = Flow(graph.as_graph_def(add_shapes=True), names)
+    flow = DataFlow(graph.as_graph_def(add_shapes=True), names)
     template = Template.of_inputs(call.specs())
     usable = {
         key: flow.is_answer(each.op.name) and each.shape.rank != 0 and not each.op.type.startswith("Placeholder")
@@ -298,7 +298,7 @@ def _plain(name: str) -> str:
     return name
 
 
-def _flattenings(flow: Flow, needed: set[str]) -> list[tuple[int, int]]:
+def _flattenings(flow: DataFlow, needed: set[str]) -> list[tuple[int, int]]:
     """`reshape(x, [-1, 3136])` builds with a picture of any size, but only one size gives each picture one row."""
     misfits = []
     for node in (flow.nodes[name] for name in flow.nodes if name in needed and flow.data[name]):

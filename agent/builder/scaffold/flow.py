@@ -42,7 +42,7 @@ _CARRIES = ("Identity", "Cast", "Switch", "Merge", "Enter", "PlaceholderWithDefa
 ANSWER_OPS = ("Softmax", "Sigmoid")
 
 
-class Flow:
+class DataFlow:
     def __init__(self, graph: GraphDef, attributes: Mapping[str, str] | None = None) -> None:
         self.graph = graph
         # By node, the name of the attribute or variable in which the source keeps it.

@@ -13,7 +13,7 @@ from typing import Any
 from agent.builder.faults import listed
 from agent.builder.graph import graphdef
 from agent.builder.graph.graphdef import Node, node_name, tensor_name
-from agent.builder.scaffold.flow import ANSWER_OPS, Flow, Shape
+from agent.builder.scaffold.flow import ANSWER_OPS, DataFlow, Shape
 from agent.builder.scaffold.template import UNKNOWN_SHAPE, Template, TensorTable, unique
 from model_contracts.errors import ContractError
 from model_contracts.tensors import DTYPES, FREE, TensorSpec
@@ -39,7 +39,7 @@ _MOST_UNNAMED = 3
 _SPARES = 12
 
 
-def describe_graph(flow: Flow, template: Template) -> None:
+def describe_graph(flow: DataFlow, template: Template) -> None:
     """Adds the graph's outputs, and the inputs and constants that those need."""
     outputs, spares = find_outputs(flow)
     for tensor in outputs:
@@ -50,14 +50,14 @@ def describe_graph(flow: Flow, template: Template) -> None:
     add_feeds(flow, template, outputs)
 
 
-def add_output(flow: Flow, template: Template, tensor: str) -> None:
+def add_output(flow: DataFlow, template: Template, tensor: str) -> None:
     name = unique(own_name(flow, flow.all_nodes[node_name(tensor)], "output"), template)
     end = TensorTable(name=name, spec=TensorSpec(name, flow.dtype(tensor), flow.shape(tensor)))
     end.set("node", tensor, "is this an answer that callers want?")
     template.outputs.append(end)
 
 
-def own_name(flow: Flow, node: Node, fallback: str) -> str:
+def own_name(flow: DataFlow, node: Node, fallback: str) -> str:
     """The trainer's name for a node, or else for the scope that it is in."""
     scope, _, last = node.name.rpartition("/")
     name = (
@@ -72,22 +72,22 @@ def is_named(node: Node) -> bool:
     return not (after_operation or _UNNAMED.fullmatch(name))
 
 
-def _given_name(flow: Flow, node: Node) -> str:
+def _given_name(flow: DataFlow, node: Node) -> str:
     return node.name.rpartition("/")[2] if is_named(node) else flow.attributes.get(node.name, "")
 
 
-def _is_named_as_answer(flow: Flow, node: Node) -> bool:
+def _is_named_as_answer(flow: DataFlow, node: Node) -> bool:
     name = _given_name(flow, node)
     return bool(_ANSWER_NAME.search(name)) and not re.search("dropout|correct", name, re.IGNORECASE)
 
 
-def _is_side_answer(flow: Flow, node: Node) -> bool:
+def _is_side_answer(flow: DataFlow, node: Node) -> bool:
     """Whether it is wanted though it uses only some of the weights, as an embedding is, or the next state."""
     is_state = all(any("state" in name.lower() for name in names) for names in ([node.name], flow.sources))
     return node.op == "Softmax" or is_state or _is_named_as_answer(flow, node)
 
 
-def find_outputs(flow: Flow) -> tuple[list[str], list[str]]:
+def find_outputs(flow: DataFlow) -> tuple[list[str], list[str]]:
     """The outputs of every head, and other tensors that the team's samples might have recorded."""
     groups = defaultdict[int, list[str]](list)
     for name in filter(flow.is_answer, flow.nodes):
@@ -116,7 +116,7 @@ def find_outputs(flow: Flow) -> tuple[list[str], list[str]]:
     return tensors, [name for name in spares if name not in outputs and flow.data[name] <= data]
 
 
-def _without_copies(flow: Flow, heads: list["_Head"], made: dict[str, int]) -> list["_Head"]:
+def _without_copies(flow: DataFlow, heads: list["_Head"], made: dict[str, int]) -> list["_Head"]:
     """A Q-network keeps an older copy of itself, and a notebook keeps one for each time that its cell was run."""
     heads = [head for head in heads if not _TARGET_SCOPE.match(head.members[0])] or heads
 
@@ -140,7 +140,7 @@ def _tensors(node: Node) -> list[str]:
     return [node.name, f"{node.name}:1"] if node.op == "TopKV2" else [node.name]
 
 
-def _has_value(flow: Flow, name: str) -> bool:
+def _has_value(flow: DataFlow, name: str) -> bool:
     """Whether it can be fetched: the tensors inside a branch or a loop cannot."""
     inside = re.search(r"(^|/)(while|cond)(_\d+)?/", name) and flow.nodes[name].op not in ("Merge", "Exit")
     return flow.dtype(name) in DTYPES and not inside and not _NOT_A_VALUE.match(flow.nodes[name].op)
@@ -149,7 +149,7 @@ def _has_value(flow: Flow, name: str) -> bool:
 class _Head:
     """Nodes that use the same weights. Of several copies, as for training and testing, it holds the best to serve."""
 
-    def __init__(self, flow: Flow, group: list[str], made: dict[str, int]) -> None:
+    def __init__(self, flow: DataFlow, group: list[str], made: dict[str, int]) -> None:
         self._flow = flow
         self.members = max(self._copies(group), key=lambda copy: self._fitness(copy, made))
         # Those that a loss reads.
@@ -262,7 +262,7 @@ def _long_axes(shape: tuple[int, ...]) -> int:
     return sum(size != 1 for size in shape[1:])
 
 
-def add_feeds(flow: Flow, template: Template, outputs: Iterable[str], passed: Iterable[str] = ()) -> None:
+def add_feeds(flow: DataFlow, template: Template, outputs: Iterable[str], passed: Iterable[str] = ()) -> None:
     """The inputs and constants that `outputs` need. The tensors in `passed` are inputs already."""
     inner = graphdef.ancestors(flow.all_nodes, outputs, flow.sources)
     used = {tensor_name(each) for name in inner for each in flow.all_nodes[name].input}
@@ -285,7 +285,7 @@ def add_feeds(flow: Flow, template: Template, outputs: Iterable[str], passed: It
     template.graph.set("constants", constants, advice)
 
 
-def _is_stored_switch(flow: Flow, node: Node) -> bool:
+def _is_stored_switch(flow: DataFlow, node: Node) -> bool:
     """TFLearn, for one, keeps its training mode in a variable, which is saved as true."""
     if node.op not in ("Variable", "VariableV2", "Const") or flow.shape(node.name) != ():
         return False
@@ -294,7 +294,7 @@ def _is_stored_switch(flow: Flow, node: Node) -> bool:
     return node.op != "Const" and flow.dropout_off(node.name) is not None
 
 
-def _serving_value(flow: Flow, node: Node) -> bool | float | None:
+def _serving_value(flow: DataFlow, node: Node) -> bool | float | None:
     name = node.name.rpartition("/")[2].lower()
     if flow.dtype(node.name) == "bool":
         is_free_choice = node.op == "PlaceholderWithDefault" and not re.search("train|phase|test|drop", name)
@@ -305,7 +305,7 @@ def _serving_value(flow: Flow, node: Node) -> bool | float | None:
     return off
 
 
-def fixed_dropout(flow: Flow) -> dict[str, float]:
+def fixed_dropout(flow: DataFlow) -> dict[str, float]:
     """Values that turn off the dropout whose rate was written into the graph."""
     found = {}
     for name, node in flow.nodes.items():
@@ -319,7 +319,7 @@ def fixed_dropout(flow: Flow) -> dict[str, float]:
     return found
 
 
-def _input(flow: Flow, tensor: str, template: Template, any_size: bool) -> TensorTable:
+def _input(flow: DataFlow, tensor: str, template: Template, any_size: bool) -> TensorTable:
     node = flow.nodes[node_name(tensor)]
     is_fed = node.op.startswith("Placeholder") or node.op == "Const"
     shape = flow.shape(tensor)
@@ -343,7 +343,7 @@ def _input(flow: Flow, tensor: str, template: Template, any_size: bool) -> Tenso
     return end
 
 
-def _takes_any_size(flow: Flow, needed: set[str]) -> bool:
+def _takes_any_size(flow: DataFlow, needed: set[str]) -> bool:
     """Whether it works on each place of a picture alike, as networks that were trained on small patches do."""
     for node in (node for name, node in flow.nodes.items() if name in needed and flow.data[name]):
         others = [flow.shape(each) for each in graphdef.operands(node) if not flow.data_of(each)]
@@ -358,7 +358,7 @@ def _takes_any_size(flow: Flow, needed: set[str]) -> bool:
     return any(flow.nodes[name].op == "Conv2D" for name in flow.layers if name in needed)
 
 
-def _has_batch(flow: Flow, node: Node, shape: tuple[int, ...]) -> bool:
+def _has_batch(flow: DataFlow, node: Node, shape: tuple[int, ...]) -> bool:
     """Whether its first axis is the batch: not for one picture, a sequence with time first, or a pair of sizes."""
     is_picture = len(shape) == 3 and shape[-1] in (1, 3) and min(shape[:2]) > 4
     if is_picture and any(flow.nodes[name].op == "ExpandDims" for name in _first_uses(flow, node.name)):
@@ -368,14 +368,14 @@ def _has_batch(flow: Flow, node: Node, shape: tuple[int, ...]) -> bool:
     return not (len(shape) == 3 and shape[1] == FREE and shape[0] > 4 and node.op.startswith("Placeholder"))
 
 
-def _first_uses(flow: Flow, name: str) -> list[str]:
+def _first_uses(flow: DataFlow, name: str) -> list[str]:
     """The first nodes that do more to a tensor than arithmetic on each element."""
     plain = ("Identity", "Cast", "Sub", "Add", "AddV2", "Mul", "RealDiv", "Div")
     near = graphdef.reachable([name], lambda each: (node.name for node in flow.consumers[each] if node.op in plain))
     return [node.name for each in sorted(near) for node in flow.consumers[each] if node.name not in near]
 
 
-def _shape_from_use(flow: Flow, name: str) -> Shape:
+def _shape_from_use(flow: DataFlow, name: str) -> Shape:
     for node in (flow.nodes[each] for each in _first_uses(flow, name)):
         result = flow.shape(node.name)
         kernel = flow.shape(node.input[1]) if len(node.input) > 1 else None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.builder.folder import Folder
-from agent.builder.scaffold.completion import Samples
+from agent.builder.scaffold.completion import FolderSamples
 from agent.builder.scaffold.trials import Trials
 
 
@@ -13,7 +13,7 @@ class Project:
     # The model's. Source may import its own folder by this name.
     name: str
     folder: Folder
-    samples: Samples
+    samples: FolderSamples
     # A mirror of the folder, in which trials may write.
     root: Path
     work: Path

@@ -14,8 +14,8 @@ from agent.builder.graph import graphdef
 from agent.builder.graph.network import Network
 from agent.builder.pipeline import make_network
 from agent.builder.samples import SampleArrays
-from agent.builder.scaffold.completion import Proved, complete, describe_itself, pair_by_shape, spare_output
-from agent.builder.scaffold.flow import Flow
+from agent.builder.scaffold.completion import ProvedTemplate, complete, describe_itself, pair_by_shape, spare_output
+from agent.builder.scaffold.flow import DataFlow
 from agent.builder.scaffold.nodes import fixed_dropout
 from agent.builder.scaffold.project import Project
 from agent.builder.scaffold.scaling import find_scaling
@@ -26,7 +26,7 @@ from model_contracts.state import as_called
 from model_contracts.tensors import Signature
 
 
-def prove(template: Template, project: Project, report: Report) -> Proved:
+def prove(template: Template, project: Project, report: Report) -> ProvedTemplate:
     folder = project.folder
     samples = project.samples
     # Splitting changes the mirror, so each proof has its own.
@@ -50,7 +50,7 @@ def prove(template: Template, project: Project, report: Report) -> Proved:
 
 
 def _switch_off_dropout(template: Template, network: Network) -> None:
-    constants = fixed_dropout(Flow(network.graph))
+    constants = fixed_dropout(DataFlow(network.graph))
     nodes = graphdef.by_name(network.graph)
     for name, value in constants.items():
         graphdef.make_constant(nodes[name], value, tf.as_dtype(nodes[name].attr["dtype"].type))

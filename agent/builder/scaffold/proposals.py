@@ -15,11 +15,11 @@ from agent.builder.context import OBJECT_GRAPH, BuildContext, Report, Weights
 from agent.builder.faults import listed
 from agent.builder.folder import refuse_pickle
 from agent.builder.scaffold.definitions import Search
-from agent.builder.scaffold.flow import Flow
+from agent.builder.scaffold.flow import DataFlow
 from agent.builder.scaffold.nodes import describe_graph
 from agent.builder.scaffold.project import Project
-from agent.builder.scaffold.source import Source
-from agent.builder.scaffold.template import Table, Template
+from agent.builder.scaffold.source import SourceIndex
+from agent.builder.scaffold.template import Template, TemplateTable
 from agent.builder.scaffold.trials import TrialFailed
 from agent.builder.sources import keras_files, saved_graph
 from agent.builder.sources.checkpoints import find_checkpoints, read_checkpoint
@@ -54,8 +54,8 @@ class Proposals:
         self.faults: list[str] = []
 
     @functools.cached_property
-    def _source(self) -> Source:
-        return Source(self._root)
+    def _source(self) -> SourceIndex:
+        return SourceIndex(self._root)
 
     def __iter__(self) -> Iterator[Template]:
         definitions = self._definitions()
@@ -104,7 +104,7 @@ class Proposals:
         if template is None:
             return
         rest = template.graph
-        template.graph = Table({"file": file} | rest.values, {"file": doubt or ""} | rest.to_confirm)
+        template.graph = TemplateTable({"file": file} | rest.values, {"file": doubt or ""} | rest.to_confirm)
         prefix = file.removesuffix(".meta")
         if prefix != file and prefix not in self._own and self._own:
             # A graph is often written once, and the weights at every step.
@@ -119,7 +119,7 @@ class Proposals:
             meta = saved_graph.read_graph(path)
             template = Template()
             if file in self._folder.files or not saved_graph.signature_names(meta):
-                describe_graph(Flow(meta.graph_def), template)
+                describe_graph(DataFlow(meta.graph_def), template)
             return template
 
         try:
@@ -138,10 +138,10 @@ class Proposals:
                 continue
             record = keras_files.read_record(self._folder.files[file])
             if record.config:
-                yield Template(Table({"file": file}, {"file": doubt or ""}))
+                yield Template(TemplateTable({"file": file}, {"file": doubt or ""}))
             architectures = keras_files.find_architectures(self._folder)
             for name in sorted(architectures, key=lambda name: Path(name).stem not in file)[:_MOST_FILES]:
-                yield Template(Table({"file": name, "weights": file}, {"file": "", "weights": doubt or ""}))
+                yield Template(TemplateTable({"file": name, "weights": file}, {"file": "", "weights": doubt or ""}))
             for template in self._search(file, context.weights).templates(record.dialect, []):
                 template.graph.set("weights", file, doubt)
                 yield template

@@ -12,7 +12,7 @@ from agent.builder.blobs import Array
 from agent.builder.graph import graphdef
 from agent.builder.graph.frozen import inline_calls
 from agent.builder.graph.network import Network
-from agent.builder.scaffold.flow import Flow
+from agent.builder.scaffold.flow import DataFlow
 from agent.builder.scaffold.pixels import RAW, Range, Scaling
 from agent.engines.layout import Plan, Route
 from agent.errors import InvalidInput, ModelFailure
@@ -28,7 +28,7 @@ def find_scaling(network: Network, spec: TensorSpec) -> Scaling:
     with contextlib.suppress(ContractError, InvalidInput, ModelFailure):
         graph = inline_calls(network.graph, [*fed.inputs.values(), *fed.outputs.values(), *network.plan.fills])
         source = graphdef.tensor_name(fed.inputs[spec.name])
-        flow = Flow(graph)
+        flow = DataFlow(graph)
         firsts = (
             tensor
             for name in flow.layers
@@ -50,7 +50,7 @@ def find_scaling(network: Network, spec: TensorSpec) -> Scaling:
     return Scaling()
 
 
-def _is_learnt(flow: Flow, layer: str) -> bool:
+def _is_learnt(flow: DataFlow, layer: str) -> bool:
     """A change of colour space is a product with a matrix too, and the scaling may follow it."""
     node = flow.nodes[layer]
     return node.op != "MatMul" or flow.shape(node.input[1]) not in ((3, 3), (3, 1))

@@ -55,7 +55,7 @@ class Placeholder:
 
 
 @dataclass(frozen=True, eq=False)
-class Definition:
+class SourceDefinition:
     """A function, a method, a class, or a module's own statements."""
 
     module: str
@@ -110,7 +110,7 @@ def last_name(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
-class Source:
+class SourceIndex:
     def __init__(self, root: Path) -> None:
         trees = {module: tree for module, tree in parsed_modules(root) if isinstance(tree, ast.Module)}
         # What the training script says counts most.
@@ -122,10 +122,10 @@ class Source:
             if isinstance(node, ast.ClassDef)
         }
         self.definitions = [each for module, tree in self.trees.items() for each in self._define(module, tree)]
-        self._by_name = defaultdict[str, list[Definition]](list)
+        self._by_name = defaultdict[str, list[SourceDefinition]](list)
         for each in self.definitions:
             self._by_name[each.name].append(each)
-        self._uses: dict[Definition, list[Definition]] = {}
+        self._uses: dict[SourceDefinition, list[SourceDefinition]] = {}
         self._named: dict[tuple[str, str], Any] = {}
         # By name in lower case: the module and the expression of each assignment. Flags and settings files are first.
         self._assigned = defaultdict[str, list[tuple[str, ast.expr]]](list)
@@ -133,22 +133,24 @@ class Source:
         self._read_settings(root)
         self._read_assignments()
 
-    def _define(self, module: str, tree: ast.Module) -> Iterator[Definition]:
+    def _define(self, module: str, tree: ast.Module) -> Iterator[SourceDefinition]:
         statements = []
         for node in tree.body:
             if isinstance(node, ast.FunctionDef):
-                yield Definition(module, node.name, (node,), node)
+                yield SourceDefinition(module, node.name, (node,), node)
             elif isinstance(node, ast.ClassDef):
                 methods = self.methods(node)
                 made_by = tuple(methods[name] for name in ("__init__", "build", "call") if name in methods)
                 is_layer = "call" in methods
-                yield Definition(module, node.name, made_by if is_layer else made_by[:1], methods.get("__init__"), node)
+                yield SourceDefinition(
+                    module, node.name, made_by if is_layer else made_by[:1], methods.get("__init__"), node
+                )
                 for name, method in methods.items():
                     if name != "__init__":
-                        yield Definition(module, f"{node.name}.{name}", (method,), method, node)
+                        yield SourceDefinition(module, f"{node.name}.{name}", (method,), method, node)
             elif not (isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)):
                 statements.append(node)
-        yield Definition(module, "", tuple(statements))
+        yield SourceDefinition(module, "", tuple(statements))
 
     def methods(self, owner: ast.ClassDef) -> dict[str, ast.FunctionDef]:
         """With those that it inherits from the folder's other classes."""
@@ -185,7 +187,7 @@ class Source:
         for name, module, value in later:
             self._assigned[name.lower()].append((module, value))
 
-    def uses(self, definition: Definition) -> list[Definition]:
+    def uses(self, definition: SourceDefinition) -> list[SourceDefinition]:
         """What it calls or passes on. Of several with one name, that of its own class or module."""
         if definition not in self._uses:
             found = []
@@ -197,10 +199,10 @@ class Source:
             self._uses[definition] = found
         return self._uses[definition]
 
-    def reach(self, definition: Definition) -> list[Definition]:
+    def reach(self, definition: SourceDefinition) -> list[SourceDefinition]:
         return sorted(reachable([definition], self.uses), key=lambda each: each.entry)
 
-    def entries(self, saved_names: Iterable[str], weights_file: str) -> list[Definition]:
+    def entries(self, saved_names: Iterable[str], weights_file: str) -> list[SourceDefinition]:
         """What may build the network whose weights have these names, the likeliest first."""
         words = {word for name in saved_names for word in _words(name.rpartition("/")[0] or name)}
         reach = {each: self.reach(each) for each in self.definitions}
@@ -214,7 +216,7 @@ class Source:
         parts = callers | {part for each in builders for part in self.uses(each)}
         scripts = {each.module for each in trains if not each.path}
 
-        def rank(definition: Definition) -> tuple[Any, ...]:
+        def rank(definition: SourceDefinition) -> tuple[Any, ...]:
             spelt = words & set[str]().union(*(each.words for each in reach[definition]))
             return (
                 not trains.intersection(reach[definition]),
@@ -341,7 +343,7 @@ def _words(text: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Za-z]{2,}(?:\d(?=/|$))?", text)}
 
 
-def _trains(definition: Definition) -> bool:
+def _trains(definition: SourceDefinition) -> bool:
     loops = (node for node in definition.nodes if isinstance(node, ast.For | ast.While))
     inside = {last_name(node.func) for loop in loops for node in ast.walk(loop) if isinstance(node, ast.Call)}
     # A script's `fit` is skipped when it is imported, so its model can be served.

@@ -23,7 +23,7 @@ _LONGEST_LABELS = 2**22
 
 
 @dataclass
-class Table:
+class TemplateTable:
     values: dict[str, Any] = field(default_factory=dict)
     # What the user must confirm, by key.
     to_confirm: dict[str, str] = field(default_factory=dict)
@@ -37,7 +37,7 @@ class Table:
 
 
 @dataclass
-class TensorTable(Table):
+class TensorTable(TemplateTable):
     """An input or an output."""
 
     spec: TensorSpec = field(default_factory=lambda: TensorSpec(""))
@@ -48,11 +48,11 @@ class TensorTable(Table):
 
 @dataclass
 class Template:
-    graph: Table = field(default_factory=Table)
+    graph: TemplateTable = field(default_factory=TemplateTable)
     inputs: list[TensorTable] = field(default_factory=list)
     outputs: list[TensorTable] = field(default_factory=list)
     # Further tables, by title.
-    tables: dict[str, Table] = field(default_factory=dict)
+    tables: dict[str, TemplateTable] = field(default_factory=dict)
     # Nodes that become outputs if the samples turn out to hold their values.
     spares: list[str] = field(default_factory=list)
     # Whether the model has names of its own, and also matches a whole set of others by order, as Keras does.
@@ -94,7 +94,7 @@ def label_files(folder: Folder) -> dict[str, list[str]]:
 
 def add_labels(template: Template, folder: Folder) -> None:
     # A detector's labels go with its result.
-    files = {} if template.tables.get("results", Table()).values else label_files(folder)
+    files = {} if template.tables.get("results", TemplateTable()).values else label_files(folder)
     for name, labels in files.items():
         # A file that is numbered from 1 may or may not leave class 0 to a background.
         counts = {len(labels), len(labels) - (labels[0] == "")}
@@ -135,7 +135,7 @@ def render(name: str, template: Template) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _block(title: str, table: Table) -> str:
+def _block(title: str, table: TemplateTable) -> str:
     # A table of notes alone is a suggestion.
     is_suggestion = table.notes and not table.values and not isinstance(table, TensorTable)
     lines = [] if is_suggestion else [f"[{title}]"]

@@ -15,7 +15,7 @@ from agent.builder.context import BuildContext
 from agent.builder.graph import graphdef
 from agent.builder.graph.network import Draft
 from agent.builder.sources.code import entry
-from agent.builder.sources.code.built import Built
+from agent.builder.sources.code.built import BuiltGraphs
 from agent.builder.sources.code.running import model_code
 from agent.builder.sources.compat import tensorflow0
 from agent.builder.sources.compat.libraries import tf1_graph
@@ -68,10 +68,10 @@ def reshaped_batch(graph: Any) -> int | None:
     return Counter(firsts).most_common(1)[0][0] if firsts else None
 
 
-def run_definition(name: str, inputs: list[TensorSpec], context: BuildContext) -> Built:
+def run_definition(name: str, inputs: list[TensorSpec], context: BuildContext) -> BuiltGraphs:
     """Calls the entry with a placeholder for each of `inputs`. The caller has entered `tf1_graph`."""
     settings = context.config.graph
-    built = Built([v1.get_default_graph()])
+    built = BuiltGraphs([v1.get_default_graph()])
     scope = v1.variable_scope(settings.scope) if settings.scope else contextlib.nullcontext()
     with model_code(context, "tf1") as importer, built.watching(), Patches() as patches:
         if tensorflow0.has_old_cells(context.weights.shapes):
@@ -153,7 +153,7 @@ def _define(name: str, passed: list[TensorSpec], context: BuildContext) -> Draft
     return draft
 
 
-def _outputs(built: Built, config: ModelConfig, has_own_inputs: bool) -> dict[str, Any]:
+def _outputs(built: BuiltGraphs, config: ModelConfig, has_own_inputs: bool) -> dict[str, Any]:
     """One without a `node` is among what the entry returned. If that is no tensors, its name is its node."""
     returns_tensors = isinstance(built.result, tf.Tensor | tf.Variable | Mapping | list | tuple)
     is_function = inspect.ismodule(built.owner) and not has_own_inputs
@@ -167,7 +167,7 @@ def _outputs(built: Built, config: ModelConfig, has_own_inputs: bool) -> dict[st
     }
 
 
-def _name_constants(built: Built, context: BuildContext) -> None:
+def _name_constants(built: BuiltGraphs, context: BuildContext) -> None:
     """The rewrite that sets graph.constants knows only the names of nodes."""
     settings = context.config.graph
     named = {}
@@ -177,7 +177,7 @@ def _name_constants(built: Built, context: BuildContext) -> None:
     context.config = replace(context.config, graph=replace(settings, constants=named))
 
 
-def _slots(graph: Any, graph_def: graphdef.GraphDef, built: Built, context: BuildContext) -> dict[str, Slot]:
+def _slots(graph: Any, graph_def: graphdef.GraphDef, built: BuiltGraphs, context: BuildContext) -> dict[str, Slot]:
     """For the variables that were not saved under their own names."""
     variables = graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
     parts = [(each.op.name, each._save_slice_info) for each in variables if each._save_slice_info]

@@ -14,7 +14,7 @@ from tensorflow.python.ops import cond_v2, while_v2
 
 from agent.builder.operators.lowering import lists
 from agent.builder.operators.lowering.building import after_assertions
-from agent.builder.operators.lowering.lists import Blank, Deferred, NotOnlyAppended, Rows
+from agent.builder.operators.lowering.lists import Blank, Deferred, ListRows, NotOnlyAppended
 from agent.builder.operators.lowering.spectra import Parts
 from agent.builder.operators.site import Tensor, Unsupported
 
@@ -47,7 +47,7 @@ def repeat(test: _Test, body: _Body, first: Sequence[Value]) -> list[Value]:
 
 
 def _may_be_long(value: Value) -> bool:
-    if not isinstance(value, Blank | Rows) or value.grows:
+    if not isinstance(value, Blank | ListRows) or value.grows:
         return False
     length = tf.get_static_value(value.length)
     return length is None or length > 2 * _STEPS_AT_ONCE
@@ -137,7 +137,7 @@ def choose(predicate: Tensor, if_false: Callable[[], list[Value]], if_true: Call
 
 
 def _either(one: Value, other: Value) -> Value:
-    if not isinstance(one, Rows):
+    if not isinstance(one, ListRows):
         return one
     return replace(one, element_shape=one.element_shape.most_specific_compatible_shape(other.element_shape))
 
@@ -147,13 +147,13 @@ def _holds(start: Value, shapes: list[Any], result: Value) -> bool:
         return isinstance(result, Blank)
     if isinstance(result, Blank):
         raise Unsupported("cannot start a list afresh in each turn of a loop")
-    if isinstance(start, Rows) and not result.element_shape.is_subtype_of(start.element_shape):
+    if isinstance(start, ListRows) and not result.element_shape.is_subtype_of(start.element_shape):
         return False
     return all(new.is_subtype_of(old) for old, new in zip(shapes, _shapes(result), strict=True))
 
 
 def _widened(start: Value, shapes: list[Any], result: Value) -> tuple[Value, list[Any]]:
-    if isinstance(start, Blank) and isinstance(result, Rows):
+    if isinstance(start, Blank) and isinstance(result, ListRows):
         start = start.like(result.element_shape, result.rows.dtype)
         shapes = _shapes(start)
     wider = [old.most_specific_compatible_shape(new) for old, new in zip(shapes, _shapes(result), strict=True)]
@@ -171,7 +171,7 @@ def _flattened(values: Sequence[Value]) -> list[Tensor]:
             raise NotOnlyAppended(each.loop, each.place)
         if isinstance(each, Parts):
             raise Unsupported("cannot pass complex numbers through a loop or a branch")
-        if isinstance(each, Rows):
+        if isinstance(each, ListRows):
             tensors += [each.rows, each.is_shaped]
         elif not isinstance(each, Blank):
             tensors.append(each)
@@ -182,7 +182,7 @@ def _unflattened(tensors: Sequence[Tensor], like: Sequence[Value]) -> list[Value
     remaining = iter(tensors)
     values: list[Value] = []
     for each in like:
-        if isinstance(each, Rows):
+        if isinstance(each, ListRows):
             values.append(replace(each, rows=next(remaining), is_shaped=next(remaining)))
         else:
             values.append(each if isinstance(each, Blank) else next(remaining))

@@ -25,7 +25,7 @@ Operation = Any
 
 
 @dataclass
-class Block:
+class Region:
     """The side of a branch, the test or the body of a loop, or a function that is called."""
 
     results: list[Tensor]
@@ -43,7 +43,7 @@ class Structure:
     outputs: list[Tensor | None]
     # A branch's predicate, or the first values of a loop's variables.
     operands: list[Tensor]
-    blocks: list[Block]
+    blocks: list[Region]
     # What it waits for.
     after: Sequence[Operation]
 
@@ -52,7 +52,7 @@ class Structure:
         return [*self.operands, *(each for block in self.blocks for each in block.arguments.values())]
 
 
-class Call(Structure):
+class FunctionCall(Structure):
     """It has one block."""
 
 
@@ -64,7 +64,7 @@ class Loop(Structure):
     """Its blocks are the test and the body."""
 
 
-class Flow:
+class ControlFlow:
     def __init__(self, graph: Any, functions: subgraphs.Functions) -> None:
         self._graph = graph
         self._functions = functions
@@ -103,7 +103,9 @@ class Flow:
             sides = [self._called(op.get_attr(key).name, op.inputs[1:]) for key in ("else_branch", "then_branch")]
             return Branch(list(op.outputs), [op.inputs[0]], sides, op.control_inputs)
         if op.type in CALL_OPS:
-            return Call(list(op.outputs), [], [self._called(op.get_attr("f").name, op.inputs)], op.control_inputs)
+            return FunctionCall(
+                list(op.outputs), [], [self._called(op.get_attr("f").name, op.inputs)], op.control_inputs
+            )
         return None
 
     def _load(self, name: str) -> Any:
@@ -111,10 +113,10 @@ class Flow:
         with self._graph.as_default():
             return function_def_to_graph(self._functions[name])
 
-    def _called(self, name: str, given: Iterable[Tensor]) -> Block:
+    def _called(self, name: str, given: Iterable[Tensor]) -> Region:
         function = self._load(name)
         arguments = {inner.op: outer for inner, outer in zip(function.inputs, given, strict=True)}
-        return Block(list(function.outputs), arguments, effects=function.control_outputs)
+        return Region(list(function.outputs), arguments, effects=function.control_outputs)
 
     def _loop(self, op: Operation) -> Loop:
         test, body = (self._load(op.get_attr(key).name) for key in ("cond", "body"))
@@ -131,10 +133,10 @@ class Flow:
         unchanged = {place for place in live if original(body.outputs[place]) is body.inputs[place]}
         changing = [place for place in sorted(live) if place not in unchanged or is_read(op.outputs[place])]
 
-        def block(function: Any, results: list[Tensor]) -> Block:
+        def block(function: Any, results: list[Tensor]) -> Region:
             arguments = {function.inputs[place].op: op.inputs[place] for place in sorted(unchanged)}
             variables = {function.inputs[place].op: number for number, place in enumerate(changing)}
-            return Block(results, arguments, variables, function.control_outputs)
+            return Region(results, arguments, variables, function.control_outputs)
 
         blocks = [block(test, test.outputs), block(body, [body.outputs[place] for place in changing])]
         outputs = [op.outputs[place] for place in changing]
@@ -170,15 +172,15 @@ class Flow:
         arguments = {op: op.inputs[0] for op in marks if op.type == "Enter"}
         entries = [_feeder(each, "Enter") for each in merges]
         results = [_feeder(each, "NextIteration") for each in merges]
-        test = Block([condition.inputs[0]], arguments, variables)
+        test = Region([condition.inputs[0]], arguments, variables)
         effects = [each for op in results for each in op.control_inputs]
-        body = Block([op.inputs[0] for op in results], arguments, variables, effects)
+        body = Region([op.inputs[0] for op in results], arguments, variables, effects)
         after = [each for op in (*entries, *arguments) for each in op.control_inputs]
         return Loop([exits.get(each) for each in merges], [op.inputs[0] for op in entries], [test, body], after)
 
     def _tf1_branch(self, merge: Operation) -> Branch:
         predicate, _ = self._sides(merge)
-        blocks = [Block([], {}), Block([], {})]
+        blocks = [Region([], {}), Region([], {})]
         outputs = []
         for each in self._merges[_scope(merge)]:
             its_predicate, sides = self._sides(each)

@@ -24,16 +24,16 @@ class Blank:
     # Whether a write past its end lengthens it.
     grows: bool = False
 
-    def like(self, shape: Any, dtype: Any) -> "Rows":
+    def like(self, shape: Any, dtype: Any) -> "ListRows":
         """Zeros, for elements of this shape."""
         if shape.rank is None:
             raise Unsupported("needs to know how many axes the elements of a list have")
         rows = tf.zeros([settled(self.length) + 1, *(0 if size is None else size for size in shape)], dtype)
-        return Rows(rows, tf.constant(shape.is_fully_defined()), shape, self.grows)
+        return ListRows(rows, tf.constant(shape.is_fully_defined()), shape, self.grows)
 
 
 @dataclass(frozen=True)
-class Rows:
+class ListRows:
     # One more than the list has elements. LiteRT prepares a loop's body even if it is not to run, and fails on none.
     rows: Tensor
     # Whether the rows have the elements' true shape yet.
@@ -65,27 +65,27 @@ class NotOnlyAppended(Exception):
         self.place = place
 
 
-List = Blank | Rows | Deferred
+List = Blank | ListRows | Deferred
 
 
-def whole(items: List) -> Blank | Rows:
+def whole(items: List) -> Blank | ListRows:
     if isinstance(items, Deferred):
         raise NotOnlyAppended(items.loop, items.place)
     return items
 
 
-def of_tensor(x: Tensor) -> Rows:
+def of_tensor(x: Tensor) -> ListRows:
     spare = tf.zeros([1, *sizes(x)[1:]], x.dtype)
-    return Rows(tf.concat([x, spare], 0), tf.constant(True), x.shape[1:])
+    return ListRows(tf.concat([x, spare], 0), tf.constant(True), x.shape[1:])
 
 
-def written(items: List, index: Tensor, x: Tensor, *, grows: bool = False) -> Rows | Deferred:
+def written(items: List, index: Tensor, x: Tensor, *, grows: bool = False) -> ListRows | Deferred:
     if isinstance(items, Deferred) and items.write is None and not grows:
         return Deferred(items.loop, items.place, (index, x))
     return written_from(whole(items), index, tf.expand_dims(x, 0), grows=grows)
 
 
-def written_from(items: Blank | Rows, index: Tensor, elements: Tensor, *, grows: bool = False) -> Rows:
+def written_from(items: Blank | ListRows, index: Tensor, elements: Tensor, *, grows: bool = False) -> ListRows:
     """With several elements in a row, of which the first goes at the index."""
     count, *element_sizes = sizes(elements)
     shape = elements.shape[1:]
@@ -104,7 +104,7 @@ def written_from(items: Blank | Rows, index: Tensor, elements: Tensor, *, grows:
         rows = tf.concat([rows, more], 0)[:-1]
     require((index >= 0) & (index < sizes(rows)[0] - count), "an index of a list is out of range")
     rows = _with_rows(rows, index, elements)
-    return Rows(rows, tf.constant(True), items.element_shape.most_specific_compatible_shape(shape), items.grows)
+    return ListRows(rows, tf.constant(True), items.element_shape.most_specific_compatible_shape(shape), items.grows)
 
 
 def _stretched(rows: Tensor, element_sizes: list[Any]) -> Tensor:
@@ -124,11 +124,11 @@ def _with_rows(rows: Tensor, index: Tensor, new: Tensor) -> Tensor:
     return xla_dynamic_update_slice(rows, new, tf.stack([index, *[0] * (new.shape.rank - 1)]))
 
 
-def stacked(items: Rows) -> Tensor:
+def stacked(items: ListRows) -> Tensor:
     return items.rows[:-1]
 
 
-def _readable(items: List, dtype: Any) -> Rows:
+def _readable(items: List, dtype: Any) -> ListRows:
     items = whole(items)
     if isinstance(items, Blank):
         items = items.like(items.element_shape, dtype)
@@ -162,7 +162,7 @@ def reserve(op: Any, element_shape: Tensor, length: Tensor) -> Blank:
     return _blank(length, _stated_shape(element_shape))
 
 
-def from_tensor(op: Any, x: Tensor, element_shape: Tensor) -> Rows:
+def from_tensor(op: Any, x: Tensor, element_shape: Tensor) -> ListRows:
     return of_tensor(x)
 
 
@@ -197,7 +197,7 @@ def write_array(op: Any, handle: None, index: Tensor, x: Tensor, items: List) ->
     return written(items, index, x)
 
 
-def scatter_array(op: Any, handle: None, indices: Tensor, x: Tensor, items: List) -> Rows:
+def scatter_array(op: Any, handle: None, indices: Tensor, x: Tensor, items: List) -> ListRows:
     """As `unstack` does it."""
     if not isinstance(items, Blank) or items.grows or not _counts_from_zero(indices):
         raise Unsupported("can fill a tensor array from a tensor only all at once")

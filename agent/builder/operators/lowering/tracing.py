@@ -12,7 +12,7 @@ from agent.builder.operators.dataflow import COPIES
 from agent.builder.operators.lowering import control, spectra
 from agent.builder.operators.lowering.building import after_assertions, copy
 from agent.builder.operators.lowering.control import Value
-from agent.builder.operators.lowering.flow import Block, Branch, Flow, Loop, Operation, Structure
+from agent.builder.operators.lowering.flow import Branch, ControlFlow, Loop, Operation, Region, Structure
 from agent.builder.operators.lowering.table import LOWERINGS, Lowering
 from agent.builder.operators.site import Tensor, Unsupported
 from agent.builder.operators.subgraphs import LOOPING
@@ -28,7 +28,7 @@ def lower(frozen: Frozen) -> Frozen:
     if operators.isdisjoint([*LOWERINGS, *LOOPING, "Enter"]):
         return frozen
     old, weights = without_weights(frozen.graph)
-    flow = Flow(old, graphdef.library(frozen.graph))
+    flow = ControlFlow(old, graphdef.library(frozen.graph))
     scope: _Scope = ChainMap()
     with tf.Graph().as_default() as new:
         # A name that ends with a slash is taken as it is.
@@ -36,12 +36,12 @@ def lower(frozen: Frozen) -> Frozen:
             if op.type == "Placeholder":
                 scope[op] = {0: copy(op, [], f"{op.name}/")[0]}
         with tf.name_scope(f"{graphdef.OURS}/lowered/"):
-            block = Block([old.get_tensor_by_name(name) for name in frozen.outputs], {})
+            block = Region([old.get_tensor_by_name(name) for name in frozen.outputs], {})
             outputs = [each.name for each in after_assertions(_trace(flow, block, scope))]
     return replace(frozen, graph=with_weights(new, weights, [*frozen.inputs, *outputs]), outputs=outputs)
 
 
-def _trace(flow: Flow, block: Block, outer: _Scope, variables: Sequence[Value] = ()) -> list[Value]:
+def _trace(flow: ControlFlow, block: Region, outer: _Scope, variables: Sequence[Value] = ()) -> list[Value]:
     """Adds the block to the graph or function that is being built, and returns its results."""
     given = {op: _brought_in(_value(outer, tensor)) for op, tensor in block.arguments.items()}
     given |= {op: variables[number] for op, number in block.variables.items()}
@@ -59,7 +59,7 @@ def _trace(flow: Flow, block: Block, outer: _Scope, variables: Sequence[Value] =
     return [_value(scope, each) for each in block.results]
 
 
-def _in_running_order(flow: Flow, targets: Iterable[Operation], done: _Scope) -> Iterator[Operation]:
+def _in_running_order(flow: ControlFlow, targets: Iterable[Operation], done: _Scope) -> Iterator[Operation]:
     """The caller adds each to `done`. It does not recurse: a graph may be thousands of operations deep."""
     opened = set()
     pending = list(targets)[::-1]
@@ -88,7 +88,7 @@ def _brought_in(value: Value) -> Value:
     return value if constant is None else tf.constant(constant, value.dtype)
 
 
-def _trace_structure(flow: Flow, structure: Structure, scope: _Scope) -> list[Value]:
+def _trace_structure(flow: ControlFlow, structure: Structure, scope: _Scope) -> list[Value]:
     operands = [_value(scope, each) for each in structure.operands]
     if isinstance(structure, Loop):
         test, body = structure.blocks

@@ -26,7 +26,7 @@ _DEPTH = 4
 
 
 @dataclass
-class Built:
+class BuiltGraphs:
     # The default graph, and then those that the code made for itself.
     graphs: list[Any]
     # The placeholders that the entry was called with.

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from agent.builder.faults import listed
 from agent.builder.sources.code.imports import Importer
 from agent.builder.sources.compat.python import EasyDict
-from agent.builder.sources.compat.python2_syntax import Source, parse
+from agent.builder.sources.compat.python2_syntax import ParsedFile, parse
 from model_contracts.config import Graph
 from model_contracts.errors import ContractError, suggest
 from model_contracts.release import OLD_SOURCE
@@ -28,7 +28,7 @@ def module_name(file: Path, root: Path) -> str:
     return ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
 
 
-def parsed_sources(root: Path) -> Iterator[tuple[str, Source | SyntaxError]]:
+def parsed_sources(root: Path) -> Iterator[tuple[str, ParsedFile | SyntaxError]]:
     """Each Python file by its module's name, without running it."""
     for file in sorted(root.rglob("*.py")):
         try:
@@ -39,12 +39,12 @@ def parsed_sources(root: Path) -> Iterator[tuple[str, Source | SyntaxError]]:
 
 
 def parsed_modules(root: Path) -> Iterator[tuple[str, ast.Module | SyntaxError]]:
-    return ((name, each.tree if isinstance(each, Source) else each) for name, each in parsed_sources(root))
+    return ((name, each.tree if isinstance(each, ParsedFile) else each) for name, each in parsed_sources(root))
 
 
 def likely_python(root: Path) -> str:
     """Python 2, if some file could have run only on that, and none only on 3."""
-    shown = {each.python for _, each in parsed_sources(root) if isinstance(each, Source)}
+    shown = {each.python for _, each in parsed_sources(root) if isinstance(each, ParsedFile)}
     return "2" if shown - {None} == {"2"} else "3"
 
 

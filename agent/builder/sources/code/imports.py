@@ -20,7 +20,7 @@ from agent.builder.sources.code import scripts
 from agent.builder.sources.compat import python2
 from agent.builder.sources.compat.patches import ModuleProxy
 from agent.builder.sources.compat.python import BUILTINS
-from agent.builder.sources.compat.python2_syntax import Source, has_future, parse
+from agent.builder.sources.compat.python2_syntax import ParsedFile, has_future, parse
 from agent.builder.sources.compat.stubs import TRAINING_LIBRARIES, MissingModule, Stub, UnknownModule, is_helper_name
 from model_contracts.model_code import FOR_DEFINITIONS
 
@@ -36,7 +36,7 @@ class Importer:
         self.files: list[Path] = []
         # A file was read as Python 2 or only in part, or imported the folder by name, or model.toml names an object.
         self.is_old = False
-        self.python2 = python2.Meanings()
+        self.python2 = python2.Python2Semantics()
         self._is_python2 = is_python2
         self._python2_files: set[str] = set()
         self._python2_modules = python2.modules()
@@ -267,7 +267,7 @@ def _keep_from_autograph(package: str) -> None:
     autograph_config.CONVERSION_RULES = (autograph_config.DoNotConvert(package), *autograph_config.CONVERSION_RULES)
 
 
-def _source(file: Path) -> Source:
+def _source(file: Path) -> ParsedFile:
     return parse(file.read_bytes(), str(file))
 
 

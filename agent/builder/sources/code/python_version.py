@@ -20,7 +20,7 @@ from agent.builder.graph.network import Network
 from agent.builder.keras_versions import RECENT_TENSORFLOW
 from agent.builder.sources import comparison
 from agent.builder.sources.code.entry import likely_python, parsed_sources
-from agent.builder.sources.compat.python2_syntax import Source, has_future
+from agent.builder.sources.compat.python2_syntax import ParsedFile, has_future
 from model_contracts.errors import ContractError
 
 
@@ -35,7 +35,7 @@ class _Attempt:
 def build_in_its_python(build: Callable[[], Network], context: BuildContext, samples: comparison.Samples) -> Network:
     if context.config.graph.python_version:
         return build()
-    sources = {name: each for name, each in parsed_sources(context.root) if isinstance(each, Source)}
+    sources = {name: each for name, each in parsed_sources(context.root) if isinstance(each, ParsedFile)}
     shown = {each.python for each in sources.values()} - {None}
     first = _attempt(likely_python(context.root), build, context)
     used = {name: sources[name] for name in sorted(context.modules) if name in sources}
@@ -83,7 +83,7 @@ def _set_version(context: BuildContext, version: str | None) -> None:
     context.config = replace(context.config, graph=replace(context.config.graph, python_version=version))
 
 
-def _may_differ(source: Source) -> bool:
+def _may_differ(source: ParsedFile) -> bool:
     """In a way that is worth a second build even though nothing points to Python 2."""
     nodes = list(ast.walk(source.tree))
     divides = any(isinstance(node, ast.Div) for node in nodes) and not has_future(source.tree, "division")
@@ -91,7 +91,11 @@ def _may_differ(source: Source) -> bool:
 
 
 def _choose(
-    first: _Attempt, second: _Attempt, sources: dict[str, Source], context: BuildContext, samples: comparison.Samples
+    first: _Attempt,
+    second: _Attempt,
+    sources: dict[str, ParsedFile],
+    context: BuildContext,
+    samples: comparison.Samples,
 ) -> _Attempt:
     if not isinstance(second.outcome, Network):
         return first

@@ -1,7 +1,7 @@
 """What Python 2 computed, for source that was written for it.
 
-A file's syntax tree is changed so that each thing that Python 3 does otherwise goes through a `Meanings`: `/`, some
-methods, and the order of a dict. Its built-in functions are Python 2's too. Text is always Python 3's `str`.
+A file's syntax tree is changed so that each thing that Python 3 does otherwise goes through a `Python2Semantics`: `/`,
+some methods, and the order of a dict. Its built-in functions are Python 2's too. Text is always Python 3's `str`.
 """
 
 import ast
@@ -25,7 +25,7 @@ import tensorflow as tf
 from agent.builder.sources.compat.patches import ModuleProxy
 from agent.builder.sources.compat.python2_syntax import has_future, unpacked
 
-# The name by which the changed code reaches its `Meanings`.
+# The name by which the changed code reaches its `Python2Semantics`.
 _MEANINGS = "__python2__"
 _VIEWS = ("keys", "values", "items")
 _METHODS = (*_VIEWS, *(f"{kind}{view}" for kind in ("iter", "view") for view in _VIEWS), "has_key", "next", "decode")
@@ -121,7 +121,7 @@ def _tuple_parameters(function: ast.FunctionDef | ast.Lambda) -> list[tuple[ast.
     return pairs
 
 
-class Meanings:
+class Python2Semantics:
     """Python 2's operators and built-in functions, for one build."""
 
     def __init__(self) -> None:

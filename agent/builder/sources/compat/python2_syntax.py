@@ -42,7 +42,7 @@ _Tokens = list[str]
 
 
 @dataclass(frozen=True)
-class Source:
+class ParsedFile:
     # Callers share it, and must not change it.
     tree: ast.Module
     # Only Python 2 could parse it.
@@ -52,13 +52,13 @@ class Source:
 
 
 @functools.lru_cache(maxsize=1024)
-def parse(data: bytes, filename: str) -> Source:
+def parse(data: bytes, filename: str) -> ParsedFile:
     with warnings.catch_warnings(action="ignore"):
         try:
             tree = ast.parse(data, filename)
         except SyntaxError as error:
             try:
-                return Source(ast.parse(_to_python3(decode_source(data)), filename), True, "2")
+                return ParsedFile(ast.parse(_to_python3(decode_source(data)), filename), True, "2")
             except SyntaxError as other:
                 # The one that read further knows better what is wrong.
                 raise (other if (other.lineno or 0) > (error.lineno or 0) else error) from None
@@ -66,11 +66,11 @@ def parse(data: bytes, filename: str) -> Source:
                 raise error from None
     nodes = list(_unconditional(tree))
     if _shows_python3(tree, nodes):
-        return Source(tree, python="3")
+        return ParsedFile(tree, python="3")
     interpreter = re.match(rb"#![^\n]*python([23])", data)
     if interpreter:
-        return Source(tree, python=interpreter[1].decode())
-    return Source(tree, python="2" if _shows_python2(tree, nodes) else None)
+        return ParsedFile(tree, python=interpreter[1].decode())
+    return ParsedFile(tree, python="2" if _shows_python2(tree, nodes) else None)
 
 
 def has_future(tree: ast.Module, feature: str) -> bool:

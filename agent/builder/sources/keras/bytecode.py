@@ -14,16 +14,17 @@ from dataclasses import dataclass
 from types import CellType
 from typing import Any
 
-from agent.builder.sources.compat.python2 import Meanings
+from agent.builder.sources.compat.python2 import Python2Semantics
 
+_OLD = Python2Semantics()
 _UNARY: dict[int, Callable[[Any], Any]] = {
     10: operator.pos, 11: operator.neg, 12: operator.not_, 15: operator.invert, 68: iter,
 }  # fmt: skip
 _BINARY: dict[int, Callable[[Any, Any], Any]] = {
-    16: operator.matmul, 17: operator.imatmul, 19: operator.pow, 20: operator.mul, 21: Meanings().divide,
+    16: operator.matmul, 17: operator.imatmul, 19: operator.pow, 20: operator.mul, 21: _OLD.divide,
     22: operator.mod, 23: operator.add, 24: operator.sub, 25: operator.getitem, 26: operator.floordiv,
     27: operator.truediv, 28: operator.ifloordiv, 29: operator.itruediv, 55: operator.iadd, 56: operator.isub,
-    57: operator.imul, 58: Meanings().divide_in_place, 59: operator.imod, 62: operator.lshift, 63: operator.rshift,
+    57: operator.imul, 58: _OLD.divide_in_place, 59: operator.imod, 62: operator.lshift, 63: operator.rshift,
     64: operator.and_, 65: operator.xor, 66: operator.or_, 67: operator.ipow,
 }  # fmt: skip
 _COMPARISONS: tuple[Callable[[Any, Any], Any], ...] = (
