@@ -22,10 +22,10 @@ from agent.cli.options import (
     percent_option,
     with_access,
 )
+from agent.cli.reports import REPORTS_OPTION, ReportsCredentials, open_reports
 from agent.cli.stores import open_catalog, open_repository
 from agent.cli.terminal import complain, print_json, say
-from agent.errors import FieldmodelError, StoreError, UsageError
-from agent.settings.run import gather_access
+from agent.errors import StoreError, UsageError
 from model_contracts.channel import DEFAULT_CHANNEL, Entry
 
 if TYPE_CHECKING:
@@ -44,30 +44,13 @@ def _seconds_option(text: str) -> Any:
     return typer.Option(metavar="SECONDS", help=text, callback=_checked_seconds)
 
 
-_REPORTS_OPTION = typer.Option(
-    "--reports", metavar="LOCATION", help="Where devices write their reports.", envvar="FIELDMODEL_REPORTS"
-)
-ReportsCredentials = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE",
-        help="Credentials to list and read the reports. Default: the store's.",
-        envvar="FIELDMODEL_REPORTS_CREDENTIALS",
-    ),
-]
 Stale = Annotated[float | None, _seconds_option("A report this old is stale. Default: two heartbeats and 30 s.")]
 
 
 def _snapshot(location: str, credentials: Path | None, stale: float | None, flags: dict[str, Any]) -> "FleetSnapshot":
     from agent.fleet.snapshot import take_snapshot
-    from agent.store.folder import FolderStore
-    from agent.telemetry.reports import open_location
 
-    access = gather_access(flags)
-    store = open_location(location, access, credentials or access.credentials)
-    if isinstance(store, FolderStore) and not Path(store.location).is_dir():
-        raise FieldmodelError(f"There is no folder {store.location}. Name the place that devices have as --reports.")
-    return take_snapshot(store, stale)
+    return take_snapshot(open_reports(location, credentials, flags), stale)
 
 
 def _show_entry(name: str, channel: str, entry: Entry, as_json: bool, **more_fields: Any) -> None:
@@ -136,7 +119,7 @@ def rollout(
     auto: Annotated[
         bool, typer.Option("--auto", help="Widen, hold or roll back, as the reports say. The options below go with it.")
     ] = False,
-    reports: Annotated[str | None, _REPORTS_OPTION] = None,
+    reports: Annotated[str | None, REPORTS_OPTION] = None,
     reports_credentials: ReportsCredentials = None,
     steps: Annotated[str, typer.Option(metavar="N,N,...", help="The shares to widen through.")] = "1,5,25,50,100",
     min_healthy: Annotated[float, percent_option("The percentage of devices that must be healthy to widen.")] = 80,
@@ -235,7 +218,7 @@ def _parse_steps(text: str) -> tuple[float, ...]:
 
 @with_access
 def fleet(
-    reports: Annotated[str, _REPORTS_OPTION],
+    reports: Annotated[str, REPORTS_OPTION],
     reports_credentials: ReportsCredentials = None,
     store: Annotated[str | None, STORE_OPTION] = None,
     root: Root = None,
@@ -297,7 +280,7 @@ def accept(
     ] = None,
     every: Annotated[bool, typer.Option("--all", help="Every device that reports, and is not known yet.")] = False,
     revoke: Annotated[bool, typer.Option("--revoke", help="Take these devices off the list.")] = False,
-    reports: Annotated[str | None, _REPORTS_OPTION] = None,
+    reports: Annotated[str | None, REPORTS_OPTION] = None,
     reports_credentials: ReportsCredentials = None,
     **flags: Any,
 ) -> None:

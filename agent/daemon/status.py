@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from agent.daemon.polling import SourcePoller
+from agent.feedback.paired import describe_paired
 from agent.feedback.tallies import summed
 from agent.host import sandbox
 from agent.state.record import Offer, TrialRecord
@@ -15,7 +16,6 @@ from agent.update.policy import Step
 from agent.update.updater import ModelUpdater
 from model_contracts.drift import DriftReading
 from model_contracts.engines import describe_benchmarks, speed_ups
-from model_contracts.shadow import PairedTruth
 
 # The fields that only a signed store fills in.
 NO_STORE: dict[str, Any] = dict.fromkeys(("channel", "channel_error", "signed", "expires"))
@@ -142,22 +142,7 @@ def _shadow(updater: ModelUpdater) -> dict[str, Any] | None:
         "live_ms": found.live_ms,
         "shadow_ms": found.shadow_ms,
         "waiting": found.waiting if trial.outcome == "running" else None,
-        "truth": _paired(found.truth) if found.truth else None,
-    }
-
-
-def _paired(truth: PairedTruth) -> dict[str, Any]:
-    from agent.shadow.accuracy import lead_in
-
-    lead = lead_in(truth)
-    new, live = (float(f"{mean:.6g}") for mean in truth.means)
-    return {
-        "rows": truth.size,
-        "measure": "accuracy" if truth.is_classes else "error",
-        "shadow": new,
-        "live": live,
-        "is_better": lead.is_surely_ahead,
-        "is_worse": lead.is_surely_behind,
+        "truth": describe_paired(found.truth) if found.truth else None,
     }
 
 

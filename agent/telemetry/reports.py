@@ -61,8 +61,8 @@ class PairedReport(msgspec.Struct, frozen=True):
 
     rows: Count
     measure: Literal["accuracy", "error"]
-    shadow: float
-    live: float
+    new: float
+    old: float
     # Beyond chance.
     is_better: bool
     is_worse: bool

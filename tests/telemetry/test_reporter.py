@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from agent.feedback.outputs import ScoredOutputs
 from agent.ipc.worker_status import RequestCounts
 from agent.serving.observers import ObservedRequest
 from agent.settings.run import Settings
@@ -30,6 +31,7 @@ class Served:
     name = "line"
     ledger = None
     build = Build(FORMAT, (SIGNATURE,), {}, (), (), Acceptance(), labels={"y": ["no", "yes"]})
+    scored_outputs = ScoredOutputs(build)
 
     def __init__(self, version, codes=()):
         self.version = version
