@@ -85,7 +85,7 @@ ENGINES = {
     "onnx-tensorrt-fp16": _tensorrt("TensorRT in FP16", 1.4, 3e-4, fp16=True),
     "xla-cuda": _xla("XLA on CUDA", 1.3, 3e-4, gpu=_JAX_CUDA),
     "xla-cuda-fp16": _xla_fp16("XLA on CUDA in FP16", 1.4, 3e-4, gpu=_JAX_CUDA),
-    "tensorflow": EngineKind("TensorFlow", 1.5, 2e-3, module="tensorflow", export="tensorflow", runtime="tensorflow"),
+    "tensorflow": EngineKind("TensorFlow", 3, 2e-3, module="tensorflow", export="tensorflow", runtime="tensorflow"),
 }
 
 # What the `engine` setting may be.
