@@ -88,6 +88,8 @@ def read_numbers(path: Path, name: str, box_format: BoxFormat | None) -> Array:
             raise ContractError(f"{name} is not a plain array of numbers. Save the anchors with numpy.save.") from None
     else:
         text = _COMMENT.sub("", decode_text(path.read_bytes(), name))
+        if _has_decimal_commas(text):
+            text = text.replace(",", ".")
         numbers = np.array(_NUMBER.findall(text), np.float64)
         titles = [title.lastgroup for title in _TITLE.finditer(_NUMBER.split(text)[0])][-4:]
         if box_format and sorted(map(str, titles)) == sorted("xywh") and not len(numbers) % 4:
@@ -96,6 +98,11 @@ def read_numbers(path: Path, name: str, box_format: BoxFormat | None) -> Array:
     if not numbers.size or not np.isfinite(numbers).all():
         raise ContractError(f"{name} must hold the anchors as finite numbers.")
     return np.asarray(numbers)
+
+
+def _has_decimal_commas(text: str) -> bool:
+    """As a spreadsheet saves fractions in much of the world. YOLO's "10,13; 16,30" are pairs, but none starts at 0."""
+    return "." not in text and bool(re.search(r"(?m)(^|[;\t])0,\d+[;\t]", text))
 
 
 def as_anchors(numbers: Array, box_format: BoxFormat) -> Array:
