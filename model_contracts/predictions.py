@@ -27,6 +27,7 @@ MAX_ROWS = 256
 MAX_VALUES = 256
 # Finding the top classes must not hold up the supervisor.
 _MAX_SCORES = 1 << 16
+_FEW_NUMBERS = 4
 _LARGEST_VALUE = 3e38
 _CODES = {
     "bool": "?", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I",
@@ -195,8 +196,8 @@ def _numbers(output: Tensor, row: int, width: int) -> tuple[float, ...]:
 
 
 def _are_shares(values: Sequence[float]) -> bool:
-    """As a softmax gives them, and a regression does only by a rare chance."""
-    return len(values) > 1 and min(values) >= 0 and abs(sum(values) - 1) < 1e-5
+    """As a softmax gives them. A few numbers of a regression may add up to one as well."""
+    return len(values) > _FEW_NUMBERS and min(values) >= 0 and abs(sum(values) - 1) < 1e-5
 
 
 def _first_classes(summary: Summary, output: Tensor) -> Summary:

@@ -40,7 +40,7 @@ def feedback(
         rows = list(TruthTable(str(file), file.read_bytes()).rows())
     except InvalidInput as error:
         raise InvalidInput(f"{file}: {error}") from None
-    refused = [{"row": row.number, "message": row.problem} for row in rows if row.problem]
+    refused: list[dict[str, Any]] = [{"row": row.number, "message": row.problem} for row in rows if row.problem]
     given = [row for row in rows if row.truth is not None]
     counts = Counter({"recorded": 0, "repeated": 0, "skipped": len(rows) - len(given) - len(refused)})
     with connect(socket) as client:
@@ -49,7 +49,7 @@ def feedback(
                 refused.append({"row": row.number, "message": receipt["message"]})
             else:
                 counts[receipt["status"]] += 1
-    refused.sort(key=lambda each: each["row"] or 0)
+    refused.sort(key=lambda each: each["row"])
     if as_json:
         print_json({**counts, "refused": refused})
     else:

@@ -164,9 +164,9 @@ class Ledger:
 
     # Shadow trials
 
-    async def begin_trial(self, live: str, new: str, *, afresh: bool) -> None:
+    async def begin_trial(self, live: str, new: str) -> None:
         """Takes the two releases."""
-        await self._change_pairs(lambda: self.pairs.begin(check_of(live, new), afresh=afresh))
+        await self._change_pairs(lambda: self.pairs.begin(check_of(live, new)))
 
     async def add_replayed(self, replayed: Replayed) -> None:
         def add() -> None:

@@ -63,9 +63,9 @@ class TrialPairs:
         replayed = (line.replayed for line in lines if line.replayed)
         self._waiting = {each.serial: each for each in replayed if self._has_news(each)}
 
-    def begin(self, trial: int, *, afresh: bool) -> None:
+    def begin(self, trial: int) -> None:
         """`trial` stands for the two releases."""
-        if afresh or trial != self._trial:
+        if trial != self._trial:
             self.clear()
         self._trial = trial
 

@@ -67,7 +67,8 @@ def index_of(samples: Path) -> Path:
 def _index_line(row: CapturedRow, file: str | None = None) -> bytes:
     about = row.about
     answer = row.answer()
-    number = answer.classes[0] if answer and answer.classes and not (answer.is_text or answer.values) else None
+    is_class = answer and (not answer.values or (row.truth and row.truth.number is not None))
+    number = answer.classes[0] if answer and answer.classes and is_class and not answer.is_text else None
     origin = about.device, about.version, about.at, about.reason, about.signature
     return msgspec.json.encode(IndexLine(*origin, row.truth, number, *mark_of(answer, row.truth), file)) + b"\n"
 

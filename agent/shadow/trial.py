@@ -121,9 +121,7 @@ class ShadowTrial:
                 # First, so that no request is missed while the disk is read.
                 self._subscribe()
                 self._ledger.listeners.add(self._on_truth)
-                await self._ledger.begin_trial(
-                    self._served.release, self._pairs.release, afresh=not self._score.requests
-                )
+                await self._ledger.begin_trial(self._served.release, self._pairs.release)
             while (verdict := self._verdict()) is None:
                 self._subscribe()
                 if self._replay_is_due():

@@ -58,7 +58,7 @@ def test_one_that_disagrees_never_answers_and_the_fleet_hears_of_it(field, tmp_p
     line = told.report.models["line"]
     assert (told.report.device, line.version, line.rejected[0].reason) == ("../odd id", 1, reason)
     assert (line.shadow.outcome, line.usage[0].requests >= 10, line.usage[0].p50_ms > 0) == ("failed", True, True)
-    saved = np.load(min(place.glob("captures/*/line/1/*.npz")))
+    saved = next(each for each in map(np.load, place.glob("captures/*/line/1/*.npz")) if "shadow/y" in each)
     assert saved["outputs/y"][0, 0] == saved["inputs/x"][0, 0] == saved["shadow/y"][0, 0] / 2
     assert (
         json.loads(saved["about.json"]).items() >= {"version": 1, "shadow_version": 2, "reason": "disagreement"}.items()
@@ -67,9 +67,10 @@ def test_one_that_disagrees_never_answers_and_the_fleet_hears_of_it(field, tmp_p
     # These two read as the scores of a sure answer and of an unsure one.
     def unsure():
         device.client.predict("line", np.float32([[0.05, 0.95], [0.45, 0.55]]))
-        return [saved for saved in map(np.load, place.glob("captures/*/line/1/*.npz")) if "shadow/y" not in saved]
+        found = (json.loads(np.load(path)["about.json"]) for path in place.glob("captures/*/line/1/*.npz"))
+        return [about for about in found if about["reason"] == "low confidence"]
 
-    assert json.loads(device.wait(unsure)[0]["about.json"])["confidence"] == [0.55]
+    assert device.wait(unsure)[0]["confidence"] == [0.55]
 
 
 def test_a_withdrawal_ends_a_trial_and_what_is_off_is_not_imported(field, tmp_path):

@@ -206,14 +206,14 @@ async def test_a_trial_pairs_truth_that_comes_early_or_after_a_restart_and_each_
         return Replayed(serial, dict(enumerate(keys)), Summary(2, 3, (1, 0)), Summary(2, 3, (2, 0)))
 
     model = Model(tmp_path)
-    await model.ledger.begin_trial("old", "new", afresh=True)
+    await model.ledger.begin_trial("old", "new")
     await model.tell([2, 0], model.id(1))
     for each in (replayed(1, [10, 11]), replayed(2, [12, 11])):
         await model.ledger.add_replayed(each)
     model = Model(tmp_path)
     await model.tell([1, 0], model.id(2))
-    await model.ledger.begin_trial("old", "new", afresh=False)
+    await model.ledger.begin_trial("old", "new")
     totals = model.ledger.pairs.totals
     assert (totals.rows, totals.live_correct, totals.wins, totals.losses) == (3, 2, 1, 1)
-    await model.ledger.begin_trial("old", "newer", afresh=False)
+    await model.ledger.begin_trial("old", "newer")
     assert model.ledger.pairs.totals.rows == 0

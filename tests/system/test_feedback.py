@@ -92,7 +92,9 @@ def test_the_evidence_comes_back(team, devices, tmp_path):
     tell([leased, *ask(81, 140)], 80)
 
     # With no trial, a worse candidate goes live, and feedback withdraws it.
-    fieldmodel("publish", folder_of(BROKEN[::-1], "worse"), *places, "--no-shadow", "--percent", 100, env=slim)
+    fieldmodel(
+        "publish", folder_of(BROKEN[::-1], "worse"), *places, "--no-shadow", "--percent", 100, "--allow-worse", env=slim
+    )
     device.wait_live("pets", 3)
     tell(ask(140, 200), 140)
     fieldmodel("accept", "--all", *places, "--reports", field)

@@ -200,7 +200,9 @@ def test_tritonclient_streams_and_an_error_does_not_end_the_stream(apis, daemon)
         client.async_stream_infer("other", inputs)
         client.async_stream_infer("digits", inputs, request_id="second")
         assert "no model 'other'" in str(replies.get(timeout=60))
-        assert replies.get(timeout=60).get_response().id == "second"
+        answer = replies.get(timeout=60).get_response()
+        assert answer.id == "second"
+        assert answer.parameters["prediction_id"].string_param.startswith("digits-")
 
 
 def test_tritonclient_keeps_sequences_apart(triton, apis):
