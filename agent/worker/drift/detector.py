@@ -40,9 +40,11 @@ EDGES = len(_QUANTILES) + 4
 BINS = EDGES + 2
 # "Far" is this share of the reference's range beyond its ends.
 _FAR = 0.5
-# A rank is given as a normal score. Values beyond the reference's range get this one.
-_BEYOND = 3.0
+# A rank is given as a normal score. Values far beyond the reference's range get this one.
+_FAR_SCORE = 3.0
 _LEAST_VARIANCE = 0.25
+# A small reference's variance and range are themselves uncertain. Its noise is raised by this many rows' share of it.
+_DOUBTED_ROWS = 15
 
 # In standard errors: to raise an alarm, and to keep one up.
 _RAISE = 5.25
@@ -127,8 +129,9 @@ def _scores(counts: Array) -> Array:
     known = counts[:-1]
     ranks = ((known.cumsum() - known / 2) / max(known.sum(), 1)).clip(0.015, 0.985)
     scores = np.array([*map(NormalDist().inv_cdf, ranks), 0])
-    scores[:2] = -_BEYOND
-    scores[-3:-1] = _BEYOND
+    beyond = min(-NormalDist().inv_cdf(0.5 / max(known.sum(), 50)), _FAR_SCORE)
+    scores[:2] = -_FAR_SCORE, -beyond
+    scores[-3:-1] = beyond, _FAR_SCORE
     return scores
 
 
@@ -160,8 +163,10 @@ class DriftDetector:
         scores = np.array([_scores(each) for each in counts])
         present = np.maximum(1 - shares[:, -1], 1e-9)
         scores[:, :-1] -= ((scores * shares).sum(1) / present)[:, None]
-        self._scores = scores / np.sqrt(np.maximum((scores**2 * shares).sum(1) / present, _LEAST_VARIANCE))[:, None]
-        self._noise = 1 / (rows * present) + 1 / ROWS
+        # A measure that hardly varies, such as the share of a rare class, may have values that were not seen.
+        least_variance = np.clip(_UNSEEN_ROWS / 2 / rows * _FAR_SCORE**2, _LEAST_VARIANCE, 1)
+        self._scores = scores / np.sqrt(np.maximum((scores**2 * shares).sum(1) / present, least_variance))[:, None]
+        self._noise = (1 + _DOUBTED_ROWS / rows) / (rows * present) + 1 / ROWS
 
         def where(values: Sequence[object]) -> Array:
             return np.array([bool(value) for value in values])
@@ -183,6 +188,8 @@ class DriftDetector:
         chance = _RAISE * np.sqrt(missing * (1 - missing) * (1 / rows + 1 / ROWS))
         self._missing_limit = missing + np.clip(_UNSEEN_ROWS / rows, _MISSING_SHARE, 0.9) + chance
         self._far_limit = np.clip(_UNSEEN_ROWS / rows, _FAR_SHARE, 0.9)
+        # A class that the reference happens to lack is no stranger than the others.
+        self._far_limit[self._is_class] = np.inf
 
         self._last_keys = np.full(BLOCK, np.nan)
 

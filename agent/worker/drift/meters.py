@@ -374,7 +374,7 @@ class ClassMeter(Meter):
 
     def _confidence(self) -> Measure:
         text = "The model is {much}less sure of its answers than in the reference"
-        return Measure(f"{self._name}.confidence", "confidence", None, text, 0.03, lambda odds: 1.001 - math.exp(-odds))
+        return Measure(f"{self._name}.confidence", "confidence", None, text, 0.03, _probability)
 
 
 class ScoreMeter(ClassMeter):
@@ -445,6 +445,10 @@ METERS: dict[str, type[Meter]] = {
 def _sureness(probability: Array) -> Array:
     """Spreads out the values near 1, where most are."""
     return np.asarray(-np.log(1.001 - probability.clip(0, 1).astype(np.float64)))
+
+
+def _probability(sureness: float) -> float:
+    return min(max(1.001 - math.exp(-sureness), 0), 1)
 
 
 def _repeats(sketches: Array) -> Array:

@@ -183,13 +183,14 @@ def _finding(alarm: Alarm) -> DriftFinding:
 
 
 def _charts(found: DriftDetector, alarms: list[Alarm], profile: Profile) -> tuple[DriftChart, ...]:
-    """Of the worst that have drifted, of the model's answers, and then of the first measures."""
+    """Of the worst that have drifted, of the model's answers, and then of the first measures that vary."""
     measures = found.measures
     places = {measure.name: place for place, measure in enumerate(measures)}
     answers = [each for each in measures if each.cause in ("confidence", "class mix", "output")]
     confidence = [each for each in answers if each.label is None][:1]
     classes = [each for each in answers if each.label is not None]
-    wanted = [alarm.measure for alarm in alarms[:3]] + confidence + classes[:1] + list(measures)
+    wanted = [alarm.measure for alarm in alarms[:3]] + confidence + classes[:1]
+    wanted += (measure for measure, known in zip(measures, profile.distributions, strict=True) if known.spread > 1e-6)
     charts: dict[str, DriftChart] = {}
     shares = found.field_shares
     for measure in wanted:
