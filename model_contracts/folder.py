@@ -23,6 +23,8 @@ READY_SUFFIXES = (".tflite", ".onnx")
 _TWIN = re.compile(r"_(edgetpu|vela)(?=\.tflite\Z)", re.IGNORECASE)
 # No one suffix shows TensorFlow: PyTorch Lightning writes .ckpt files, Faiss .index files and Unity .meta files.
 _CHECKPOINT = re.compile(r"(^|/)checkpoint$|\.data-\d{5}-of-\d{5}$|ckpt[^/]*\.(index|meta)$")
+# Models of PyTorch, scikit-learn, Core ML, TensorRT and Darknet, and ONNX Runtime's reduced form.
+_FOREIGN = (".pt", ".pth", ".torchscript", ".safetensors", ".joblib", ".mlmodel", ".engine", ".weights", ".ort")
 _DEFAULT_ENTRY = re.compile(rb"\bdef\s+inference\b")
 
 
@@ -166,4 +168,6 @@ def _without_toml(path: Path, name: str, files: list[str]) -> ModelConfig:
         raise ContractError(f"{path} has no {CONFIG_FILE}, but folders in it do: {', '.join(inner[:8])}. Name one.")
     if any(file.lower().endswith((*SAVED_MODEL_FILES, *KERAS_SUFFIXES, *READY_SUFFIXES)) for file in files):
         return ModelConfig(name)
+    if not _has_tensorflow_files(files) and (foreign := [file for file in files if file.lower().endswith(_FOREIGN)]):
+        raise ContractError(f"{path} holds {foreign[0]}, which is not served. Export the model as .onnx or .tflite.")
     raise ContractError(f"{path} has no {CONFIG_FILE}. Run `fieldmodel scaffold` on the folder to write one.")

@@ -175,6 +175,12 @@ def test_made_up_samples_have_the_size_that_pictures_are_brought_to(serve, folde
     assert found(serve(DETECTIONS + "[inputs.images]\nimage = { size = [64, 64] }")) == ("1", (16, 8, 32, 16))
 
 
+def test_a_pytorch_file_is_to_be_exported(serve, folder):
+    (folder / "best.pt").write_bytes(b"PK")
+    with pytest.raises(ContractError, match=r"holds best\.pt, which is not served\. Export the model as \.onnx"):
+        serve()
+
+
 @pytest.mark.parametrize(
     ("text", "numbers"),
     [("x;y;w;h\n0,5;0,25;1;0,125\n", [0.5, 0.25, 1, 0.125]), ("10,13;20,30;", [10, 13, 20, 30]), ("0,1,2,3", range(4))],
