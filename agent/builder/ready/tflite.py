@@ -30,6 +30,7 @@ from agent.builder.ready.model import (
     PIECE_BYTES,
     REST,
     Format,
+    LiftedState,
     OutputFacts,
     ReadyModel,
     ReadySignature,
@@ -44,7 +45,7 @@ from model_contracts import tflite
 from model_contracts.build import WINOGRAD_SUFFIX
 from model_contracts.errors import ContractError
 from model_contracts.folder import twins_of
-from model_contracts.tensors import DEFAULT_SIGNATURE, DTYPES, FREE, Quantization, Signature, TensorSpec
+from model_contracts.tensors import DEFAULT_SIGNATURE, DTYPES, FREE, Quantization, Signature, State, TensorSpec
 
 # The weight that has the offset of each piece in the file.
 _PLACES = "(places)"
@@ -62,6 +63,7 @@ _QUANTIZED = ("int4", "int8", "uint8", "int16")
 _MOVING = ("CAST", "DEQUANTIZE", "QUANTIZE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE")
 _CHOOSERS = {("ARG_MAX", 0), ("ARG_MIN", 0), ("TOPK_V2", 1), (_DETECTION, 1)}
 _PICKING = re.compile(rf"ARG_M..|TOPK_V2|NON_MAX_SUPPRESSION_V\d|WHERE|{_DETECTION}")
+_CELLS = ("SVDF", "RNN", "LSTM")
 _RANDOM = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL", "RANDOM_UNIFORM_INT")
 # For each operator that runs other subgraphs: its options, and their methods that give those.
 _CALLS = {
@@ -142,6 +144,12 @@ def join(weights: Weights, folder: Path, name: str) -> ReadyModel:
         data, described.lifted = tflite_state.lift(data, default.index, name)
         if "ASSIGN_VARIABLE" in _Subgraph(schema.Model.GetRootAs(data), default.index).run_at_each_call():
             raise tflite_state.refusal(name, "a loop or a branch assigns to one of them")
+    described.lifted += _state_of_cells(default, len(described.lifted))
+    if any(default.is_over_one_step(operator) for operator in default.operators):
+        described.warnings.append(
+            "A fused recurrent layer runs over one step, and starts each call from zero. If it is meant to carry on "
+            "from call to call, convert it with stateful=True, or with its state as an input and an output."
+        )
     (folder / litert_file(0)).write_bytes(_in_full_precision(data, model))
     layers = winograd_layers(data)
     if layers:
@@ -151,6 +159,21 @@ def join(weights: Weights, folder: Path, name: str) -> ReadyModel:
             (folder / twin_folder(number)).mkdir()
             (folder / twin_folder(number) / litert_file(0)).write_bytes(_joined(weights, _TWIN.format(number)))
     return described
+
+
+def _state_of_cells(graph: "_Subgraph", first: int) -> list[LiftedState]:
+    """A cell takes one step at each call. The engine can set and read its variable tensors as they are."""
+    inputs = {index for operator in graph.operators if operator.name in _CELLS for index in operator.inputs}
+    variables = [index for index in sorted(inputs) if index >= 0 and graph.tensor(index).IsVariable()]
+    lifted = []
+    for number, index in enumerate(variables, first):
+        name = f"fieldmodel_state_{number}"
+        spec = _spec(name, graph.tensor(index))
+        dtype, zero = (spec.quantization.dtype, spec.quantization.zero_point) if spec.quantization else (spec.dtype, 0)
+        lifted.append(
+            LiftedState(State(name, f"{name}_next", initial=zero, shape=spec.shape, dtype=dtype), index, index)
+        )
+    return lifted
 
 
 def _joined(weights: Weights, prefix: str) -> bytes:
@@ -242,6 +265,12 @@ class _Subgraph:
 
     def has_variable_tensors(self) -> bool:
         return any(self.tensor(index).IsVariable() for index in range(self._table.TensorsLength()))
+
+    def is_over_one_step(self, operator: _Operator) -> bool:
+        """Keras's layers become these whether or not they carry on, so the file does not say which is meant."""
+        if not operator.name.startswith("UNIDIRECTIONAL_SEQUENCE_"):
+            return False
+        return list(self.tensor(operator.inputs[0]).ShapeAsNumpy()[:2]) == [1, 1]
 
     def run_at_each_call(self) -> set[str]:
         """The names of its operators, and of those in its loops and branches."""
@@ -404,6 +433,8 @@ def _twin_binding(binding: Binding, plain: Any, compiled: Any) -> Binding:
     def moved(ports: dict[str, Port], before: list[int], after: list[int]) -> dict[str, Port]:
         if len(before) != len(after):
             raise ContractError("A compiled twin has other inputs or outputs than its model. Compile it again.")
+        if any(port.tensor not in before for port in ports.values()):
+            raise ContractError("A compiled twin cannot keep a stream's state. Convert it with the state as an input.")
         by_name = {theirs.name_of(tensor): tensor for tensor in after}
         if by_name.keys() == set(map(ours.name_of, before)):
             after = [by_name[ours.name_of(tensor)] for tensor in before]
