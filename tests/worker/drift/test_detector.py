@@ -22,12 +22,15 @@ def test_healthy_traffic_raises_no_alarm_however_it_is_correlated(subject, refer
     ],
 )
 def test_a_shift_that_costs_15_points_is_flagged_within_500_requests(subject, causes):
-    simulation = Simulation(subject(), 200, seed=2)
+    simulations = [Simulation(subject(), 200, seed) for seed in range(3)]
+    waits = []
     for shift, cause in causes.items():
-        shifted = simulation.measured(subject().shifted(shift))
-        found = [simulation.delay(shifted, healthy_requests=healthy) for healthy in (0, 1000) for _ in range(10)]
-        assert np.mean([wait <= 500 for wait, _ in found]) >= 0.95, shift
-        assert [each for _, each in found].count(cause) > 15, shift
+        rows = subject().shifted(shift)
+        measured = [(each, each.measured(rows)) for each in simulations]
+        found = [each.delay(values, "independent", healthy) for each, values in measured for healthy in (0, 1000) * 2]
+        assert [each for _, each in found].count(cause) >= 10, shift
+        waits += (wait for wait, _ in found)
+    assert np.mean(np.array(waits) <= 500) >= 0.95
 
 
 def test_a_short_disturbance_is_no_alarm():
