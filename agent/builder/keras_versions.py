@@ -75,7 +75,9 @@ PLAIN_FLATTEN = Behaviour("Flatten leaves channels first", lambda v: v.keras < (
 EPSILON_1E_5 = Behaviour("BatchNormalization's epsilon is 1e-5 by default", lambda v: (1, 0, 8) <= v.keras < (1, 2))
 EPSILON_1E_6 = Behaviour("BatchNormalization's epsilon is 1e-6 by default", lambda v: v.keras < (1, 0, 8))
 DEVIATIONS = Behaviour("BatchNormalization keeps deviations, not variances", lambda v: v.keras < (1, 0, 6))
-EVEN_MOBILENET = Behaviour("MobileNet pads all four sides", lambda v: (2, 1, 5) <= v.keras < (2, 2, 1))
+EVEN_MOBILENET = Behaviour(
+    "MobileNet pads all four sides", lambda v: v.before((2, 2, 1), (1, 11)) and not v.before((2, 1, 5), (1, 8))
+)
 FLIPPED_KERNELS = Behaviour("convolutions flip their kernels", _theano)
 THEANO_PADDING = Behaviour('padding="same" pads as Theano did', _theano)
 AVERAGED_PADDING = Behaviour(

@@ -100,10 +100,10 @@ def test_a_wrong_label_count(rig, tiny):
     assert "names.txt has 3 labels, but output 'y' has 2 classes" in rig.on_device(folder).refusal
 
 
-def test_lambda_bytecode_from_a_later_python(rig, copy_of):
+def test_lambda_bytecode_that_cannot_be_read(rig, copy_of):
     folder = copy_of("tiles_keras")
     (folder / "model.toml").unlink()
-    later = json.loads((MODELS / "old_python/lambdas.json").read_text())["3.13"][0]["code"]
+    later = json.loads((MODELS / "old_python/lambdas.json").read_text())["3.13"][0]["code"][:-40]
     with h5py.File(folder / "model.h5", "r+") as file:
         file.attrs["model_config"] = re.sub(r'(?<="function": \[")[^"]+', later, file.attrs["model_config"])
     message = rig.pack(folder).refusal

@@ -68,6 +68,26 @@ assert "tensorflow_version" in Read(old_folder("lstm_tf115", "source", "", only_
     rig.reading(tmp_path, code)
 
 
+def test_mobilenet_is_padded_as_its_version_did(rig, tmp_path):
+    code = """
+import h5py
+
+def saved_by(version, keys=""):
+    folder = old_folder("mobile_k215", "source", keys)
+    with h5py.File(folder / "mobile_k215.weights.h5", "r+") as file:
+        file.attrs["keras_version"] = version
+    return Read(folder)
+
+# TensorFlow 1.8 to 1.10 had a copy of Keras 2.1.5's network.
+saved_by("2.1.5-tf").assert_answers(*recorded("mobile_k215"))
+saved_by("2.1.6-tf", 'tensorflow_version = "1.9"').assert_answers(*recorded("mobile_k215"))
+assert 'tensorflow_version = "1.12" or tensorflow_version = "1.10"' in saved_by("2.1.6-tf").refusal
+for read in (saved_by("2.1.4-tf"), saved_by("2.1.6-tf", 'tensorflow_version = "1.11"')):
+    assert read.network and not read.context.old_behaviours
+"""
+    rig.reading(tmp_path, code)
+
+
 def test_newer_files_keep_their_meanings(rig, tmp_path):
     code = """
 SOURCE = '''

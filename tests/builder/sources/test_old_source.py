@@ -35,9 +35,7 @@ for key, right in json.loads((folder / "meanings.json").read_text()).items():
     assert results[key] == right, (key, results[key], right)
 
 recorded = json.loads((folder / "lambdas.json").read_text())
-for later in ("3.12", "3.13"):
-    assert not any(lambdas.old_code(each["code"]) or lambdas.is_native(each["code"]) for each in recorded.pop(later))
-assert len(recorded) == 7
+assert len(recorded) == 9
 for version, functions in recorded.items():
     for each in functions:
         code = lambdas.old_code(each["code"])

@@ -1,4 +1,4 @@
-"""Runs the functions that Python 2.7 and 3.4 to 3.10 compiled, as a Keras file keeps those of its Lambda layers.
+"""Runs the functions that other Pythons compiled, from 2.7 to 3.13, as a Keras file keeps those of its Lambda layers.
 
 Today's Python can neither load nor run them. The source in the folder is no safe substitute, since it may have been
 edited after the model was saved. So the bytecode itself is interpreted, for the instructions that such small functions
@@ -15,6 +15,7 @@ from types import CellType
 from typing import Any
 
 from agent.builder.sources.compat.python2 import Python2Semantics
+from agent.builder.sources.keras import later_bytecode
 
 _OLD = Python2Semantics()
 _UNARY: dict[int, Callable[[Any], Any]] = {
@@ -25,7 +26,8 @@ _BINARY: dict[int, Callable[[Any, Any], Any]] = {
     22: operator.mod, 23: operator.add, 24: operator.sub, 25: operator.getitem, 26: operator.floordiv,
     27: operator.truediv, 28: operator.ifloordiv, 29: operator.itruediv, 55: operator.iadd, 56: operator.isub,
     57: operator.imul, 58: _OLD.divide_in_place, 59: operator.imod, 62: operator.lshift, 63: operator.rshift,
-    64: operator.and_, 65: operator.xor, 66: operator.or_, 67: operator.ipow,
+    64: operator.and_, 65: operator.xor, 66: operator.or_, 67: operator.ipow, 75: operator.ilshift,
+    76: operator.irshift, 77: operator.iand, 78: operator.ixor, 79: operator.ior,
 }  # fmt: skip
 _COMPARISONS: tuple[Callable[[Any, Any], Any], ...] = (
     operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge, lambda a, b: a in b,
@@ -54,6 +56,11 @@ _PYTHON_3_6 = {
 _FIRST_WITH_ARGUMENT = 90
 _RELATIVE_JUMPS = (93, 110)
 _ABSOLUTE_JUMPS = (111, 112, 113, 114, 115)
+# From 3.11 on, the marks of a variable that inner functions use, and of one that an outer function owns.
+_CELL = 0x40
+_FREE = 0x80
+# What Python 3.12 and later put beside a function that takes no `self`.
+_NULL = object()
 
 
 class Unreadable(ValueError):
@@ -92,7 +99,7 @@ def read_code(data: bytes) -> Code:
     """From what `marshal.dumps` gave."""
     try:
         code = _Reader(data).read()
-    except (struct.error, IndexError, TypeError, UnicodeDecodeError, RecursionError) as error:
+    except (struct.error, LookupError, TypeError, ValueError, RecursionError) as error:
         raise Unreadable from error
     if not isinstance(code, Code):
         raise Unreadable
@@ -146,10 +153,13 @@ class _Reader:
         parameter_count, *others, flags = (self._unpack("i") for _ in range(self._counts))
         bytecode = self.read(as_bytes=True)
         constants, names, variables, free_variables = (self.read() for _ in range(4))
-        has_keyword_only = not self._is_python2 and others[-3]
-        # From 3.11 on, bytes stand in the place of the free variables.
-        if has_keyword_only or not isinstance(free_variables, tuple) or not isinstance(bytecode, bytes):
+        # From 3.11 on, the number of variables is left out.
+        has_keyword_only = not self._is_python2 and others[-2 if isinstance(free_variables, bytes) else -3]
+        if has_keyword_only or not isinstance(bytecode, bytes):
             raise Unreadable
+        # From 3.11 on, each variable's marks stand in the place of the free variables.
+        if isinstance(free_variables, bytes):
+            return self._later_code(bytecode, constants, names, variables, free_variables, parameter_count, flags)
         cells, filename, name = (self.read() for _ in range(3))
         self._unpack("i")
         lines = self.read(as_bytes=True)
@@ -159,6 +169,20 @@ class _Reader:
         return Code(
             self._is_python2, instructions, constants, names, variables, cells, parameter_count, flags, filename, name
         )
+
+    def _later_code(
+        self, bytecode: bytes, constants: Any, names: Any, variables: Any, marks: bytes, count: int, flags: int
+    ) -> Code:
+        filename, name, _ = (self.read() for _ in range(3))
+        # The first line, and the tables of lines and of exceptions.
+        self._unpack("i")
+        self.read()
+        self.read()
+        shared = [index for index, mark in enumerate(marks) if mark & (_CELL | _FREE)]
+        steps = later_bytecode.translate(bytecode, shared)
+        instructions = {offset: Instruction(*step, end) for offset, step, end in steps}
+        cells = tuple(variables[index] for index in shared if marks[index] & _CELL)
+        return Code(False, instructions, constants, names, variables, cells, count, flags, filename, name)
 
     def _instructions(self, bytecode: bytes, jump_unit: int) -> Iterator[tuple[int, Instruction]]:
         # Before 3.6 the last instruction, a return, had no argument after it.
@@ -237,6 +261,10 @@ class _Frame:
                 return True
             case "POP_JUMP_IF_TRUE" | "POP_JUMP_IF_FALSE":
                 return bool(stack.pop()) == ("TRUE" in instruction.name)
+            case "POP_JUMP_IF_NONE" | "POP_JUMP_IF_NOT_NONE":
+                return (stack.pop() is None) != ("NOT" in instruction.name)
+            case "SWAP":
+                stack[-1], stack[-argument] = stack[-argument], stack[-1]
             case "JUMP_IF_TRUE_OR_POP" | "JUMP_IF_FALSE_OR_POP":
                 if bool(stack[-1]) == ("TRUE" in instruction.name):
                     return True
@@ -286,6 +314,14 @@ class _Frame:
         match instruction.name:
             case "DUP_TOP":
                 return stack[-1]
+            case "COPY":
+                return stack[-argument]
+            case "PUSH_NULL":
+                return _NULL
+            case "LOAD_FAST_AND_CLEAR":
+                return self._variables.pop(code.variables[argument], _NULL)
+            case "CALL" | "CALL_KW" | "CALL_EX":
+                return self._later_call(instruction)
             case "LOAD_CONST":
                 return code.constants[argument]
             case "LOAD_FAST":
@@ -342,6 +378,17 @@ class _Frame:
             closure = self._stack.pop() if instruction.name == "MAKE_CLOSURE" else ()
             defaults = self._pop(instruction.argument)
         return make_function(code, self._names, defaults, closure)
+
+    def _later_call(self, instruction: Instruction) -> Any:
+        names = self._stack.pop() if instruction.name == "CALL_KW" else ()
+        if instruction.name == "CALL_EX":
+            keywords = self._stack.pop() if instruction.argument & 1 else {}
+            arguments = self._stack.pop()
+        else:
+            keywords = dict(zip(names, self._pop(len(names)), strict=True))
+            arguments = self._pop(instruction.argument - len(names))
+        function, *first = (each for each in self._pop(2) if each is not _NULL)
+        return function(*first, *arguments, **keywords)
 
     def _call(self, instruction: Instruction) -> Any:
         count = instruction.argument

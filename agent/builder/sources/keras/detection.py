@@ -27,6 +27,8 @@ from model_contracts.config import Graph
 _KERAS_1 = [(1, 2, 2), (1, 1, 2), (1, 0, 7)]
 _LATE_STANDALONE = [(2, 3, 1), (2, 2, 4)]
 _TENSORFLOW_1: list[Version] = [(1, 15), (1, 14)]
+# By what they call their Keras, with "-tf".
+_TENSORFLOW_BEFORE_1_13: dict[Version, list[Version]] = {(2, 1, 6): [(1, 12), (1, 10)], (2, 1, 5): [(1, 8)]}
 # All of these call their Keras "2.2.4-tf".
 _TENSORFLOW_1_13_TO_2_1 = [(2, 1), *_TENSORFLOW_1]
 
@@ -89,7 +91,7 @@ def _named(text: str, backend: str, config: Any = None) -> list[KerasVersion]:
     if not text.endswith("-tf"):
         return _standalone(version, backend) if version < TF_KERAS else [KerasVersion(version)]
     if version < (2, 2, 4):
-        return _tf_keras([(1, 12)])
+        return _tf_keras(_TENSORFLOW_BEFORE_1_13.get(version, [(1, 7)]))
     return _tf_keras(_tensorflows(config) if version < (2, 3) else [RECENT_TENSORFLOW])
 
 
@@ -142,7 +144,7 @@ def _of_checkpoint(context: BuildContext) -> list[KerasVersion]:
     is_recent = any(node.HasField("has_checkpoint_values") for node in saved_nodes(weights))
     if dialect == "tf2" or is_recent or any(map(_SCOPED_CELL.search, saved_names(weights) or names)):
         return _tf_keras([RECENT_TENSORFLOW])
-    versions = _tf_keras(_TENSORFLOW_1 if dialect == "tf1" else _TENSORFLOW_1_13_TO_2_1)
+    versions = _tf_keras([*(_TENSORFLOW_1 if dialect == "tf1" else _TENSORFLOW_1_13_TO_2_1), (1, 10)])
     # Standalone Keras wrote no object checkpoints.
     if not saved_nodes(weights) and "keras" in _imports(context):
         versions += [KerasVersion(keras, (1, 15)) for keras in _LATE_STANDALONE]

@@ -42,13 +42,17 @@ def is_native(encoded: str) -> bool:
     code = data[_CODE_HEADER.size : _CODE_HEADER.size + size]
     if tag & 0x7F != ord("s") or len(code) != size or size % 2 or dis.opmap["RESUME"] not in code[:32:2]:
         return False
-    # Python blanks the cache slots of the bytecode that it is given. Another version has instructions in some of them.
-    padded = code + bytes([dis.opmap["NOP"], 0]) * 32
-    return (lambda: None).__code__.replace(co_code=padded).co_code == padded and old_code(encoded) is None
+    # Python blanks the cache slots of the bytecode that it is given. Another version has its slots in other places.
+    nothing = bytes([dis.opmap["NOP"], 0])
+    padded = code + nothing * 32
+    filled = b"".join(padded[at : at + 2] if padded[at] else nothing for at in range(0, len(padded), 2))
+    return (lambda: None).__code__.replace(co_code=filled).co_code == padded
 
 
 def old_code(encoded: str) -> Code | None:
-    """None unless it is an earlier Python's, and can be interpreted."""
+    """None unless it is another Python's, and can be interpreted."""
+    if is_native(encoded):
+        return None
     try:
         # Before 2.1, Keras kept each byte as the character of that number.
         return read_code(encoded.encode("latin-1") if "\0" in encoded else base64.b64decode(encoded))
@@ -58,7 +62,7 @@ def old_code(encoded: str) -> Code | None:
 
 @contextlib.contextmanager
 def interpreting(importer: Importer, context: BuildContext) -> Iterator[None]:
-    """Has Keras load the Lambda layers of an earlier Python."""
+    """Has Keras load the Lambda layers of another Python."""
 
     def func_load(original: Any, code: Any, defaults: Any = None, closure: Any = None, globs: Any = None) -> Any:
         if isinstance(code, list | tuple):
