@@ -4,6 +4,7 @@ A tensor is named "node:1", or just "node" for the first output. "^node" is a co
 and takes no value. Inside a function, a tensor is "node:output:1" and an argument has its bare name.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -103,8 +104,10 @@ def constant_value(node: Node) -> Any:
 def cut(graph: GraphDef, inputs: Mapping[str, TensorSpec]) -> dict[str, str]:
     """Put a placeholder in the place of each tensor in `inputs`, and return the new tensors by the old names."""
     replaced = {}
-    for tensor, spec in inputs.items():
-        name = f"{OURS}/input_{len(graph.node)}"
+    # A graph is cut more than once, and pruned in between, so its size alone does not give a new name.
+    taken = by_name(graph)
+    names = (name for number in itertools.count(len(graph.node)) if (name := f"{OURS}/input_{number}") not in taken)
+    for (tensor, spec), name in zip(inputs.items(), names, strict=False):
         add_node(graph, name, "Placeholder", dtype=tf.as_dtype(spec.dtype), shape=shape_of(spec))
         replaced[tensor_name(tensor)] = f"{name}:0"
     controls = {f"^{node_name(old)}": f"^{node_name(new)}" for old, new in replaced.items()}
