@@ -101,6 +101,8 @@ def _steps(name: str, argument: int, end: int, cells: list[int], is_3_12: bool) 
             return [(name, 0, argument >> (4 if is_3_12 else 5))]
         case "CALL_INTRINSIC_1":
             return [_INTRINSICS[argument]]
+        case "LOAD_GLOBAL" if is_3_12 and argument & 1:
+            return [_NULL, (name, 0, argument >> 1)]
         case "LOAD_GLOBAL" | "LOAD_ATTR":
             return [(name, 0, argument >> 1), *([_NULL] if argument & 1 else [])]
         case "LOAD_FAST":
