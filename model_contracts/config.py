@@ -35,6 +35,8 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     tensorflow_version: str | None = None
     keras_backend: KerasBackend | None = None
     python_version: str | None = None
+    arg_scope: str | None = None
+    arg_scope_arguments: dict[str, Any] = {}
 
 
 class Input(msgspec.Struct, frozen=True, omit_defaults=True):

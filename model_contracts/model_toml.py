@@ -144,15 +144,22 @@ class GraphTable(TomlTable):
     tensorflow_version: TensorFlowVersion | None = None
     keras_backend: KerasBackend | None = None
     python_version: PythonVersion | None = None
+    arg_scope: Hook | None = None
+    arg_scope_arguments: PlainValues = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.entry = self.entry and _function_name("entry", self.entry, _ENTRY, Entry)
+        self.arg_scope = self.arg_scope and _function_name("arg_scope", self.arg_scope, _HOOK, Hook)
+        if self.arg_scope_arguments and not self.arg_scope:
+            raise ValueError('arg_scope_arguments are for a function. Name it, as arg_scope = "module:function".')
+        if self.arg_scope and (self.entry or "").endswith(":"):
+            raise ValueError("arg_scope goes around a call, but graph.entry names a script. Drop it.")
         self.weights = self.weights and _inner_path("weights", self.weights)
         self.file = self.file and _inner_path("file", self.file)
         self.include = tuple(_inner_path("include", pattern) for pattern in self.include)
-        for key in ("arguments", "init", "constants"):
+        for key in ("arguments", "init", "constants", "arg_scope_arguments"):
             _require_json(key, getattr(self, key))
-        for key in ("entry", "arguments", "init", "scope"):
+        for key in ("entry", "arguments", "init", "scope", "arg_scope"):
             if self.file and getattr(self, key):
                 raise ValueError(
                     f"{key} is for a definition in Python, but graph.file names a saved graph. Drop one of them."

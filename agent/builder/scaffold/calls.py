@@ -50,6 +50,9 @@ class EntryCall:
     defaults: dict[Place, Any] = field(default_factory=dict)
     # Whether the inputs' shapes are the training script's.
     shapes_as_trained: bool = False
+    # As in model.toml.
+    arg_scope: str | None = None
+    arg_scope_arguments: dict[str, Any] = field(default_factory=dict)
 
     def specs(self) -> list[TensorSpec]:
         pairs = zip(self.inputs, self.values["shapes"], strict=True)
@@ -158,7 +161,7 @@ class CallFinder:
         return [f"{definition.entry}.{name}".replace(":.", ":") for name in dict.fromkeys(names) if name]
 
     def _sites(self, name: str, function: ast.FunctionDef | None) -> _Sites:
-        names = [each for each in _parameters(function) if each not in ("self", "cls")]
+        names = [each for each in parameters(function) if each not in ("self", "cls")]
         sites = []
         for module, call in self._source.calls_of(name):
             given = dict(zip(names, call.args, strict=False)) | {each.arg: each.value for each in call.keywords}
@@ -214,13 +217,13 @@ class CallFinder:
         choices: dict[Place, list[Any]] = {}
         defaults: dict[Place, Any] = {}
         for key, (function, own_sites) in functions.items():
-            for name, default in _parameters(function).items():
+            for name, default in parameters(function).items():
                 if name in _SESSIONS or (name in tensors and (key == "arguments" or dialect == "tf1")):
                     continue
                 place = (key, name)
                 with contextlib.suppress(Unknown):
                     defaults |= {place: self._source.value(default, definition.module)} if default else {}
-                passed = [each for each in self._passed(name, own_sites) if _is_plain(each)]
+                passed = [each for each in self._passed(name, own_sites) if is_plain(each)]
                 objects = [self._source.object_of(*site[name]) for site in own_sites if name in site]
                 if default is None or (_SETTINGS_NAME.fullmatch(name) and any(objects)):
                     choices[place] = guesser.required(place, passed, list(filter(None, objects)), self._saved)
@@ -358,7 +361,7 @@ class _Guesser:
             return serving_values(name)
         with contextlib.suppress(Unknown):
             value = self._source.named(name)
-            if _is_plain(value):
+            if is_plain(value):
                 return [value]
         self.invented.add(place)
         side = next(iter(_named_picture(self._source)), (_PICTURE_SIDES[0],) * 2)
@@ -386,14 +389,14 @@ def _optional(name: str, default: Any, passed: list[Any], dialect: Dialect) -> l
         return [] if dialect.startswith("keras") and "drop" in name.lower() else serving_values(name)
     # A weights file that the code would load is replaced by the model's own anyway.
     passed = [] if re.search("weight|pretrain|path", name) else passed
-    return list(_distinct([*passed[:2], *([default] if _is_plain(default) else [])]))
+    return list(_distinct([*passed[:2], *([default] if is_plain(default) else [])]))
 
 
 def _distinct(values: list[Any]) -> Iterator[Any]:
     return (value for index, value in enumerate(values) if value not in values[:index])
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     """Whether TOML can hold it."""
     keys = value if isinstance(value, dict) else ()
     kinds = (
@@ -402,7 +405,7 @@ def _is_plain(value: Any) -> bool:
     return all(kinds) and all(isinstance(key, str) for key in keys)
 
 
-def _parameters(function: ast.FunctionDef | None) -> dict[str, ast.expr | None]:
+def parameters(function: ast.FunctionDef | None) -> dict[str, ast.expr | None]:
     """With their defaults."""
     if function is None:
         return {}
@@ -412,7 +415,7 @@ def _parameters(function: ast.FunctionDef | None) -> dict[str, ast.expr | None]:
 
 
 def _required(function: ast.FunctionDef | None) -> list[str]:
-    return [name for name, default in _parameters(function).items() if default is None and name not in _SESSIONS]
+    return [name for name, default in parameters(function).items() if default is None and name not in _SESSIONS]
 
 
 def _is_static(function: ast.FunctionDef | None) -> bool:

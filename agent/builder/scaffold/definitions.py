@@ -13,6 +13,7 @@ from typing import Any
 
 from agent.builder.context import OBJECT_GRAPH, BuildContext, Report, Weights
 from agent.builder.faults import listed
+from agent.builder.scaffold.arg_scopes import inline_scope, likely_scopes
 from agent.builder.scaffold.calls import CallFinder, EntryCall, Place, leaves, serving_values
 from agent.builder.scaffold.fitting import Fit, fit, network_shapes
 from agent.builder.scaffold.project import Project
@@ -67,7 +68,7 @@ class Search:
         for definition, calls in (option for option in options if option[1]):
             if len(tried) == _MOST_ENTRIES or (tried and self._trials.out_of_time):
                 break
-            found = self._best_call(definition, calls)
+            found = self._best_call(definition, self._in_scopes(definition, calls))
             tried.append(found)
             if found.fit.restores and not found.fit.unused:
                 yield self._template(found)
@@ -75,6 +76,14 @@ class Search:
                 rest.append(found)
         rest.sort(key=_quality, reverse=True)
         yield from map(self._template, rest[:_MOST_TEMPLATES])
+
+    def _in_scopes(self, definition: SourceDefinition, calls: list[EntryCall]) -> list[EntryCall]:
+        scopes = likely_scopes(self._source, definition)
+        return [
+            replace(call, arg_scope=scope.function, arg_scope_arguments=scope.arguments)
+            for call in calls
+            for scope in (scopes if call.dialect == "tf1" else scopes[-1:])
+        ]
 
     def _best_call(self, definition: SourceDefinition, calls: list[EntryCall]) -> _Found:
         best = None
@@ -98,7 +107,15 @@ class Search:
     def _try(self, definition: SourceDefinition, call: EntryCall, python: str | None = None) -> _Found | None:
         project = self._project
         keywords = call.keywords("arguments"), call.keywords("init")
-        graph = Graph(call.entry, call.dialect, *keywords, weights=self._file, python_version=python)
+        graph = Graph(
+            call.entry,
+            call.dialect,
+            *keywords,
+            weights=self._file,
+            python_version=python,
+            arg_scope=call.arg_scope,
+            arg_scope_arguments=call.arg_scope_arguments,
+        )
 
         def step(report: Report) -> Fit:
             context = BuildContext(ModelConfig(project.name, graph), project.root, self._weights, project.work, report)
@@ -218,6 +235,13 @@ class Search:
                 ".".join(p for p in place[1:] if isinstance(p, str)) for place in call.invented if place[0] == key
             }
             template.graph.set(key, keywords, _values_doubt(keywords, sorted(guessed)))
+        template.graph.set("arg_scope", call.arg_scope, "did training call the entry inside this scope?")
+        template.graph.set("arg_scope_arguments", call.arg_scope_arguments)
+        inline = inline_scope(self._source, found.definition)
+        if inline:
+            template.problem = f"{inline} calls the entry inside an arg_scope, without which its answers may be wrong."
+            # `check` refuses this value until it is replaced.
+            template.graph.set("arg_scope", "MODULE:FUNCTION", "write a function that returns that scope, and name it")
         template.graph.values |= fitted.values
         template.graph.to_confirm |= fitted.to_confirm
         for index in sorted({int(place[1]) for place in call.invented if place[0] == "shapes"}):

@@ -28,6 +28,7 @@ _UNNAMED = re.compile(
     r"|cond|add|leakyrelu",
     re.IGNORECASE,
 )
+_COUNT_NAME = re.compile("num|count|valid", re.IGNORECASE)
 _TARGET_SCOPE = re.compile(r"(target|old)[^/]*/", re.IGNORECASE)
 _EACH_PLACE = re.compile(
     r"(Bias)?Add(V2)?|Sub|Mul|RealDiv|(Leaky)?Relu6?|Elu|Tanh|Sigmoid|Maximum|Minimum|Abs|Identity|Cast|ConcatV2"
@@ -111,9 +112,20 @@ def find_outputs(flow: DataFlow) -> tuple[list[str], list[str]]:
         else:
             ends = [flow.nodes[name] for name in inner.unused if flow.data[name] <= data]
             outputs += [end.name for end in ends if is_frozen or _is_side_answer(flow, end)]
+    outputs += _counts(flow, data)
     spares = [name for head in heads for name in head.members[::-1][:_SPARES] if _has_value(flow, name)]
     tensors = [tensor for name in dict.fromkeys(outputs) for tensor in _tensors(flow.nodes[name])]
     return tensors, [name for name in spares if name not in outputs and flow.data[name] <= data]
+
+
+def _counts(flow: DataFlow, data: frozenset[str]) -> list[str]:
+    """A detector's `num_detections` is only the length of a tensor, so no data flows into it."""
+    after = flow.descendants(name for name, node in flow.nodes.items() if node.op.startswith("NonMaxSuppression"))
+    ends = [
+        node for name, node in flow.nodes.items() if name in after and not (flow.data[name] or flow.consumers[name])
+    ]
+    named = [end.name for end in ends if _COUNT_NAME.search(_given_name(flow, end)) and _has_value(flow, end.name)]
+    return [name for name in named if all(flow.data[each] <= data for each in flow.ancestors([name]))]
 
 
 def _without_copies(flow: DataFlow, heads: list["_Head"], made: dict[str, int]) -> list["_Head"]:

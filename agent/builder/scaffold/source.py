@@ -209,7 +209,8 @@ class SourceIndex:
         layers = {each: sum(map(self._is_layer, each.calls)) for each in self.definitions}
         trains = {each for each in self.definitions if _trains(each)}
         found = [each for each in self.definitions if any(map(layers.get, reach[each])) or each.name == DEFAULT_NAME]
-        found = [each for each in found if each not in trains]
+        # A script is run without its training.
+        found = [each for each in found if each not in trains or (not each.path and layers[each])]
         # A script with no layer of its own only shows how the network is called.
         callers = {each for each in found if not each.path and layers[each] == each.calls.count("placeholder")}
         builders = (each for each in found if not _TRAINER_NAME.search(each.path) and each not in callers)

@@ -85,7 +85,7 @@ def run_definition(name: str, inputs: list[TensorSpec], context: BuildContext) -
         built.feeds = [v1.placeholder(spec.dtype, graphdef.shape_of(spec), f"{graphdef.OURS}/input") for spec in inputs]
         settings = entry.with_objects(settings, importer)
         to_class = entry.leaves_inputs_to_class(module, name, settings)
-        with scope:
+        with scope, entry.arg_scope(settings, importer, context.features, context.warnings):
             class_inputs = built.feeds if to_class else ()
             function, built.owner = entry.resolve(module, name, settings, context.features, class_inputs)
             if inspect.isclass(function):

@@ -486,6 +486,72 @@ REPOSITORIES = {
         ["features"],
         ["classes", "probabilities"],
     ),
+    "slim network whose scope changes no weight": Repository(
+        {
+            "scopes.py": """
+            import tensorflow as tf
+            slim = tf.contrib.slim
+            def usual_arg_scope(padding="VALID"):
+                with slim.arg_scope([slim.conv2d], activation_fn=tf.nn.elu):
+                    with slim.arg_scope([slim.max_pool2d], padding=padding) as scope:
+                        return scope
+            """,
+            "net.py": """
+            import tensorflow as tf, scopes
+            slim = tf.contrib.slim
+            small_arg_scope = scopes.usual_arg_scope
+            def small(images):
+                return slim.fully_connected(tf.reduce_mean(slim.max_pool2d(slim.conv2d(images, 4, 3), 3), [1, 2]), 5)
+            """,
+            "train.py": """
+            import tensorflow as tf, net
+            def main():
+                with tf.contrib.slim.arg_scope(net.small_arg_scope("SAME")):
+                    logits = net.small(tf.placeholder(tf.float32, [None, 8, 8, 3]))
+            """,
+        },
+        """
+        import net
+        x = tf.placeholder(tf.float32, [None, 8, 8, 3])
+        with tf.contrib.slim.arg_scope(net.small_arg_scope("SAME")):
+            save([x], [net.small(x)])
+        """,
+        ["images"],
+        ["output"],
+        ['arg_scope = "scopes:usual_arg_scope"', 'padding = "SAME"'],
+    ),
+    "script that loads its data and trains at import": Repository(
+        {
+            "train.py": """
+            import numpy as np, tensorflow as tf
+            rows = np.load("rows.npy")
+            x = tf.placeholder(tf.float32, [None, 6])
+            truth = tf.placeholder(tf.float32, [None, 3])
+            y = tf.layers.dense(x, 3)
+            step = tf.train.GradientDescentOptimizer(0.5).minimize(tf.nn.l2_loss(y - truth))
+            with tf.Session() as sess:
+                for row in rows:
+                    sess.run(step, feed_dict={x: row[:, :6], truth: row[:, 6:]})
+            """
+        },
+        "x = tf.placeholder(tf.float32, [None, 6]); save([x], [tf.layers.dense(x, 3)])",
+        ["x"],
+        ["y"],
+        ['entry = "train:"'],
+    ),
+    "detector that counts what suppression kept": Repository(
+        {},
+        """
+        x = tf.placeholder(tf.float32, [None, 6, 4], name="features")
+        def keep(row):
+            kept = tf.image.non_max_suppression(row, row[:, 0], 6)
+            return tf.pad(tf.gather(row, kept), [[0, 6 - tf.size(kept)], [0, 0]]), tf.size(kept)
+        boxes, count = tf.map_fn(keep, tf.layers.dense(x, 4), (tf.float32, tf.int32))
+        save([x], [tf.identity(boxes, "detection_boxes"), tf.to_float(count, "num_detections")], frozen=True)
+        """,
+        ["features"],
+        ["detection_boxes", "num_detections"],
+    ),
     "frozen detector": Repository(
         {"labels.txt": "cat\ndog\n"},
         """

@@ -89,3 +89,11 @@ def test_the_right_entry_and_all_heads_are_found_without_samples(rig, tmp_path, 
     np.savez(tmp_path / "inputs.npz", samples.pop("x"))
     np.savez(tmp_path / "answers.npz", *samples.values())
     rig.python(tmp_path, f"from tests.builder.scaffold.making import *; assert_answers(Path({name!r}))")
+
+
+def test_a_scope_that_cannot_be_named_is_not_left_out_in_silence(rig, tiny):
+    script = "import model\nwith slim.arg_scope([slim.conv2d], padding='VALID'):\n    model.inference(x)\n"
+    folder = tiny(files={"train.py": script})
+    text = rig.scaffold(folder)
+    assert "train.py, line 2 calls the entry inside an arg_scope" in text
+    assert "graph.arg_scope" in rig.pack(write(folder, {"model.toml": text}), exports=()).refusal

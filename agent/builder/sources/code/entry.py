@@ -1,6 +1,7 @@
 """Finds the function that defines the network, and sorts out what it returns."""
 
 import ast
+import contextlib
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -86,16 +87,14 @@ def is_script(entry: str) -> bool:
     return entry.endswith(":")
 
 
-def import_entry(importer: Importer, entry: str) -> Any:
+def import_entry(importer: Importer, entry: str, key: str = "graph.entry") -> Any:
     name = entry.partition(":")[0]
     path = importer.root.joinpath(*name.split("."))
     if not (path.with_name(f"{path.name}.py").is_file() or (path / "__init__.py").is_file()):
         known = [module_name(file, importer.root) for file in sorted(importer.root.rglob("*.py"))]
-        raise ContractError(
-            f"graph.entry names the module {name!r}, which is not in the folder. {suggest(name, known)}"
-        )
+        raise ContractError(f"{key} names the module {name!r}, which is not in the folder. {suggest(name, known)}")
     used = entry.partition(":")[2].partition(".")[0]
-    return importer.load(name, [used] if used else None)
+    return importer.load(name, [used] if used else [])
 
 
 def with_objects(graph: Graph, importer: Importer) -> Graph:
@@ -116,6 +115,23 @@ def with_objects(graph: Graph, importer: Importer) -> Graph:
 
     init, arguments = ({key: convert(value) for key, value in each.items()} for each in (graph.init, graph.arguments))
     return replace(graph, init=init, arguments=arguments)
+
+
+def arg_scope(graph: Graph, importer: Importer, features: set[str], warnings: list[str]) -> Any:
+    """The context in which slim's layers have the defaults that the training script gave them."""
+    if not graph.arg_scope:
+        return contextlib.nullcontext()
+    features.add(OLD_SOURCE)
+    name = graph.arg_scope.partition(":")[2]
+    function = _attribute(import_entry(importer, graph.arg_scope, "graph.arg_scope"), name, graph.arg_scope)
+    warnings += training_defaults(function, graph.arg_scope_arguments, "arg_scope_arguments")
+    defaults = call(function, (), graph.arg_scope_arguments, name, "graph.arg_scope_arguments", features)
+    # Some such functions enter the scope themselves.
+    if isinstance(defaults, contextlib.AbstractContextManager):
+        return defaults
+    if not isinstance(defaults, dict):
+        raise ContractError(f"{name} returns {type(defaults).__name__}, not an arg_scope. Correct graph.arg_scope.")
+    return importer.builtins["__import__"]("tensorflow").contrib.slim.arg_scope(defaults)
 
 
 def resolve(module: Any, entry: str, graph: Graph, features: set[str], inputs: Sequence[Any] = ()) -> tuple[Any, Any]:

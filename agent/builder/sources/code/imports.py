@@ -16,7 +16,7 @@ from typing import Any
 from tensorflow.python.autograph.core import config as autograph_config
 
 from agent.builder.sources import compat
-from agent.builder.sources.code import scripts
+from agent.builder.sources.code import scripts, statements
 from agent.builder.sources.compat import python2
 from agent.builder.sources.compat.patches import ModuleProxy
 from agent.builder.sources.compat.python import BUILTINS
@@ -46,6 +46,8 @@ class Importer:
         self.extras: set[str] = set()
         # Missing, and neither a well-known library nor named like a helper.
         self.unknown: set[str] = set()
+        # Names that have no value, since the data or the library that gives it is missing.
+        self.skipped: dict[str, Exception] = {}
         self.builtins = {**vars(builtins), **BUILTINS, "__import__": self._import}
         self._libraries = {
             **libraries,
@@ -74,10 +76,11 @@ class Importer:
     def load(self, name: str, needed: Collection[str] | None = None) -> ModuleType:
         """A module of the model's, by its dotted path from the model folder.
 
-        Of one that would train a model if it were imported, only what defines the names `needed` is run.
+        Of one that would train a model if it were imported, only what defines the names `needed` is run. If that is
+        empty, the script is run without its training.
         """
         file = self._file_of(name)
-        if needed and file and scripts.trains(_source(file).tree):
+        if needed is not None and file and scripts.trains(_source(file).tree):
             return self.load_part(name, needed)
         return _import_own(f"{PACKAGE}.{name}")
 
@@ -100,7 +103,9 @@ class Importer:
         """Always from the source: cached bytecode is neither trusted nor left behind."""
         self.files.append(file)
         source = _source(file)
-        tree = scripts.part_for(source.tree, needed) if needed else source.tree
+        tree = source.tree
+        if needed is not None:
+            tree = scripts.part_for(tree, needed) if needed else scripts.without_training(tree)
         vars(module)["__builtins__"] = self.builtins
         if source.has_old_syntax or (self._is_python2 and source.python != "3"):
             self.is_old = True
@@ -109,7 +114,7 @@ class Importer:
             vars(module)["__builtins__"] = self.builtins | self.python2.builtins()
             # AutoGraph would compile the file's own text again, as Python 3.
             _keep_from_autograph(PACKAGE)
-        exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
+        statements.run(tree, file, vars(module), self.skipped)
 
     def _from_package(self, name: str) -> Any:
         """The folder's own __init__.py is run only if something is asked of it, since most are empty."""

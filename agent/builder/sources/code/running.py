@@ -28,6 +28,7 @@ from agent.builder.faults import is_device_fault, listed, summary
 from agent.builder.folder import find_file
 from agent.builder.sources.code.entry import likely_python, module_name
 from agent.builder.sources.code.imports import PACKAGE, Importer
+from agent.builder.sources.code.statements import first_cause
 from agent.builder.sources.compat import libraries
 from agent.builder.sources.compat.keras_behaviours import as_trained
 from agent.builder.sources.compat.patches import Patches
@@ -63,12 +64,12 @@ def model_code(context: BuildContext, dialect: Dialect, keras3: bool = False) ->
     except BaseException as error:
         if isinstance(error, ContractError) or is_device_fault(error):
             raise
-        raise ContractError(_explain_at_line(error, context.root)) from error
+        raise ContractError(_explain_at_line(first_cause(error, importer.skipped), context.root)) from error
     finally:
         sys.argv = arguments
         context.modules |= {module_name(file, context.root) for file in importer.files}
         context.lost_fraction |= importer.python2.lost_fraction
-    if importer.is_old:
+    if importer.is_old or importer.skipped:
         context.features.add(OLD_SOURCE)
     if importer.unknown:
         context.warnings.append(

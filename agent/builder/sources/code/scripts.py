@@ -15,7 +15,7 @@ _SETTING = re.compile(r"sys\.path\..*|(.*\.)?(set_(image|floatx|epsilon|learning
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def trains(tree: ast.Module) -> bool:
+def trains(tree: ast.AST) -> bool:
     """Whether importing it would train a model."""
     for node in _run_on_import(tree):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _TRAINING:
@@ -25,6 +25,28 @@ def trains(tree: ast.Module) -> bool:
             if "feed_dict" in keywords:
                 return True
     return False
+
+
+def without_training(tree: ast.Module) -> ast.Module:
+    """All that comes before a script's training, and the tensors that it goes on to define."""
+    has_trained = False
+    dropped = set[str]()
+
+    def keep(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+        nonlocal has_trained
+        for statement in statements:
+            if isinstance(statement, ast.With) and trains(statement):
+                body = [*keep(statement.body), ast.copy_location(ast.Pass(), statement)]
+                yield ast.copy_location(ast.With(statement.items, body), statement)
+                continue
+            has_trained |= trains(statement)
+            is_tensor = isinstance(statement, ast.Assign) and _root(statement.value) == "tf"
+            if not has_trained or (is_tensor and not _read(statement) & dropped):
+                yield statement
+            else:
+                dropped.update(defined_names(statement))
+
+    return ast.Module(list(keep(tree.body)), [])
 
 
 def defined_names(tree: ast.AST) -> set[str]:

@@ -17,7 +17,7 @@ TRAINING_LIBRARIES = frozenset(
     statsmodels sympy tables tabulate tensorboard tensorboardX tensorflow_addons tensorflow_datasets
     tensorflow_estimator tensorflow_hub tensorflow_io tensorflow_model_optimization tensorflow_probability termcolor
     tflearn theano tifffile tkinter Tkinter torch torchvision tqdm transformers trimesh urllib2 visdom wandb wget
-    xgboost xlrd yaml
+    xgboost xlrd yaml GPUtil pynvml setproctitle
     """.split()  # noqa: SIM905
 )
 
