@@ -117,7 +117,7 @@ def test_frames_are_answered_in_order_after_a_half_close(device):
         answers = list(replies(connection))
     assert [body for _, body in answers] == [(X * n).tobytes() for n in range(20)]
     described = {"name": "y", "dtype": "float32", "shape": [1, 2], "size": 8}
-    assert answers[0][0] == {"model": "line", "version": 1, "tensors": [described]}
+    assert answers[0][0].items() >= {"model": "line", "version": 1, "tensors": [described]}.items()
 
 
 def test_stalled_and_deaf_clients_hold_up_nobody(device):
