@@ -66,7 +66,9 @@ def split_model(folder: Folder, context: BuildContext) -> SplitModel:
         if graph.dialect not in (None, "tf1"):
             raise ContractError(f"A `node` goes with a saved graph or TF1 source, not with {graph.dialect}. Drop it.")
         model.features.add(OLD_SOURCE)
-    if (graph.python_version or likely_python(context.root)).startswith("2"):
+    if graph.arg_scope and graph.dialect not in (None, "tf1"):
+        raise ContractError(f"graph.arg_scope goes with TF1 source, not with {graph.dialect}. Drop it.")
+    if graph.arg_scope or (graph.python_version or likely_python(context.root)).startswith("2"):
         model.features.add(OLD_SOURCE)
     for name, data in model.skeletons.items():
         # It may be a link to the original.
