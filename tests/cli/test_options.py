@@ -25,7 +25,8 @@ def parse(command, words):
 
 @pytest.mark.parametrize("command", STORE_COMMANDS)
 def test_the_store_is_a_flag_a_variable_or_the_first_argument(command, monkeypatch):
-    rest = {"rollback": ["digits"], "retire": ["digits"], "export": ["stick"]}.get(command, [])
+    arguments = {"rollback": ["digits"], "retire": ["digits"], "export": ["stick"], "diff": ["digits", "1", "2"]}
+    rest = arguments.get(command, [])
     wanted = parse(command, [*rest, "--store", "here", "--keys", "keys"])
     assert wanted["store"] == "here"
     assert parse(command, ["here", *rest, "--keys", "keys"]) == wanted
