@@ -91,7 +91,7 @@ def cost(requests: int = 4000) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--days", type=int, default=500, help="device-days for each kind of traffic, or 0")
+    parser.add_argument("--days", type=int, default=250, help="device-days for each kind of traffic, or 0")
     parser.add_argument("--runs", type=int, default=100, help="runs of each shift, or 0")
     options = parser.parse_args()
     cost()
