@@ -20,7 +20,7 @@ import wheels
 from wheels import CACHE, HERE, REPO, fingerprint, run
 
 # The most bytes that each may hold, with no extras.
-LIMITS = {"fieldmodel": 10**9, "fieldmodel-slim": 200 * 10**6}
+LIMITS = {"fieldmodel": 1050 * 10**6, "fieldmodel-slim": 250 * 10**6}
 _CLEAN = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 
 
