@@ -34,15 +34,18 @@ def likely_scopes(source: SourceIndex, definition: SourceDefinition) -> list[Arg
         if isinstance(inner, ast.Call):
             found += _named(source, definition, last_name(inner.func), inner, module)
     is_called = any(module != definition.module for module, _ in source.calls_of(definition.name))
-    if not found and not is_called:
-        # A factory calls it, or nothing does. By slim's convention, the scope is then defined beside the network.
+    if not found:
+        # By slim's convention, the scope is defined beside the network.
         tree = source.trees[definition.module]
         targets = (node.targets[0] for node in tree.body if isinstance(node, ast.Assign))
         beside = [each.path for each in source.definitions if each.module == definition.module]
         entered = {name for each in source.reach(definition) for name in each.references}
         for name in (*beside, *map(last_name, targets)):
-            if name.endswith("arg_scope") and name not in entered:
-                found += _named(source, definition, name, None, definition.module)
+            # A script may keep the scope in a variable, and a factory calls neither it nor the network by name.
+            calls = [each for each in source.calls_of(name) if each[0] != definition.module]
+            if name.endswith("arg_scope") and name != "arg_scope" and name not in entered and (calls or not is_called):
+                module, call = calls[0] if calls else (definition.module, None)
+                found += _named(source, definition, name, call, module)
     return [*found[:2], ArgScope()]
 
 

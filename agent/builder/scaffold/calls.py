@@ -387,6 +387,9 @@ def _optional(name: str, default: Any, passed: list[Any], dialect: Dialect) -> l
     if serving_values(name):
         # Keras turns its own dropout off.
         return [] if dialect.startswith("keras") and "drop" in name.lower() else serving_values(name)
+    if default is None and not passed and re.fullmatch(r"n(um|b)?_?class(es)?", name):
+        # Slim's networks leave out their last layer unless they are told its width.
+        return [None, _STAND_INS[0]]
     # A weights file that the code would load is replaced by the model's own anyway.
     passed = [] if re.search("weight|pretrain|path", name) else passed
     return list(_distinct([*passed[:2], *([default] if is_plain(default) else [])]))

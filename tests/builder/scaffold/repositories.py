@@ -520,6 +520,36 @@ REPOSITORIES = {
         ["output"],
         ['arg_scope = "scopes:usual_arg_scope"', 'padding = "SAME"'],
     ),
+    "slim network with no last layer by default, and a scope in a variable": Repository(
+        {
+            "net.py": """
+            import tensorflow as tf
+            slim = tf.contrib.slim
+            def small_arg_scope():
+                with slim.arg_scope([slim.fully_connected], activation_fn=tf.tanh) as scope:
+                    return scope
+            def small(x, num_classes=None):
+                hidden = slim.fully_connected(x, 4)
+                return slim.fully_connected(hidden, num_classes) if num_classes else hidden
+            """,
+            "train.py": """
+            import tensorflow as tf, net
+            def main(data):
+                scope = net.small_arg_scope()
+                with tf.contrib.slim.arg_scope(scope):
+                    logits = net.small(tf.placeholder(tf.float32, [None, 6]), data.count())
+            """,
+        },
+        """
+        import net
+        x = tf.placeholder(tf.float32, [None, 6])
+        with tf.contrib.slim.arg_scope(net.small_arg_scope()):
+            save([x], [net.small(x, 7)])
+        """,
+        ["x"],
+        ["output"],
+        ['arg_scope = "net:small_arg_scope"', "num_classes = 7"],
+    ),
     "script that loads its data and trains at import": Repository(
         {
             "train.py": """
