@@ -33,6 +33,7 @@ read(top="import data", data=DATA).assert_answers(X, [X @ W])
 assert "gain.txt" in read("return x @ w * gain", DATA).refusal
 assert "data.py, line 3: FileNotFoundError" in read("return x @ w * data.width", "import data", data=DATA).refusal
 assert "rows.npy" in read(top="from data import count", data=DATA).refusal
+assert "gain.txt" in read("return x @ w * gain", "gain = 2; from data import *", data=DATA).refusal
 # These might have changed the network.
 for setting in ("settings.update(open('a.json'))", "settings['gain'] = rows.max()", "gain = undefined"):
     assert read(top=DATA + "settings = {}\\n" + setting).refusal

@@ -26,6 +26,8 @@ def run(tree: ast.Module, file: Path, names: dict[str, Any], skipped: dict[str, 
 
     for statement in tree.body:
         misuses = len(Stub.misuses)
+        takes_all = isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*"
+        before = dict(names) if takes_all else {}
         try:
             exec(compile(ast.Module([statement], []), file, "exec", flags, dont_inherit=True), names)
         except (FileNotFoundError, MissingLibrary, NameError) as error:
@@ -37,6 +39,10 @@ def run(tree: ast.Module, file: Path, names: dict[str, Any], skipped: dict[str, 
                 names.pop(name, None)
                 own[name] = skipped[name] = cause
             names.setdefault("__getattr__", missing_attribute)
+        # `import *` may have been meant to replace these.
+        for name in before.keys() & skipped.keys():
+            if names[name] is before[name]:
+                del names[name]
 
 
 def first_cause(error: Any, skipped: dict[str, Exception]) -> Any:
