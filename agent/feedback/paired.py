@@ -1,6 +1,7 @@
 """How two versions did on the same inputs, and whether the difference is beyond chance. It does no I/O.
 
-A shadow trial makes the test again as more truth comes, and its level is strict to allow for that.
+A shadow trial makes the test again with each truth that comes, and every look is another chance to be fooled. The
+levels are such that about 1% of trials reject a release that is just as good.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +12,12 @@ from agent.feedback.truth import Mark
 from model_contracts.shadow import PairedTruth
 from model_contracts.significance import Moments, p_above_zero, p_more_losses
 
-_LEVEL = 0.005
+_CLASSES_LEVEL = 0.005
+# Stricter, since every input moves a mean error, and only those on which the versions differ move an accuracy.
+_ERROR_LEVEL = 0.0005
+# Of the live version's error. Rounding and quantising can shift every answer one way, which is beyond chance and yet
+# no fall.
+_LEAST_ERROR_SHARE = 0.02
 
 
 class Lead(NamedTuple):
@@ -24,11 +30,19 @@ class Lead(NamedTuple):
 
 def lead_in(truth: PairedTruth) -> Lead:
     if truth.is_classes:
-        wins, losses = truth.wins, truth.losses
-        return Lead(losses > wins, p_more_losses(losses, wins) < _LEVEL, p_more_losses(wins, losses) < _LEVEL)
+        return Lead(
+            is_behind=truth.losses > truth.wins,
+            is_surely_behind=p_more_losses(truth.losses, truth.wins) < _CLASSES_LEVEL,
+            is_surely_ahead=p_more_losses(truth.wins, truth.losses) < _CLASSES_LEVEL,
+        )
     more_error = truth.differences
     less_error = more_error._replace(total=-more_error.total)
-    return Lead(more_error.total > 0, p_above_zero(more_error) < _LEVEL, p_above_zero(less_error) < _LEVEL)
+    matters = abs(more_error.total) > _LEAST_ERROR_SHARE * truth.live_error
+    return Lead(
+        is_behind=more_error.total > 0,
+        is_surely_behind=matters and p_above_zero(more_error) < _ERROR_LEVEL,
+        is_surely_ahead=matters and p_above_zero(less_error) < _ERROR_LEVEL,
+    )
 
 
 def describe_paired(truth: PairedTruth) -> dict[str, Any]:

@@ -1,7 +1,11 @@
 """A trial's verdict where there is truth, or may be, or the live version has drifted."""
 
+import random
+
 import pytest
 
+from agent.feedback.paired import lead_in, with_pair
+from agent.feedback.truth import Mark
 from agent.shadow.scoring import TrialScore, TruthOutlook
 from model_contracts.shadow import Agreement, Evidence, PairedTruth, ShadowConfig
 from model_contracts.significance import Moments
@@ -36,10 +40,27 @@ def errors(*differences):
         (35, PairedTruth(5, 1, 4, 0), "waits"),
         (0, errors(*[-1, -2] * 10), "passes"),
         (100, errors(*[0.1, 0.2] * 10), "fails"),
+        # Rounding has shifted every answer a little, and away from the truth.
+        (100, errors(*[1e-5] * 100), "passes"),
     ],
 )
 def test_with_enough_truth_it_goes_by_accuracy(agreed, truth, expected):
     assert outcome(agreed, truth)[0] == expected
+
+
+def test_looking_after_each_truth_seldom_rejects_a_regression_that_is_just_as_good():
+    draws = random.Random(0)
+
+    def is_rejected():
+        truth = PairedTruth()
+        for _ in range(100):
+            live, new = (Mark(None, abs(draws.gauss(0, 1))) for _ in range(2))
+            truth = with_pair(truth, live, new)
+            if lead_in(truth).is_surely_behind:
+                return True
+        return False
+
+    assert sum(is_rejected() for _ in range(400)) <= 6
 
 
 def test_the_verdict_gives_both_accuracies():
