@@ -69,6 +69,7 @@ class Ledger:
         # Held while files are read or written, which is done in a thread.
         self._lock = asyncio.Lock()
         self._loading: asyncio.Future[None] | None = None
+        self._ending_trial: asyncio.Task[None] | None = None
 
     @property
     def has_feedback(self) -> bool:
@@ -81,7 +82,11 @@ class Ledger:
         return self._recent.get(serial)
 
     def went_live(self, version: int, release: str, outputs: ScoredOutputs) -> None:
-        self._live = version, release_check(release)
+        live = version, release_check(release)
+        if self._live not in (None, live):
+            # A trial that was cut short, as by a pin, would otherwise keep its answers in memory through every restart.
+            self._ending_trial = asyncio.create_task(self.end_trial())
+        self._live = live
         self._label_lists = [*outputs.labels.values(), *self._label_lists][:_LABEL_LISTS]
         self._labels = {}
         self._start_loading()

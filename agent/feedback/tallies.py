@@ -33,6 +33,11 @@ class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
     correct: int
     errors: Moments
 
+    def __post_init__(self) -> None:
+        # A damaged line may still be JSON, and would then spoil every sum that `status` shows.
+        if not 0 <= self.correct <= self.rows or min(self.errors) < 0:
+            raise ValueError("a record's counts contradict each other")
+
     @classmethod
     def of(cls, key: tuple[int, int], truth_check: int, version: int, release: int, marks: Iterable[Mark]) -> "Record":
         marks = list(marks)

@@ -9,7 +9,7 @@ from agent.client._feedback import feedback_request
 from agent.errors import InvalidInput, Unavailable
 from agent.feedback import ledger as ledger_module
 from agent.feedback.ledger import Ledger
-from agent.feedback.outputs import ScoredOutputs
+from agent.feedback.outputs import ScoredOutputs, release_check
 from agent.feedback.tallies import Score
 from agent.feedback.trial_answers import Replayed
 from model_contracts.build import FORMAT, Build
@@ -17,7 +17,7 @@ from model_contracts.config import Acceptance
 from model_contracts.predictions import Summary, parse_id
 from model_contracts.tensors import Signature, Tensor, TensorSpec
 from model_contracts.views import Result, View
-from tests.support.fake_workers import in_event_loop
+from tests.support.fake_workers import in_event_loop, until
 
 PETS = ["cat", "dog", "7"]
 SCORES = np.float32([[0.1, 0.8, 0.1], [0.7, 0.2, 0.1]])
@@ -155,6 +155,8 @@ async def test_nothing_counts_twice_through_restarts_upgrades_and_torn_lines(tmp
     await old.tell("dog", old.id(2, row=1))
     with (tmp_path / "feedback/m/scores.jsonl").open("ab") as file:
         file.write(b"\n[12,\xff")
+        # Of one row, with nine of them right.
+        file.write(b"\n[13,-1,0,2,%d,1,9,[0,0,0]]" % release_check("2"))
 
     new = Model(tmp_path, np.float32([[0, 0, 0, 1]]), version=2, labels=[*PETS, "fox"])
     assert (await new.tell(["dog", "cat"], old.id())).status == "repeated"
@@ -217,3 +219,14 @@ async def test_a_trial_pairs_truth_that_comes_early_or_after_a_restart_and_each_
     assert (totals.rows, totals.live_correct, totals.wins, totals.losses) == (3, 2, 1, 1)
     await model.ledger.begin_trial("old", "newer")
     assert model.ledger.pairs.totals.rows == 0
+
+
+@in_event_loop
+async def test_a_trial_that_was_cut_short_is_forgotten_when_another_version_goes_live(tmp_path):
+    ledger = Model(tmp_path).ledger
+    await ledger.begin_trial("1", "2")
+    await ledger.add_replayed(Replayed(1, {0: 10}, Summary(1, 3, (1,)), Summary(1, 3, (2,))))
+    for version, waiting in ((1, 1), (2, 0)):
+        ledger.went_live(version, str(version), outputs_of(SCORES))
+        await until(lambda waiting=waiting: ledger.pairs.waiting == waiting)
+    assert not list(tmp_path.glob("feedback/m/trial.*"))
