@@ -7,6 +7,7 @@ methods, and the tests run it under each.
 import dataclasses
 import logging
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
@@ -17,7 +18,9 @@ from agent.training._publish import PathLike, Publisher
 
 log = logging.getLogger("agent.training")
 
-_HIGHER_IS_BETTER = ("acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "io_u", "dice", "r2", "similarity")
+# Of a metric's name, with a space between its words. A name that has both kinds, such as "dice loss", is of the first.
+_LOWER_IS_BETTER = re.compile(r"loss|error|entropy|divergence|perplexity|hinge|\b(mae|mape|mse|msle|rmse)\b")
+_HIGHER_IS_BETTER = re.compile(r"acc|auc|precision|recall|f1|fbeta|io ?u|dice|r2|similarity|\b(map|psnr|ssim)\b")
 _Logs = Mapping[str, Any] | None
 
 
@@ -45,7 +48,7 @@ class PublishCallback:
             raise UsageError(f"mode must be one of auto, min, max, not {mode!r}.")
         self._publisher = Publisher(store, keys, quiet, options)
         self._monitor = monitor
-        self._mode = mode
+        self._is_higher_better = _is_higher_better(monitor or "loss") if mode == "auto" else mode == "max"
         self.model: Any = None
         self.params: Any = None
         self.on_train_begin()
@@ -72,8 +75,7 @@ class PublishCallback:
         metrics = _finite(logs or {})
         if monitor not in metrics:
             return
-        is_max = self._mode == "max" or (self._mode == "auto" and _is_higher_better(monitor))
-        value = -metrics[monitor] if is_max else metrics[monitor]
+        value = -metrics[monitor] if self._is_higher_better else metrics[monitor]
         # With validation only every few epochs, the training loss was all that there was to go by at first.
         if value < self._best or monitor not in self._best_metrics:
             try:
@@ -131,8 +133,13 @@ class PublishCallback:
 
 
 def _is_higher_better(monitor: str) -> bool:
-    name = monitor.lower()
-    return not name.endswith(("loss", "error")) and any(word in name for word in _HIGHER_IS_BETTER)
+    """A wrong guess would publish the worst epoch, so a name that does not tell is refused."""
+    name = monitor.lower().replace("_", " ")
+    if _LOWER_IS_BETTER.search(name):
+        return False
+    if _HIGHER_IS_BETTER.search(name):
+        return True
+    raise UsageError(f'Is more of {monitor!r} better, or less? Give mode="max" or mode="min".')
 
 
 def _finite(logs: Mapping[str, Any]) -> dict[str, float]:
