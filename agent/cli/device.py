@@ -116,7 +116,9 @@ def _show_model(
         lines.append(("shadow", _shadow_summary(shadow)))
     for score in model.get("feedback", ()):
         lines.append(("feedback", f"version {score['version']}: {in_words(score)}"))
-    if in_full and model["version"] and (drift := model.get("drift")):
+    drift = model.get("drift")
+    # With no reference it would say the same for ever.
+    if in_full and drift and (drift["reference_samples"] or drift["state"] == "drifted"):
         lines.append(("drift", _drift_summary(drift)))
     for rejection in rejections:
         lines.append(("rejected", f"version {rejection['version']}: {rejection['reason']}"))

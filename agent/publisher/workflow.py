@@ -165,6 +165,11 @@ class _Publication:
         notes = msgspec.structs.replace(notes, score=self.verdict.score)
         done = publishing.publish(self.repository, contents, model.blobs, self.work, options, model.prebuilt, notes)
         self.warnings += _warnings_about(done, notes)
+        if stable and stable.contents.profile and model.proved and not done.manifest.contents.profile:
+            self.warnings.append(
+                f"Version {stable.version} has a reference for drift, and this has none, so devices cannot judge it. "
+                f"That needs {MIN_REFERENCE_ROWS} real samples, or --reference."
+            )
         return self._result("published" if done.is_new else "already_there", done)
 
     def _check_checkpoint(self) -> None:
@@ -270,8 +275,6 @@ def _lines_about(done: Published, model: CheckedModel, request: PublishRequest) 
         yield f"Proved on {model.proved.engine}. {model.proved.note or ''}".strip()
         if profile := manifest.contents.profile:
             yield f"Devices will judge drift against a reference of {profile.rows:,} rows."
-        else:
-            yield f"Devices cannot judge drift: that needs {MIN_REFERENCE_ROWS} real samples, or --reference."
     else:
         yield "Not checked: each device will judge it."
 

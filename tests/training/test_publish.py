@@ -106,6 +106,14 @@ def test_a_model_without_truth_is_held_to_the_stable_release_s(to, tmp_path):
         publish(model(tmp_path / "untrained", untrained, slice(4), truth=False), **to)
 
 
+def test_losing_the_reference_for_drift_is_told_once(to, tmp_path, capsys):
+    few = slice(1500, 1510)
+    lost = publish(model(tmp_path / "lost", fitted(900), few), **to)
+    assert "has a reference for drift, and this has none" in capsys.readouterr().err
+    assert publish(model(tmp_path / "next", fitted(1000), few), **to).version == lost.version + 1
+    assert "drift" not in "".join(capsys.readouterr())
+
+
 def test_one_answer_is_refused_with_no_truth_at_all(to, tmp_path):
     with pytest.raises(PublishRefused, match="one answer whatever its input"):
         publish(model(tmp_path / "dead", np.zeros((64, 10)), slice(4), truth=False), **to, channel="new")
@@ -171,7 +179,9 @@ class Weights:
         ({}, [{"loss": 0.1}, {"loss": 0.2, "val_loss": 5}, {"loss": 0.01}], 2),
         ({"monitor": "val_accuracy"}, [{"val_accuracy": 0.9}, {"val_accuracy": 0.8, "f1": np.ones(3)}], 1),
         ({"monitor": "odd", "mode": "max"}, [{"odd": 1}, {"odd": 2}], 2),
-        ({"monitor": "absent"}, [{"loss": 1}], None),
+        ({"monitor": "val_mAP"}, [{"val_mAP": 0.2}, {"val_mAP": 0.6}], 2),
+        ({"monitor": "val_rmse"}, [{"val_rmse": 1}, {"val_rmse": 2}], 1),
+        ({"monitor": "val_loss"}, [{"loss": 1}], None),
     ],
 )
 def test_the_callback_keeps_the_best_epoch_and_never_raises(options, epochs, best, caplog):
@@ -184,3 +194,8 @@ def test_the_callback_keeps_the_best_epoch_and_never_raises(options, epochs, bes
     callback.on_train_end()
     assert callback.best_epoch == best and callback.model.weights == len(epochs) - 1
     assert isinstance(callback.error, FieldmodelError) and "was not published" in caplog.text
+
+
+def test_a_metric_whose_name_does_not_say_which_way_is_better_is_refused_before_training():
+    with pytest.raises(UsageError, match='mode="max"'):
+        PublishCallback(store="store", keys="keys", monitor="val_kappa")
