@@ -92,6 +92,11 @@ def accuracy(output: Array, truth: Array) -> float:
     return float(np.mean(output.reshape(-1) == truth.reshape(-1)))
 
 
+def is_regression(output: Array, truth: Array) -> bool:
+    """Whether the truth has a quantity for each number of the output, so that its `accuracy` means nothing."""
+    return output.dtype.kind == "f" and output.size == truth.size and not np.isin(truth, (0, 1)).all()
+
+
 def require_accuracy(output: Array, truth: Array, minimum: float | None) -> float:
     share = accuracy(output, truth)
     if minimum is not None and share < minimum:

@@ -102,8 +102,10 @@ class _Prover:
         if samples.truth and not rows:
             first = outputs[as_called(signature).outputs[0].name]
             truth = read_tensor(self._blobs, samples.truth).to_array()
+            graded = first[: len(truth)] if signature.state else first
+            if terms.min_accuracy is None and acceptance.is_regression(graded, truth):
+                return error, None
             try:
-                graded = first[: len(truth)] if signature.state else first
                 accuracy = acceptance.require_accuracy(graded, truth, terms.min_accuracy)
             except ContractError:
                 if terms.min_accuracy is not None:

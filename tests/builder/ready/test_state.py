@@ -174,3 +174,8 @@ def test_a_tflite_files_variables_become_state(serve, folder, start, dtype, firs
     served = serve("[inputs.sound]\n[outputs.y]")
     for _ in range(2):
         assert answers(served, np.float32([[[1, 2]], [[3, 4]], [[5, 6]]]))[:, 0].tolist() == [first, [1, 2], [3, 4]]
+
+
+def test_a_regression_has_no_accuracy(serve, folder):
+    write_sums(folder)
+    assert serve(PAIR, x=X, truth=X.cumsum(0)).proof.accuracy is None
