@@ -43,21 +43,17 @@ class Target(NamedTuple):
     step: StreamStep | None = None
 
 
-def sequence_step(sequence_id: object, start: object = False, end: object = False) -> StreamStep | None:
-    """From Triton's three parameters. As there, 0 and "" mean that the request is in no sequence."""
+def sequence_step(sequence_id: object, start: object, end: object) -> StreamStep:
+    """From Triton's three parameters, of a request that is in a sequence."""
     for name, flag in (("sequence_start", start), ("sequence_end", end)):
         if not isinstance(flag, bool | None):
             raise InvalidInput(f"{name} must be true or false.")
-    is_number = type(sequence_id) is int and 0 <= sequence_id < 1 << 64
+    is_number = type(sequence_id) is int and 0 < sequence_id < 1 << 64
     is_text = isinstance(sequence_id, str) and len(sequence_id) <= _MAX_SEQUENCE_ID
-    if not (sequence_id is None or is_number or is_text):
+    if not (is_number or is_text):
         raise InvalidInput(f"sequence_id must be a whole number above 0, or up to {_MAX_SEQUENCE_ID} characters.")
-    if sequence_id:
-        # Apart from the native socket's streams, whose keys are text.
-        return StreamStep(("sequence", sequence_id), bool(start), bool(end))
-    if start or end:
-        raise InvalidInput("sequence_start and sequence_end need a sequence_id that is not 0 or empty.")
-    return None
+    # Apart from the native socket's streams, whose keys are text.
+    return StreamStep(("sequence", sequence_id), bool(start), bool(end))
 
 
 def parse_version(text: str | None) -> int | None:

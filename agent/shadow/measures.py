@@ -18,6 +18,7 @@ from agent.media.boxes import Found, overlaps
 from agent.shadow.plans import Comparison, ComparisonPlan, OutputComparison, OutputRule
 from model_contracts.acceptance import is_finite
 from model_contracts.detections import NO_CLASS, DetectionNames
+from model_contracts.predictions import spread
 from model_contracts.shadow import Measure
 from model_contracts.tensors import Tensor
 
@@ -46,7 +47,7 @@ def compare(
     given = {name: tensor.to_array() for name, tensor in inputs.items()}
     old = {rule.terms.name: live[rule.terms.name].to_array() for rule in plan.rules}
     count = count_rows(given, old) if plan.batched else None
-    rows = [] if count is None else _spread(count)
+    rows = [] if count is None else spread(count, _MAX_ROWS)
 
     outputs = {}
     for rule in plan.rules:
@@ -76,12 +77,6 @@ def _take(array: Array, rows: list[int]) -> list[Array]:
 
 def _row_or_whole(array: Array, count: int | None, row: int) -> Array:
     return array[row, ...] if _has_rows(array, count) else array
-
-
-def _spread(count: int) -> list[int]:
-    """The rows to look at: all of a few, or an even sample of many."""
-    taken = min(count, _MAX_ROWS)
-    return [at * count // taken for at in range(taken)]
 
 
 def count_rows(inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> int | None:
@@ -279,7 +274,7 @@ def unsure_rows(
 ) -> list[tuple[int, float]]:
     """Each with its confidence, by the first output that has one; the least sure first."""
     found = []
-    for row in [0] if count is None else _spread(count):
+    for row in [0] if count is None else spread(count, _MAX_ROWS):
         confidences = (confidence(rule, _row_or_whole(outputs[_scores_name(rule)], count, row)) for rule in rules)
         first = next((each for each in confidences if each is not None), 1)
         if first < below:

@@ -231,7 +231,7 @@ async def test_observers_see_runs_of_steps_and_no_state():
 
 
 @pytest.mark.parametrize(
-    "given", [(0, True), ("", False, True), (-1,), (1.5,), (True,), ("x" * 129,), (1, "yes"), (1, False, 1), ([1],)]
+    "given", [*((each, None, None) for each in (-1, 1.5, True, "x" * 129, [1])), (1, "yes", None), (1, False, 1)]
 )
 def test_bad_sequence_parameters_are_refused(given):
     with pytest.raises(InvalidInput, match="sequence_"):

@@ -72,6 +72,7 @@ async def infer(gateway: Gateway, target: Target, call: InferCall) -> Answer:
     microseconds = min(parameter(call.parameters, "timeout", 0), 1 << 62)
     if microseconds:
         target = target._replace(timeout=min(microseconds / 1e6, target.timeout or math.inf))
+    # As in Triton, 0 and "" mean that the request is in no sequence.
     if call.parameters.get("sequence_id"):
         target = await _in_sequence(gateway, target, call.parameters)
     try:
@@ -87,7 +88,6 @@ async def infer(gateway: Gateway, target: Target, call: InferCall) -> Answer:
 async def _in_sequence(gateway: Gateway, target: Target, parameters: Parameters) -> Target:
     """As in Triton, a model that has no state ignores sequences."""
     step = sequence_step(parameters["sequence_id"], parameters.get("sequence_start"), parameters.get("sequence_end"))
-    assert step is not None
     is_open = gateway.plane.streams_of(target.model).get(step.key) is not None
     # Not the version that is asked for: a sequence whose version has gone must hear that its state is lost.
     if is_open or _has_state((await gateway.find(target._replace(version=None))).build):
