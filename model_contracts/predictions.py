@@ -41,7 +41,7 @@ NO_CLASS = -1
 Reading = Literal["scores", "logits", "classes", "ranking", "numbers"]
 
 
-class Scored(msgspec.Struct, frozen=True):
+class ScoredOutput(msgspec.Struct, frozen=True):
     """The output of a signature that truth is held against."""
 
     output: str
@@ -99,9 +99,9 @@ class Issuer(msgspec.Struct, frozen=True):
     device: int
     release: int
     # By signature. The default one is also under "".
-    scored: dict[str, Scored]
+    scored: dict[str, ScoredOutput]
 
-    def id_of(self, serial: int, scored: Scored | None, output: Tensor | None, row: int | None = None) -> str:
+    def id_of(self, serial: int, scored: ScoredOutput | None, output: Tensor | None, row: int | None = None) -> str:
         """`output` is the one that `scored` names. With `row`, it holds only that row of its request."""
         summary = summarise(scored, output) if scored and output else None
         labels = (scored.labels, scored.labels_check) if scored else (0, 0)
@@ -152,14 +152,14 @@ def spread(count: int, most: int) -> list[int]:
     return [at * count // taken for at in range(taken)]
 
 
-def _row_shape(scored: Scored, output: Tensor) -> tuple[int, bool]:
+def _row_shape(scored: ScoredOutput, output: Tensor) -> tuple[int, bool]:
     """The numbers in a row, and whether they lie along one axis."""
     sizes = output.shape[1:] if scored.batched else output.shape
     width = math.prod(sizes)
     return width, width == max(sizes, default=1)
 
 
-def is_scorable(scored: Scored, output: Tensor) -> bool:
+def is_scorable(scored: ScoredOutput, output: Tensor) -> bool:
     """Whether one class or a few numbers can be the truth of a row, as they cannot of a mask."""
     width, is_line = _row_shape(scored, output)
     if not math.prod(output.shape):
@@ -171,7 +171,7 @@ def is_scorable(scored: Scored, output: Tensor) -> bool:
     return (is_line and width <= _MAX_SCORES) or (scored.reading == "numbers" and width <= MAX_VALUES)
 
 
-def summarise(scored: Scored, output: Tensor) -> Summary | None:
+def summarise(scored: ScoredOutput, output: Tensor) -> Summary | None:
     if not is_scorable(scored, output):
         return None
     count = output.shape[0] if scored.batched and output.shape else 1

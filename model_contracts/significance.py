@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 # With fewer values than this, a mean is too far from normal to be tested.
 _FEW_VALUES = 10
+# On the same inputs, a change in the error by less than this share of it does not count. Rounding and quantising can
+# shift every answer one way, which is beyond chance and yet no fall.
+LEAST_ERROR_SHARE = 0.02
 
 
 class Moments(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from agent.cli import device, evidence, fleet, predict, stores, training
+from agent.cli import captures, device, feedback, fleet, predict, stores, training
 from agent.cli.options import Command
 from agent.cli.terminal import complain, say
 from agent.errors import FieldmodelError, UsageError
@@ -65,7 +65,7 @@ for _command in (
     fleet.accept,
     device.run,
     predict.predict,
-    evidence.feedback,
+    feedback.feedback,
     device.status,
     device.update,
     device.rollback,
@@ -77,7 +77,7 @@ for _command in (
 ):
     app.command(_command.__name__, cls=Command)(_command)
 app.add_typer(stores.app, name="store")
-app.add_typer(evidence.captures, name="captures")
+app.add_typer(captures.app, name="captures")
 
 
 def run() -> None:

@@ -14,7 +14,7 @@ import typer
 from agent.cli.options import Json, ModelName, Socket, connect, with_settings
 from agent.cli.terminal import print_json, say, say_pairs, size, start_logging
 from agent.errors import FieldmodelError, UsageError
-from agent.feedback.tallies import in_words
+from agent.feedback.tallies import score_in_words
 from agent.fleet.formatting import one_line
 from agent.ipc.frames import Request
 from agent.settings import run as settings
@@ -115,7 +115,7 @@ def _show_model(
     if shadow and shadow["version"] in current_versions:
         lines.append(("shadow", _shadow_summary(shadow)))
     for score in model.get("feedback", ()):
-        lines.append(("feedback", f"version {score['version']}: {in_words(score)}"))
+        lines.append(("feedback", f"version {score['version']}: {score_in_words(score)}"))
     drift = model.get("drift")
     # With no reference it would say the same for ever.
     if in_full and drift and (drift["reference_samples"] or drift["state"] == "drifted"):

@@ -85,7 +85,7 @@ def check(
     verbose: Verbose = False,
 ) -> None:
     """Build and prove a model folder exactly as a device would."""
-    from agent.cli import check_report, evidence
+    from agent.cli import captures, check_report
     from agent.install import runtimes
     from agent.publisher import checking
 
@@ -100,7 +100,7 @@ def check(
             packed = checking.pack(folder, work, check=True, on_stage=on_stage, options=options)
             report = check_report.gather(packed, work)
         if against:
-            report["against"] = evidence.replay(folder, against)
+            report["against"] = captures.replay(folder, against)
     except (FieldmodelError, ContractError) as error:
         if as_json:
             print_json({"ok": False, "error": str(error)})
@@ -110,7 +110,7 @@ def check(
     else:
         check_report.show(report)
         if against:
-            evidence.show_replay(report["against"])
+            captures.show_replay(report["against"])
 
 
 @with_access

@@ -11,7 +11,7 @@ from agent.client._predictions import IdSource, LaneKey, PredictCall, Prediction
 from agent.errors import FieldmodelError, ProtocolError, from_code
 from agent.ipc.frames import MAX_BODY, Frame, Reply, Request, size_of
 from agent.ipc.lane import FORMAT, IDLE_SECONDS, LaneEnd, are_plain
-from model_contracts.predictions import Issuer, Scored, is_scorable
+from model_contracts.predictions import Issuer, ScoredOutput, is_scorable
 from model_contracts.tensors import STRING, Buffer, Tensor
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Lane:
         self._issuer = grant.issuer
         self._serial = grant.serial
         # Of the latest request's signature: its scored output, that without its values, and where those lie.
-        self._scored: Scored | None = None
+        self._scored: ScoredOutput | None = None
         self._empty: Tensor | None = None
         self._values: Buffer = b""
         self.end = LaneEnd(descriptor, Reply, MAX_BODY)

@@ -14,7 +14,7 @@ from agent.ipc.frames import Frame, Reply, Request, Tensors
 from agent.ipc.lane import layout_of
 from model_contracts.detections import PLAIN_NAMES, Detection
 from model_contracts.errors import ContractError
-from model_contracts.predictions import Issuer, ParsedId, Scored, parse_id
+from model_contracts.predictions import Issuer, ParsedId, ScoredOutput, parse_id
 from model_contracts.tensors import Tensor
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 LaneKey = tuple[str, str | None]
 # A prediction's id and its scored output. On a lane, what the id is made from: its issuer and serial, and that
 # output with its type and shape, and its bytes.
-IdSource = tuple[str, Scored | None] | tuple[Issuer, int, Scored | None, Tensor | None, bytes]
+IdSource = tuple[str, ScoredOutput | None] | tuple[Issuer, int, ScoredOutput | None, Tensor | None, bytes]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import msgspec
 from agent.errors import FieldmodelError, InvalidInput, Unavailable
 from agent.feedback.journal import Journal
 from agent.feedback.outputs import ScoredOutputs, labels_check, release_check
-from agent.feedback.tallies import WHOLE, Record, Tallies, VersionScore
+from agent.feedback.tallies import WHOLE, FeedbackRecord, Tallies, VersionScore
 from agent.feedback.trial_answers import Replayed, TrialPairs
 from agent.feedback.truth import Labels, Truth, mark, read_truth
 from agent.host.threads import in_thread
@@ -48,7 +48,7 @@ class Receipt(msgspec.Struct, frozen=True):
 
 
 class _Accepted(NamedTuple):
-    record: Record
+    record: FeedbackRecord
     # By the request's rows.
     truths: dict[int, Truth]
 
@@ -58,7 +58,7 @@ class Ledger:
         self.folder = state / FOLDER / model
         self.pairs = TrialPairs(self.folder / "trial.jsonl")
         self.listeners: set[TruthListener] = set()
-        self._journal = Journal(self.folder / "scores.jsonl", Record, _FILE_BYTES)
+        self._journal = Journal(self.folder / "scores.jsonl", FeedbackRecord, _FILE_BYTES)
         self._tallies = Tallies()
         self._live: tuple[int, int] | None = None
         # Of the versions that have been live since the start, the newest first.
@@ -129,7 +129,7 @@ class Ledger:
             for row, truth in truths.items()
         ]
         key = identity.serial, WHOLE if identity.row is None else identity.row
-        record = Record.of(key, check_of(repr(said)), parsed.version, identity.release, marks.values())
+        record = FeedbackRecord.of(key, check_of(repr(said)), parsed.version, identity.release, marks.values())
         return _Accepted(record, {(identity.row or 0) + row: truth for row, truth in truths.items()})
 
     def _labels_of(self, identity: Identity) -> Labels:
@@ -207,13 +207,13 @@ class Ledger:
         return Tallies(self._journal.read())
 
 
-def _is_new(record: Record, tallies: Tallies) -> bool:
+def _is_new(record: FeedbackRecord, tallies: Tallies) -> bool:
     earlier = tallies.earlier_truth(record.serial, record.row)
     if earlier not in (None, record.truth_check):
         raise InvalidInput("This prediction has had other feedback already. That stands, and this was not counted.")
     return earlier is None
 
 
-def _receipt(status: str, model: str, record: Record) -> Receipt:
+def _receipt(status: str, model: str, record: FeedbackRecord) -> Receipt:
     error = record.errors.mean if record.errors.size else None
     return Receipt(status, model, record.version, record.size, record.correct if record.rows else None, error)

@@ -5,7 +5,7 @@ import re
 from model_contracts.build import Build
 from model_contracts.detections import detections_in
 from model_contracts.interface import describe
-from model_contracts.predictions import Issuer, Reading, Scored, check_of
+from model_contracts.predictions import Issuer, Reading, ScoredOutput, check_of
 from model_contracts.tensors import Signature, TensorSpec
 from model_contracts.views import Result
 
@@ -15,14 +15,14 @@ _SCORES = re.compile("logit|prob(?![el])|softmax|sigmoid", re.IGNORECASE)
 class ScoredOutputs:
     def __init__(self, build: Build) -> None:
         # By signature, for those that can be scored.
-        self.scored: dict[str, Scored] = {}
+        self.scored: dict[str, ScoredOutput] = {}
         self.labels: dict[str, list[str]] = {}
         unbatched = describe(build, 0).unbatched
         for signature in build.signatures:
             if chosen := _choose(build, signature):
                 output, reading, labels = chosen
                 batched = output not in unbatched.get(signature.name, ())
-                self.scored[signature.name] = Scored(output, reading, batched, len(labels), labels_check(labels))
+                self.scored[signature.name] = ScoredOutput(output, reading, batched, len(labels), labels_check(labels))
                 self.labels[signature.name] = labels
         self._default = build.signatures[0].name
 

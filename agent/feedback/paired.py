@@ -10,14 +10,11 @@ import msgspec
 
 from agent.feedback.truth import Mark
 from model_contracts.shadow import PairedTruth
-from model_contracts.significance import Moments, p_above_zero, p_more_losses
+from model_contracts.significance import LEAST_ERROR_SHARE, Moments, p_above_zero, p_more_losses
 
 _CLASSES_LEVEL = 0.005
 # Stricter, since every input moves a mean error, and only those on which the versions differ move an accuracy.
 _ERROR_LEVEL = 0.0005
-# Of the live version's error. Rounding and quantising can shift every answer one way, which is beyond chance and yet
-# no fall.
-_LEAST_ERROR_SHARE = 0.02
 
 
 class Lead(NamedTuple):
@@ -37,7 +34,7 @@ def lead_in(truth: PairedTruth) -> Lead:
         )
     more_error = truth.differences
     less_error = more_error._replace(total=-more_error.total)
-    matters = abs(more_error.total) > _LEAST_ERROR_SHARE * truth.live_error
+    matters = abs(more_error.total) > LEAST_ERROR_SHARE * truth.live_error
     return Lead(
         is_behind=more_error.total > 0,
         is_surely_behind=matters and p_above_zero(more_error) < _ERROR_LEVEL,
@@ -59,7 +56,7 @@ def describe_paired(truth: PairedTruth) -> dict[str, Any]:
     }
 
 
-def in_words(truth: PairedTruth) -> str:
+def paired_in_words(truth: PairedTruth) -> str:
     new, live = truth.means
     if truth.is_classes:
         return f"it was right on {new:.1%} of {truth.size} inputs, and the live version on {live:.1%}"

@@ -20,7 +20,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 _Error = Annotated[float, msgspec.Meta(ge=0, le=2 * LARGEST)]
 
 
-class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class FeedbackRecord(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One piece of feedback, as it is stored. It holds neither the input nor the truth."""
 
     serial: int
@@ -39,7 +39,9 @@ class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
             raise ValueError("a record's counts contradict each other")
 
     @classmethod
-    def of(cls, key: tuple[int, int], truth_check: int, version: int, release: int, marks: Iterable[Mark]) -> "Record":
+    def of(
+        cls, key: tuple[int, int], truth_check: int, version: int, release: int, marks: Iterable[Mark]
+    ) -> "FeedbackRecord":
         marks = list(marks)
         rights = [each.is_right for each in marks if each.is_right is not None]
         errors = Moments.of(*(each.error for each in marks if each.error is not None))
@@ -50,7 +52,7 @@ class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return max(self.rows, self.errors.size)
 
 
-class Score(msgspec.Struct, frozen=True, omit_defaults=True):
+class FeedbackScore(msgspec.Struct, frozen=True, omit_defaults=True):
     """A classifier's has `correct`. A regression's has the mean of its absolute errors, and their deviation."""
 
     rows: _Count
@@ -75,11 +77,11 @@ class VersionScore(msgspec.Struct, frozen=True):
     """As a report has it."""
 
     version: Annotated[int, msgspec.Meta(ge=0, le=2**62)]
-    total: Score
-    recent: Score
+    total: FeedbackScore
+    recent: FeedbackScore
 
 
-def summed(scores: Sequence[Score]) -> dict[str, Any]:
+def summed(scores: Sequence[FeedbackScore]) -> dict[str, Any]:
     """As `status` and `fleet` show it. If some are of classes and some of numbers, it goes by the most rows."""
     is_classes = are_classes(scores)
     losses = losses_of(scores, is_classes)
@@ -91,16 +93,16 @@ def summed(scores: Sequence[Score]) -> dict[str, Any]:
     }
 
 
-def are_classes(scores: Sequence[Score]) -> bool:
+def are_classes(scores: Sequence[FeedbackScore]) -> bool:
     return 2 * losses_of(scores, True).size >= sum(score.rows for score in scores)
 
 
-def losses_of(scores: Iterable[Score], is_classes: bool) -> Moments:
+def losses_of(scores: Iterable[FeedbackScore], is_classes: bool) -> Moments:
     alike = (score.losses for score in scores if (score.correct is not None) == is_classes)
     return reduce(Moments.plus, alike, Moments())
 
 
-def in_words(score: dict[str, Any]) -> str:
+def score_in_words(score: dict[str, Any]) -> str:
     """Takes what `summed` gives, with the same of the `recent` rows."""
 
     def measure(of: dict[str, Any]) -> str:
@@ -117,7 +119,7 @@ class _Sum:
         self.correct = 0
         self.errors = Moments()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: FeedbackRecord) -> None:
         self.rows += record.rows
         self.correct += record.correct
         self.errors = self.errors.plus(record.errors)
@@ -126,24 +128,24 @@ class _Sum:
     def is_classes(self) -> bool:
         return self.rows >= self.errors.size
 
-    def score(self, *, as_classes: bool) -> Score | None:
+    def score(self, *, as_classes: bool) -> FeedbackScore | None:
         errors = self.errors
         if as_classes:
-            return Score(self.rows, self.correct) if self.rows else None
+            return FeedbackScore(self.rows, self.correct) if self.rows else None
         if not errors.size:
             return None
         deviation = max(errors.squares / errors.size - errors.mean**2, 0) ** 0.5
-        return Score(errors.size, error=float(f"{errors.mean:.6g}"), deviation=float(f"{deviation:.6g}"))
+        return FeedbackScore(errors.size, error=float(f"{errors.mean:.6g}"), deviation=float(f"{deviation:.6g}"))
 
 
 class _Tally:
     def __init__(self) -> None:
         self._total = _Sum()
-        self._recent: deque[Record] = deque()
+        self._recent: deque[FeedbackRecord] = deque()
         self._recent_rows = 0
         self._score: VersionScore | None = None
 
-    def add(self, record: Record) -> None:
+    def add(self, record: FeedbackRecord) -> None:
         self._score = None
         self._total.add(record)
         self._recent.append(record)
@@ -164,7 +166,7 @@ class _Tally:
 
 
 class Tallies:
-    def __init__(self, records: Iterable[Record] = ()) -> None:
+    def __init__(self, records: Iterable[FeedbackRecord] = ()) -> None:
         # By serial, and then by row.
         self._told: dict[int, int | dict[int, int]] = {}
         # By version and release.
@@ -183,7 +185,7 @@ class Tallies:
             return -1 if row == WHOLE else told.get(row)
         return told if told is None or row == WHOLE else -1
 
-    def add(self, record: Record) -> None:
+    def add(self, record: FeedbackRecord) -> None:
         if record.row == WHOLE:
             # Most are, and a bare number takes a fraction of a dict's memory.
             self._told[record.serial] = record.truth_check

@@ -13,7 +13,7 @@ out. Each device gives only its latest rows, so that neither the distant past no
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from agent.feedback.tallies import RECENT_ROWS, Score, are_classes, losses_of, summed
+from agent.feedback.tallies import RECENT_ROWS, FeedbackScore, are_classes, losses_of, summed
 from agent.telemetry.reports import ModelReport
 from model_contracts.significance import Moments, p_higher_mean
 
@@ -25,7 +25,7 @@ _LEAST_POINTS = 0.01
 _LEAST_SHARE = 0.05
 
 
-class _Comparison(NamedTuple):
+class _FieldErrors(NamedTuple):
     new: Moments
     old: Moments
     where: str
@@ -55,7 +55,7 @@ def why_worse(models: Sequence[ModelReport], candidate: int, stable: int) -> str
     is_classes = are_classes(scores)
     both = [model for model in tried if _recent([model], stable)]
     comparisons = [
-        _Comparison(
+        _FieldErrors(
             losses_of(_recent(ours, candidate), is_classes), losses_of(_recent(theirs, stable), is_classes), where
         )
         for ours, theirs, where in ((tried, others, "on other devices"), (both, both, "earlier on the same devices"))
@@ -79,7 +79,7 @@ def why_worse(models: Sequence[ModelReport], candidate: int, stable: int) -> str
     )
 
 
-def _is_surely_worse(comparison: _Comparison, is_classes: bool) -> bool:
+def _is_surely_worse(comparison: _FieldErrors, is_classes: bool) -> bool:
     least = _LEAST_POINTS if is_classes else _LEAST_SHARE * comparison.old.mean
     return comparison.gap > least and p_higher_mean(comparison.new, comparison.old) < _LEVEL
 
@@ -91,6 +91,6 @@ def _won_its_trials(models: Sequence[ModelReport], candidate: int, stable: int) 
     return 2 * sum(each.is_better for each in paired) >= len(paired) > 0 and not any(each.is_worse for each in paired)
 
 
-def _recent(models: Iterable[ModelReport], version: int) -> list[Score]:
+def _recent(models: Iterable[ModelReport], version: int) -> list[FeedbackScore]:
     found = (each.recent for model in models for each in model.feedback if each.version == version)
     return [score for score in found if score.rows <= RECENT_ROWS]

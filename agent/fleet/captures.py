@@ -26,14 +26,14 @@ from agent.telemetry import capture_truth
 from agent.telemetry.capture_file import MAX_BYTES, About, CaptureContents, read_capture
 from agent.telemetry.capture_truth import TruthFile
 from agent.telemetry.reports import clip, folder_of
+from agent.telemetry.spool import FOLDER
 from model_contracts.errors import suggest
-from model_contracts.predictions import Scored, Summary, summarise
+from model_contracts.predictions import ScoredOutput, Summary, summarise
 from model_contracts.tensors import Tensor
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
 
-FOLDER = "captures"
 MAX_GATHERED_BYTES = 2 << 30
 _READERS = 16
 
@@ -63,7 +63,7 @@ class CapturedRow:
     is_batched: bool
     truth: Truth | None
 
-    def answer(self, scored: Scored | None = None) -> Summary | None:
+    def answer(self, scored: ScoredOutput | None = None) -> Summary | None:
         """What the device gave. `scored` is for a capture that does not say which output counts."""
         scored = self.about.scored or scored
         if scored is None or scored.output not in self.outputs:

@@ -54,7 +54,7 @@ class IndexLine(msgspec.Struct, frozen=True):
     file: str | None = None
 
 
-class Written(NamedTuple):
+class Exported(NamedTuple):
     path: Path
     rows: int
     with_truth: int
@@ -81,7 +81,7 @@ def _specs_of(row: CapturedRow, rows: Sequence[CapturedRow]) -> dict[str, Tensor
 # Samples
 
 
-def write_samples(gathered: Gathered, path: Path) -> list[Written]:
+def write_samples(gathered: Gathered, path: Path) -> list[Exported]:
     """`truth` has no way to say "not known", so if only some rows have it, the others get a file of their own."""
     usable = _as_samples(gathered)
     truths = _truth_arrays([row.truth for row, _ in usable])
@@ -156,7 +156,7 @@ def _truth_arrays(truths: list[Truth | None]) -> dict[int, Array]:
     return max(kinds, key=len)
 
 
-def _write_npz(path: Path, rows: list[tuple[CapturedRow, dict[str, Array]]]) -> Written:
+def _write_npz(path: Path, rows: list[tuple[CapturedRow, dict[str, Array]]]) -> Exported:
     # Not `np.savez`, to which an input named "file" would mean something else.
     with files.replacing(path, 0o600) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, first in rows[0][1].items():
@@ -164,13 +164,13 @@ def _write_npz(path: Path, rows: list[tuple[CapturedRow, dict[str, Array]]]) -> 
             with archive.open(name.replace("..", "__").lstrip("/") + ".npy", "w", force_zip64=True) as entry:
                 np.save(entry, array.astype(bytes) if array.dtype == object else array, allow_pickle=False)
     files.write(index_of(path), b"".join(_index_line(row) for row, _ in rows), 0o600)
-    return Written(path, len(rows), len(rows) * (TRUTH in rows[0][1]))
+    return Exported(path, len(rows), len(rows) * (TRUTH in rows[0][1]))
 
 
 # Pictures
 
 
-def write_pictures(gathered: Gathered, folder: Path) -> list[Written]:
+def write_pictures(gathered: Gathered, folder: Path) -> list[Exported]:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FieldmodelError(f"{folder} exists, and is not an empty folder. Name a new one, or a .npz file.")
     classes = _class_folders({_class_of(row) for row in gathered.rows})
@@ -192,7 +192,7 @@ def write_pictures(gathered: Gathered, folder: Path) -> list[Written]:
     if left_out := len(gathered.rows) - len(lines):
         gathered.remarks.append(f"Rows that hold no picture were left out: {left_out:,}.")
     files.write(folder / INDEX, b"".join(lines))
-    return [Written(folder, len(lines), with_truth)]
+    return [Exported(folder, len(lines), with_truth)]
 
 
 def _class_of(row: CapturedRow) -> str | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from agent.feedback.tallies import in_words
+from agent.feedback.tallies import score_in_words
 
 # Besides control characters: those that reorder or hide text, or start a new line.
 _UNSEEN = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff]")
@@ -47,7 +47,7 @@ def goal(rollout: dict[str, Any]) -> str:
 
 
 def feedback(score: dict[str, Any]) -> str:
-    return f"{in_words(score)}, from {count(score['devices'])}."
+    return f"{score_in_words(score)}, from {count(score['devices'])}."
 
 
 def trials(shadow: dict[str, Any]) -> str:

@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from agent.errors import FieldmodelError, ProtocolError, TooLarge, from_code
-from model_contracts.predictions import Scored
+from model_contracts.predictions import ScoredOutput
 from model_contracts.tensors import Buffer, Tensor
 
 MAGIC = b"FMW"
@@ -90,7 +90,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
     version: int | None = None
     # Of a prediction: its id, and the output from which one for each row can be made.
     id: str = ""
-    scored: Scored | None = None
+    scored: ScoredOutput | None = None
     result: Any = None
     tensors: list[TensorHeader] = []
     # From workers only. `seconds`: spent on this request, not on waiting.

@@ -21,7 +21,7 @@ from agent.publisher import scoring
 from agent.publisher.catalog import Catalog
 from agent.publisher.checking import CheckedModel
 from agent.publisher.compatibility import changes_between, fetch_label_files, read_label_files
-from agent.publisher.scoring import Scored
+from agent.publisher.scoring import ScoredSamples
 from agent.store import blobs
 from agent.store.backend import Missing
 from agent.store.transfer import CutShort, Damaged
@@ -42,7 +42,7 @@ class Incomparable(FieldmodelError):
 
 
 @dataclass
-class Verdict:
+class QualityVerdict:
     score: Score | None = None
     stable_score: Score | None = None
     is_better: bool = False
@@ -56,8 +56,8 @@ class Verdict:
 
 def judge(
     model: CheckedModel, catalog: Catalog, stable: Manifest | None, work: Path, on_stage: Callable[[str], None]
-) -> Verdict:
-    verdict = Verdict()
+) -> QualityVerdict:
+    verdict = QualityVerdict()
     if model.left_out.gives_one_answer:
         verdict.objections.append(
             "The model gives one answer whatever its input. Check that its weights are trained, and are the right ones."
@@ -116,7 +116,7 @@ class _Comparison:
         if not _has_truth(model.contents) and stable and _has_truth(stable.contents):
             self._examiner = stable.contents
 
-    def score_new(self) -> Scored | None:
+    def score_new(self) -> ScoredSamples | None:
         if not _has_truth(self._examiner):
             return None
         if self._stable and self._examiner is self._stable.contents:
@@ -127,7 +127,7 @@ class _Comparison:
         self._on_stage("running the model on the stable release's samples")
         return self._score_by_building(self._model.contents)
 
-    def score_stable(self, stable: Manifest) -> Scored:
+    def score_stable(self, stable: Manifest) -> ScoredSamples:
         self._require_same_classes(stable)
         if recorded := self._recorded_answer(stable.contents):
             self._fetch(stable, [recorded.blob])
@@ -161,7 +161,7 @@ class _Comparison:
             # Publishing again is how a damaged store is mended, so damage must not stop it.
             raise Incomparable("Some of its files in the store are missing or damaged.") from None
 
-    def _score_by_building(self, contents: Contents) -> Scored:
+    def _score_by_building(self, contents: Contents) -> ScoredSamples:
         if not runtimes.can_build() and READY_FILES not in contents.requires:
             raise Incomparable("Running it needs TensorFlow, and this is a slim install.")
         # Its declared signatures may not suit these samples, and its promise of accuracy was for others.
@@ -197,7 +197,7 @@ class _Comparison:
         (self._blobs / blob.sha256).write_bytes(tensor.data)
         return StoredTensor("", tensor.dtype, tensor.shape, blob)
 
-    def _scored(self, answer: np.ndarray, spec: TensorSpec) -> Scored:
+    def _scored(self, answer: np.ndarray, spec: TensorSpec) -> ScoredSamples:
         stored = self._examiner.samples[0].truth
         assert stored is not None
         truth = read_tensor(self._blobs, stored).to_array()

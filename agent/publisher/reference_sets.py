@@ -15,6 +15,7 @@ from agent.ipc.frames import Tensors
 from agent.serving.inputs import check_inputs
 from model_contracts.drift import MAX_REFERENCE_ROWS, MIN_REFERENCE_ROWS, Profile
 from model_contracts.errors import ContractError
+from model_contracts.predictions import spread
 from model_contracts.state import as_called
 from model_contracts.tensors import FREE, STRING, Signature, Tensor, TensorSpec
 
@@ -65,7 +66,7 @@ def _pictures_in(folder: Path, graph: Signature) -> list[Path]:
     ]
     if not found:
         raise FieldmodelError("It holds no pictures.")
-    return [found[row] for row in _chosen(len(found))]
+    return [found[row] for row in spread(len(found), MAX_REFERENCE_ROWS)]
 
 
 def _of_arrays(path: Path, graph: Signature) -> Iterator[Tensors]:
@@ -78,7 +79,7 @@ def _of_arrays(path: Path, graph: Signature) -> Iterator[Tensors]:
         raise FieldmodelError(f"Its arrays must have as many rows as each other, and not {sorted(counts)}.")
     count = counts.pop()
     # The steps of a sequence must stay next to each other.
-    rows = list(range(min(count, MAX_REFERENCE_ROWS))) if graph.state else _chosen(count)
+    rows = list(range(min(count, MAX_REFERENCE_ROWS))) if graph.state else spread(count, MAX_REFERENCE_ROWS)
     fixed = [spec.shape[0] for spec in called.inputs if spec.shape and spec.shape[0] != FREE]
     if stacked or graph.state:
         step = 1
@@ -123,12 +124,6 @@ def _read(path: Path, called: Signature) -> _Arrays:
 
 def _is_stacked(array: np.typing.NDArray[np.generic], spec: TensorSpec) -> bool:
     return spec.shape is not None and array.ndim == len(spec.shape) + 1 and spec.fits(array.shape[1:])
-
-
-def _chosen(count: int) -> list[int]:
-    """Evenly spread, and in their order."""
-    taken = min(count, MAX_REFERENCE_ROWS)
-    return [place * count // taken for place in range(taken)]
 
 
 def _as_tensor(array: np.typing.NDArray[np.generic], spec: TensorSpec) -> Tensor:

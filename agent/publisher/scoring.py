@@ -16,12 +16,12 @@ import numpy as np
 
 from model_contracts.errors import ContractError
 from model_contracts.notes import Score
-from model_contracts.significance import Moments, p_above_zero, p_more_losses
+from model_contracts.significance import LEAST_ERROR_SHARE, Moments, p_above_zero, p_more_losses
 from model_contracts.tensors import TensorSpec
 
 _LEVEL = 0.05
 # Rounding and quantising make every sample a little worse, which is beyond chance and yet no fall.
-_LEAST_FALL = {"accuracy": 0.0, "overlap": 0.005, "error": 0.02}
+_LEAST_FALL = {"accuracy": 0.0, "overlap": 0.005, "error": LEAST_ERROR_SHARE}
 _ROUNDING = 1e-5
 # A sample with this many values is evidence by itself, if it loses this share of its score.
 _LARGE_SAMPLE = 64
@@ -38,7 +38,7 @@ _FEW_SAMPLES = 10
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredSamples:
     measure: str
     # Each sample's score. More is better, so an error is negative.
     rows: np.ndarray
@@ -53,7 +53,7 @@ class Scored:
         return Score(self.measure, abs(float(self.rows.mean())), len(self.rows))
 
 
-def score(output: np.ndarray, truth: np.ndarray, spec: TensorSpec) -> Scored:
+def score(output: np.ndarray, truth: np.ndarray, spec: TensorSpec) -> ScoredSamples:
     """Raises ContractError if the truth does not fit the output."""
     truth = np.atleast_1d(truth)
     output = np.atleast_1d(output)
@@ -113,17 +113,17 @@ def _threshold(output: np.ndarray, truth: np.ndarray) -> float:
 
 def _classes(
     answers: np.ndarray, truth: np.ndarray, *, classes: int | None = None, strengths: np.ndarray | None = None
-) -> Scored:
+) -> ScoredSamples:
     truth = truth.reshape(len(truth), -1).astype(np.int64)
     answers = answers.reshape(truth.shape).astype(np.int64)
     if truth.shape[1] == 1:
-        return Scored("accuracy", (answers == truth).ravel().astype(float), answers, truth, strengths)
+        return ScoredSamples("accuracy", (answers == truth).ravel().astype(float), answers, truth, strengths)
     # Masks mark the pixels that do not count with a number that is no class, such as 255.
     if classes:
         truth = np.where(truth < classes, truth, -1)
     is_marks = strengths is not None or max(truth.max(), answers.max()) <= 1
     overlaps = [_overlap(got[want >= 0], want[want >= 0], is_marks) for got, want in zip(answers, truth, strict=True)]
-    return Scored("overlap", np.array(overlaps), answers, truth, strengths)
+    return ScoredSamples("overlap", np.array(overlaps), answers, truth, strengths)
 
 
 def _overlap(got: np.ndarray, want: np.ndarray, is_marks: bool) -> float:
@@ -133,21 +133,21 @@ def _overlap(got: np.ndarray, want: np.ndarray, is_marks: bool) -> float:
     return float(np.mean(shares)) if shares else 1.0
 
 
-def _regression(output: np.ndarray, truth: np.ndarray) -> Scored:
+def _regression(output: np.ndarray, truth: np.ndarray) -> ScoredSamples:
     truth = truth.reshape(len(truth), -1).astype(float)
     answers = output.reshape(truth.shape).astype(float)
     known = np.isfinite(truth).all(1)
     if not known.any():
         raise ContractError("'truth' has NaN or infinity for every sample.")
-    return Scored("error", -np.abs(answers[known] - truth[known]).mean(1), answers[known], truth[known])
+    return ScoredSamples("error", -np.abs(answers[known] - truth[known]).mean(1), answers[known], truth[known])
 
 
-def is_better(new: Scored, old: Scored) -> bool:
+def is_better(new: ScoredSamples, old: ScoredSamples) -> bool:
     """By any amount that is more than rounding."""
     return bool(new.rows.mean() - old.rows.mean() > _ROUNDING * abs(old.rows.mean()))
 
 
-def is_worse(new: Scored, old: Scored) -> bool:
+def is_worse(new: ScoredSamples, old: ScoredSamples) -> bool:
     """Beyond chance, by a paired test on the same samples."""
     falls = old.rows - new.rows
     scale = max(old.score.value, _ROUNDING * float(np.abs(old.truth).mean())) if new.measure == "error" else 1
@@ -163,12 +163,12 @@ def is_worse(new: Scored, old: Scored) -> bool:
     return p_above_zero(Moments.of(*falls.tolist())) < _LEVEL
 
 
-def why_at_chance(scored: Scored) -> str | None:
+def why_at_chance(scored: ScoredSamples) -> str | None:
     """A phrase that shows it, if the model has learned next to nothing."""
     return _regression_at_chance(scored) if scored.measure == "error" else _classes_at_chance(scored)
 
 
-def _regression_at_chance(scored: Scored) -> str | None:
+def _regression_at_chance(scored: ScoredSamples) -> str | None:
     """Chance is the best single answer. A model may have been trained for either kind of error, and must beat one."""
     truth = scored.truth
     guess_error = float(np.abs(truth - np.median(truth, 0)).mean())
@@ -180,7 +180,7 @@ def _regression_at_chance(scored: Scored) -> str | None:
     return f"its mean error is {scored.score.figure}, and always giving the truth's median would make {guess_error:.4g}"
 
 
-def _classes_at_chance(scored: Scored) -> str | None:
+def _classes_at_chance(scored: ScoredSamples) -> str | None:
     """Each class counts equally. So naming the commonest class every time is chance, however common that is."""
     counted = scored.truth >= 0
     answers = scored.answers[counted]

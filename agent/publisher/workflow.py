@@ -20,7 +20,7 @@ from agent.publisher.checking import CheckedModel
 from agent.publisher.duplicates import Draft
 from agent.publisher.notes import make_notes
 from agent.publisher.publishing import Published, PublishOptions
-from agent.publisher.quality import Verdict
+from agent.publisher.quality import QualityVerdict
 from agent.publisher.repository import Repository
 from model_contracts.channel import DEFAULT_CHANNEL
 from model_contracts.config import NAME, NAME_RULE
@@ -134,7 +134,7 @@ class _Publication:
     work: Path
     say: Callable[[str], None]
     on_stage: Callable[[str], None]
-    verdict: Verdict = field(default_factory=Verdict)
+    verdict: QualityVerdict = field(default_factory=QualityVerdict)
     warnings: list[str] = field(default_factory=list)
 
     def run(self, notes: ReleaseNotes) -> PublishResult:
@@ -238,7 +238,7 @@ class _Publication:
         )
 
 
-def _scores(score: Score, verdict: Verdict, stable: Manifest | None) -> str:
+def _scores(score: Score, verdict: QualityVerdict, stable: Manifest | None) -> str:
     stable_score = verdict.stable_score
     whose = "the stable release's " if verdict.borrowed_samples else ""
     measure = "Mean error" if score.measure == "error" else score.measure.capitalize()

@@ -30,7 +30,7 @@ from agent.serving.leases import GrantedLease, LeasedVersion, Leases
 from agent.serving.streams import Stream, Streams, StreamStep
 from agent.serving.version import Outputs, Retired, ServedVersion
 from model_contracts.errors import suggest
-from model_contracts.predictions import Issuer, Scored
+from model_contracts.predictions import Issuer, ScoredOutput
 
 DEFAULT_TIMEOUT = 60.0
 _MAX_TIMEOUT = 7 * 24 * 3600
@@ -41,7 +41,7 @@ class Answer(NamedTuple):
     outputs: Outputs
     # The prediction's, by which a caller gives feedback.
     id: str = ""
-    scored: Scored | None = None
+    scored: ScoredOutput | None = None
 
 
 @dataclass

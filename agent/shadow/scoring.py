@@ -16,7 +16,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from agent.feedback.paired import in_words, lead_in
+from agent.feedback.paired import lead_in, paired_in_words
 from agent.shadow.plans import Comparison
 from model_contracts.shadow import Agreement, Evidence, Measure, PairedTruth, ShadowConfig
 
@@ -116,12 +116,13 @@ class TrialScore:
             return None
         lead = lead_in(truth)
         if lead.is_surely_behind:
-            return Verdict(False, f"In shadow it did worse than the live version, beyond chance: {in_words(truth)}.")
+            figures = paired_in_words(truth)
+            return Verdict(False, f"In shadow it did worse than the live version, beyond chance: {figures}.")
         # One that differs much and is a little behind may be worse, which more truth would show.
         needs_more = lead.is_behind and not agrees and not is_late
         is_enough = truth.size >= self._terms.min_count * (_EXTENSION if needs_more else 1)
         if (lead.is_surely_ahead or is_enough) and self.errors <= _MAX_ERRORS * self.requests:
-            return Verdict(True, f"By feedback, {in_words(truth)}.")
+            return Verdict(True, f"By feedback, {paired_in_words(truth)}.")
         return None
 
     def _on_disagreement(self, failure: Verdict, seconds: float) -> Verdict | None:

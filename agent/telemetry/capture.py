@@ -5,14 +5,12 @@ It also captures those that `recent` picks, however sure the model was. `capture
 Capturing must cost callers next to nothing. Sampling pauses after each request that is looked at, the queue is
 bounded and drops what does not fit, and the packing runs in a child at idle priority.
 
-A capture waits in the `Spool` until the reporter has sent it. The bytes captured in a day and the bytes waiting are
-each bounded by `capture_limit`, across restarts and outages.
+A capture then waits in the `spool` until the reporter has sent it.
 """
 
 import asyncio
 import io
 import logging
-import secrets
 import sys
 import time
 import zipfile
@@ -26,7 +24,6 @@ import msgspec
 from agent.errors import FieldmodelError
 from agent.feedback.truth import Truth
 from agent.frontends.offload import Offload
-from agent.host import files
 from agent.host.sandbox import Sandbox
 from agent.host.threads import in_thread
 from agent.ipc.frames import Tensors, size_of
@@ -34,9 +31,9 @@ from agent.serving.observers import ObservedRequest
 from agent.serving.version import ServedVersion
 from agent.settings.run import Settings
 from agent.shadow.plans import OutputRule, is_batched, rule_for
-from agent.telemetry.capture_truth import SUFFIX, Captured, TruthSender, request_name
+from agent.telemetry.capture_truth import Captured, TruthSender, request_name
 from agent.telemetry.recent import RecentRequests
-from agent.telemetry.reports import folder_of
+from agent.telemetry.spool import FOLDER, Spool
 from model_contracts.build import Build
 from model_contracts.predictions import spread
 from model_contracts.shadow import ShadowConfig
@@ -53,85 +50,6 @@ _LOOK_SECONDS = 0.1
 _BUDGET_CHECK_SECONDS = 60
 # Hashes of so many captured inputs are remembered, so that none is sent twice.
 _KEYS_KEPT = 20_000
-
-FOLDER = "captures"
-_DAY = 86400
-# A small file costs a request and a block of flash all the same, so each counts as at least this share of a day's.
-_MAX_FILES_A_DAY = 500
-# This share of the allowance is there at midnight and the rest comes evenly, so that captures span the day.
-_OPENING_SHARE = 0.1
-
-
-class _Spent(msgspec.Struct):
-    format: int = 1
-    day: int = 0
-    bytes: int = 0
-
-
-class Spool:
-    """Captures that wait on the disk to be sent, and the day's allowance for more."""
-
-    def __init__(self, state: Path, daily_bytes: int) -> None:
-        self.captured = 0
-        self._folder = state / FOLDER
-        self._limit = daily_bytes
-        self._spent_file = self._folder / "spent.json"
-        self._spent = _Spent()
-
-    def load(self) -> None:
-        """Read what was spent today, so that a restart does not renew the allowance."""
-        with suppress(OSError, msgspec.DecodeError, ValueError):
-            self._spent = msgspec.json.decode(self._spent_file.read_bytes(), type=_Spent)
-        with suppress(OSError):
-            for leftover in self._folder.glob(files.TEMPORARY_PREFIX + "*"):
-                leftover.unlink()
-
-    @property
-    def has_allowance(self) -> bool:
-        return self._spent_today() < self._limit * min(_OPENING_SHARE + time.time() % _DAY / _DAY, 1)
-
-    def add(self, model: str, version: int, data: bytes) -> bool:
-        """False if the allowance is used up, or a day's worth is still waiting. Raises FieldmodelError or OSError."""
-        cost = self._cost(len(data))
-        if cost > self._limit:
-            raise FieldmodelError(f"It takes {len(data)} bytes, which is more than capture_limit.")
-        waiting = sum(self._cost(size) for path, size in self.waiting() if path.suffix == ".npz")
-        if not self.has_allowance or max(self._spent_today(), waiting) + cost > self._limit:
-            return False
-        self._spent = _Spent(day=int(time.time() // _DAY), bytes=self._spent_today() + cost)
-        self._folder.mkdir(0o700, exist_ok=True)
-        files.write(self._spent_file, msgspec.json.encode(self._spent))
-        self._write(model, version, ".npz", data)
-        self.captured += 1
-        return True
-
-    def add_truth(self, model: str, version: int, data: bytes) -> None:
-        """It takes no allowance, since there can be no more of it than there were captures. Raises OSError."""
-        self._write(model, version, SUFFIX, data)
-
-    def _write(self, model: str, version: int, suffix: str, data: bytes) -> None:
-        name = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{secrets.token_hex(4)}@{model}@{version}{suffix}"
-        files.write(self._folder / name, data, 0o600)
-
-    def waiting(self) -> list[tuple[Path, int]]:
-        """With their sizes, the oldest first."""
-        found = []
-        for path in sorted(self._folder.glob("*@*@*.*")):
-            with suppress(OSError):
-                found.append((path, path.stat().st_size))
-        return found
-
-    @staticmethod
-    def remote_path(file: Path, device_id: str) -> str:
-        name, model, rest = file.name.split("@", 2)
-        version, _, suffix = rest.partition(".")
-        return f"{FOLDER}/{folder_of(device_id)}/{model}/{version}/{name}.{suffix}"
-
-    def _cost(self, size: int) -> int:
-        return max(size, self._limit // _MAX_FILES_A_DAY)
-
-    def _spent_today(self) -> int:
-        return self._spent.bytes if self._spent.day == time.time() // _DAY else 0
 
 
 class CaptureJob(msgspec.Struct):

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from agent.errors import InvalidInput
-from model_contracts.predictions import Scored
+from model_contracts.predictions import ScoredOutput
 from model_contracts.tensors import Tensor, TensorSpec
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class About(msgspec.Struct, frozen=True):
     rows: list[int] | msgspec.UnsetType | None = msgspec.UNSET
     # By the name that callers use: the input as the graph takes it.
     inputs: dict[str, TensorSpec] = {}
-    scored: Scored | None = None
+    scored: ScoredOutput | None = None
 
 
 class CaptureContents(NamedTuple):

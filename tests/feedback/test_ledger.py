@@ -10,7 +10,7 @@ from agent.errors import InvalidInput, Unavailable
 from agent.feedback import ledger as ledger_module
 from agent.feedback.ledger import Ledger
 from agent.feedback.outputs import ScoredOutputs, release_check
-from agent.feedback.tallies import Score
+from agent.feedback.tallies import FeedbackScore
 from agent.feedback.trial_answers import Replayed
 from model_contracts.build import FORMAT, Build
 from model_contracts.config import Acceptance
@@ -79,7 +79,7 @@ async def test_a_classifier_is_scored(tmp_path, answer, about, truth, rows, corr
     model = Model(tmp_path, answer, **about)
     assert len(model.id()) < 3000
     assert (await model.tell(truth)).status == "recorded"
-    assert model.totals() == {1: Score(rows, correct)}
+    assert model.totals() == {1: FeedbackScore(rows, correct)}
 
 
 @in_event_loop
@@ -129,7 +129,7 @@ async def test_malformed_truth_is_refused_and_spoils_nothing(tmp_path, truth, wo
     with pytest.raises(InvalidInput, match=words):
         await model.tell(truth)
     await model.tell([1, 0])
-    assert model.totals() == {1: Score(2, 2)}
+    assert model.totals() == {1: FeedbackScore(2, 2)}
 
 
 @in_event_loop
@@ -169,7 +169,7 @@ async def test_nothing_counts_twice_through_restarts_upgrades_and_torn_lines(tmp
     again = Model(tmp_path, version=3, labels=["other", "labels", "now"])
     with pytest.raises(InvalidInput, match="Give a number"):
         await again.tell(["other", "now"], old.id(4))
-    assert again.totals() == {1: Score(4, 3), 2: Score(1, 1)}
+    assert again.totals() == {1: FeedbackScore(4, 3), 2: FeedbackScore(1, 1)}
 
 
 @in_event_loop
@@ -189,7 +189,7 @@ async def test_the_latest_rows_are_also_scored_apart(tmp_path):
     for serial, truth in enumerate((1, 1, 0, 0)):
         await model.tell([truth] * 250, model.id(serial))
     (score,) = model.ledger.scores()
-    assert (score.total, score.recent) == (Score(1000, 500), Score(500, 0))
+    assert (score.total, score.recent) == (FeedbackScore(1000, 500), FeedbackScore(500, 0))
 
 
 @in_event_loop

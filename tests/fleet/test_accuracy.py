@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from agent.feedback.tallies import Score, VersionScore
+from agent.feedback.tallies import FeedbackScore, VersionScore
 from agent.fleet.accepted import AcceptedDevices
 from agent.fleet.accuracy import of_version, why_worse
 from agent.fleet.health import Rollout, RolloutPolicy, decide
@@ -19,7 +19,11 @@ OLD, NEW = Ref(1, "1" * 64), Ref(2, "2" * 64)
 
 def device(old=None, new=None, rows=400, **more):
     """Takes each version's share of right answers, or its score."""
-    scores = {v: s if isinstance(s, Score) else Score(rows, round(s * rows)) for v, s in ((1, old), (2, new)) if s}
+    scores = {
+        v: s if isinstance(s, FeedbackScore) else FeedbackScore(rows, round(s * rows))
+        for v, s in ((1, old), (2, new))
+        if s
+    }
     feedback = tuple(VersionScore(version, score, score) for version, score in scores.items())
     return running(NEW if new else OLD, feedback=feedback, **more)
 
@@ -55,8 +59,8 @@ WON = ShadowReport(2, "passed", against=1, truth=PairedReport(100, "accuracy", 0
         # The world changed, and stable does far worse now.
         ([device(0.95, 0.8), device(0.35)], False),
         ([device(0.95, 0.8, shadow=WON), device(0.95)], False),
-        ([device(Score(100, error=1, deviation=1), Score(100, error=2, deviation=1))], True),
-        ([device(Score(100, error=2, deviation=1), Score(100, error=1, deviation=1))], False),
+        ([device(FeedbackScore(100, error=1, deviation=1), FeedbackScore(100, error=2, deviation=1))], True),
+        ([device(FeedbackScore(100, error=2, deviation=1), FeedbackScore(100, error=1, deviation=1))], False),
     ],
 )
 def test_every_comparison_must_bear_it_out(models, is_worse):

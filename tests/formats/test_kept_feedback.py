@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from agent.feedback.tallies import Score
+from agent.feedback.tallies import FeedbackScore
 from agent.feedback.trial_answers import Replayed
 from agent.feedback.truth import Truth
 from agent.fleet.captures import gather, on_disk
@@ -35,13 +35,13 @@ async def test_ids_scores_a_trial_a_report_and_captures_still_open(written, tmp_
     model = Model(state, labels=PETS)
     assert (await model.tell([1, 1], told)).status == "repeated"
     await model.tell(["7", "cat"], waiting)
-    assert model.totals() == {1: Score(4, 2)}
+    assert model.totals() == {1: FeedbackScore(4, 2)}
     assert (model.ledger.pairs.totals.rows, model.ledger.pairs.totals.wins) == (4, 1)
     evidence = msgspec.json.decode((state / "evidence.json").read_bytes(), type=Evidence)
     assert (evidence.truth.losses, evidence.drifted, evidence.waiting) == (1, True, "For truth.")
 
     reported = reports.decode_report((state / "status.json").read_bytes(), "gate").models["m"]
-    assert (reported.feedback[1].recent, reported.shadow.truth.is_better) == (Score(400, 320), True)
+    assert (reported.feedback[1].recent, reported.shadow.truth.is_better) == (FeedbackScore(400, 320), True)
     (samples,) = write_samples(gather(on_disk(state / "captures")), tmp_path / "s.npz")
     assert (np.load(samples.path)["truth"].tolist(), np.load(samples.path)["pixels"].shape) == ([1], (1, 3, 6, 6))
 

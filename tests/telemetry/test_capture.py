@@ -9,7 +9,7 @@ import pytest
 from agent.errors import FieldmodelError
 from agent.shadow.plans import OutputRule
 from agent.telemetry import capture
-from agent.telemetry.capture import Spool
+from agent.telemetry.spool import Spool
 from model_contracts.shadow import ShadowOutputConfig
 from model_contracts.tensors import Tensor
 

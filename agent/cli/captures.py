@@ -1,7 +1,6 @@
-"""The commands that bring evidence back from the field: feedback, captures export, and what `check --against` does."""
+"""The command `captures export`, and the replay of captures by `check --against`."""
 
 import os
-from collections import Counter
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
@@ -9,79 +8,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from agent.cli.options import Command, Json, ModelName, Socket, connect, with_access
+from agent.cli.options import Command, Json, ModelName, with_access
 from agent.cli.reports import REPORTS_OPTION, ReportsCredentials, open_reports
 from agent.cli.terminal import complain, print_json, progress, say
-from agent.errors import FieldmodelError, InvalidInput
+from agent.errors import FieldmodelError
 
 if TYPE_CHECKING:
-    from agent.bulk._truth_table import TruthRow
-    from agent.client import Client
     from agent.fleet.captures import Gathered
 
-_ERRORS_SHOWN = 20
-
-captures = typer.Typer(help="Work with the inputs that devices have captured.", no_args_is_help=True)
+app = typer.Typer(help="Work with the inputs that devices have captured.", no_args_is_help=True)
 
 
-def feedback(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A CSV file with the columns id and truth.")],
-    socket: Socket = None,
-    as_json: Json = False,
-) -> None:
-    """Tell the daemon what was right for earlier predictions.
-
-    Rows with no truth are skipped. A row that is refused is named, the others go on, and the exit status is 1.
-    Sending a file again counts nothing twice.
-    """
-    from agent.bulk._truth_table import TruthTable
-
-    try:
-        rows = list(TruthTable(str(file), file.read_bytes()).rows())
-    except InvalidInput as error:
-        raise InvalidInput(f"{file}: {error}") from None
-    refused: list[dict[str, Any]] = [{"row": row.number, "message": row.problem} for row in rows if row.problem]
-    given = [row for row in rows if row.truth is not None]
-    counts = Counter({"recorded": 0, "repeated": 0, "skipped": len(rows) - len(given) - len(refused)})
-    with connect(socket) as client:
-        for row, receipt in zip(given, _send(client, given), strict=True):
-            if receipt["status"] == "refused":
-                refused.append({"row": row.number, "message": receipt["message"]})
-            else:
-                counts[receipt["status"]] += 1
-    refused.sort(key=lambda each: each["row"])
-    if as_json:
-        print_json({**counts, "refused": refused})
-    else:
-        for each in refused[:_ERRORS_SHOWN]:
-            complain(f"Error: {file}, row {each['row']}: {each['message']}")
-        say(
-            f"{counts['recorded']:,} recorded, {counts['repeated']:,} already known, "
-            f"{counts['skipped']:,} with no truth, {len(refused):,} refused."
-        )
-    if refused:
-        raise typer.Exit(1)
-
-
-def _send(client: "Client", rows: "list[TruthRow]") -> list[dict[str, Any]]:
-    import msgspec
-
-    from agent.ipc.frames import MAX_FEEDBACK, MAX_REQUEST_HEADER, Feedback, Request
-
-    batches: list[list[Feedback]] = []
-    size = 0
-    for row in rows:
-        entry = Feedback(row.id, row.truth)
-        own_size = len(msgspec.json.encode(entry))
-        size += own_size
-        if not batches or len(batches[-1]) == MAX_FEEDBACK or size > MAX_REQUEST_HEADER // 2:
-            batches.append([])
-            size = own_size
-        batches[-1].append(entry)
-    return [each for batch in batches for each in client._call(Request("feedback", feedback=batch), None).header.result]
-
-
-@captures.command("export", cls=Command)
+@app.command("export", cls=Command)
 @with_access
 def export(
     name: ModelName,
@@ -135,9 +73,10 @@ def replay(folder: Path, against: str) -> dict[str, Any]:
     """`against` is a reports location, a folder of captures, one capture, or what `captures export` wrote."""
     from agent.bulk._local import open_pool
     from agent.bulk._replay import Replay
-    from agent.fleet.captures import FOLDER, Selection, gather, in_reports, on_disk
+    from agent.fleet.captures import Selection, gather, in_reports, on_disk
     from agent.install.cache import Origin
     from agent.telemetry.capture_file import is_capture
+    from agent.telemetry.spool import FOLDER
 
     place = Path(against)
     is_url = "://" in against
