@@ -5,7 +5,6 @@ To ask whether a model is better, swap the two. The caller chooses the level, an
 """
 
 import math
-from statistics import NormalDist
 from typing import NamedTuple
 
 # With fewer values than this, a mean is too far from normal to be tested.
@@ -73,4 +72,4 @@ def _upper_tail(mean: float, variance: float, freedom: int) -> float:
     if not variance:
         return 0 if mean > 0 else 1
     normal = (8 * freedom + 1) / (8 * freedom + 3) * math.sqrt(freedom * math.log1p(mean * mean / variance / freedom))
-    return NormalDist().cdf(-math.copysign(normal, mean))
+    return math.erfc(math.copysign(normal, mean) / math.sqrt(2)) / 2
