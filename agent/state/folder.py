@@ -3,8 +3,9 @@
     state.json    the records, with a second copy     builds/     one folder for each build
     releases/     manifests, by hash                  work/       builds that are being made
     blobs/        releases' files, by hash            scratch/    workers' temporary files
-    partial/      downloads that can be resumed       captures/   unsent captures, and today's total
+    partial/      downloads that can be resumed       captures/   unsent captures, and what was captured
     trust.json    verified TUF metadata, and a copy   identity.json  the key that signs reports, and a copy
+    feedback/     for each model, the scores of its predictions and a shadow trial's answers
 
 The records say what is needed, and `collect` deletes the rest. So nothing has to be undone after a failure or a power
 cut: whatever no record names is swept away later. For the same reason the folder must not be shared with anything else.
