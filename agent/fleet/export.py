@@ -84,6 +84,7 @@ def _specs_of(row: CapturedRow, rows: Sequence[CapturedRow]) -> dict[str, Tensor
 def write_samples(gathered: Gathered, path: Path) -> list[Exported]:
     """`truth` has no way to say "not known", so if only some rows have it, the others get a file of their own."""
     usable = _as_samples(gathered)
+    _require_one_numbering([row for row, _ in usable])
     truths = _truth_arrays([row.truth for row, _ in usable])
     known = [(row, inputs | {TRUTH: truths[at]}) for at, (row, inputs) in enumerate(usable) if at in truths]
     unknown = [each for at, each in enumerate(usable) if at not in truths]
@@ -93,6 +94,21 @@ def write_samples(gathered: Gathered, path: Path) -> list[Exported]:
     if known and unknown:
         written.append(_write_npz(others, unknown))
     return written
+
+
+def _require_one_numbering(rows: list[CapturedRow]) -> None:
+    """A breaking release may number its classes anew, and one `truth` array would then mix them up."""
+    labels: dict[int, str] = {}
+    for row in rows:
+        truth = row.truth
+        if truth is None or truth.number is None or truth.label is None:
+            continue
+        other = labels.setdefault(truth.number, truth.label)
+        if other != truth.label:
+            raise FieldmodelError(
+                f"Class {truth.number} is {other[:100]!r} in some captures, and {truth.label[:100]!r} in others. "
+                "Export one version's with --version."
+            )
 
 
 def _as_samples(gathered: Gathered) -> list[tuple[CapturedRow, dict[str, Array]]]:

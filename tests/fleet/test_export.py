@@ -91,6 +91,13 @@ def test_each_label_gets_a_folder_of_its_own_inside_the_one_that_was_named(tmp_p
     assert [line["truth"]["label"] for line in lines if (out / line["file"]).exists()] == labels
 
 
+def test_classes_that_were_numbered_anew_are_not_mixed_up(tmp_path):
+    capture(tmp_path, "a", PICTURES[:1], [Truth(0, "cat")])
+    capture(tmp_path, "b", PICTURES[1:2], [Truth(0, "dog")])
+    with pytest.raises(FieldmodelError, match=r"Class 0 is 'cat' in some captures, and 'dog' in others.*--version"):
+        write_samples(gathered(tmp_path), tmp_path / "s.npz")
+
+
 def test_a_regression_exports_its_numbers_and_no_pictures(tmp_path):
     rows = np.float32([[1, 2], [3, 4]])
     capture(tmp_path, "a", rows, [Truth(1, values=(1,)), Truth(values=(2.5,))], spec=TensorSpec("file"))
