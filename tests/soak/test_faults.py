@@ -40,8 +40,6 @@ class Field:
     def __init__(self, device, disk, web, wall_clock):
         self.device, self.disk, self.web, self.clock = device, disk, web, wall_clock
         self.chance = random.Random(int(os.environ.get("SEED", 1)))
-        # In this round.
-        self.restarts = 0
 
     def pause(self):
         threading.Event().wait(self.chance.uniform(0, 0.3))
@@ -64,9 +62,8 @@ class Field:
             self.chance.choice(self.device.children(kind)).send_signal(signal.SIGKILL)
 
     def restart(self):
-        """A crash loop on probation rightly rejects a version, so a round stops short of one."""
-        self.restarts += 1
-        if self.restarts < CRASH_LOOP:
+        """A crash loop on probation rightly rejects a version, so restarts stop short of one."""
+        if record_in(self.device.state).get("short_runs", 0) < CRASH_LOOP - 1:
             self.device.kill()
             self.device.start()
 
@@ -144,9 +141,13 @@ FAULTS = {
 }
 
 
-def has_a_whole_build(state):
+def record_in(state):
     """By the copy of the state that is spared. `Document` would write to it."""
-    record = json.loads((state / "state.json").read_bytes())["body"]["models"]["line"]
+    return json.loads((state / "state.json").read_bytes())["body"]["models"]["line"]
+
+
+def has_a_whole_build(state):
+    record = record_in(state)
     for build in (record["live"], *record.get("earlier", ())):
         with suppress(OSError):
             if seal_of(state / "builds" / build["folder"]) == build["seal"]:
@@ -187,7 +188,6 @@ def test_faults_give_no_wrong_answer_and_strand_no_device(field, shelf, web, mou
         with patient, Traffic(ask, threads=1, pause=0.02) as traffic:
             while struck.total() < COUNT:
                 newest += 1
-                place.restarts = 0
                 team.publish(shelf.line(newest))
                 place.wait_for_step(place.chance.choice(FIRST_STRIKES), newest)
                 for name in place.chance.choices(list(FAULTS), k=min(ROUND, COUNT - struck.total())):
