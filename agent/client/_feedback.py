@@ -1,5 +1,7 @@
 """Feedback: the caller's arguments as a request, and the reply as a receipt."""
 
+from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from agent.errors import InvalidInput, from_code
@@ -29,6 +31,10 @@ def _plain(value: Any, depth: int = 0) -> Any:
         value = value.__array__().tolist()
     if isinstance(value, list | tuple | range) and depth < _MAX_DEPTH:
         return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, Mapping) and not depth:
+        return {_plain(str(output)): _plain(truth, depth + 1) for output, truth in value.items()}
+    if isinstance(value, Decimal):
+        value = float(value)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, str):

@@ -17,7 +17,7 @@ from agent.feedback.journal import Journal
 from agent.feedback.outputs import ScoredOutputs, labels_check, release_check
 from agent.feedback.tallies import WHOLE, FeedbackRecord, Tallies, VersionScore
 from agent.feedback.trial_answers import Replayed, TrialPairs
-from agent.feedback.truth import Labels, Truth, mark, read_truth
+from agent.feedback.truth import Labels, Truth, mark, of_scored_output, read_truth
 from agent.host.threads import in_thread
 from model_contracts.predictions import Identity, ParsedId, check_of
 
@@ -61,6 +61,7 @@ class Ledger:
         self._journal = Journal(self.folder / "scores.jsonl", FeedbackRecord, _FILE_BYTES)
         self._tallies = Tallies()
         self._live: tuple[int, int] | None = None
+        self._scored_outputs: set[str] = set()
         # Of the versions that have been live since the start, the newest first.
         self._label_lists: list[list[str]] = []
         self._labels: dict[tuple[int, int], Labels] = {}
@@ -87,6 +88,7 @@ class Ledger:
             # A trial that was cut short, as by a pin, would otherwise keep its answers in memory through every restart.
             self._ending_trial = asyncio.create_task(self.end_trial())
         self._live = live
+        self._scored_outputs = outputs.names
         self._label_lists = [*outputs.labels.values(), *self._label_lists][:_LABEL_LISTS]
         self._labels = {}
         self._start_loading()
@@ -122,6 +124,7 @@ class Ledger:
         identity = parsed.identity
         if identity.summary is None:
             raise InvalidInput(_UNSCORED)
+        given = of_scored_output(given, self._scored_outputs)
         truths = read_truth(given, identity.summary, self._labels_of(identity))
         marks = mark(identity.summary, truths)
         said = [

@@ -17,6 +17,7 @@ class ScoredOutputs:
         # By signature, for those that can be scored.
         self.scored: dict[str, ScoredOutput] = {}
         self.labels: dict[str, list[str]] = {}
+        self.names: set[str] = set()
         unbatched = describe(build, 0).unbatched
         for signature in build.signatures:
             if chosen := _choose(build, signature):
@@ -24,6 +25,7 @@ class ScoredOutputs:
                 batched = output not in unbatched.get(signature.name, ())
                 self.scored[signature.name] = ScoredOutput(output, reading, batched, len(labels), labels_check(labels))
                 self.labels[signature.name] = labels
+                self.names.add(output)
         self._default = build.signatures[0].name
 
     def issuer(self, model: str, version: int, device_id: str, release: str) -> Issuer:

@@ -5,7 +5,7 @@ answer of 0.8 is both a right class and an error of 0.2. The tally then goes by 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
@@ -52,6 +52,17 @@ class Labels:
 
     def truth_of(self, number: int) -> Truth:
         return Truth(number, self.all[number] or None if number < len(self.all) else None)
+
+
+def of_scored_output(given: Any, scored: Collection[str]) -> Any:
+    """Truth may be given by output, as an answer is. That of the outputs that are not scored is passed over."""
+    if not isinstance(given, dict):
+        return given
+    found = [truth for output, truth in given.items() if output in scored]
+    if len(found) != 1:
+        names = " or ".join(map(repr, sorted(scored)))
+        raise InvalidInput(f"Give the truth by itself, or under the name of the one output that is scored: {names}.")
+    return found[0]
 
 
 def read_truth(given: Any, summary: Summary, labels: Labels) -> dict[int, Truth]:

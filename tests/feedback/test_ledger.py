@@ -1,5 +1,7 @@
 """From an answer to its id, and from feedback on that to a version's score."""
 
+from decimal import Decimal
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -61,6 +63,7 @@ class Model:
         (SCORES, {}, np.uint8([[1], [0]]), 2, 2),
         (SCORES, {}, np.eye(3)[[1, 2]], 2, 1),
         (SCORES, {}, [None, "0"], 1, 1),
+        (SCORES, {}, {"y": np.int64([1, 1]), "other": 0.5}, 2, 1),
         (SCORES, {"labels": PETS}, ["Dog", b"cat"], 2, 2),
         # Text is a label before it is a number.
         (SCORES[:1, [0, 2, 1]], {"labels": PETS}, "7", 1, 1),
@@ -93,7 +96,7 @@ async def test_a_ranking_is_scored_by_its_first_label(tmp_path):
 @pytest.mark.parametrize(
     ("answer", "truth", "error"),
     [
-        (np.float32([[2.5], [0.5]]), [3.5, 1], 0.75),
+        (np.float32([[2.5], [0.5]]), [Decimal("3.5"), 1], 0.75),
         (np.float32([[1, 5, 3]]), [2, 5, 1], 1),
         (np.float64([[1, 5], [2, 2]]), [[1, 6], ["2.5", 2.5]], 0.5),
         (np.zeros((1, 4, 3), "f"), np.full((4, 3), -2), 2),
@@ -117,7 +120,8 @@ async def test_a_regression_is_scored(tmp_path, answer, truth, error):
         ([1, float("nan")], "not nan"),
         ([1, "inf"], "finite"),
         ([1, 10**400], "not int"),
-        ({"a": 1}, "not dict"),
+        ({"a": 1}, "output that is scored: 'y'"),
+        ({"y": {"y": 1}}, "not dict"),
         ([[], []], "0 numbers"),
         (None, "missing"),
         ([None, None], "missing"),
