@@ -106,7 +106,8 @@ class HttpServer:
         error = InvalidInput if path.startswith("/v1/") else NotFound
         raise error(
             f"{request.method} {path[:200]} is not served. To predict, POST to /v1/models/NAME:predict or "
-            "/v2/models/NAME/infer. docs/protocols.md lists what else is supported."
+            "/v2/models/NAME/infer. To give the truth, POST to /feedback. "
+            "docs/protocols.md lists what else is supported."
         )
 
     def _body(self, request: web.BaseRequest, share: Share) -> HttpBody:

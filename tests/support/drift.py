@@ -13,7 +13,7 @@ from onnx.helper import make_node
 
 from agent.ipc.worker_status import WorkerStatus
 from agent.worker.drift import watcher
-from agent.worker.drift.detector import BLOCK, ROWS, DriftDetector
+from agent.worker.drift.detector import BLOCK, DriftDetector
 from agent.worker.drift.reference import ReferenceRecorder, meters_for
 from agent.worker.model import Model, ModelAnswer
 from agent.worker.queue import QueueJob, RequestQueue
@@ -268,16 +268,22 @@ class Simulation:
         places = count * (0.8 * phase + 0.2 * draw.random(requests))
         return np.argsort(level)[places.astype(int)]
 
-    def sampled(self, requests):
-        """The requests that the watcher would measure, in blocks."""
-        chosen = np.flatnonzero((self.draw.random(requests) < watcher.SHARE) | (np.arange(requests) < ROWS))
-        return chosen[: len(chosen) // BLOCK * BLOCK].reshape(-1, BLOCK)
+    def sampled(self, requests, detector):
+        """The requests that the watcher would measure, a block at a time."""
+        block = [-1]
+        while True:
+            block = (
+                block[-1] + self.draw.geometric(1 if detector.wants_every_request else watcher.SHARE, BLOCK).cumsum()
+            )
+            if block[-1] >= requests:
+                return
+            yield block
 
     def false_alarms(self, traffic, requests):
         """The first cause of each."""
         rows, detector, found = self.stream(traffic, requests), self.detector(), []
         with np.errstate(all="ignore"):
-            for block in self.sampled(requests):
+            for block in self.sampled(requests, detector):
                 had_alarm = detector.has_alarm
                 if detector.add(self.healthy[rows[block]]) and not had_alarm:
                     found.append(watcher.describe(detector, self._profile).findings[0].measure)
@@ -287,7 +293,7 @@ class Simulation:
         """The requests from the start of a shift to its alarm, and the alarm's cause. `shifted` has been measured."""
         rows, detector = self.stream(traffic, healthy_requests + most), self.detector()
         with np.errstate(all="ignore"):
-            for block in self.sampled(len(rows)):
+            for block in self.sampled(len(rows), detector):
                 is_shifted = (block >= healthy_requests)[:, None]
                 detector.add(np.where(is_shifted, shifted[rows[block]], self.healthy[rows[block]]))
                 if detector.has_alarm and is_shifted.any():

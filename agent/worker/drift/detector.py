@@ -13,6 +13,8 @@ sees a narrow part of the reference at any time, and its mean can lie anywhere i
 blocks that leave the window with no alarm, how much each measure's mean moves and how much narrower than the reference
 a block is, and allows for both. Where most measures wander, an alarm must also last longer before it is believed.
 
+When steady traffic suddenly jumps, the detector asks for every request for a while, so that the alarm comes sooner.
+
 The thresholds are held to account by `make bench-drift`.
 """
 
@@ -75,6 +77,12 @@ _WANDERING = 0.3
 _MAX_PATIENCE = 48
 # The first window is of every request, and so of a short time.
 _FIRST_PATIENCE = 3
+# A block jumps if a measure's mean score is this far from the reference's, or so great a share of it has a fault.
+_JUMP = 1.0
+_JUMP_SHARE = 0.3
+# Traffic is steady after so many blocks with no jump. Where it comes in runs, a close look would see just one of them.
+_STEADY_BLOCKS = 100
+_CLOSE_BLOCKS = WINDOW + 1
 
 # The traits of a block, for each measure: its mean score, its mean value, its variance as a share of the reference's,
 # whether it varies at all, whether it is confined, and the chance that one of its rows was in the block before.
@@ -194,21 +202,23 @@ class DriftDetector:
         self._last_keys = np.full(BLOCK, np.nan)
 
         # All else that changes is in this one array, so that another worker can carry on from it.
-        shapes = [(3,), (WINDOW, count, BINS), (WINDOW, _TRAITS, count), (_TRAITS + 3, count), (3, count)]
+        shapes = [(3,), (2,), (WINDOW, count, BINS), (WINDOW, _TRAITS, count), (_TRAITS + 3, count), (3, count)]
         ends = np.cumsum([np.prod(shape) for shape in shapes])
         self.state = np.zeros(ends[-1])
         parts = [part.reshape(shape) for part, shape in zip(np.split(self.state, ends[:-1]), shapes, strict=True)]
         # Blocks seen, blocks in the history, and blocks still to keep out of it.
         self._counters = parts[0]
+        # Blocks still to look at closely, and blocks until the traffic counts as steady.
+        self._countdowns = parts[1]
         # Of each block in the window: the share in each bin, and its traits.
-        self._shares = parts[1]
-        self._blocks = parts[2]
+        self._shares = parts[2]
+        self._blocks = parts[3]
         self._moves = self._blocks[:, _MOVE]
         self._levels = self._blocks[:, _LEVEL]
         # Averages of earlier blocks' traits, and of three things more.
-        self._history = parts[3]
+        self._history = parts[4]
         # The alarm that is up, the blocks on end with grounds for one, and the history's latest moves, smoothed.
-        self._raised, self._streaks, self._smoothed = parts[4]
+        self._raised, self._streaks, self._smoothed = parts[5]
 
     @property
     def rows(self) -> int:
@@ -219,6 +229,10 @@ class DriftDetector:
     def is_starting(self) -> bool:
         """It has too few rows, or has had its doubts from the first."""
         return self.rows < ROWS or (not self._counters[1] and bool(self._streaks.any()) and not self.has_alarm)
+
+    @property
+    def wants_every_request(self) -> bool:
+        return self.rows < ROWS or bool(self._countdowns[0])
 
     @property
     def has_alarm(self) -> bool:
@@ -238,6 +252,7 @@ class DriftDetector:
         place = int(counters[0]) % WINDOW
         leaving = self._blocks[place].copy()
         self._summarise(values, place)
+        self._notice_jump(self._blocks[place])
         counters[0] += 1
         if counters[0] < WINDOW:
             return False
@@ -284,6 +299,19 @@ class DriftDetector:
         block[_TWINS] = (keys[:, None] == self._last_keys).sum() / BLOCK**2 if (keys != keys[0]).any() else 0
         self._last_keys = keys
 
+    def _notice_jump(self, block: Array) -> None:
+        close, unsteady = np.maximum(self._countdowns - 1, 0)
+        has_moved = self._is_judged & (np.abs(block[_MOVE]) > _JUMP)
+        has_failed = self._may_fail & (block[_LEVEL] > _JUMP_SHARE)
+        if self.has_alarm:
+            # That jump was a real change, and says nothing of how this device's traffic usually is.
+            unsteady = 0
+        elif (has_moved | has_failed).any():
+            if not unsteady and self.rows == ROWS:
+                close = _CLOSE_BLOCKS
+            unsteady = _STEADY_BLOCKS
+        self._countdowns[:] = close, unsteady
+
     def _learn(self, block: Array) -> None:
         self._counters[1] += 1
         move = block[_MOVE]
@@ -309,6 +337,10 @@ class DriftDetector:
 
         # A few inputs that are sent over and over, as by a test, are worth only as many rows as they are.
         noise = self._noise + np.maximum(window[_TWINS] - 1 / ROWS, 0)
+        # A class that the reference has too little of by chance also seems to vary too little. So, as in a test of two
+        # proportions, its variance is that of the reference and the window together.
+        pooled = (1 + (shares * self._scores**2).sum(1)) / 2 - move**2 / 4
+        noise = noise * np.where(self._is_class, np.maximum(pooled, 1), 1)
         # An alarm that is up needs less to keep it so, or it would come and go.
         needed = np.where(raised, _KEEP * np.sqrt(noise), _RAISE * np.sqrt(noise + wander))
         has_moved = (np.abs(move) > np.maximum(needed, _LEAST_MOVE)) & (moves * move > move**2 / 4).all(0)

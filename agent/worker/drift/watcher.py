@@ -2,8 +2,8 @@
 
 Watching must not be felt by callers, and must never cost an answer:
 
-- Fewer than half of the requests are sampled, and only a sketch is taken of each. The arithmetic is done on a block of
-  sketches at once, after the answer has left.
+- As a rule, fewer than half of the requests are sampled, and only a sketch is taken of each. The arithmetic is done on
+  a block of sketches at once, after the answer has left.
 - Over any long stretch it takes at most `_DUTY` of the time. A worker that is never idle samples less.
 - If measuring fails, watching stops and says why. Serving goes on.
 """
@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from random import sample
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 # Of requests, once the first window is full. A shift then fills a window, and a block to spare, within 500 requests.
 SHARE = 0.375
 # So that a window is of many requests, however large they are.
-_ROWS_OF_A_REQUEST = 4
+_ROWS_OF_A_REQUEST = 16
 _DUTY = 0.01
 # The time that may be spent in a burst, beyond that share.
 _BURST_SECONDS = 1
@@ -85,6 +86,7 @@ class DriftWatcher:
         self._detector = DriftDetector(measures, profile.distributions if profile else None)
         if len(saved) == self._detector.state.nbytes:
             self._detector.state[:] = np.frombuffer(saved)
+        self._choose_share()
         self._report()
 
     def sketch(self, task: Task, answer: ModelAnswer) -> None:
@@ -97,8 +99,9 @@ class DriftWatcher:
         try:
             rows = reference.rows_in(self._meters[0], inputs)
             taken = min(rows, _ROWS_OF_A_REQUEST, BLOCK - self._filled)
-            for place in range(taken):
-                self._sketch_row(inputs, outputs or {}, place * rows // taken)
+            # A row's place may mean something, such as which camera it is from, so none is favoured.
+            for row in range(rows) if taken == rows else sample(range(rows), taken):
+                self._sketch_row(inputs, outputs or {}, row)
         except (ArithmeticError, LookupError, ValueError, TypeError):
             # An odd request, such as one with an empty tensor, has nothing to measure.
             return
@@ -123,6 +126,7 @@ class DriftWatcher:
             self._news = detector.WINDOW if has_changed or was_starting else max(self._news - 1, 0)
             if self._news or time.monotonic() > self._sent_at + _READING_SECONDS:
                 self._report()
+            self._choose_share()
         except Exception as error:
             self.share = 0
             self._send(failed(error), b"")
@@ -130,8 +134,10 @@ class DriftWatcher:
         spent = 2 * (time.thread_time() - started)
         self._resume_at = max(self._resume_at, time.monotonic() - _BURST_SECONDS / _DUTY) + spent / _DUTY
 
+    def _choose_share(self) -> None:
+        self.share = 1 if self._detector.wants_every_request else SHARE
+
     def _report(self) -> None:
-        self.share = 1 if self._detector.rows < detector.ROWS else SHARE
         self._sent_at = time.monotonic()
         self._send(describe(self._detector, self._profile), self._detector.state.tobytes())
 

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from agent.worker.drift.detector import DriftDetector, distribution_of
+from agent.worker.drift.meters import Measure
 from tests.support.drift import Simulation, cells, digits
 
 
@@ -42,3 +44,14 @@ def test_a_short_disturbance_is_no_alarm():
         with np.errstate(all="ignore"):
             detector.add(values[simulation.draw.integers(len(values), size=32)])
         assert not detector.has_alarm
+
+
+@pytest.mark.parametrize(("in_the_field", "has_alarm"), [(7, False), (16, True)])
+def test_a_class_that_is_scarce_in_the_reference_is_not_taken_to_vary_less(in_the_field, has_alarm):
+    """It is 10 of the reference's 200, and so many of each 32 in the field."""
+    measure = Measure("scores.class.4", "class mix", "more", None, 0.01, label="4")
+    detector = DriftDetector([measure], [distribution_of(measure, np.float64(np.arange(200) % 20 == 0))])
+    with np.errstate(all="ignore"):
+        for count in [3] * 100 + [in_the_field] * 4:
+            detector.add(np.float64(np.arange(32) < count)[:, None])
+    assert detector.has_alarm == has_alarm

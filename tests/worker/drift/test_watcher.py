@@ -25,6 +25,7 @@ BYTES = Quantization("int8", 1 / 255, -128)
 @pytest.fixture(autouse=True)
 def _seeded(monkeypatch):
     monkeypatch.setattr("agent.worker.queue.random", random.Random(0).random)
+    monkeypatch.setattr(watcher, "sample", random.Random(0).sample)
 
 
 def watching(subject, rows=200):
@@ -61,6 +62,38 @@ def test_it_is_unknown_then_ok_then_drifted_and_then_ok_again():
 def test_a_few_healthy_pictures_sent_over_and_over_are_no_drift(count):
     rig, field = watching(digits())
     assert rig.send(field[:count], 700).state == "ok"
+
+
+@pytest.mark.parametrize("batch", [1, 20])
+def test_each_sudden_change_is_named_within_300_pictures(batch):
+    rig, field = watching(digits())
+
+    def send(pictures):
+        for start in range(0, 300, batch):
+            rig.call(pictures.take(range(start, start + batch), 0, mode="wrap"))
+        return rig.reading.summary
+
+    for pictures, words in ((field * DARK, "much darker"), (field * 0, "are black"), (field[:1], "are frozen")):
+        assert send(field) == "Its traffic is like the reference."
+        assert words in send(pictures)
+
+
+def test_traffic_that_comes_in_runs_gets_no_close_look():
+    rig, field = watching(digits())
+    shares = set()
+    for scene in range(30):
+        rig.send(field[scene : scene + 1], 50)
+        shares.add(rig.queue.watcher.share if scene > 2 else watcher.SHARE)
+    assert shares == {watcher.SHARE}
+
+
+def test_every_place_in_a_batch_is_measured():
+    rig, field = watching(digits())
+    pictures = field[:64].copy()
+    pictures[1::2] *= DARK
+    for _ in range(40):
+        rig.call(pictures)
+    assert rig.reading.state == "drifted"
 
 
 def test_another_worker_carries_on_where_one_left_off(monkeypatch):
