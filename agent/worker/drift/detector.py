@@ -77,7 +77,7 @@ _WANDERING = 0.3
 _MAX_PATIENCE = 48
 # The first window is of every request, and so of a short time.
 _FIRST_PATIENCE = 3
-# A block jumps if a measure's mean score is this far from the reference's, or so great a share of it has a fault.
+# A block jumps if a measure is stuck, or its mean score is this far off, or so great a share of it is bad or missing.
 _JUMP = 1.0
 _JUMP_SHARE = 0.3
 # Traffic is steady after so many blocks with no jump. Where it comes in runs, a close look would see just one of them.
@@ -252,7 +252,7 @@ class DriftDetector:
         place = int(counters[0]) % WINDOW
         leaving = self._blocks[place].copy()
         self._summarise(values, place)
-        self._notice_jump(self._blocks[place])
+        self._notice_jump(self._blocks[place], self._shares[place])
         counters[0] += 1
         if counters[0] < WINDOW:
             return False
@@ -299,15 +299,17 @@ class DriftDetector:
         block[_TWINS] = (keys[:, None] == self._last_keys).sum() / BLOCK**2 if (keys != keys[0]).any() else 0
         self._last_keys = keys
 
-    def _notice_jump(self, block: Array) -> None:
+    def _notice_jump(self, block: Array, shares: Array) -> None:
         close, unsteady = np.maximum(self._countdowns - 1, 0)
         has_moved = self._is_judged & (np.abs(block[_MOVE]) > _JUMP)
         has_failed = self._may_fail & (block[_LEVEL] > _JUMP_SHARE)
+        has_failed |= self._may_miss & (shares[:, -1] > self._missing_limit + _JUMP_SHARE)
+        has_failed |= self._may_stick & (block[_VARIES] == 0)
         if self.has_alarm:
             # That jump was a real change, and says nothing of how this device's traffic usually is.
             unsteady = 0
         elif (has_moved | has_failed).any():
-            if not unsteady and self.rows == ROWS:
+            if self.rows and not unsteady:
                 close = _CLOSE_BLOCKS
             unsteady = _STEADY_BLOCKS
         self._countdowns[:] = close, unsteady

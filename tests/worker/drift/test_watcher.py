@@ -78,6 +78,22 @@ def test_each_sudden_change_is_named_within_300_pictures(batch):
         assert words in send(pictures)
 
 
+@pytest.mark.parametrize("healthy", [50, 100])
+def test_a_change_within_the_first_window_is_flagged_as_soon(healthy):
+    rig, field = watching(digits())
+    rig.send(field, healthy)
+    assert rig.send(field * DARK, 300).state == "drifted"
+
+
+@pytest.mark.parametrize(("cause", "reading"), [("missing", lambda _: np.nan), ("stuck", np.median)])
+def test_a_dead_sensor_is_named_within_300_requests(cause, reading):
+    rig, field = watching(cells())
+    rig.send(field, 400)
+    dead = field.copy()
+    dead[:, 1] = reading(field[:, 1])
+    assert rig.send(dead, 300).findings[0].cause == cause
+
+
 def test_traffic_that_comes_in_runs_gets_no_close_look():
     rig, field = watching(digits())
     shares = set()
