@@ -77,6 +77,8 @@ def status(socket: Socket = None, as_json: Json = False) -> None:
     if reports := report.get("reports"):
         captured = "" if reports["captured"] is None else f"; {reports['captured']} captures since the start"
         say(f"Reports: {reports['location']}, last sent {reports['last_sent'] or 'not yet'}{captured}")
+        if reports.get("capture_paused"):
+            say("  Capturing is paused until more of the day's allowance comes. It is spread over the UTC day.")
         if reports.get("key"):
             say(f"To accept this device: fieldmodel accept {shlex.quote(report['device_id'])}={reports['key']}")
     for warning in report["warnings"]:

@@ -93,6 +93,7 @@ class Reporter:
             "last_sent": self._last_sent,
             "error": self._problems.get("Reports"),
             "captured": self._capture.spool.captured if self._capture else None,
+            "capture_paused": bool(self._capture and not self._capture.spool.has_allowance),
         }
 
     def warnings(self) -> list[str]:

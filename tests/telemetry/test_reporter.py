@@ -137,6 +137,14 @@ def test_only_news_is_sent_early(before, after, is_news):
     assert (change_key(old) != change_key(new)) == is_news
 
 
+def test_status_says_when_the_allowance_for_captures_is_spent(settings):
+    reporter = Reporter(settings(capture=True, capture_limit=1000), status)
+    spool = reporter._capture.spool
+    spool._folder.parent.mkdir(exist_ok=True)
+    assert spool.add("line", 1, bytes(1000))
+    assert reporter.describe()["capture_paused"]
+
+
 def test_unsure_and_disputed_inputs_are_uploaded_once_each(settings, tmp_path):
     def request(first):
         x = Tensor.from_array(np.array([[first, 1], [2, 3]], np.float32))
@@ -157,6 +165,7 @@ def test_unsure_and_disputed_inputs_are_uploaded_once_each(settings, tmp_path):
             reporter.disagreed(served, 2, request(first), request(first).outputs, [0])
         await until(lambda: len(uploaded()) >= 3 and served.observer.share > 0)
         assert (reporter.describe()["captured"], reporter.warnings()) == (3, [])
+        assert not reporter.describe()["capture_paused"]
         reporter.stop()
 
     asyncio.run(scenario())
