@@ -1,6 +1,7 @@
 """Starts `fieldmodel` again as a child. It imports little, so that the first worker can have a head start."""
 
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -70,6 +71,12 @@ class Fork:
                 os._exit(0)
         os.close(writer)
         self.output = os.fdopen(reader, "rb")
+
+    def read(self, seconds: float) -> bytes | None:
+        """What it has written, which is empty once it has ended. None if nothing comes in that time."""
+        if not select.select([self.output], [], [], seconds)[0]:
+            return None
+        return os.read(self.output.fileno(), 2**20)
 
     def kill(self) -> None:
         os.kill(self.pid, signal.SIGKILL)

@@ -24,6 +24,9 @@ _EXAMPLES = {
     "device_id": "pump-17",
     "window": ["* 2-4 * * *"],
     "proxy": "http://proxy.example.com:3128",
+    "delegate": "libedgetpu.so.1",
+    "delegate_option": ["device=pci"],
+    "delegate_device": ["/dev/apex_*"],
     "max_request": "256MiB",
     "rate_limit": "500k",
 }

@@ -14,7 +14,7 @@ from agent.state.folder import StateFolder
 from agent.state.record import Offer
 from model_contracts.engines import WINOGRAD
 
-MANIFEST = SimpleNamespace(name="model", lineage="store", prebuilt=None)
+MANIFEST = SimpleNamespace(name="model", lineage="store", prebuilt=None, contents=SimpleNamespace(profile=None))
 OFFER = Offer("release", 1)
 
 

@@ -4,7 +4,6 @@ The forks are inside the builder's confinement. This process never runs a graph,
 """
 
 import os
-import select
 import time
 import traceback
 from collections.abc import Callable
@@ -68,11 +67,10 @@ class Trials:
         cpu = blocked = 0.0
         received = b""
         while True:
-            if select.select([child.output], [], [], _TICK)[0]:
-                chunk = os.read(child.output.fileno(), 2**20)
-                if not chunk:
-                    raise TrialFailed("The model's code crashed the build.", stage)
-                received += chunk
+            chunk = child.read(_TICK)
+            if chunk == b"":
+                raise TrialFailed("The model's code crashed the build.", stage)
+            received += chunk or b""
             meter.sample()
             while b"\n" in received and not received.startswith(b"\n"):
                 line, _, received = received.partition(b"\n")
