@@ -1,6 +1,7 @@
 """The release format: a manifest, known by its hash, lists blobs by theirs. docs/formats.md describes it."""
 
 import hashlib
+import zlib
 from collections.abc import Collection
 from typing import Annotated, TypeVar
 
@@ -28,6 +29,7 @@ STREAMS = "streams"
 FEATURES: frozenset[str] = frozenset(
     {"build", "images", "signatures", SHADOW, OLD_KERAS, OLD_SOURCE, READY_FILES, DETECTIONS, STREAMS}
 )
+_MAX_PROFILE_BYTES = 16 << 20
 
 Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -93,8 +95,20 @@ class Contents(msgspec.Struct, frozen=True):
     # As built; if no model code was run, only as much as model.toml declares.
     signatures: tuple[Signature, ...] = ()
     requires: tuple[str, ...] = ("build",)
-    # What drift is judged against. Without one, a device makes its own from the samples.
-    profile: Profile | None = None
+    # Deflated JSON, since every device downloads every manifest whole.
+    packed_profile: bytes = b""
+
+    @property
+    def profile(self) -> Profile | None:
+        """What drift is judged against. Without one that it can read, a device makes its own from the samples."""
+        try:
+            text = zlib.decompressobj().decompress(self.packed_profile, _MAX_PROFILE_BYTES)
+            return msgspec.json.decode(text, type=Profile)
+        except (zlib.error, msgspec.DecodeError):
+            return None
+
+    def with_profile(self, profile: Profile | None) -> "Contents":
+        return replace(self, packed_profile=zlib.compress(msgspec.json.encode(profile), 9) if profile else b"")
 
     def tensors(self) -> list[StoredTensor]:
         return [*self.weights, *(tensor for samples in self.samples for tensor in samples.tensors())]

@@ -90,7 +90,7 @@ async def _pack(
         profile = await (reference_sets.profile_of(reference, proved) if reference else profiling.of_samples(proved))
     finally:
         await proved.worker.stop()
-    contents = msgspec.structs.replace(packed.contents, profile=profile)
+    contents = packed.contents.with_profile(profile)
     return CheckedModel(contents, packed.blobs, packed.left_out, proved, prebuilt)
 
 

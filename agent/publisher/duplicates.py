@@ -122,4 +122,4 @@ def _answers(contents: Contents) -> list[StoredTensor]:
 def _without_answers(contents: Contents) -> tuple[object, ...]:
     """Without all that the publisher measures by running the model, but for the answers' names."""
     samples = tuple(replace(each, outputs=(), allowances=None) for each in contents.samples)
-    return replace(contents, samples=samples, profile=None), [answer.name for answer in _answers(contents)]
+    return replace(contents, samples=samples).with_profile(None), [answer.name for answer in _answers(contents)]

@@ -5,6 +5,7 @@ import numpy as np
 
 from agent.telemetry.reports import decode_report
 from agent.worker.drift.watcher import read_profile
+from model_contracts.config import ModelConfig
 from model_contracts.release import Contents
 from tests.support.drift import digits
 from tests.support.processes import REPO
@@ -34,3 +35,11 @@ def test_a_report_of_drift_still_opens():
 def test_a_release_needs_neither_a_profile_nor_a_feature_for_one():
     bare = msgspec.json.decode(b'{"config": {"name": "digits"}}', type=Contents)
     assert (bare.profile, bare.requires) == (None, ("build",))
+
+
+def test_a_release_carries_its_profile_deflated_and_a_bad_one_counts_as_none():
+    profile = read_profile(WRITTEN)
+    stored = msgspec.json.encode(Contents(ModelConfig("digits")).with_profile(profile))
+    assert len(stored) < len(msgspec.json.encode(profile)) * 0.6
+    assert msgspec.json.decode(stored, type=Contents).profile == profile
+    assert Contents(ModelConfig("digits"), packed_profile=b"not deflated").profile is None

@@ -5,6 +5,7 @@ the faults end, the device must reach the newest release with nobody's help. FAU
 order.
 """
 
+import itertools
 import json
 import os
 import random
@@ -89,8 +90,11 @@ def full_disk(field):
 
 @contextmanager
 def read_only_disk(field):
-    # The kernel refuses while a file is open for writing.
+    # The kernel refuses while a file is open for writing, or a worker still stands in a folder that was deleted.
+    tries = itertools.count(1)
     while subprocess.run(["mount", "-o", "remount,ro", field.disk], capture_output=True).returncode:
+        if next(tries) % 20 == 0:
+            field.signal_child("_worker")
         field.pause()
     yield
     subprocess.run(["mount", "-o", "remount,rw", field.disk], check=True)
