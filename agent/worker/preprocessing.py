@@ -65,6 +65,8 @@ def _split(view: View, tensors: Tensors, may_split: bool) -> Iterator[Piece | No
         tensor = tensors[each.name]
         if each.image is None or passes_as_it_is(each, tensor):
             arrays[each.to] = _array(each.name, tensor)
+        elif _needs_no_fitting(each, tensor) and _has_a_step_for_each_level(each):
+            arrays[each.to] = (tensor.to_array() ^ np.uint8(128)).view(np.int8)
         elif _needs_no_fitting(each, tensor):
             arrays[each.to] = images.from_pixels(tensor.to_array(), each.decoded)
         else:
@@ -92,6 +94,14 @@ def _array(name: str, tensor: Tensor) -> Array:
         return tensor.to_array()
     except (ContractError, ValueError):
         raise InvalidInput(f"The bytes of input {name!r} do not make {list(tensor.shape)} strings.") from None
+
+
+def _has_a_step_for_each_level(each: ViewInput) -> bool:
+    """Whether an int8 input's integers are just the pixels less 128, which spares the way through floats."""
+    image = each.image
+    if image is None or each.quantization is None or each.quantization.dtype != "int8":
+        return False
+    return image.range == each.quantization.range and image.order == "rgb" and not (image.mean or image.std)
 
 
 def _needs_no_fitting(each: ViewInput, tensor: Tensor) -> bool:
