@@ -66,7 +66,7 @@ def test_the_bundle_trains_the_demos_model_and_predicts_with_no_daemon(full, tmp
 
 
 def test_the_bundles_keep_to_their_sizes_and_carry_their_licences(dist):
-    for name, limit in (("fieldmodel", 1050e6), ("fieldmodel-slim", 255e6)):
+    for name, limit in (("fieldmodel", 1050e6), ("fieldmodel-slim", 250e6)):
         assert int(subprocess.check_output(["du", "-sB1", dist / name]).split()[0]) <= limit
         licensed = {path.name for path in (dist / name / "licences").iterdir()}
         assert licensed >= {"python", "pyinstaller", "numpy", "ai-edge-litert"}

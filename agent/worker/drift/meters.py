@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 import zlib
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -61,7 +62,7 @@ class Measure(NamedTuple):
     label: str | None = None
 
 
-class Meter:
+class Meter(ABC):
     """Measures one tensor."""
 
     dtype = "float64"
@@ -79,12 +80,12 @@ class Meter:
         # The values in a sketch.
         self.size = self._sketch_size()
 
-    def measures(self) -> list[Measure]:
-        raise NotImplementedError
+    @abstractmethod
+    def measures(self) -> list[Measure]: ...
 
+    @abstractmethod
     def measure(self, sketches: Array) -> Array:
         """[rows, measures], with NaN for what is missing."""
-        raise NotImplementedError
 
     def learn(self, sketches: Array) -> Array:
         """Complete `watched` from the reference's sketches, and measure those."""
@@ -103,8 +104,8 @@ class Meter:
         quantization = self._spec.quantization
         return quantization.decode(values) if quantization and values.dtype == quantization.dtype else values
 
-    def _sketch_size(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def _sketch_size(self) -> int: ...
 
     def _places_in(self, shape: tuple[int, ...]) -> Array:
         """Where a sketch's values are in a flattened row."""
