@@ -1,0 +1,1 @@
+"""The Linux side of `agent.host`. Only the modules of that package import these."""

@@ -1,0 +1,1 @@
+"""The Windows side of `agent.host`. Only the modules of that package import these."""
