@@ -47,6 +47,8 @@ class LaneGrant(msgspec.Struct, frozen=True):
 
     ticket: int
     max_request: int
+    # The supervisor counts the requests on its own lanes.
+    is_counted: bool = True
 
 
 def grant_lane(grants: socket.socket, grant: LaneGrant) -> socket.socket:

@@ -195,6 +195,7 @@ class _WorkerLane:
     def __init__(self, loop: WorkerLoop, grant: LaneGrant, descriptor: int) -> None:
         self._loop = loop
         self._status = loop.status
+        self._counts = loop.status if grant.is_counted else WorkerStatus()
         self._descriptor = descriptor
         self._end = LaneEnd(descriptor, Request, grant.max_request)
         self._ticket = grant.ticket
@@ -230,7 +231,7 @@ class _WorkerLane:
     def close(self) -> None:
         if self.is_busy and self._job:
             self._loop.queue.cancel(self._job)
-            self._status.count("abandoned", 0)
+            self._counts.count("abandoned", 0)
         del self._loop.lanes[self._descriptor]
         self._loop.poller.unregister(self._descriptor)
         self._end.close()
@@ -272,7 +273,7 @@ class _WorkerLane:
                 reply, outputs = _to_reply(outcome)
                 self._send(reply, outputs, layout if are_plain(outcome.outputs) else None)
                 return
-            status.count("ok", monotonic() - self.asked_at)
+            self._counts.count("ok", monotonic() - self.asked_at)
             try:
                 self._end.send_again(outcome.outputs.values())
             except OSError:
@@ -300,7 +301,7 @@ class _WorkerLane:
 
     def _send(self, reply: Reply, outputs: Tensors, layout: object = None) -> None:
         code = reply.error.code if reply.error else "ok"
-        self._status.count(code, monotonic() - self.asked_at)
+        self._counts.count(code, monotonic() - self.asked_at)
         try:
             self._end.send(reply, outputs, None if reply.error else layout)
         except OSError:
