@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.processes import Device  # noqa: E402
+from tests.support.processes import WINDOWS, Device  # noqa: E402
 from tests.support.releases import Shelf, Team  # noqa: E402
 from tests.support.web import WebServer  # noqa: E402
 
@@ -20,6 +21,22 @@ for _name in [name for name in os.environ if name.startswith(("FIELDMODEL_", "AW
 os.environ["no_proxy"] = "127.0.0.1,localhost"
 # Where tests run TensorFlow themselves, it must compute as it does in a builder.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+
+_OTHER_SYSTEM = "linux" if WINDOWS else "windows"
+
+
+def pytest_ignore_collect(collection_path):
+    """A file that is all for the other system may not even import, so its mark is read from its text."""
+    if collection_path.match("test_*.py"):
+        mark = rf"^pytestmark = .*\bpytest\.mark\.{_OTHER_SYSTEM}\b"
+        return bool(re.search(mark, collection_path.read_text("utf-8"), re.MULTILINE)) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if foreign := [item for item in items if item.get_closest_marker(_OTHER_SYSTEM)]:
+        config.hook.pytest_deselected(items=foreign)
+        items[:] = [item for item in items if item not in foreign]
 
 
 @pytest.fixture(scope="session")

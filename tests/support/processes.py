@@ -13,7 +13,8 @@ import psutil
 from agent.client import Client, FieldmodelError
 
 REPO = Path(__file__).parents[2]
-COMMAND = [str(Path(sys.executable).with_name("fieldmodel"))]
+WINDOWS = sys.platform == "win32"
+COMMAND = [sys.executable, "-m", "agent"] if WINDOWS else [str(Path(sys.executable).with_name("fieldmodel"))]
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 240))
 
 
@@ -38,7 +39,8 @@ def without(folder, *modules):
 
 def fieldmodel(*arguments, expect=0, env=None, program=COMMAND, timeout=PATIENCE, **options):
     command = [*map(str, program), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment(env), timeout=timeout, **options)
+    options = {"encoding": "utf-8", "timeout": timeout} | options
+    done = subprocess.run(command, capture_output=True, env=environment(env), **options)
     assert done.returncode == expect, f"{arguments} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
     assert "Traceback" not in done.stderr
     return done
@@ -103,7 +105,7 @@ class Device:
 
     @property
     def log(self):
-        return self._log.read_text()
+        return self._log.read_text("utf-8")
 
     def children(self, kind=None):
         found = []

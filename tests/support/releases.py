@@ -1,6 +1,5 @@
 """Releases for tests. Each model folder is packed once in a run; variants of it then need no TensorFlow."""
 
-import fcntl
 import itertools
 import shutil
 import subprocess
@@ -13,6 +12,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from agent.host import files
 from agent.publisher import checking, publishing, roots
 from agent.publisher.keys import Keyring
 from agent.publisher.repository import Repository
@@ -71,8 +71,8 @@ class Package:
         return Package(replace(self.contents, **changes), self.blobs, self.prebuilt)
 
     def with_file(self, path, text):
-        files = [replace(f, blob=self.add(text.encode())) if f.path == path else f for f in self.contents.files]
-        return self.changed(files=tuple(files))
+        changed = [replace(f, blob=self.add(text.encode())) if f.path == path else f for f in self.contents.files]
+        return self.changed(files=tuple(changed))
 
     def with_weight(self, name, array):
         blob = self.add(array.tobytes())
@@ -95,8 +95,8 @@ class Shelf:
     def once(self, name):
         """Yields a folder, and whether it is the caller's job to fill it."""
         folder, done = self._folder / name, self._folder / f"{name}.done"
-        with (self._folder / f"{name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with (self._folder / f"{name}.lock").open("ab") as lock:
+            files.lock(lock)
             if not done.exists():
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir()
