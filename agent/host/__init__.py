@@ -1,7 +1,9 @@
-"""All that belongs to one operating system. Today that is Linux.
+"""All that belongs to one operating system: Linux, or 64-bit Windows.
 
-The rest of the code uses only the public names of these modules, and tests/host/test_boundary.py keeps the system's own
-calls out of it. Another system needs another body for each:
+Each module here is an interface. It says what both systems promise, holds what they share, and takes the rest from the
+module of the same name in `linux` or `windows`. Those import no interface, and assert their `sys.platform`, so that
+mypy checks each under its own `--platform`. The rest of the code uses only the interfaces' public names, and never asks
+which system it is on. tests/host/test_boundary.py holds it to that.
 
     transport   sockets, passed descriptors, shared memory, and waiting on them
     sockets     listening, and who is calling

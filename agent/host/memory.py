@@ -5,9 +5,14 @@ be any multiple of its input. So a worker is not asked to estimate. Past its lim
 it is touched, and the request is refused.
 """
 
-import resource
+import sys
 
 from agent.host import usage
+
+if sys.platform == "win32":
+    from agent.host.windows import memory as _system
+else:
+    from agent.host.linux import memory as _system
 
 _MOST_TENSOR_BYTES = 256 << 20
 # However full it is, a process must be able to answer small requests.
@@ -24,7 +29,7 @@ def for_requests(stated_max_request: int | None) -> int:
     return max(usage.total_memory() // 3, 5 * max_request(stated_max_request))
 
 
-class GrowthLimit:
+class GrowthLimit(_system.AllocationLimit):
     """Within `with`, an allocation fails if it takes this process more than `size` past what it held at first.
 
     It is for work that can be refused. Reading a frame or sending an answer cannot be, and must stay outside it.
@@ -34,15 +39,9 @@ class GrowthLimit:
     """
 
     def __init__(self, size: int) -> None:
-        self._outer = resource.getrlimit(resource.RLIMIT_DATA)
+        super().__init__()
         self._most_held = usage.own_memory() + size
         self.renew()
-
-    def __enter__(self) -> None:
-        resource.setrlimit(resource.RLIMIT_DATA, self._inner)
-
-    def __exit__(self, *_: object) -> None:
-        resource.setrlimit(resource.RLIMIT_DATA, self._outer)
 
     def make_room(self) -> None:
         usage.give_back_memory()
@@ -51,9 +50,7 @@ class GrowthLimit:
     def renew(self) -> None:
         # Other programs and other models have their needs too.
         room = min(self._most_held - usage.own_memory(), usage.free_memory() * 2 // 3)
-        wanted = usage.own_data() + max(room, _LEAST_ROOM)
-        soft, hard = self._outer
-        self._inner = (wanted if soft == resource.RLIM_INFINITY else min(wanted, soft), hard)
+        self.set_size(usage.own_data() + max(room, _LEAST_ROOM))
 
 
 def for_worker(share: int) -> int:

@@ -1,27 +1,14 @@
 """Requests from outside to stop or to reload."""
 
-from __future__ import annotations
-
-import signal
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+if sys.platform == "win32":
+    from agent.host.windows import signals as _system
+else:
+    from agent.host.linux import signals as _system
 
-
-def on_stop(loop: AbstractEventLoop, callback: Callable[[], object]) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, callback)
-
-
-def on_reload(loop: AbstractEventLoop, callback: Callable[[], object]) -> None:
-    loop.add_signal_handler(signal.SIGHUP, callback)
-
-
-def raise_on_stop() -> None:
-    """Exit by an exception, so that clean-ups run. A signal that we were told to ignore stays ignored."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
+# Each has the event loop run a callback.
+on_stop = _system.on_stop
+on_reload = _system.on_reload
+# From now on a request to stop raises an exception, so that clean-ups run.
+raise_on_stop = _system.raise_on_stop

@@ -1,61 +1,56 @@
 """Processor time and memory: what the machine has, and whether a process is slow or stuck."""
 
-import ctypes
 import gc
-import os
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
-_TICKS = os.sysconf("SC_CLK_TCK")
-_PAGE = os.sysconf("SC_PAGE_SIZE")
-# Fields of /proc/PID/stat, counted from the one after the name.
-_STATE = 0
-_CPU = slice(11, 15)
-_RESIDENT = 21
+if sys.platform == "win32":
+    from agent.host.windows import usage as _system
+else:
+    from agent.host.linux import usage as _system
+
 _STARVED_SHARE = 0.15
-# Where the kernel does not say.
-_ASSUMED_MEMORY = 1 << 30
+
+# The machine's memory in bytes. `total_memory` and `free_memory` heed a container's or a service's limit too.
+available_memory = _system.available_memory
+total_memory = _system.total_memory
+free_memory = _system.free_memory
+# This process's: what it holds, the most that it has held, and what it has allocated, touched or not.
+own_memory = _system.own_memory
+own_peak_memory = _system.own_peak_memory
+own_data = _system.own_data
+# Hands freed memory back to the system.
+trim_heap = _system.trim_heap
+# The cores that we may run on. `cores` is fewer where a container or a service has a quota.
+visible_cores = _system.visible_cores
+cores = _system.cores
+# By all our threads together. It stays 0 where the system does not count that.
+seconds_waited_for_cpu = _system.seconds_waited_for_cpu
+# The names that Linux gives them, such as avx2, with spaces between.
+cpu_features = _system.cpu_features
 
 
 class UsageMeter:
-    """Adds up how a process group spends its time. Waiting for a CPU or a disk counts as nothing."""
+    """Adds up how a child and its descendants spend their time. Waiting for a CPU or a disk counts as nothing."""
 
-    def __init__(self, group: int, *, stopped_is_blocked: bool = False) -> None:
-        self._group = group
-        self._excused = "RD" if stopped_is_blocked else "RDT"
+    def __init__(self, pid: int, *, stopped_is_blocked: bool = False, descendants: bool = True) -> None:
+        self._processes = _system.Processes(pid, descendants=descendants)
+        self._stopped_is_blocked = stopped_is_blocked
         self._sampled_at = time.monotonic()
         self.cpu = 0.0
         self.blocked = 0.0
         self.memory = 0
 
     def sample(self) -> None:
-        members = {entry: fields for entry in os.listdir("/proc") if (fields := self._member(entry))}  # noqa: PTH208
+        cpu, self.memory = self._processes.read()
         now = time.monotonic()
         # If we were held up ourselves, we do not know what it did meanwhile.
         elapsed = min(now - self._sampled_at, 2)
         self._sampled_at = now
-        cpu = sum(int(ticks) for fields in members.values() for ticks in fields[_CPU]) / _TICKS
         worked = max(cpu - self.cpu, 0)
         self.cpu = max(cpu, self.cpu)
-        self.memory = max((int(fields[_RESIDENT]) * _PAGE for fields in members.values()), default=0)
-        if worked < elapsed / 2 and not any(state in self._excused for pid in members for state in _thread_states(pid)):
+        if worked < elapsed / 2 and not self._processes.are_held_up(by_a_stop=not self._stopped_is_blocked):
             self.blocked += max(elapsed - worked, 0)
-
-    def _member(self, entry: str) -> list[str]:
-        # Reading every process's file would take milliseconds from callers, twice a second.
-        try:
-            return _stat(Path("/proc", entry)) if entry.isdigit() and os.getpgid(int(entry)) == self._group else []
-        except OSError:
-            return []
-
-
-class ProcessMeter(UsageMeter):
-    """The same for one process, whose id it is given."""
-
-    def _member(self, entry: str) -> list[str]:
-        return _stat(Path("/proc", entry)) if entry == str(self._group) else []
 
 
 class Starved(Exception):
@@ -81,37 +76,6 @@ class StarvationDetector:
         return got < _STARVED_SHARE * elapsed
 
 
-def _stat(folder: Path) -> list[str]:
-    try:
-        return (folder / "stat").read_bytes().rpartition(b")")[2].decode().split()
-    except OSError:
-        return []
-
-
-def _thread_states(pid: str) -> list[str]:
-    try:
-        return [fields[_STATE] for thread in Path("/proc", pid, "task").iterdir() if (fields := _stat(thread))]
-    except OSError:
-        return []
-
-
-def _counter(file: str, name: str) -> int | None:
-    with suppress(OSError):
-        for line in Path(file).read_text().splitlines():
-            if line.startswith(name):
-                return int(line.split()[1])
-    return None
-
-
-def oom_kills() -> int:
-    return _counter("/proc/vmstat", "oom_kill ") or 0
-
-
-def available_memory() -> int | None:
-    kilobytes = _counter("/proc/meminfo", "MemAvailable:")
-    return None if kilobytes is None else kilobytes * 1024
-
-
 def memory_is_low() -> bool:
     """True shortly before the kernel would start to thrash, or pick a process to kill."""
     available = available_memory()
@@ -123,81 +87,6 @@ def give_back_memory() -> None:
     trim_heap()
 
 
-def trim_heap() -> None:
-    """glibc keeps what has been freed in the middle of its heaps, unless it is asked."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def own_memory() -> int:
-    return (_counter("/proc/self/status", "VmRSS:") or 0) * 1024
-
-
-def own_peak_memory() -> int:
-    return (_counter("/proc/self/status", "VmHWM:") or 0) * 1024
-
-
-def own_data() -> int:
-    """What we have allocated, whether or not it has been touched."""
-    return (_counter("/proc/self/status", "VmData:") or 0) * 1024
-
-
-def seconds_waited_for_cpu() -> float:
-    """By all our threads together."""
-    nanoseconds = 0
-    for file in Path("/proc/self/task").glob("*/schedstat"):
-        with suppress(OSError):
-            nanoseconds += int(file.read_text().split()[1])
-    return nanoseconds / 1e9
-
-
-def visible_cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
-def cores() -> int:
-    """Those that we may run on, or fewer where a container or a service has a quota."""
-    count = visible_cores()
-    for group in _cgroups():
-        with suppress(OSError, ValueError):
-            quota, period = (group / "cpu.max").read_text().split()
-            count = min(count, max(int(quota) // int(period), 1))
-    return count
-
-
 def default_threads() -> int:
     """Half of the cores, which leaves the rest to the programs that call us."""
     return min(max(cores() // 2, 1), 4)
-
-
-def total_memory() -> int:
-    """The machine's, or less where a container or a service has a limit."""
-    kilobytes = _counter("/proc/meminfo", "MemTotal:")
-    return min([kilobytes * 1024 if kilobytes else _ASSUMED_MEMORY, *(limit for limit, _ in _cgroup_memory())])
-
-
-def free_memory() -> int:
-    return min([available_memory() or _ASSUMED_MEMORY, *(max(limit - held, 0) for limit, held in _cgroup_memory())])
-
-
-def _cgroup_memory() -> Iterator[tuple[int, int]]:
-    """The limit and the bytes in use of each of our control groups that has a limit. Cached files do not count."""
-    versions = (("", "memory.max", "anon "), ("memory", "memory.limit_in_bytes", "total_rss "))
-    for controller, limit, held in versions:
-        for group in _cgroups(controller):
-            with suppress(OSError, ValueError):
-                yield int((group / limit).read_text()), _counter(str(group / "memory.stat"), held) or 0
-
-
-def _cgroups(controller: str = "") -> list[Path]:
-    """Our control group's folder, and each above it. Only version 1 names a `controller`."""
-    with suppress(OSError):
-        groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-        own = Path(groups.get(controller, "").strip("/"))
-        return [Path("/sys/fs/cgroup", controller, group) for group in (own, *own.parents)]
-    return []
-
-
-def cpu_features() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((line for line in lines if line.startswith(("flags", "Features"))), "")

@@ -1,32 +1,15 @@
 """Accounts, and what they may do."""
 
-import grp
-import os
-import pwd
-import subprocess
-from pathlib import Path
+import sys
 
+if sys.platform == "win32":
+    from agent.host.windows import users as _system
+else:
+    from agent.host.linux import users as _system
 
-def is_root() -> bool:
-    return os.geteuid() == 0
-
-
-def owns(user: str, path: Path) -> bool:
-    """Whether `path` belongs to this user, who is not root. False if there is no such user or path."""
-    try:
-        owner = path.stat().st_uid
-        return owner != 0 and owner == pwd.getpwnam(user).pw_uid
-    except (KeyError, FileNotFoundError):
-        return False
-
-
-def may(user: str, group: str, test: str, path: Path) -> bool:
-    """Whether `test`, an option of test(1) such as -r, holds for this user. True unless we are root and can try."""
-    try:
-        account = pwd.getpwnam(user)
-        group_id = grp.getgrnam(group).gr_gid
-        groups = os.getgrouplist(user, account.pw_gid)
-        tried = subprocess.run(["test", test, path], user=account.pw_uid, group=group_id, extra_groups=groups)
-    except (KeyError, OSError):
-        return True
-    return not tried.returncode
+# Root, or on Windows an administrator whose rights are switched on.
+is_root = _system.is_root
+# Whether a path belongs to this user, who is not root. False if there is no such user or path.
+owns = _system.owns
+# Whether an option of test(1), such as -r, holds for this user and group. True unless we can tell that it does not.
+may = _system.may

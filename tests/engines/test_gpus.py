@@ -18,8 +18,8 @@ from tests.support.processes import environment
 CONFINED = """
 import json, os, socket, sys, threading
 from pathlib import Path
-from agent.host import gpu
-from agent.host.sandbox import confine
+from agent.host.linux import gpu
+from agent.host.linux.sandbox import confine
 on_gpu = sys.argv[1] == "gpu"
 confine([Path("/proc/self")], gpu.writable() if on_gpu else [], gpu=on_gpu)
 def name_a_thread():

@@ -16,7 +16,7 @@ from agent.builder.context import Report
 from agent.builder.faults import as_failure
 from agent.errors import DeviceFault
 from agent.host.spawning import Fork
-from agent.host.usage import ProcessMeter
+from agent.host.usage import UsageMeter
 from agent.ipc.jobs import JobFailed, Stage, StageName
 
 _Result = TypeVar("_Result")
@@ -52,7 +52,7 @@ class Trials:
         """What `step` returns, or else TrialFailed."""
         self._report(Stage("define"))
         child = Fork(lambda pipe: _run(step, pipe))
-        meter = ProcessMeter(child.pid)
+        meter = UsageMeter(child.pid, descendants=False)
         try:
             return msgspec.json.decode(self._watch(child, meter), type=kind)
         finally:
@@ -61,7 +61,7 @@ class Trials:
             child.kill()
             child.wait()
 
-    def _watch(self, child: Fork, meter: ProcessMeter) -> bytes:
+    def _watch(self, child: Fork, meter: UsageMeter) -> bytes:
         """The child writes a line for each stage, and then one for its failure, or an empty one and its result."""
         stage: StageName = "read"
         cpu = blocked = 0.0
