@@ -8,7 +8,7 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from benchmarks import daemon, footprint, machine, report, speed, updating
+from benchmarks import daemon, footprint, machine, report, scaling, speed, updating
 from benchmarks.cache import REPO, TOOLS
 from benchmarks.models import reference
 from benchmarks.options import parse
@@ -21,7 +21,10 @@ _ON_DIGITS = {
     "memory": footprint.memory,
     "update": updating.update,
     "idle": footprint.idle,
+    "clients": scaling.clients,
+    "models": scaling.models,
 }
+_OURS_ALONE = ("update", "clients", "models")
 
 
 def _install(servers: list[str]) -> None:
@@ -44,7 +47,7 @@ def _measure(options: Namespace, file: Path) -> dict:
     """The file is written after each measure, so that a failure loses none of those before it."""
     ours = "fieldmodel" in options.servers
     models = [name for name in options.models if "latency" in options.only and (ours or name != "frame")]
-    others = [name for name in options.only if name != "latency" and (ours or name != "update")]
+    others = [name for name in options.only if name != "latency" and (ours or name not in _OURS_ALONE)]
     _prepare(options, list(dict.fromkeys([*models, *(["digits"] if others else [])])))
     settings = {name: value for name, value in vars(options).items() if name not in ("out", "earlier")}
     run = {"format": _FORMAT, "machine": machine.describe(), "settings": settings}

@@ -2,8 +2,11 @@
 
 import itertools
 import random
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -44,11 +47,11 @@ class Calling:
         self._ask = None
         self._opened: dict[Route, Ask] = {}
 
-    def _call(self) -> float:
+    def _call(self, ask: Ask | None = None) -> float:
         index = next(self._order)
         rows = self._cases.inputs[index]
         began = time.perf_counter()
-        answer, version = self._ask(rows)
+        answer, version = (ask or self._ask)(rows)
         seconds = time.perf_counter() - began
         self._kept.append((index, answer, version))
         return seconds
@@ -58,12 +61,12 @@ class Calling:
         for each in kept:
             self._cases.check(*each)
 
-    def status(self) -> dict | None:
-        """What our daemon says of the model, if it answers yet."""
+    def status(self, name: str | None = None) -> dict | None:
+        """What our daemon says of the model, or of its copy of that name, if it answers yet."""
         from agent.client import Client, Unavailable
 
         with suppress(Unavailable), Client(self._route.address) as client:
-            return client.status()["models"].get(MODELS[self._route.model].served_as)
+            return client.status()["models"].get(name or MODELS[self._route.model].served_as)
         return None
 
     def first_answer(self, patience: float = 300) -> float:
@@ -82,6 +85,14 @@ class Calling:
         answered = time.monotonic()
         self.check()
         return answered
+
+    def first_answers(self, copies: list[str]) -> float:
+        """The monotonic time by which each of these copies of the model has answered. Later calls take them in turn."""
+        self._route = replace(self._route, copies=tuple(copies))
+        self.first_answer()
+        for _ in copies[1:]:
+            self._call()
+        return time.monotonic()
 
     def turn_to(self, route: Route) -> None:
         """Call the same model by another route from now on. Each connection stays open."""
@@ -107,6 +118,34 @@ class Calling:
             count += now >= start
             self._call()
         return count
+
+    def gather(self, route: Route, count: int) -> None:
+        """Start so many threads, each with a client of its own that has had an answer. They wait for `release`."""
+        self._gate = threading.Barrier(count + 1)
+
+        def keep_calling() -> int:
+            try:
+                ask = route.open()
+                self._call(ask)
+            finally:
+                self._gate.wait()
+                self._gate.wait()
+            answers = 0
+            while time.monotonic() < self._end:
+                self._call(ask)
+                answers += 1
+            return answers
+
+        threads = ThreadPoolExecutor(count)
+        self._counts = [threads.submit(keep_calling) for _ in range(count)]
+        threads.shutdown(wait=False)
+        self._gate.wait()
+
+    def release(self, end: float) -> int:
+        """Let the threads call until `end`, and count their answers, which are left for `check`."""
+        self._end = end
+        self._gate.wait()
+        return sum(count.result() for count in self._counts)
 
     def paced(self, rate: float, seconds: float, until_version: int | None = None) -> dict[str, list]:
         """Call at a steady rate, for `seconds` or until shortly after a version first answers.

@@ -44,6 +44,18 @@ def _publish(model: str, store: Path, keys: Path) -> None:
     fieldmodel("publish", model_folder(model), "--store", store, "--keys", keys, "--no-check")
 
 
+def _install(folder: Path, model: str, flags: tuple[str, ...], names: list[str | None]) -> None:
+    first = Daemon("fieldmodel", model, folder / "first", source=folder, flags=(*flags, "--probation", "0"))
+    first.start()
+    try:
+        for name in names:
+            first.wait_good(name=name)
+    finally:
+        first.stop()
+    (first.folder / "state").rename(folder / "state")
+    shutil.rmtree(first.folder)
+
+
 def installed(model: str, flags: tuple[str, ...] = ()) -> Path:
     """`keys`, a `store` with one release, and the `state` of a device that has built it."""
 
@@ -51,16 +63,27 @@ def installed(model: str, flags: tuple[str, ...] = ()) -> Path:
         print(f"Publishing and building {MODELS[model].title}", file=sys.stderr)
         fieldmodel("store", "init", folder / "store", "--keys", folder / "keys")
         _publish(model, folder / "store", folder / "keys")
-        first = Daemon("fieldmodel", model, folder / "first", source=folder, flags=(*flags, "--probation", "0"))
-        first.start()
-        try:
-            first.wait_good()
-        finally:
-            first.stop()
-        (first.folder / "state").rename(folder / "state")
-        shutil.rmtree(first.folder)
+        _install(folder, model, flags, [None])
 
     return cached(STORES / model, fingerprint([], _code(), reference(model).name, *flags), install)
+
+
+def installed_copies(model: str, count: int) -> tuple[Path, list[str]]:
+    """As `installed`, with the model under so many names. Each is a ready .tflite file, which is quick to build."""
+    about = MODELS[model]
+    names = [f"{about.served_as}{number}" for number in range(count)]
+
+    def install(folder: Path) -> None:
+        print(f"Publishing and building {count} copies of {about.title}", file=sys.stderr)
+        fieldmodel("store", "init", folder / "store", "--keys", folder / "keys")
+        (copy := folder / "copy").mkdir()
+        shutil.copy(reference(model) / "model.tflite", copy)
+        for name in names:
+            (copy / "model.toml").write_text(f'name = "{name}"\n[outputs.{about.output}]\nnode = "output"\n')
+            fieldmodel("publish", copy, "--store", folder / "store", "--keys", folder / "keys", "--no-check")
+        _install(folder, model, ("--threads", "1"), names)
+
+    return cached(STORES / f"{model}-copies", fingerprint([], _code(), reference(model).name, *names), install), names
 
 
 def updated(model: str, successor: str) -> Path:
@@ -101,13 +124,13 @@ class Daemon(Server):
             self.addresses[protocol] = f"127.0.0.1:{port}"
             self.command += [f"--{protocol}", self.addresses[protocol]]
 
-    def wait_good(self, seconds: float = 1800) -> dict:
+    def wait_good(self, seconds: float = 1800, name: str | None = None) -> dict:
         """Its model's status, once that is settled. Asking is kept cheap, since the daemon may be timing engines."""
         deadline, status = time.monotonic() + seconds, None
         with closing(Caller(self.routes[0], [reference(self.model)], self)) as caller:
             while time.monotonic() < deadline:
                 self.require_alive()
-                if status := caller.do("status"):
+                if status := caller.do("status", name):
                     if status["rejected"]:
                         raise BenchError(f"The daemon rejected {self.model}: {status['rejected'][-1]['reason']}")
                     if problem := (status["update"] or {}).get("problem"):

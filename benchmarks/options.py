@@ -7,14 +7,14 @@ from pathlib import Path
 from benchmarks.cache import REPO
 from benchmarks.rig import CORES, SERVERS
 
-MEASURES = ("latency", "throughput", "restart", "memory", "update", "idle")
+MEASURES = ("latency", "throughput", "restart", "memory", "update", "idle", "clients", "models")
 MODELS = ("digits", "tiles", "mobilenet", "resnet50", "frame")
 _LISTS = {"only": MEASURES, "models": MODELS, "servers": SERVERS}
 # For each: its value in a whole run, its value with --quick, and its meaning.
 _LENGTHS = {
     "rounds": (15, 7, "rounds of latency and of throughput"),
     "seconds": (0.15, 0.1, "length of one latency round; a throughput round is twice that"),
-    "restarts": (3, 1, "counted restarts of each server"),
+    "restarts": (7, 1, "counted restarts of each server"),
     "rest": (4.0, 3.0, "seconds without calls before a server is weighed or watched"),
     "quiet": (8.0, 3.0, "seconds of calls before each update"),
     "idle": (75.0, 10.0, "seconds for which idle servers are watched; 75 always holds one poll of the store"),

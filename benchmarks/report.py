@@ -14,7 +14,14 @@ SERVER_TITLES = {
     "mlserver": "MLServer + TensorFlow",
     "bare": "No server",
 }
-_PROTOCOL_TITLES = {"client": "Client", "http": "HTTP", "grpc": "gRPC", "litert": "bare LiteRT", "copy": "one copy"}
+_PROTOCOL_TITLES = {
+    "client": "Client",
+    "buffer": "Client with a buffer",
+    "http": "HTTP",
+    "grpc": "gRPC",
+    "litert": "bare LiteRT",
+    "copy": "one copy",
+}
 BEGIN, END = "<!-- Written by `make bench BENCH=--update-docs`. -->", "<!-- End of what is written. -->"
 
 
@@ -66,7 +73,18 @@ def _speed(run: dict) -> list[str]:
     note += f" Our engines and their threads: {'; '.join(engines)}." if engines else ""
     if any(each.get("disturbed") for each in run.get("latency", {}).values()):
         note += " **The daemon chose them while the machine was busy; `--rebuild` makes it choose again.**"
+    if tunings := _tunings({title: figures for title, (figures, _) in columns.items()}):
+        note += f" Triton + LiteRT's best tuning over HTTP and gRPC, as instances × threads: {tunings}."  # noqa: RUF001
     return [note, table(["Server and protocol", *columns], rows)]
+
+
+def _tunings(columns: dict[str, dict]) -> str:
+    said = []
+    for title, figures in columns.items():
+        tunings = [figure.get("tuning") for key, figure in figures.items() if key.startswith("triton-litert")]
+        if any(tunings):
+            said.append(f"{title} {' and '.join(dict.fromkeys(tunings))}")
+    return "; ".join(said)
 
 
 def _footprint(run: dict) -> list[str]:
@@ -95,6 +113,29 @@ def _update(run: dict) -> list[str]:
         for title, p in phases.items()
     ]
     return [table([f"digits at {update['rate']} calls a second", "Median", "p99", "Worst", "Calls", "Failed"], rows)]
+
+
+def _clients(run: dict) -> list[str]:
+    if not (clients := run.get("clients")):
+        return []
+    counts = next(iter(clients.values()))
+    rows = [
+        [route_title(key), *(f"{per_second(each['rate'])}, {milliseconds(each['cpu'])}" for each in figures.values())]
+        for key, figures in clients.items()
+    ]
+    return [table(["Clients of digits: answers, and the daemon's CPU for each", *counts], rows)]
+
+
+def _models(run: dict) -> list[str]:
+    rows = [
+        [count, whole_seconds(each["restart"]), milliseconds(each["call"]), megabytes(each["pss"])]
+        for count, each in run.get("models", {}).items()
+    ]
+    return (
+        [table(["Copies of digits", "Restart until all answer", "A call to each in turn", "Memory"], rows)]
+        if rows
+        else []
+    )
 
 
 def overlaid(run: dict, later: dict) -> dict:
@@ -135,7 +176,9 @@ def _machine(run: dict) -> list[str]:
 def for_manual(run: dict, plot: str | None) -> str:
     """What the manual shows: no targets, dates or commits."""
     parts = [f"![Latency, throughput, memory and restart time of each server]({plot})"] if plot else []
-    return "\n\n".join([*parts, *_speed(run), *_footprint(run), *_update(run), *_machine(run)]) + "\n"
+    for section in (_speed, _footprint, _update, _clients, _models, _machine):
+        parts += section(run)
+    return "\n\n".join(parts) + "\n"
 
 
 def markdown(run: dict, plot: str | None) -> str:

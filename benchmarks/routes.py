@@ -4,6 +4,7 @@ Libraries are imported on use, in the caller's process. The process that weighs 
 pages, which would lower their PSS.
 """
 
+import itertools
 import socket
 import sys
 from collections.abc import Callable
@@ -28,6 +29,8 @@ class Route:
     # In each call.
     rows: int = 1
     fp16: bool = False
+    # Names under which the daemon has copies of the model. `Client` calls them in turn.
+    copies: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
@@ -35,11 +38,11 @@ class Route:
 
     @property
     def has_server(self) -> bool:
-        return self.protocol in ("client", "http", "grpc")
+        return self.protocol in ("client", "buffer", "http", "grpc")
 
     def knock(self) -> None:
         """Raises OSError unless something listens. It costs next to nothing, so it can be done often."""
-        if self.protocol == "client":
+        if self.protocol in ("client", "buffer"):
             with socket.socket(socket.AF_UNIX) as probe:
                 probe.connect(self.address)
         elif self.has_server:
@@ -51,18 +54,36 @@ class Route:
             from benchmarks.gpu import contenders
 
             return contenders.engine(self) if self.protocol == "engine" else contenders.pytorch(self)
-        return {"client": _client, "http": _triton, "grpc": _triton, "litert": _bare, "copy": _copy}[self.protocol](
-            self
-        )
+        return _OPENERS[self.protocol](self)
 
 
 def _client(route: Route) -> Ask:
     from agent.client import Client
 
-    client, model = Client(route.address), MODELS[route.model]
+    client = Client(route.address)
+    model = MODELS[route.model]
+    names = itertools.cycle(route.copies or [model.served_as])
 
     def ask(rows):
-        result = client.predict(model.served_as, rows)
+        result = client.predict(next(names), rows)
+        return result.outputs[model.output], result.version
+
+    return ask
+
+
+def _buffer(route: Route) -> Ask:
+    """Each input lies in a buffer of its own from its first call on, as if a camera had written it there."""
+    from agent.client import Client
+
+    client = Client(route.address)
+    model = MODELS[route.model]
+    buffers = {}
+
+    def ask(rows):
+        if id(rows) not in buffers:
+            buffers[id(rows)] = client.buffer(rows.shape, rows.dtype)
+            buffers[id(rows)][...] = rows
+        result = client.predict(model.served_as, buffers[id(rows)])
         return result.outputs[model.output], result.version
 
     return ask
@@ -112,3 +133,6 @@ def _copy(route: Route) -> Ask:
         return room[:, ::540, ::960].copy(), 1
 
     return ask
+
+
+_OPENERS = {"client": _client, "buffer": _buffer, "http": _triton, "grpc": _triton, "litert": _bare, "copy": _copy}

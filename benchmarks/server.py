@@ -52,6 +52,8 @@ class Server:
         self.name, self.model, self.folder = name, model, folder
         self.command: list[object] = []
         self.env = environment()
+        # In words, if it can run in several ways.
+        self.tuning = ""
         # By protocol. The first is the one that is watched while the server starts.
         self.addresses: dict[str, str] = {}
         self._process: subprocess.Popen[bytes] | None = None

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-_TRITON = "triton-tensorflow"
-_PORTS = "The same with `--http` and `--grpc`"
+_TRITON = "triton-litert"
+_PORTS = "fieldmodel-ports"
 
 
 def milliseconds(seconds: float) -> str:
@@ -55,24 +55,34 @@ class Verdict:
     met: bool
 
 
-def _latency(model: str, ours: str, theirs: tuple[str, ...], run: dict) -> tuple[float, float]:
+def _latency(model: str, ours: str, theirs: str, run: dict) -> tuple[float, float]:
     routes = run["latency"][model]["routes"]
-    return routes[f"fieldmodel/{ours}"]["median"], min(routes[key]["median"] for key in theirs)
+    return routes[f"fieldmodel/{ours}"]["median"], routes[theirs]["median"]
 
 
-def _throughput(run: dict) -> tuple[float, float]:
+def _throughput(protocol: str, run: dict) -> tuple[float, float]:
     rates = run["throughput"]
-    return rates["fieldmodel/client"]["median"], max(rates[f"{_TRITON}/{way}"]["median"] for way in ("http", "grpc"))
+    return rates[f"fieldmodel/{protocol}"]["median"], rates[f"{_TRITON}/{protocol}"]["median"]
 
 
-def _memory(name: str, run: dict) -> tuple[float, float]:
+def _memory(run: dict) -> tuple[float, float]:
     """The larger of ours after a restart and after an update."""
-    ours = [run["memory"][name], *([run["update"]["memory"][name]] if "update" in run else [])]
+    ours = [run["memory"][_PORTS], *([run["update"]["memory"][_PORTS]] if "update" in run else [])]
     return max(each["pss"] for each in ours), run["memory"][_TRITON]["pss"]
 
 
-def _restart(name: str, run: dict) -> tuple[float, float]:
-    return run["restart"][name]["median"], run["restart"][_TRITON]["median"]
+def _restart(run: dict) -> tuple[float, float]:
+    return run["restart"][_PORTS]["median"], run["restart"][_TRITON]["median"]
+
+
+def _crowd_cost(run: dict) -> tuple[float, float]:
+    """On the protocol where it grows most."""
+    costs = [(each["100"]["cpu"], each["1"]["cpu"]) for each in run["clients"].values()]
+    return max(costs, key=lambda pair: pair[0] / pair[1])
+
+
+def _models_cost(figure: str, run: dict) -> tuple[float, float]:
+    return run["models"]["30"][figure], run["models"]["1"][figure]
 
 
 def _update(run: dict) -> tuple[float, float]:
@@ -87,25 +97,32 @@ def _idle(run: dict) -> tuple[float, float]:
     return max(run["idle"]["fieldmodel"], run["idle"]["fieldmodel-ports"]), 1.0
 
 
-def _speed(measure: str, model: str, ours: str, theirs: tuple[str, ...], *terms) -> Target:
+def _speed(measure: str, model: str, ours: str, theirs: str, *terms) -> Target:
     return Target(measure, partial(_latency, model, ours, theirs), milliseconds, *terms)
 
 
-_HTTP, _GRPC = f"{_TRITON}/http", f"{_TRITON}/grpc"
+_HTTP = f"{_TRITON}/http"
+_GRPC = f"{_TRITON}/grpc"
 TARGETS = (
-    _speed("digits through `Client`", "digits", "client", (_HTTP, _GRPC), "Triton", 3, "faster"),
-    _speed("digits over gRPC", "digits", "grpc", (_GRPC,), "Triton", 1.5, "faster"),
-    _speed("digits over binary HTTP", "digits", "http", (_HTTP,), "Triton", 1.5, "faster"),
-    Target("digits throughput, 8 clients", _throughput, per_second, "Triton", 2, "more"),
-    _speed("MobileNetV2 through `Client`", "mobilenet", "client", ("bare/litert",), "bare LiteRT", 1.1, "less"),
-    _speed("ResNet-50 through `Client`", "resnet50", "client", ("bare/litert",), "bare LiteRT", 1.1, "less"),
-    _speed("A 1080p frame through `Client`", "frame", "client", ("bare/copy",), "one copy", 2, "less"),
-    Target("Memory at rest", partial(_memory, "fieldmodel"), megabytes, "Triton", 0.25, "less"),
-    Target(_PORTS, partial(_memory, "fieldmodel-ports"), megabytes, "Triton", 0.25, "less"),
-    Target("Restart to first answer", partial(_restart, "fieldmodel"), whole_seconds, "Triton", 5, "faster"),
-    Target(_PORTS, partial(_restart, "fieldmodel-ports"), whole_seconds, "Triton", 5, "faster"),
+    _speed("digits over HTTP", "digits", "http", _HTTP, "Triton", 1.1, "faster"),
+    _speed("digits over gRPC", "digits", "grpc", _GRPC, "Triton", 1, "faster"),
+    _speed("MobileNetV2 over HTTP", "mobilenet", "http", _HTTP, "Triton", 1.1, "faster"),
+    _speed("MobileNetV2 over gRPC", "mobilenet", "grpc", _GRPC, "Triton", 1, "faster"),
+    Target("8 clients over HTTP", partial(_throughput, "http"), per_second, "Triton", 1.2, "more"),
+    Target("8 clients over gRPC", partial(_throughput, "grpc"), per_second, "Triton", 1.2, "more"),
+    Target("Restart to first answer, with ports", _restart, whole_seconds, "Triton", 1, "less"),
+    Target("Memory, with ports", _memory, megabytes, "Triton", 1, "less"),
+    _speed("digits through `Client`", "digits", "client", "bare/litert", "bare LiteRT", 1.15, "less"),
+    _speed("MobileNetV2 through `Client`", "mobilenet", "client", "bare/litert", "bare LiteRT", 1.05, "less"),
+    _speed("ResNet-50 through `Client`", "resnet50", "client", "bare/litert", "bare LiteRT", 1.1, "less"),
+    _speed("A 1080p frame through `Client`", "frame", "client", "bare/copy", "one copy", 1.5, "less"),
+    # Nearer to no copy than to one. The call itself costs something.
+    _speed("The same in a buffer", "frame", "buffer", "bare/copy", "one copy", 0.5, "less"),
     Target("p99 during an update", _update, milliseconds, "when quiet", 2, "less", _update_failures),
     Target("Idle CPU", _idle, percent, "", 0.005, "less"),
+    Target("CPU for an answer, with 100 clients", _crowd_cost, milliseconds, "with one", 1, "less"),
+    Target("Memory for 30 models", partial(_models_cost, "pss"), megabytes, "for one", 30, "less"),
+    Target("Restart with 30 models", partial(_models_cost, "restart"), whole_seconds, "with one", 30, "less"),
 )
 
 

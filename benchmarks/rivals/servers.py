@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import sysconfig
+from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.cache import TOOLS
@@ -34,11 +35,20 @@ def _runtime(engine: str, model: str, threads: int) -> dict[str, object]:
     return {"engine": engine, "reference": str(reference(model)), "threads": threads}
 
 
+@dataclass(frozen=True)
+class Tuning:
+    threads: int = 1
+    instances: int = 1
+    batching: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.instances} × {self.threads}" + (" batching" if self.batching else "")  # noqa: RUF001
+
+
 class Triton(Server):
-    def __init__(
-        self, name: str, model: str, folder: Path, engine: str, threads: int, instances: int = 1, batching: bool = False
-    ) -> None:
+    def __init__(self, name: str, model: str, folder: Path, engine: str, tuning: Tuning) -> None:
         super().__init__(name, model, folder)
+        self.tuning = str(tuning)
         packages = (TOOLS / "triton").resolve() / f"lib/python{_PYTHON}/site-packages"
         wheel, backend = packages / "pytriton/tritonserver", folder / "backends/python"
         shutil.copytree(wheel / "backends/python", backend)
@@ -51,9 +61,9 @@ class Triton(Server):
             model=about,
             dims=list(about.shape),
             output_dims=[-1] * (3 if model == "tiles" else 1),
-            instances=instances,
-            runtime=json.dumps(json.dumps(_runtime(engine, model, threads))),
-            batching="dynamic_batching {}" if batching else "",
+            instances=tuning.instances,
+            runtime=json.dumps(json.dumps(_runtime(engine, model, tuning.threads))),
+            batching="dynamic_batching {}" if tuning.batching else "",
         )
         (version.parent / "config.pbtxt").write_text(config)
         http, grpc = free_ports(2)

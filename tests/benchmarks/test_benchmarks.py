@@ -8,10 +8,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from benchmarks import cache, options, report, stats, targets
+from benchmarks import cache, options, report, speed, stats, targets
 from benchmarks.calling import Calling, Cases
 from benchmarks.routes import Route
-from benchmarks.server import BenchError
+from benchmarks.server import BenchError, Server
 
 
 def figures(**medians):
@@ -30,28 +30,42 @@ def reference(tmp_path):
 
 
 def test_rivals_are_taken_at_their_best_and_we_at_our_worst():
-    theirs = {"triton_tensorflow__http": 2.0, "triton_tensorflow__grpc": 3.0}
+    theirs = {"triton_litert__http": 2.0, "triton_litert__grpc": 3.0}
     run = {
         "latency": {
-            "digits": {"routes": figures(fieldmodel__client=0.8, fieldmodel__grpc=2, fieldmodel__http=2, **theirs)},
+            "digits": {"routes": figures(fieldmodel__grpc=2, fieldmodel__http=2, **theirs)},
             "resnet50": {"routes": figures(fieldmodel__client=54, bare__litert=50)},
         },
-        "throughput": figures(fieldmodel__client=5.0, **theirs),
-        "memory": {"fieldmodel": {"pss": 100}, "triton-tensorflow": {"pss": 500}},
+        "throughput": figures(fieldmodel__http=5.0, **theirs),
+        "memory": {"fieldmodel-ports": {"pss": 100}, "triton-litert": {"pss": 125}},
         "update": {
-            "memory": {"fieldmodel": {"pss": 130}},
+            "memory": {"fieldmodel-ports": {"pss": 130}},
             "quiet": {"p99": 1.0, "failures": []},
             "during": {"p99": 1.1, "failures": ["Busy"]},
         },
+        "clients": {"a": {"1": {"cpu": 4}, "100": {"cpu": 2}}, "b": {"1": {"cpu": 1}, "100": {"cpu": 1.5}}},
     }
     assert verdicts(run) == {
-        "digits through `Client`": (2.5, False),
         "digits over gRPC": (1.5, True),
-        "digits over binary HTTP": (1.0, False),
-        "digits throughput, 8 clients": (1.667, False),
+        "digits over HTTP": (1.0, False),
+        "8 clients over HTTP": (2.5, True),
         "ResNet-50 through `Client`": (1.08, True),
-        "Memory at rest": (0.26, False),
+        "Memory, with ports": (1.04, False),
         "p99 during an update": (1.1, False),
+        "CPU for an answer, with 100 clients": (1.5, False),
+    }
+
+
+def test_a_rival_has_its_best_tuning_on_each_protocol(tmp_path):
+    medians = {("one", "http"): 2, ("one", "grpc"): 3, ("two", "http"): 1, ("two", "grpc"): 4}
+    ways = {}
+    for (tuning, protocol), median in medians.items():
+        server = Server("triton", "digits", tmp_path / tuning / protocol)
+        server.tuning = tuning
+        ways[Route("triton", protocol, "digits"), server] = {"median": median}
+    assert speed.best_tunings(ways, min) == {
+        "triton/http": {"median": 1, "tuning": "two"},
+        "triton/grpc": {"median": 3, "tuning": "one"},
     }
 
 
