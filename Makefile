@@ -10,7 +10,7 @@ COMPRESSION = 3
 REVISION = 1
 FUZZ_SECONDS = 600
 
-.PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults fuzz test-arm bundle deb lint pin docs protos
+.PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic fuzz test-arm bundle deb lint pin docs protos
 .PHONY: bench bench-gpu bench-int8 bench-drift bench-bulk bench-spark bench-fleet
 
 demo: $(READY)
@@ -37,7 +37,7 @@ extras: $(READY)
 faults: servers extras
 	$(PYTEST) -n 2 --dist loadfile $$($(BIN)/python -m tests.faults)
 
-soak: soak-graphs soak-faults
+soak: soak-graphs soak-faults soak-traffic
 	$(PYTEST) -s tests/soak/test_soak.py
 
 # Needs root, for a small disk to fill.
@@ -45,6 +45,10 @@ soak-faults: $(READY)
 	tests/system/install-components
 	SIMULATIONS=10000 $(PYTEST) --timeout 0 tests/update/test_simulation.py
 	$(PYTEST) -s tests/soak/test_faults.py
+
+soak-traffic: $(READY)
+	tests/system/install-clients
+	$(PYTEST) -s tests/soak/test_traffic.py
 
 soak-graphs: $(READY)
 	tests/system/install-engines
