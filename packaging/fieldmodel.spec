@@ -8,8 +8,9 @@ import sysconfig
 from pathlib import Path
 
 LEFT_OUT = runpy.run_path(os.path.join(SPECPATH, "../model_contracts/model_code.py"))["LEFT_OUT"]
-# The system's own, which a GPU's driver may need to be newer than ours.
-SYSTEM_LIBRARIES = ("libstdc++.so", "libgcc_s.so")
+# The system's own. A GPU's driver may need newer ones than ours, and Debian's libexpat needs a newer glibc than Ubuntu
+# 22.04 has.
+SYSTEM_LIBRARIES = ("libstdc++.so", "libgcc_s.so", "libexpat.so")
 
 
 def standard_modules(folder, prefix=""):
@@ -30,7 +31,8 @@ def given_modules():
             for depth in range(1, len(parts)):
                 # A namespace package, unless its __init__.py turns up.
                 found.setdefault(".".join(parts[:depth]), "-")
-            found[".".join(parts).removesuffix(".__init__")] = str(file)
+            compiled = file.with_suffix(".pyc")
+            found[".".join(parts).removesuffix(".__init__")] = str(compiled if compiled.exists() else file)
     return [(name, source, "PYMODULE") for name, source in found.items()]
 
 
