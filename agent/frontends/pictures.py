@@ -41,7 +41,7 @@ class PictureAnswer(NamedTuple):
 
 
 def says_picture(request: HttpRequest) -> bool:
-    return request.headers.get("Content-Type", "").lower().startswith("image/")
+    return request.headers.get("content-type", "").lower().startswith("image/")
 
 
 async def is_picture(request: HttpRequest) -> bool:
@@ -51,7 +51,7 @@ async def is_picture(request: HttpRequest) -> bool:
         return False
     if _PICTURE.match(start):
         return True
-    if start.startswith(b"--") and request.headers.get("Content-Type", "").lower().startswith("multipart/"):
+    if start.startswith(b"--") and request.headers.get("content-type", "").lower().startswith("multipart/"):
         raise InvalidInput(f"The body is a form. Send the picture itself as the body. {_HOW}")
     if _FILE_NAME.fullmatch(start):
         raise InvalidInput(f"The body is the name of a file, and not its bytes. {_HOW}")

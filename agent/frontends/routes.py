@@ -1,82 +1,60 @@
 """What a protocol gives the HTTP and gRPC servers. A protocol needs neither server's library."""
 
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
 
 from agent.frontends import values
 from agent.frontends.gateway import Gateway, Share
 from model_contracts.tensors import Buffer
+
+if TYPE_CHECKING:
+    from agent.frontends.http_body import HttpBody
 
 # The version that answered and the prediction's id, as HTTP headers and as gRPC trailing metadata.
 VERSION_HEADER = "fieldmodel-version"
 ID_HEADER = "fieldmodel-prediction-id"
 
 
-class HttpBody:
-    """A request's body, decompressed. It is read only as it is asked for, so that it need not be held whole."""
-
-    def __init__(self, whole: bytes = b"", pieces: AsyncIterator[bytes] | None = None) -> None:
-        """A short one is here `whole` already."""
-        self._held = whole
-        self._pieces = pieces
-
-    async def peek(self, size: int) -> bytes:
-        """The next `size` bytes, or all that are left. They are still to be read."""
-        while self._pieces and len(self._held) < size and (piece := await anext(self._pieces, b"")):
-            self._held += piece
-        return self._held[:size]
-
-    async def pieces(self, most: int = sys.maxsize) -> AsyncIterator[bytes]:
-        """The next `most` bytes, or all that are left."""
-        while most and (self._held or await self.peek(1)):
-            piece = self._held[:most]
-            self._held = self._held[most:]
-            most -= len(piece)
-            yield piece
-
-    async def read(self) -> memoryview:
-        """All that is left."""
-        data = bytearray()
-        async for piece in self.pieces():
-            data += piece
-        return memoryview(data)
-
-
-class HttpRequest(NamedTuple):
+class HttpRequest(msgspec.Struct):
     # The named groups of the route's pattern.
     path: Mapping[str, Any]
     query: str
+    # By name in lower case.
     headers: Mapping[str, str]
-    body: HttpBody
+    # Decompressed.
+    body: "HttpBody"
     share: Share
 
 
-@dataclass
-class HttpResponse:
+class HttpResponse(msgspec.Struct):
     # Text that is yet to be printed comes as an iterator.
     parts: Sequence[Buffer | AsyncIterator[bytes]] = ()
     version: int | None = None
     prediction_id: str = ""
     status: int = 200
-    content_type: str = "application/json"
-    headers: dict[str, str] = field(default_factory=dict)
+    content_type: bytes = b"application/json"
+    # Further ones, each line with its end.
+    headers: bytes = b""
 
     @classmethod
     def json(cls, document: Any, version: int | None = None, status: int = 200) -> "HttpResponse":
         return cls([values.dump(document)], version, status=status)
 
 
+HttpHandler = Callable[[Gateway, HttpRequest], Awaitable[HttpResponse]]
+
+
 class HttpRoute(NamedTuple):
     method: str
     pattern: str
-    handle: Callable[[Gateway, HttpRequest], Awaitable[HttpResponse]]
+    handle: HttpHandler
 
 
 class RpcRequest(NamedTuple):
     # The message, still serialized.
-    data: bytes
+    data: Buffer
     # The seconds until the caller's deadline.
     timeout: float | None
 
@@ -101,4 +79,4 @@ class RpcStream(NamedTuple):
 
     method: RpcMethod
     # Takes the serialized request, and what went wrong.
-    on_failure: Callable[[bytes, str], RpcReply]
+    on_failure: Callable[[Buffer, str], RpcReply]

@@ -216,7 +216,7 @@ def test_the_supervisor_loads_neither_tensorflow_nor_numpy(http, rpc, daemon):
 def test_the_libraries_are_not_imported_until_they_are_configured():
     program = "import sys, agent.daemon.daemon; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"aiohttp", "grpc", "prometheus_client", "google.protobuf"} & set(loaded)
+    assert not {"httptools", "grpc", "google.protobuf"} & set(loaded)
 
 
 def test_unix_sockets_and_a_device_with_nothing_to_serve(team, devices, tmp_path):

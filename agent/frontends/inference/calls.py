@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from importlib import metadata
 from typing import Any, NamedTuple
 
 from agent.errors import InvalidInput, StateLost
@@ -14,9 +13,9 @@ from agent.serving.version import ServedVersion
 from model_contracts.build import Build
 from model_contracts.tensors import FREE, ITEM_SIZES, MAX_RANK, STRING, Signature, Tensor, TensorSpec, pack_strings
 
-# The protocol's name for each of our types.
 # Of a response. Its `id` is the prediction's too, unless the request had one.
 ID_PARAMETER = "prediction_id"
+# The protocol's name for each of our types.
 DATATYPES = {
     "bool": "BOOL", "uint8": "UINT8", "uint16": "UINT16", "uint32": "UINT32", "uint64": "UINT64", "int8": "INT8",
     "int16": "INT16", "int32": "INT32", "int64": "INT64", "float16": "FP16", "float32": "FP32", "float64": "FP64",
@@ -68,10 +67,10 @@ def parameter(parameters: Mapping[str, Any], name: str, default: Any) -> Any:
 
 
 async def infer(gateway: Gateway, target: Target, call: InferCall) -> Answer:
-    # Capped, since JSON's whole numbers can be too large for a float.
-    microseconds = min(parameter(call.parameters, "timeout", 0), 1 << 62)
-    if microseconds:
-        target = target._replace(timeout=min(microseconds / 1e6, target.timeout or math.inf))
+    """Only reads `call`, which other requests may share."""
+    if "timeout" in call.parameters and (microseconds := parameter(call.parameters, "timeout", 0)):
+        # Capped, since JSON's whole numbers can be too large for a float.
+        target = target._replace(timeout=min(min(microseconds, 1 << 62) / 1e6, target.timeout or math.inf))
     # As in Triton, 0 and "" mean that the request is in no sequence.
     if call.parameters.get("sequence_id"):
         target = await _in_sequence(gateway, target, call.parameters)
@@ -100,20 +99,27 @@ def _has_state(build: Build) -> bool:
 
 
 async def _infer(gateway: Gateway, call: InferCall, target: Target, build: Build) -> Answer:
-    signature = signature_named(build.signatures, parameter(call.parameters, "signature", ""))
+    signature = build.signatures[0]
+    if "signature" in call.parameters:
+        signature = signature_named(build.signatures, parameter(call.parameters, "signature", ""))
     if signature.state and not target.step:
         raise InvalidInput(
             f"inference request to model {target.model!r} must specify a non-zero or non-empty correlation ID. "
             "The model carries state from call to call, so set sequence_id, and sequence_start on the first request."
         )
+    tensors = call.tensors
+    for tensor in tensors.values():
+        if tensor.dtype == STRING:
+            tensors = _with_flat_files(signature, tensors)
+            break
+    if not call.outputs:
+        return await gateway.predict(target, signature, tensors)
     check_outputs(signature, [name for name, _ in call.outputs])
     for name, parameters in call.outputs:
         _refuse_shared_memory(parameters)
         if parameter(parameters, "classification", 0):
             require_scores(build, signature, name)
-    version, outputs, prediction_id, _ = await gateway.predict(
-        target, signature, _with_flat_files(signature, call.tensors)
-    )
+    version, outputs, prediction_id, _ = await gateway.predict(target, signature, tensors)
     chosen = {}
     for name, parameters in call.outputs:
         tensor = outputs[name]
@@ -121,7 +127,7 @@ async def _infer(gateway: Gateway, call: InferCall, target: Target, build: Build
             labels = build.labels_of(signature.name).get(name, [])
             tensor = await gateway.convert(effort.of_tensors([tensor]), classify, tensor, top, labels)
         chosen[name] = tensor
-    return Answer(version, chosen or outputs, prediction_id)
+    return Answer(version, chosen, prediction_id)
 
 
 def raw_call(signature: Signature, data: memoryview, *, is_file: bool = False) -> InferCall:
@@ -183,6 +189,9 @@ def classify(tensor: Tensor, count: int, labels: list[str]) -> Tensor:
 
 
 def server_metadata() -> dict[str, Any]:
+    # Here, since it takes more memory than the whole port.
+    from importlib import metadata
+
     extensions = ["binary_tensor_data", "classification", "model_configuration", "parameters", "sequence"]
     return {"name": "fieldmodel", "version": metadata.version("fieldmodel"), "extensions": extensions}
 

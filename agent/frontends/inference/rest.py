@@ -5,7 +5,8 @@ With the binary extension, the body of an infer call or reply is JSON, followed 
 
 import math
 from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any, NamedTuple
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple, cast
 
 import msgspec
 
@@ -18,10 +19,18 @@ from agent.frontends.json_reader import JsonBody, Outline, TensorParts
 from agent.frontends.json_writer import Column, LongAnswer, Piece
 from agent.frontends.routes import HttpRequest, HttpResponse, HttpRoute
 from agent.serving.plane import Answer
-from model_contracts.tensors import Tensor
+from model_contracts.tensors import Buffer, Tensor
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
 _JSON_LENGTH = "Inference-Header-Content-Length"
+_JSON_LENGTH_KEY = _JSON_LENGTH.lower()
+_JSON_LENGTH_LINE = _JSON_LENGTH.encode() + b": %d\r\n"
+_BETWEEN_IDS = b',"parameters":{"%b":' % calls.ID_PARAMETER.encode()
+_BINARY = b"application/octet-stream"
+# Callers repeat themselves, so what is worked out from JSON of up to this many bytes is kept. None of it depends on the
+# model's version, except through the arguments by which it is found again.
+_SHORT_JSON = 4096
+_REMEMBERED = 64
 _WRONG_LENGTH = f"{_JSON_LENGTH} must be the length of the JSON at the start of the body."
 TENSORS_AT = [("inputs", None, "data")]
 
@@ -57,17 +66,26 @@ class InferBody(NamedTuple):
 
 
 async def _infer(gateway: Gateway, request: HttpRequest) -> HttpResponse:
-    target = _target(request)
-    length = _json_length(request)
+    target = _target_of(request.path["model"], request.path["version"])
+    length = _json_length(request.headers.get(_JSON_LENGTH_KEY))
     if length is None and await pictures.is_picture(request):
         return await _infer_picture(gateway, target, request)
     if length == 0:
         data = await request.body.read()
         signature = (await gateway.find(target)).build.signatures[0]
         call = calls.raw_call(signature, data, is_file=pictures.says_picture(request))
+    elif length and length <= _SHORT_JSON:
+        data = await request.body.read()
+        if len(data) < length:
+            raise InvalidInput(_WRONG_LENGTH)
+        known, binary_sizes = _read_short(bytes(data[:length]))
+        call = InferCall(known.tensors.copy(), known.outputs, known.parameters, known.id)
+        attach_binary(call, binary_sizes, data[length:])
     else:
         call = await _read_call(gateway, request, length)
     answer = await calls.infer(gateway, target, call)
+    if _wants_only_binary(call):
+        return _binary_reply(target.model, call.id, answer)
     return await _reply(gateway, target.model, call, answer)
 
 
@@ -113,16 +131,30 @@ ROUTES = [
 
 
 def _target(request: HttpRequest) -> Target:
-    return Target(request.path["model"], parse_version(request.path["version"]))
+    return _target_of(request.path["model"], request.path["version"])
 
 
-def _json_length(request: HttpRequest) -> int | None:
-    length = request.headers.get(_JSON_LENGTH)
+@lru_cache(_REMEMBERED)
+def _target_of(model: str, version: str | None) -> Target:
+    return Target(model, parse_version(version))
+
+
+@lru_cache(_REMEMBERED)
+def _json_length(length: str | None) -> int | None:
     if length is None:
         return None
     if not (length.isascii() and length.isdigit() and len(length) < 19):
         raise InvalidInput(_WRONG_LENGTH)
     return int(length)
+
+
+@lru_cache(_REMEMBERED)
+def _read_short(text: bytes) -> tuple[InferCall, dict[str, int]]:
+    """The call less its binary data, and the sizes of that. Requests share them, so neither may be changed."""
+    call, tensors, binary_sizes = read_infer(Outline(memoryview(text)))
+    for name, (dtype, shape, parts) in tensors.items():
+        call.tensors[name] = Tensor(dtype, shape, b"".join(cast(list[bytes], parts)))
+    return call, binary_sizes
 
 
 async def _read_call(gateway: Gateway, request: HttpRequest, length: int | None) -> InferCall:
@@ -184,6 +216,40 @@ def _describe(model: str, answer: Answer) -> dict[str, Any]:
     }
 
 
+def _wants_only_binary(call: InferCall) -> bool:
+    """Where it is False, `_reply` looks closer, and refuses parameters of the wrong type."""
+    by_default = call.parameters.get("binary_data_output", False)
+    if not call.outputs:
+        return by_default is True
+    return type(by_default) is bool and all(given.get("binary_data", by_default) is True for _, given in call.outputs)
+
+
+def _binary_reply(model: str, request_id: str, answer: Answer) -> HttpResponse:
+    """The same as `_reply` gives."""
+    parts: list[Buffer] = [b""]
+    outputs = []
+    for name, tensor in answer.outputs.items():
+        parts.append(tensor.data)
+        outputs.append((name, tensor.dtype, tensor.shape, len(tensor.data)))
+    before, after = _text_around_ids(model, answer.version, tuple(outputs))
+    prediction_id = msgspec.json.encode(answer.id)
+    echoed = values.dump(request_id) if request_id else prediction_id
+    parts[0] = text = b"".join((before, echoed, _BETWEEN_IDS, prediction_id, after))
+    return HttpResponse(parts, answer.version, answer.id, 200, _BINARY, _JSON_LENGTH_LINE % len(text))
+
+
+@lru_cache(_REMEMBERED)
+def _text_around_ids(
+    model: str, version: int, outputs: tuple[tuple[str, str, tuple[int, ...], int], ...]
+) -> tuple[bytes, bytes]:
+    described = [
+        calls.tensor_metadata(name, dtype, shape) | {"parameters": {"binary_data_size": size}}
+        for name, dtype, shape, size in outputs
+    ]
+    before = b'{"model_name":%b,"model_version":"%d","id":' % (values.dump(model), version)
+    return before, b'},"outputs":%b}' % values.dump(described)
+
+
 async def _reply(gateway: Gateway, model: str, call: InferCall, answer: Answer) -> HttpResponse:
     all_binary = calls.parameter(call.parameters, "binary_data_output", False)
     parameters_of = dict(call.outputs)
@@ -201,10 +267,8 @@ async def _reply(gateway: Gateway, model: str, call: InferCall, answer: Answer) 
     text, length = await _write(gateway, document, in_json, measured=bool(binary))
     if not binary:
         return HttpResponse([text], answer.version, answer.id)
-    headers = {_JSON_LENGTH: str(length)}
-    return HttpResponse(
-        [text, *binary], answer.version, answer.id, content_type="application/octet-stream", headers=headers
-    )
+    headers = _JSON_LENGTH_LINE % length
+    return HttpResponse([text, *binary], answer.version, answer.id, content_type=_BINARY, headers=headers)
 
 
 async def _write(

@@ -4,7 +4,7 @@ A predict call comes in rows (`instances`, answered by `predictions`) or in colu
 """
 
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agent.errors import InvalidInput
 from agent.frontends import effort, json_writer, pictures, values
@@ -13,8 +13,10 @@ from agent.frontends.json_reader import JsonBody, Outline, TensorParts
 from agent.frontends.json_writer import Column, LongAnswer, Piece, Slice
 from agent.frontends.routes import HttpRequest, HttpResponse, HttpRoute
 from agent.frontends.tfserving import calls, examples
-from agent.protos import example_pb2
 from model_contracts.tensors import STRING, Signature, Tensor, TensorSpec
+
+if TYPE_CHECKING:
+    from agent.protos import example_pb2
 
 _MODEL = r"/v1/models/(?P<model>[^/:]+)(?:/versions/(?P<version>[^/:]+)|/labels/(?P<label>[^/:]+))?"
 TENSORS_AT = [("instances",), ("inputs",)]
@@ -202,6 +204,9 @@ def read_examples(body: memoryview, max_bytes: int) -> tuple[str | None, Tensor]
 
 
 def _serialize_example(features: Any) -> bytes:
+    # Here, so that the port opens without protobuf.
+    from agent.protos import example_pb2
+
     if not isinstance(features, dict):
         raise InvalidInput("Each example, and the context, must be an object of features.")
     example = example_pb2.Example()
@@ -211,7 +216,7 @@ def _serialize_example(features: Any) -> bytes:
     return bytes(example.SerializeToString())
 
 
-def _fill_feature(feature: example_pb2.Feature, name: str, items: list[Any]) -> None:
+def _fill_feature(feature: "example_pb2.Feature", name: str, items: list[Any]) -> None:
     def checked(dtype: str) -> list[Any]:
         return values.unpack(dtype, values.from_json(name, dtype, items))
 
