@@ -1,7 +1,6 @@
 """The hidden subcommands by which the supervisor starts its children. `agent.ipc.children` is the other end."""
 
 import os
-import socket
 import sys
 from functools import partial
 from typing import Any, NoReturn
@@ -13,19 +12,20 @@ _MAX_DESCRIPTORS = 3
 
 
 def run_child(subcommand: str, descriptor: str, *options: str) -> NoReturn:
-    channel = socket.socket(fileno=int(descriptor))
+    channel = transport.adopt(int(descriptor))
     if "--early" in options:
         _load_worker_early(channel)
     channel.set_inheritable(False)
-    passed: list[int] = []
-    receive = partial(_receive, channel, passed)
+    receive = partial(_receive, channel)
     sandbox.enter(receive(sandbox.ChildSetup))
     del sys.argv[1:]
     if subcommand == "_worker":
         from agent.ipc.workers import WorkerSpec
         from agent.worker.main import main as serve
 
-        serve(receive(WorkerSpec), channel, passed)
+        spec = receive(WorkerSpec)
+        _, passed = transport.receive_with_descriptors(channel, 1, _MAX_DESCRIPTORS)
+        serve(spec, channel, passed)
     elif subcommand == "_offload":
         from agent.frontends import offload
 
@@ -44,26 +44,20 @@ def run_child(subcommand: str, descriptor: str, *options: str) -> NoReturn:
     os._exit(0)
 
 
-def _receive(channel: socket.socket, passed: list[int], kind: Any) -> Any:
-    """The header of the next frame. Descriptors that come with it are added to `passed`."""
-
-    def read(size: int) -> bytes:
-        data, descriptors = transport.receive_with_descriptors(channel, size, _MAX_DESCRIPTORS)
-        passed.extend(descriptors)
-        return data
-
-    frame = frames.Decoder(kind).read(read)
+def _receive(channel: transport.Connection, kind: Any) -> Any:
+    """The header of the next frame."""
+    frame = frames.Decoder(kind).read(channel.recv)
     if frame is None:
         # Our parent has gone.
         os._exit(0)
     return frame.header
 
 
-def _load_worker_early(channel: socket.socket) -> None:
+def _load_worker_early(channel: transport.Connection) -> None:
     """Load the worker's code, and wait until it is needed. Only our own code and numpy's runs before it is confined."""
     import agent.worker.main  # noqa: F401
 
-    channel.recv(1, socket.MSG_PEEK)
+    transport.wait_for_data(channel)
     if sandbox.has_other_threads():
         # Confinement would miss a thread that some library has started, so begin again.
         from agent.host.spawning import own_command

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 from collections.abc import AsyncIterator, Generator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
@@ -14,7 +13,7 @@ from agent.client._leases import LeaseState
 from agent.client._predictions import LaneKey, PredictCall, Prediction, to_prediction, to_version
 from agent.client._streams import StreamState
 from agent.errors import NotFound, StateLost
-from agent.host.transport import receive_with_descriptors
+from agent.host import transport
 from agent.ipc.frames import Decoder, Frame, Reply, Request
 from agent.media.dataframes import described_arrays, is_data_frame
 
@@ -134,7 +133,7 @@ class AsyncClient:
                 break
             try:
                 sent = lane.send(call)
-                if sent and not await _is_readable(lane.end.socket.fileno(), call.remaining()):
+                if sent and not await _is_readable(lane.end.socket, call.remaining()):
                     raise call.deadline_error()
             except BaseException:
                 lane.close()
@@ -266,15 +265,15 @@ class AsyncStream:
         self._state.accept(call, (await self._client._ask(call)).header)
 
 
-async def _exchange(connection: socket.socket, call: Call) -> Frame[Reply]:
+async def _exchange(connection: transport.Connection, call: Call) -> Frame[Reply]:
     loop = asyncio.get_running_loop()
     decoder = Decoder(Reply)
     with suppress(BrokenPipeError, ConnectionResetError):
         for part in call.parts():
-            await loop.sock_sendall(connection, part)
-    while await _is_readable(connection.fileno(), call.remaining()):
+            await transport.send_all(loop, connection, part)
+    while await _is_readable(connection, call.remaining()):
         with suppress(BlockingIOError):
-            data, passed = receive_with_descriptors(connection, READ_SIZE)
+            data, passed = transport.receive_reply(connection, READ_SIZE)
             call.passed += passed
             if not data:
                 raise ConnectionResetError("it closed the connection")
@@ -283,18 +282,18 @@ async def _exchange(connection: socket.socket, call: Call) -> Frame[Reply]:
     raise TimeoutError
 
 
-async def _is_readable(descriptor: int, within: float) -> bool:
+async def _is_readable(source: transport.MessageSocket | transport.Connection, within: float) -> bool:
     loop = asyncio.get_running_loop()
     outcome: asyncio.Future[bool] = loop.create_future()
 
-    def settle(readable: bool) -> None:
+    def settle(readable: bool = True) -> None:
         if not outcome.done():
             outcome.set_result(readable)
 
     timer = loop.call_later(within, settle, False)
-    loop.add_reader(descriptor, settle, True)
+    transport.watch(loop, source, settle)
     try:
         return await outcome
     finally:
         timer.cancel()
-        loop.remove_reader(descriptor)
+        transport.unwatch(loop, source)

@@ -1,7 +1,6 @@
 """What both clients share: connections to reuse, deadlines, and when to try again."""
 
 import os
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -31,11 +30,11 @@ class ConnectionPool:
         self.timeout = timeout
         # How long to wait for a daemon that is not there.
         self.restart_wait = 0.0
-        self._idle: list[socket.socket] = []
+        self._idle: list[transport.Connection] = []
         self._pid = os.getpid()
         self._closed = False
 
-    def take(self) -> socket.socket:
+    def take(self) -> transport.Connection:
         """Never blocks."""
         if self._pid != os.getpid():
             # After a fork the parent still uses these, and would get our answers.
@@ -47,7 +46,7 @@ class ConnectionPool:
         self.restart_wait = _RESTART_SECONDS
         return connection
 
-    def give_back(self, connection: socket.socket, reply: Reply | None, call: "Call") -> None:
+    def give_back(self, connection: transport.Connection, reply: Reply | None, call: "Call") -> None:
         # With no reply, one may still come, and the next call would take it for its own.
         if reply is None or reply.error or (self._closed and not call.keeps_connection):
             connection.close()
@@ -76,7 +75,7 @@ class Call:
     # For a lease, which lasts as long as its connection.
     keeps_connection = False
     # Set once there is a reply, if `keeps_connection`.
-    connection: socket.socket | None = None
+    connection: transport.Connection | None = None
     _away_since: float | None = None
     _failed_at = 0.0
 
@@ -110,7 +109,7 @@ class Call:
             yield other
         finally:
             for descriptor in other.passed:
-                os.close(descriptor)
+                transport.close(descriptor)
 
     def remaining(self) -> float:
         seconds = self._deadline - time.monotonic()

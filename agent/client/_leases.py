@@ -1,13 +1,13 @@
 """What both kinds of lease share."""
 
 import copy
-import socket
 from typing import Any
 
 from agent.client._connections import Call, ConnectionPool
 from agent.client._lanes import LanePool
 from agent.client._predictions import PredictCall
 from agent.errors import InvalidInput
+from agent.host.transport import Connection
 from agent.ipc.frames import Reply, Request
 from agent.media.dataframes import described_arrays, is_data_frame
 
@@ -21,7 +21,7 @@ class LeaseState:
         self.workers = 0
         self._id: str | None = None
         # The lease lasts as long as this does.
-        self._connection: socket.socket | None = None
+        self._connection: Connection | None = None
         self._description: dict[str, Any] = {}
 
     def lease_call(self, timeout: float | None) -> Call:

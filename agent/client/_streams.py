@@ -2,13 +2,12 @@
 
 import copy
 import os
-import socket
-from contextlib import suppress
 from typing import Any
 
 from agent.client._connections import Call, ConnectionPool
 from agent.client._predictions import PredictCall, Prediction, to_prediction
 from agent.errors import InvalidInput, StateLost
+from agent.host.transport import Connection, hang_up
 from agent.ipc.frames import Frame, Reply, Request
 from agent.media.dataframes import described_arrays, is_data_frame
 
@@ -22,7 +21,7 @@ class StreamState:
         self._pid = os.getpid()
         self._id: str | None = None
         # The stream lasts no longer than this does.
-        self._connection: socket.socket | None = None
+        self._connection: Connection | None = None
         self._description: dict[str, Any] = {}
         self._calls = 0
         self._answered = 0
@@ -98,7 +97,6 @@ class StreamState:
         if self._connection:
             # A forked child may hold the connection too, and closing alone would then not end the stream.
             if self._pid == os.getpid():
-                with suppress(OSError):
-                    self._connection.shutdown(socket.SHUT_RDWR)
+                hang_up(self._connection)
             self._connection.close()
             self._connection = None

@@ -7,9 +7,7 @@ the limit a new connection displaces the quietest one. Each connection's answers
 
 import asyncio
 import logging
-import os
 import secrets
-import socket
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -21,8 +19,8 @@ from msgspec.structs import asdict
 
 from agent.errors import Busy, FieldmodelError, InvalidInput, PermissionDenied
 from agent.frontends import feedback
-from agent.host.sockets import allow_descriptors, is_operator, serve
-from agent.host.transport import send_with_descriptors
+from agent.host import sockets
+from agent.host.transport import Connection, offer_lane
 from agent.ipc import lane
 from agent.ipc.frames import Decoder, Frame, Reply, Request, Tensors, encode
 from agent.serving.leases import GrantedLease
@@ -47,13 +45,13 @@ _SPARE_DESCRIPTORS = 256
 class Caller:
     """Who is on one connection."""
 
-    is_operator: bool
+    connection: Connection
     # They end with the connection, so a job that is killed leaves no workers behind.
     leases: list[GrantedLease] = field(default_factory=list)
     # Those of each model on which it has opened a stream. Its own there end with the connection too.
     streams: set[Streams] = field(default_factory=set)
     # It is passed to the client with the next reply.
-    lane_socket: socket.socket | None = None
+    lane_socket: Connection | None = None
 
 
 @dataclass(frozen=True)
@@ -112,8 +110,8 @@ class Operations:
         if op not in CONTROL_OPS:
             known = ", ".join(("predict", "feedback", "status", "describe", "lease", "stream", "lane", *CONTROL_OPS))
             raise InvalidInput(f"Unknown op {op[:40]!r}. Use {known}.")
-        if not caller.is_operator:
-            raise PermissionDenied(f"Only root and the daemon's own user may {op}. Try again with sudo.")
+        if not sockets.is_operator(caller.connection):
+            raise PermissionDenied(sockets.OPERATORS_ONLY.format(op))
         # Half of a rollback is worse than none, so it goes on if the caller leaves.
         return Reply(result=await asyncio.shield(self.control(request)))
 
@@ -151,6 +149,7 @@ class Operations:
             return Reply(model=request.model)
         issuer, ticket, caller.lane_socket = opened
         result = {"lane": ticket, "max_request": self.max_request, "issuer": issuer, "serial": lane_serial(ticket)}
+        result |= offer_lane(caller.lane_socket, caller.connection)
         return Reply(model=request.model, version=issuer.version, result=result)
 
 
@@ -160,11 +159,11 @@ class NativeServer:
         self.max_request = operations.max_request
         self.connections: set[_NativeConnection] = set()
         self.stopping = False
-        descriptors = allow_descriptors(2 * MAX_CONNECTIONS + _SPARE_DESCRIPTORS)
+        descriptors = sockets.allow_descriptors(2 * MAX_CONNECTIONS + _SPARE_DESCRIPTORS)
         self._capacity = max(min(MAX_CONNECTIONS, descriptors - _SPARE_DESCRIPTORS), 16)
 
-    async def start(self, listener: socket.socket) -> None:
-        self._server = await serve(listener, lambda: _NativeConnection(self))
+    async def start(self, listener: sockets.Listener) -> None:
+        self._server = await sockets.serve(listener, lambda: _NativeConnection(self))
 
     async def stop(self, seconds: float) -> None:
         """Take no more requests, and finish those under way."""
@@ -219,7 +218,7 @@ class _NativeConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.caller = Caller(is_operator(transport.get_extra_info("socket")))
+        self.caller = Caller(transport.get_extra_info("socket"))
         if self._server.make_room():
             self._server.connections.add(self)
         else:
@@ -311,14 +310,12 @@ class _NativeConnection(asyncio.Protocol):
             self.transport.writelines(parts)
             self._advance()
 
-    def _send_with_socket(self, passed: socket.socket, parts: list[Buffer]) -> list[Buffer]:
+    def _send_with_socket(self, passed: Connection, parts: list[Buffer]) -> list[Buffer]:
         """Returns what is left to write. A client that gets no descriptor does without a lane."""
         self.caller.lane_socket = None
         with passed, suppress(OSError):
-            if not self.transport.is_closing() and not self.transport.get_write_buffer_size():
-                with socket.socket(fileno=os.dup(self.transport.get_extra_info("socket").fileno())) as own:
-                    sent = send_with_descriptors(own, parts[0], [passed.fileno()])
-                    return [parts[0][sent:], *parts[1:]]
+            sent = sockets.send_lane(self.transport, passed, parts[0])
+            return [parts[0][sent:], *parts[1:]]
         return parts
 
     def _check_stall(self) -> None:

@@ -1,21 +1,26 @@
-"""The event loop, and blocking work beside it."""
+"""The event loop, and blocking work beside it.
+
+Each system has `new_event_loop`, its fastest, and `new_plain_loop`, which needs only the standard library. Both can
+carry the connections of `agent.host.sockets`.
+"""
 
 import asyncio
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
+if sys.platform == "win32":
+    from agent.host.windows import threads as _system
+else:
+    from agent.host.linux import threads as _system
+
+new_event_loop = _system.new_event_loop
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-
-
-def new_event_loop() -> asyncio.AbstractEventLoop:
-    # Here, since most who import this module start no loop.
-    import uvloop
-
-    return uvloop.new_event_loop()
 
 
 def in_thread(work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> asyncio.Future[_T]:
@@ -25,7 +30,7 @@ def in_thread(work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> as
 
 def run_apart(work: Coroutine[Any, Any, _T]) -> _T:
     """Like `asyncio.run`, but on a thread of its own, since the caller's may have a running loop, as in Jupyter."""
-    loop = asyncio.new_event_loop()
+    loop = _system.new_plain_loop()
     task = loop.create_task(work)
 
     async def finish() -> _T:

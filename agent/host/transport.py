@@ -1,179 +1,59 @@
-"""How bytes pass between processes on one machine: sockets, passed descriptors, shared memory, and waiting on them.
+"""How bytes pass between processes on one machine: connections, shared memory, and waiting on them.
 
-The client imports this, so it needs only the standard library.
+The client imports this, so it needs only the standard library. Each system promises the following.
+
+A **descriptor** is a plain int that stands for a connection or a region: a file descriptor, or a Win32 handle. Whoever
+is given one closes it, with `close`, or makes it the property of an object, with `adopt` or `MessageSocket`.
+
+A **Connection** has a socket's `send`, `sendall`, `recv`, `makefile`, `setblocking`, `settimeout`, `set_inheritable`,
+`fileno`, `detach` and `close`, and raises a socket's errors.
+
+**To a child**, descriptors go by `send_with_descriptors`, once `set_peer` has named it. Each such call is read by one
+`receive_with_descriptors`.
+
+**A lane** starts as a `lane_pair`. The worker's end is passed like any descriptor. The caller's end is detached for use
+in this process, or else given to a client: `offer_lane` adds to the reply that grants it, `sockets.send_lane` sends
+that, and the client reads it with `receive_reply` and calls `claim_lane`. Each side then makes a `MessageSocket`.
+
+**A region** is shared memory that cannot shrink. One from `MessageSocket.create_region` goes with that socket's next
+message. One from `create_region` can go to a child, and on a lane only where `offer_lane` leaves it its `buffers`.
+
+**Waiting** is by level: a `Poller`, or `watch` on any event loop, reports a connection for as long as it is ready. Call
+`unregister` or `unwatch` before closing it. A connection is waited on by only one of the two in its life.
 """
 
-import fcntl
-import mmap
-import os
-import select
-import socket
-import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+import sys
 
-from agent.errors import ProtocolError
+if sys.platform == "win32":
+    from agent.host.windows import transport as _system
+else:
+    from agent.host.linux import transport as _system
 
-# Waits on many sockets at once. `selectors` would add several Python calls to every request.
-Poller = select.epoll
-READABLE = select.EPOLLIN
-WRITABLE = select.EPOLLOUT
+Connection = _system.Connection
+connect = _system.connect
+stream_pair = _system.stream_pair
+message_pair = _system.message_pair
+adopt = _system.adopt
+close = _system.close
+hang_up = _system.hang_up
+wait_for_data = _system.wait_for_data
 
-_LONGEST_ADDRESS = 107
-_DESCRIPTOR = struct.Struct("i")
-_ROOM_FOR_ONE = socket.CMSG_SPACE(_DESCRIPTOR.size)
-# As plain numbers, since an enum's operators are Python calls.
-_SENDING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-_RECEIVING = int(socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
-_CUT_SHORT = int(socket.MSG_TRUNC | socket.MSG_CTRUNC)
+set_peer = _system.set_peer
+send_with_descriptors = _system.send_with_descriptors
+receive_with_descriptors = _system.receive_with_descriptors
 
-# Some builds of Python lack these names.
-_CLOEXEC = 1
-_ALLOW_SEALING = 2
-_ADD_SEALS = 1033
-_GET_SEALS = 1034
-_SEAL_SEAL = 1
-_SEAL_SHRINK = 2
-_SEAL_GROW = 4
-_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
+MessageSocket = _system.MessageSocket
+lane_pair = _system.lane_pair
+offer_lane = _system.offer_lane
+receive_reply = _system.receive_reply
+claim_lane = _system.claim_lane
 
+create_region = _system.create_region
+attach_region = _system.attach_region
 
-@contextmanager
-def socket_address(path: str) -> Iterator[str]:
-    """An address for the socket at `path`, even if that is longer than the kernel takes."""
-    if len(os.fsencode(path)) <= _LONGEST_ADDRESS:
-        yield path
-        return
-    folder = os.open(Path(path).parent, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{folder}/{Path(path).name}"
-    finally:
-        os.close(folder)
-
-
-def connect(path: str) -> socket.socket:
-    """Connect to the daemon's socket. It never blocks: a unix socket connects or fails at once."""
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.setblocking(False)
-        with socket_address(path) as address:
-            connection.connect(address)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
-
-
-def message_pair() -> tuple[socket.socket, socket.socket]:
-    """Two connected sockets that deliver each message whole."""
-    return socket.socketpair(type=socket.SOCK_SEQPACKET)
-
-
-def send_with_descriptors(
-    connection: socket.socket, data: bytes | bytearray | memoryview, descriptors: Sequence[int]
-) -> int:
-    """Returns how many bytes were sent, which on a socket that blocks is all of them."""
-    return socket.send_fds(connection, [data], descriptors) if descriptors else connection.send(data)
-
-
-def receive_with_descriptors(connection: socket.socket, size: int, most: int = 1) -> tuple[bytes, list[int]]:
-    """`socket.recv_fds` ignores its flags, and so would leak the descriptors to programs that we start."""
-    room = socket.CMSG_SPACE(most * _DESCRIPTOR.size)
-    data, ancillary, _, _ = connection.recvmsg(size, room, socket.MSG_CMSG_CLOEXEC)
-    return data, _descriptors_in(ancillary)
-
-
-def _descriptors_in(ancillary: list[tuple[int, int, bytes]]) -> list[int]:
-    rights = [data for level, kind, data in ancillary if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS)]
-    return [number for data in rights for (number,) in _DESCRIPTOR.iter_unpack(data)]
-
-
-class MessageSocket:
-    """One end of a `message_pair`. A message may bring a region of shared memory with it. Only `wait` blocks."""
-
-    def __init__(self, descriptor: int, max_message: int) -> None:
-        # Naming the family and type spares Python from asking.
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, descriptor)
-        self._socket.setblocking(False)
-        self._max_message = max_message
-        self._poller = select.poll()
-        self._poller.register(descriptor, select.POLLIN)
-        # Each message lands at the start of this. Engines read a little past a tensor's end, so a page is spare.
-        self.buffer = mmap.mmap(-1, max_message + mmap.PAGESIZE, mmap.MAP_PRIVATE)
-        self._targets = [memoryview(self.buffer)[:max_message]]
-        # The region that the other end passed last.
-        self.peer_region: memoryview | None = None
-
-    def send(self, parts: Sequence[Any], region: int | None = None) -> None:
-        """Send contiguous buffers as one message, with the descriptor of a new region if there is one."""
-        rights = () if region is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(region))]
-        self._socket.sendmsg(parts, rights, _SENDING)
-
-    def wait(self, seconds: float) -> bool:
-        """Whether a message, or the end of the connection, came in time."""
-        return bool(self._poller.poll(seconds * 1000))
-
-    def receive(self) -> int:
-        """Read a message into `buffer`, and return its size. Raises OSError if there is none, and ProtocolError."""
-        size, ancillary, flags, _ = self._socket.recvmsg_into(self._targets, _ROOM_FOR_ONE, _RECEIVING)
-        if ancillary:
-            self._take_region(_descriptors_in(ancillary))
-        if flags & _CUT_SHORT:
-            raise ProtocolError(f"A message on a lane has at most {self._max_message} bytes and one descriptor.")
-        if not size:
-            raise ConnectionResetError("the lane is closed")
-        return size
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def close(self) -> None:
-        self._socket.close()
-        self.peer_region = None
-
-    def _take_region(self, passed: list[int]) -> None:
-        try:
-            if passed:
-                self.peer_region = memoryview(attach_region(passed[0]))
-        except OSError as error:
-            raise ProtocolError(f"The shared memory cannot be used: {error.strerror or error}.") from None
-        finally:
-            for descriptor in passed:
-                os.close(descriptor)
-
-
-def create_region(size: int) -> tuple[int, mmap.mmap]:
-    """New shared memory: a descriptor to pass on and close, and our own view.
-
-    Nobody can change its size. It has no name, so it goes when the last process that holds it does.
-    """
-    descriptor = _memfd()
-    try:
-        os.ftruncate(descriptor, size)
-        fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEAL)
-        return descriptor, mmap.mmap(descriptor, size)
-    except BaseException:
-        os.close(descriptor)
-        raise
-
-
-def attach_region(descriptor: int, *, writable: bool = False) -> mmap.mmap:
-    """Map another process's region. Raises OSError if it could shrink, since reading it would then kill us."""
-    if not fcntl.fcntl(descriptor, _GET_SEALS) & _SEAL_SHRINK:
-        raise OSError("the region is not sealed with F_SEAL_SHRINK")
-    if not (size := os.fstat(descriptor).st_size):
-        raise OSError("the region is empty")
-    return mmap.mmap(descriptor, size, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
-
-
-def _memfd() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("fieldmodel", _CLOEXEC | _ALLOW_SEALING)
-    import ctypes
-
-    call = ctypes.CDLL(None, use_errno=True).syscall
-    if (made := call(_MEMFD_CREATE.get(os.uname().machine, -1), b"fieldmodel", _CLOEXEC | _ALLOW_SEALING)) < 0:
-        raise OSError(ctypes.get_errno(), "This system has no memfd_create")
-    return int(made)
+Poller = _system.Poller
+READABLE = _system.READABLE
+WRITABLE = _system.WRITABLE
+watch = _system.watch
+unwatch = _system.unwatch
+send_all = _system.send_all

@@ -8,7 +8,6 @@ Frames come from callers and from processes that run a model's code, so a decode
 sizes before it waits for the bytes, and raises only ProtocolError or TooLarge.
 """
 
-import socket
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from types import UnionType
@@ -17,6 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from agent.errors import FieldmodelError, ProtocolError, TooLarge, from_code
+from agent.host.transport import Connection
 from model_contracts.predictions import ScoredOutput
 from model_contracts.tensors import Buffer, Tensor
 
@@ -137,7 +137,7 @@ def encode(header: Any, tensors: Tensors | None = None) -> list[Buffer]:
     return [b"".join(parts)] if size < _JOIN_BELOW else parts
 
 
-def send(connection: socket.socket, header: Any, tensors: Tensors | None = None) -> None:
+def send(connection: Connection, header: Any, tensors: Tensors | None = None) -> None:
     """Write one frame to a socket that blocks."""
     for part in encode(header, tensors):
         connection.sendall(part)

@@ -1,15 +1,13 @@
 """The worker's life: load, prove, then answer until the supervisor hangs up."""
 
 import gc
-import os
-import socket
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from agent import engines
 from agent.errors import DeviceFault
-from agent.host import memory, usage
+from agent.host import memory, transport, usage
 from agent.ipc import frames
 from agent.ipc.frames import Reply
 from agent.ipc.worker_status import WorkerStatus
@@ -21,11 +19,11 @@ from agent.worker.proof import prove
 from model_contracts.build import read_build
 
 
-def main(spec: WorkerSpec, channel: socket.socket, passed: list[int]) -> None:
+def main(spec: WorkerSpec, channel: transport.Connection, passed: list[int]) -> None:
     """`passed` are the descriptors that `agent.ipc.children.start_worker` sends."""
     page, wide, grants = passed
     status = WorkerStatus.attach(page)
-    os.close(page)
+    transport.close(page)
     # Our own code has loaded, so from here on a crash may be the build's fault.
     status.beat()
     try:
@@ -41,7 +39,7 @@ def main(spec: WorkerSpec, channel: socket.socket, passed: list[int]) -> None:
     limit = memory.GrowthLimit(memory.for_worker(share)) if share else None
     frames.send(channel, Reply(result=LoadResult(proof)))
     with suppress(ConnectionError):
-        sockets = channel, socket.socket(fileno=wide), socket.socket(fileno=grants)
+        sockets = channel, transport.adopt(wide), transport.adopt(grants)
         WorkerLoop(model, status, *sockets, limit, Path(spec.folder)).run()
 
 
