@@ -128,7 +128,7 @@ def _by_name(given: list[tuple[bytes, bytes]]) -> dict[str, str]:
     headers = {}
     for raw_name, value in given:
         name = raw_name.decode("latin-1").lower()
-        if len(name) + len(value) > MAX_LINE:
+        if max(len(name), len(value)) > MAX_LINE:
             raise InvalidInput(f"The header {name[:40]!r} takes more than {MAX_LINE} bytes. Shorten it.")
         if name not in headers:
             headers[name] = value.rstrip(b" \t").decode(errors="replace")

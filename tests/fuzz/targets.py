@@ -1,5 +1,7 @@
 """The parsers that we wrote, each with sound inputs to start from. Any error but its own refusal is a bug."""
 
+import asyncio
+import gzip
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +23,7 @@ from agent.telemetry import identity, reports
 from model_contracts import channel, release
 from model_contracts.errors import ContractError
 from model_contracts.tensors import ImageSpec, Signature, Tensor, TensorSpec
+from tests.frontends import http_wire
 from tests.frontends.decoding import GATEWAY, ROOM, finish, in_pieces, read_infer, read_predict
 
 STORED = Path(__file__).parents[1] / "formats/1"
@@ -75,6 +78,14 @@ def http_bodies(data):
         tfserving_rest.read_examples(memoryview(data), ROOM)
 
 
+def http_connections(data):
+    """However the bytes are cut into reads, the same requests must be found in them."""
+    whole, cut = (asyncio.run(http_wire.converse(data, size))[0] for size in (1 << 20, 1 + len(data) % 11))
+    # A caller is told to continue only if its body is not here yet, and a refusal's length depends on its words.
+    if b"expect" not in data.lower() and b"HEAD" not in data:
+        assert http_wire.responses(whole) == http_wire.responses(cut)
+
+
 def grpc_bodies(data):
     for read in (
         lambda: tfserving_rpc.read_examples(data, ROOM),
@@ -124,6 +135,18 @@ def _json():
     return [json.dumps(document).encode() for document in documents]
 
 
+def _http():
+    chunks = b"2\r\nhe\r\n3;a=b\r\nllo\r\n0\r\nSum: 1\r\n\r\n"
+    requests = (
+        http_wire.post("/echo", b"one", "Expect: 100-continue\r\n"),
+        http_wire.post("/pieces", gzip.compress(b"one", mtime=0), "Content-Encoding: gzip\r\n"),
+        http_wire.chunked("/echo", chunks, "Connection: Upgrade\r\nUpgrade: h2c\r\n"),
+        http_wire.post("/none", b"one") + http_wire.chunked("/none", chunks),
+        http_wire.get("http://a/name/%41?b", "Connection: keep-alive\r\n", "1.0"),
+    )
+    return [request + http_wire.get("/printed") for request in requests]
+
+
 def _protobuf():
     shape = {"dim": [{"size": 2}]}
     tensors = (
@@ -158,6 +181,7 @@ def _reports():
 TARGETS = {
     "frames": (wire_frames, _frames),
     "http": (http_bodies, _json),
+    "http-connections": (http_connections, _http),
     "grpc": (grpc_bodies, _protobuf),
     "manifests": (manifests, _manifests),
     "reports": (fleet_reports, _reports),
