@@ -24,11 +24,16 @@ def decode_text(data: bytes, name: str) -> str:
 def parse_toml(data: bytes, name: str, path_keys: Iterable[str]) -> dict[str, Any]:
     r"""Parse TOML. In the values of `path_keys` a backslash separates folders: "runs\new" holds no line break."""
     paths = re.compile(rf"\b(?:{'|'.join(path_keys)})\s*=\s*(?:{_QUOTED}|'[^'\n]*'|\[[^\]]*\])")
-    text = paths.sub(lambda found: re.sub(r"\\+", "/", found[0]), decode_text(data, name))
+    text = paths.sub(lambda found: _with_slashes(found[0]), decode_text(data, name))
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise ContractError(f"{name} is not valid TOML: {error}.{_odd_character_hint(text, str(error))}") from None
+
+
+def _with_slashes(text: str) -> str:
+    """Backslashes may be doubled or not. Two or more at the start of a path name a share on another machine."""
+    return re.sub(r"\\+", "/", re.sub(r"""(?<=["'])\\{2,}(?=[^"'])""", "//", text))
 
 
 def _odd_character_hint(text: str, error: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from agent.cli import captures, device, feedback, fleet, predict, stores, training
+from agent.cli import captures, device, feedback, fleet, predict, service, stores, training
 from agent.cli.options import Command
 from agent.cli.terminal import complain, say
 from agent.errors import FieldmodelError, UsageError
@@ -78,6 +78,7 @@ for _command in (
     app.command(_command.__name__, cls=Command)(_command)
 app.add_typer(stores.app, name="store")
 app.add_typer(captures.app, name="captures")
+app.add_typer(service.app, name="service")
 
 
 def run() -> None:

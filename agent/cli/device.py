@@ -16,6 +16,7 @@ from agent.cli.terminal import print_json, say, say_pairs, size, start_logging
 from agent.errors import FieldmodelError, UsageError
 from agent.feedback.tallies import score_in_words
 from agent.fleet.formatting import one_line
+from agent.host import service
 from agent.ipc.frames import Request
 from agent.settings import run as settings
 from model_contracts.errors import suggest
@@ -50,6 +51,7 @@ def run(
     daemon.run(configuration)
     # Everything is on disk by now. A normal exit would abort if one of gRPC's threads outlived the interpreter.
     logging.shutdown()
+    service.report_stopped()
     os._exit(0)
 
 

@@ -18,6 +18,11 @@ def main() -> None:
 
         print(commented(), end="")
         return
+    if sys.argv[1:] == ["_service"]:
+        from agent.host import service
+
+        service.host(main)
+        return
     if sys.argv[1:2] == ["run"]:
         from agent.host.spawning import start_early_worker
 

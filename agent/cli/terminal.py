@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from agent.host import systemd
+from agent.host import service
 from model_contracts.text import size as size
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -55,20 +55,12 @@ class _Formatter(logging.Formatter):
         return plain(super().format(record)).replace("\n", "\n    ")
 
 
-class _JournalFormatter(_Formatter):
-    """The journal keeps the time itself, and takes each line's priority from its start."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        priority = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}.get(record.levelno, 3)
-        return "\n".join(f"<{priority}>{line}" for line in super().format(record).split("\n"))
-
-
 def start_logging(level: int) -> None:
     """Enables only our own loggers, because libraries log whole URLs, which can hold secrets."""
-    handler = logging.StreamHandler()
     timed = _Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
-    handler.setFormatter(_JournalFormatter() if systemd.logs_to_journal() else timed)
+    handlers = service.log_handlers(_Formatter(), timed)
     logging.getLogger().addHandler(logging.NullHandler())
     for name, threshold in (("agent", level), ("asyncio", logging.ERROR)):
-        logging.getLogger(name).addHandler(handler)
+        for handler in handlers:
+            logging.getLogger(name).addHandler(handler)
         logging.getLogger(name).setLevel(threshold)

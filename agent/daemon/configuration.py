@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from agent.errors import FieldmodelError, StoreError, UsageError
-from agent.host import files, systemd
+from agent.host import conventions, files, service
 from agent.host.threads import in_thread
 from agent.install.source import Listing
 from agent.settings import run
@@ -44,7 +44,7 @@ class Configuration:
         self._content: bytes | None = None
         self._problem: str | None = None
         self.needs_restart: list[str] = []
-        state = os.environ.get("STATE_DIRECTORY") if systemd.is_service() and self._file else None
+        state = os.environ.get("STATE_DIRECTORY") if service.is_service() and self._file else None
         self._last_good = Path(state, LAST_GOOD) if state else None
         try:
             self.settings, self._content = self._read(check=self._last_good is not None)
@@ -127,7 +127,7 @@ class Configuration:
         if self.needs_restart:
             found.append(f"Restart the daemon to apply: {', '.join(self.needs_restart)}.")
         if self.is_idle and not found:
-            found.append(f"No store is set. Name one in {self._file}, and run `systemctl reload fieldmodel`.")
+            found.append(f"No store is set. Name one in {self._file}, and run `{conventions.RELOAD}`.")
         for name in self._overruled:
             mount = f" To move it, mount a folder at {self.settings.state}." if name == "state" else ""
             found.append(f"The service's units decide `{name}`, so take it out of {self._file}.{mount}")

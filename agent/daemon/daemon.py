@@ -17,7 +17,8 @@ from agent.daemon.service import Service, native_socket
 from agent.errors import FieldmodelError, NotFound
 from agent.frontends.listeners import Listeners
 from agent.frontends.native import NativeServer, Operations
-from agent.host import memory, sandbox, signals, sockets, spawning, systemd, threads
+from agent.host import conventions, memory, sandbox, signals, sockets, spawning, threads
+from agent.host.service import is_service
 from agent.install.device import DeviceInstaller, build_limits
 from agent.install.source import Source
 from agent.ipc.frames import Request
@@ -89,7 +90,7 @@ class Daemon:
         try:
             return _open_source(self._settings, self._state_folder)
         except FieldmodelError as error:
-            if not (systemd.is_service() and self._state_store.has_live_model):
+            if not (is_service() and self._state_store.has_live_model):
                 raise
             self._configuration.do_without_source(str(error))
             return NoSource()
@@ -112,7 +113,7 @@ class Daemon:
         operations = Operations(self._plane, self.status, self._control, memory.max_request(settings.max_request))
         server = NativeServer(operations)
         await server.start(listener)
-        await self._listeners.start(patient=systemd.is_service())
+        await self._listeners.start(patient=is_service())
         operations.started.set()
         log.info("Listening at %s", path)
         _, unconfined = status.of_confinement(settings.confinement)
@@ -216,9 +217,9 @@ class Daemon:
         # First, so that damage is found even if the store is away, and so that its repair is waited for.
         await asyncio.gather(*(updater.scrubber.check_builds() for updater in self._models.updaters.values()))
         if error := await self._poller.poll_now(request.source):
-            hidden = paths.hidden_in(request.source) if request.source and systemd.is_service() else None
+            hidden = paths.hidden_in(request.source) if request.source and is_service() else None
             if hidden:
-                error += f" The packaged service cannot see {hidden}. Put the folder under /mnt, /media or /srv."
+                error += f" The service cannot see {hidden}. Put the folder under {conventions.SEEN_BY_SERVICE}."
             raise FieldmodelError(error)
         updaters = list(self._models.updaters.values())
         for updater in updaters:

@@ -1,4 +1,4 @@
-"""The daemon as a service: reloading on a signal, and telling systemd that it is ready, alive, and what it serves."""
+"""The daemon as a service: reloading on a signal, and reporting that it is ready, alive, and what it serves."""
 
 import asyncio
 import faulthandler
@@ -11,7 +11,7 @@ from typing import Any
 
 from agent.daemon.configuration import Configuration
 from agent.errors import FieldmodelError
-from agent.host import signals, sockets, systemd
+from agent.host import service, signals, sockets
 from agent.settings.run import Settings
 
 # A version that has to be built again must not hold up the boot.
@@ -79,11 +79,11 @@ class Service:
 
     def start(self) -> None:
         self._started.set()
-        if systemd.is_service():
+        if service.is_service():
             self._spawn(self._report_status())
             self._spawn(self._wait_for_a_store())
-        if seconds := systemd.watchdog_seconds():
-            # The watchdog sends SIGABRT, and the journal then shows where we were stuck.
+        if seconds := service.watchdog_seconds():
+            # systemd's watchdog sends SIGABRT, and the journal then shows where we were stuck.
             faulthandler.enable()
             self._spawn(self._feed_watchdog(seconds / 3))
 
@@ -91,7 +91,7 @@ class Service:
         self._started.clear()
         for task in self._tasks:
             task.cancel()
-        systemd.notify(STOPPING=1, STATUS="Finishing the requests under way.")
+        service.report_stopping("Finishing the requests under way.")
 
     async def _on_hangup(self) -> None:
         await self._started.wait()
@@ -109,7 +109,7 @@ class Service:
     async def _feed_watchdog(self, interval: float) -> None:
         """On the event loop, never in a thread: it must stop when the loop does."""
         while True:
-            systemd.notify(WATCHDOG=1)
+            service.report_alive()
             await asyncio.sleep(interval)
 
     async def _report_status(self) -> None:
@@ -119,12 +119,12 @@ class Service:
         news = _LogWatcher()
         logging.getLogger("agent").addHandler(news)
         try:
-            systemd.notify(READY=1, STATUS=status_line(self._status()))
+            service.report_ready(status_line(self._status()))
             while True:
                 await news.came.wait()
                 await asyncio.sleep(_SETTLE_SECONDS)
                 news.came.clear()
-                systemd.notify(STATUS=status_line(self._status()))
+                service.report_status(status_line(self._status()))
         finally:
             logging.getLogger("agent").removeHandler(news)
 

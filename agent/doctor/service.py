@@ -1,4 +1,4 @@
-"""Checks of the configuration, of what the systemd service can reach, and of the running daemon."""
+"""Checks of the configuration, of what the service can reach, and of the running daemon."""
 
 import os
 import shlex
@@ -11,12 +11,11 @@ from typing import Any
 from agent.client import Client
 from agent.doctor.findings import CheckContext, Finding, Level, from_error
 from agent.errors import FieldmodelError, PermissionDenied, UsageError
-from agent.host import systemd, users
+from agent.host import conventions, service, users
 from agent.settings import paths, run
 from agent.settings.paths import SERVICE_CONFIG, SERVICE_USER
 from agent.settings.window import UpdateWindows
 
-_CLIENT_GROUP = "fieldmodel-clients"
 _TIMEOUT_SECONDS = 5
 
 
@@ -26,13 +25,14 @@ def configuration(flags: Mapping[str, Any], config: Path | None) -> tuple[CheckC
         file = SERVICE_CONFIG
     is_service = file == SERVICE_CONFIG
     if is_service:
-        unit_paths = {"state": paths.SYSTEM_STATE, "socket": os.environ.get("FIELDMODEL_SOCKET") or paths.own_socket()}
+        socket = os.environ.get("FIELDMODEL_SOCKET") or conventions.SERVICE_SOCKET
+        unit_paths = {"state": paths.SYSTEM_STATE, "socket": socket}
         flags = {**flags, **{name: flags.get(name) or str(path) for name, path in unit_paths.items()}}
     try:
         settings = run.load(flags, file, may_idle=True)
         UpdateWindows(settings.window)
     except UsageError as error:
-        fix = "Run this with sudo." if "Permission denied" in str(error) else "Correct that."
+        fix = f"Run this {conventions.AS_ADMINISTRATOR}." if "Permission denied" in str(error) else "Correct that."
         if is_service and not os.path.lexists(SERVICE_CONFIG):
             fix = f"Write it again. {paths.SYSTEM_STATE}/last-good.toml is a copy, if it has ever been sound."
         # All else can still be looked at.
@@ -79,26 +79,28 @@ def _access_problems(settings: run.Settings) -> Iterator[Finding]:
 
 
 def _service_may(test: str, path: Path) -> bool:
-    return users.may(SERVICE_USER, _CLIENT_GROUP, test, path)
+    return users.may(SERVICE_USER, conventions.CLIENT_GROUP, test, path)
 
 
 def daemon(context: CheckContext) -> Iterator[Finding]:
-    named = context.settings.socket != paths.own_socket()
+    named = context.settings.socket not in (paths.own_socket(), conventions.SERVICE_SOCKET)
     # A call to its socket would have systemd start it.
-    if context.is_service and not named and systemd.is_stopped("fieldmodel.service"):
-        yield Finding("failed", "The service is stopped.", "Run `systemctl start fieldmodel`.")
+    if context.is_service and not named and service.is_stopped():
+        yield Finding("failed", "The service is stopped.", f"Run `{conventions.START}`.")
         return
     try:
-        with Client(context.settings.socket if named else None, timeout=_TIMEOUT_SECONDS) as client:
+        with Client(
+            context.settings.socket if named or context.is_service else None, timeout=_TIMEOUT_SECONDS
+        ) as client:
             status = client.status()
     except PermissionDenied as error:
-        fix = f"Run `sudo usermod -aG {_CLIENT_GROUP} $USER`, and log in again."
+        fix = f"Run `{conventions.JOIN_GROUP}`, and log in again."
         found = from_error(error, fix)
         yield replace(found, fix=fix) if context.is_service else found
         return
     except FieldmodelError as error:
         found = from_error(error, "See its log.")
-        fix = "Run `systemctl restart fieldmodel`, and see `journalctl -u fieldmodel`."
+        fix = f"Run `{conventions.RESTART}`, and see {conventions.LOG}."
         # Before a first run by hand, that is as it should be.
         yield replace(found, fix=fix) if context.is_service else replace(found, level="warning")
         return

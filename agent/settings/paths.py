@@ -3,32 +3,22 @@
 import os
 from pathlib import Path
 
-_SYSTEM_SOCKET = Path("/run/fieldmodel/fieldmodel.sock")
-SYSTEM_STATE = Path("/var/lib/fieldmodel")
-SERVICE_CONFIG = Path("/etc/fieldmodel/fieldmodel.toml")
+from agent.host import conventions
+
+SYSTEM_STATE = conventions.SERVICE_STATE
+SERVICE_CONFIG = conventions.SERVICE_CONFIG
 SERVICE_USER = "fieldmodel"
-_HIDDEN_FROM_SERVICE = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+_HIDDEN_FROM_SERVICE = conventions.HIDDEN_FROM_SERVICE
 
-
-def default_state() -> Path:
-    return SYSTEM_STATE if os.geteuid() == 0 else user_state()
-
-
-def user_state() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fieldmodel"
-
-
-def own_socket() -> Path:
-    """Where a daemon run by this user listens."""
-    if os.geteuid() == 0:
-        return _SYSTEM_SOCKET
-    return Path(os.environ.get("XDG_RUNTIME_DIR") or default_state()) / "fieldmodel.sock"
+default_state = conventions.default_state
+user_state = conventions.user_state
+own_socket = conventions.own_socket
 
 
 def default_socket() -> Path:
     """Where a client calls: this user's daemon if there is one, and otherwise the system's."""
     own = own_socket()
-    return own if own.exists() else _SYSTEM_SOCKET
+    return own if conventions.has_socket(own) else conventions.SERVICE_SOCKET
 
 
 def has_service() -> bool:
@@ -42,4 +32,4 @@ def hidden_in(path: str | Path) -> str | None:
 
 
 def how_to_start(socket: str) -> str:
-    return "systemctl start fieldmodel" if socket == str(_SYSTEM_SOCKET) and has_service() else "fieldmodel run"
+    return conventions.START if socket == str(conventions.SERVICE_SOCKET) and has_service() else "fieldmodel run"

@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from agent.errors import UsageError
+from agent.host import conventions
 from agent.settings import paths
 from agent.settings.access import Access
 from agent.settings.address import Address
@@ -107,7 +108,7 @@ def _setting(kind: Kind, default: Any, text: str, shown: str | None = None) -> A
 
 def _machine_id() -> str:
     with suppress(OSError):
-        if known := Path("/etc/machine-id").read_text().strip():
+        if known := conventions.machine_id():
             return known
     return sockets.gethostname()
 

@@ -3,20 +3,23 @@
 import json
 import textwrap
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Any
 
+from agent.errors import UsageError
+from agent.host import conventions
 from agent.settings import run
 
-_HEADING = """\
-# fieldmodel's settings. Set `store` and `root`, run `systemctl restart fieldmodel`, and check with `fieldmodel doctor`.
-# After a later change, `systemctl reload fieldmodel` is enough unless `fieldmodel status` then says otherwise.
-# A relative path starts from this folder. The service cannot see /home, /root or /tmp.
+_HEADING = f"""\
+# fieldmodel's settings. Set `store` and `root`, run `{conventions.RESTART}`, and check with `fieldmodel doctor`.
+# After a later change, `{conventions.RELOAD}` is enough unless `fieldmodel status` then says otherwise.
+# A relative path starts from this folder. The service cannot see {", ".join(conventions.HIDDEN_FROM_SERVICE)}.
 """
 # The unit gives these.
 _LEFT_OUT = ("state", "socket", *run.PASSED_BY_SYSTEMD)
 _EXAMPLES = {
     "store": "https://example.com/models",
-    "root": "/etc/fieldmodel/root.json",
+    "root": conventions.SERVICE_CONFIG.with_name("root.json").as_posix(),
     "http": "127.0.0.1:8501",
     "grpc": "127.0.0.1:8500",
     "reports": "s3://example-reports",
@@ -35,6 +38,14 @@ _EXAMPLES_OF_KINDS = {run.PATH: "/srv/example", run.SIZE: "1GiB", run.COUNT: 2, 
 
 def commented() -> str:
     return "\n".join([_HEADING, *(_entry(item) for item in fields(run.Settings) if item.name not in _LEFT_OUT)])
+
+
+def names_a_source(file: Path) -> bool:
+    """False while the file is still to be filled in. One that is wrong has been."""
+    try:
+        return bool({"store", "model"} & run.gather({}, file).keys())
+    except UsageError:
+        return True
 
 
 def _entry(item: Field[Any]) -> str:

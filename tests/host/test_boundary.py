@@ -10,8 +10,7 @@ NAMES = {
     "memfd_create", "open_unix_connection", "posix_fadvise", "posix_fallocate", "recv_fds", "recvmsg",
     "sched_getaffinity", "send_fds", "sendmsg", "statvfs",
 }  # fmt: skip
-# The default places differ for root. They lie below agent.host, which reads its addresses from the settings.
-ALLOWED = {("agent/settings/paths.py", "geteuid")}
+ALLOWED = set()
 
 
 def uses_of_the_system(source):

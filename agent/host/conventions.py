@@ -1,0 +1,39 @@
+"""Where this system keeps things, and the commands that its operators use, for the hints in messages.
+
+The settings and the client import this, so its sides need only the standard library.
+"""
+
+import sys
+
+if sys.platform == "win32":
+    from agent.host.windows import conventions as _system
+else:
+    from agent.host.linux import conventions as _system
+
+SERVICE_SOCKET = _system.SERVICE_SOCKET
+SERVICE_STATE = _system.SERVICE_STATE
+SERVICE_CONFIG = _system.SERVICE_CONFIG
+# Its members may call the service.
+CLIENT_GROUP = _system.CLIENT_GROUP
+# Folders that the service cannot look into.
+HIDDEN_FROM_SERVICE = _system.HIDDEN_FROM_SERVICE
+
+# Of a daemon that this user runs by hand.
+default_state = _system.default_state
+own_socket = _system.own_socket
+# Whether something listens at a socket, or did. It makes no connection.
+has_socket = _system.has_socket
+user_state = _system.user_state
+user_cache = _system.user_cache
+# It stays the same until the system is installed again. Raises OSError if there is none.
+machine_id = _system.machine_id
+
+# Commands.
+START = _system.START
+RESTART = _system.RESTART
+RELOAD = _system.RELOAD
+JOIN_GROUP = _system.JOIN_GROUP
+# To follow "see", "try again" and "put it under".
+LOG = _system.LOG
+AS_ADMINISTRATOR = _system.AS_ADMINISTRATOR
+SEEN_BY_SERVICE = _system.SEEN_BY_SERVICE

@@ -1,0 +1,62 @@
+"""Windows' usual places and commands."""
+
+import os
+import sys
+from pathlib import Path
+
+assert sys.platform == "win32"
+
+import winreg  # noqa: E402
+
+_PIPES = "\\\\.\\pipe\\"
+_DRIVE = os.environ.get("SYSTEMDRIVE", "C:")
+SERVICE_FOLDER = Path(os.environ.get("PROGRAMDATA") or rf"{_DRIVE}\ProgramData", "fieldmodel")
+SERVICE_LOG = SERVICE_FOLDER / "logs/fieldmodel.log"
+
+SERVICE_SOCKET = Path(f"{_PIPES}fieldmodel")
+SERVICE_STATE = SERVICE_FOLDER / "state"
+SERVICE_CONFIG = SERVICE_FOLDER / "fieldmodel.toml"
+CLIENT_GROUP = "fieldmodel"
+HIDDEN_FROM_SERVICE: tuple[str, ...] = (rf"{_DRIVE}\Users",)
+
+START = "fieldmodel service start"
+RESTART = "fieldmodel service restart"
+RELOAD = "fieldmodel reload"
+JOIN_GROUP = f"net localgroup {CLIENT_GROUP} USER /add"
+LOG = str(SERVICE_LOG)
+AS_ADMINISTRATOR = 'in a terminal that was opened with "Run as administrator"'
+SEEN_BY_SERVICE = rf"a folder such as {_DRIVE}\models"
+
+
+def default_state() -> Path:
+    """Not the service's, even for an administrator: many people on Windows are one all day."""
+    return user_state()
+
+
+def own_socket() -> Path:
+    return Path(f"{_PIPES}fieldmodel-{os.environ.get('USERNAME', 'user')}")
+
+
+def has_socket(path: Path) -> bool:
+    # To ask about the pipe itself would connect to it.
+    try:
+        return path.name.lower() in map(str.lower, os.listdir(_PIPES))  # noqa: PTH208
+    except OSError:
+        return False
+
+
+def user_state() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or _local_data()) / "fieldmodel"
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or _local_data()).absolute() / "fieldmodel/cache"
+
+
+def _local_data() -> Path:
+    return Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData/Local")
+
+
+def machine_id() -> str:
+    with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"SOFTWARE\Microsoft\Cryptography") as key:
+        return str(winreg.QueryValueEx(key, "MachineGuid")[0])
