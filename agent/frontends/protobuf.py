@@ -1,6 +1,6 @@
 """Reads and writes gRPC messages without holding up the event loop.
 
-Protobuf's runtime parses and serializes every message. Three pieces of the wire format are handled here all the same,
+Protobuf's runtime parses and serializes every message. Four pieces of the wire format are handled here all the same,
 because the runtime has no way to do them cheaply:
 
 - `effort_of` looks at a message's tags and lengths before it is parsed. The runtime can only parse it whole, with no
@@ -8,10 +8,11 @@ because the runtime has no way to do them cheaply:
   takes 2 microseconds for a raw tensor of any size.
 - `lift` takes the values of tensors out of a large message before it is parsed. The runtime would copy them in and
   out again, and hold each small whole number in four bytes or more.
+- `take_out` does the same for the top of any short message, so that the rest can be known again by its bytes.
 - `bytes_field` appends a tensor to a serialized reply with one copy. Through the runtime, 6 MB take 11 ms and not 0.2.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar, cast
@@ -29,6 +30,9 @@ from model_contracts.tensors import ITEM_SIZES, STRING, Buffer
 MAX_VARINT_BYTES = 64 << 20
 _SMALL_MESSAGE = 1 << 15
 _MAX_FIELDS = 2048
+# What `take_out` looks at, and what it leaves.
+_FEW_FIELDS = 256
+_SHORT_REST = 1 << 12
 # Whole numbers are converted this many bytes at a time.
 _PIECE = 1 << 17
 _LONGEST_VARINT = 10
@@ -71,11 +75,61 @@ def parse_inline(kind: type[_Message], data: Buffer) -> _Message:
 
 def bytes_field(number: int, *content: Buffer) -> list[Buffer]:
     """One length-delimited field, in parts that are to be joined to a serialized message."""
-    tag = number << 3 | _DELIMITED
-    return [_write_varint(tag) + _write_varint(sum(map(len, content))), *content]
+    return [field_start(number, sum(map(len, content))), *content]
 
 
-def lift(kind: Any, data: bytes, names: Collection[str]) -> tuple[bytes, Lifted]:
+def field_start(number: int, size: int) -> bytes:
+    return _write_varint(number << 3 | _DELIMITED) + _write_varint(size)
+
+
+def whole_fields(start: Buffer) -> Buffer:
+    """Of a message that may be cut short."""
+    size = 0
+    with suppress(ValueError):
+        for field in islice(_fields(memoryview(start)), _MAX_FIELDS):
+            size += len(field.whole)
+    return memoryview(start)[:size]
+
+
+def take_out(data: Buffer, taken: Mapping[int, list[memoryview]]) -> bytes | None:
+    """The message without the fields of these numbers, whose contents are added to the lists as views.
+
+    None unless what is left is short, and all fields are length-delimited with numbers below 16. Every usual request
+    comes through here, so it calls no other function of ours.
+    """
+    message = memoryview(data)
+    total = len(message)
+    rest = b""
+    end = 0
+    for _ in range(_FEW_FIELDS):
+        at = end
+        if at >= total - 1:
+            return rest if at == total else None
+        tag = message[at]
+        if tag & 0x87 != _DELIMITED:
+            return None
+        start = at + 2
+        byte = message[at + 1]
+        size = byte & 0x7F
+        shift = 7
+        while byte >= 0x80:
+            if start == total or shift > 28:
+                return None
+            byte = message[start]
+            size |= (byte & 0x7F) << shift
+            start += 1
+            shift += 7
+        end = start + size
+        if tag >> 3 in taken:
+            taken[tag >> 3].append(message[start:end])
+        elif len(rest) + size > _SHORT_REST:
+            return None
+        else:
+            rest += message[at:end]
+    return None
+
+
+def lift(kind: Any, data: Buffer, names: Collection[str]) -> tuple[Buffer, Lifted]:
     """The message without the fields of these names, and those as views of `data`.
 
     Nothing is taken from a message that is small, malformed or made of very many fields.

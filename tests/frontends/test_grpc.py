@@ -8,8 +8,9 @@ import grpc
 import numpy as np
 import pytest
 
-from agent.frontends import grpc_server
 from agent.frontends.gateway import Gateway
+from agent.frontends.grpc import calls, connections
+from agent.frontends.grpc.server import GrpcServer
 from agent.frontends.offload import Offload
 from agent.frontends.routes import RpcReply, RpcStream
 from agent.frontends.tfserving.calls import DATA_TYPES
@@ -135,17 +136,24 @@ def test_many_idle_connections_lock_nobody_out(daemon):
     assert reply == b"\x08\x01"
 
 
+async def serve(methods):
+    server = GrpcServer(Gateway(DataPlane(), Offload(None), (), 100), lambda _: {"s": methods})
+    listener = socket.create_server(("127.0.0.1", 0))
+    address = f"127.0.0.1:{listener.getsockname()[1]}"
+    await server.start(listener)
+    return server, address
+
+
 @pytest.mark.parametrize("method", ["stream", "unary"])
 def test_idle_streams_and_calls_whose_message_never_comes_make_room(monkeypatch, method):
-    monkeypatch.setattr(grpc_server, "MAX_CALLS", 3)
+    monkeypatch.setattr(calls, "MAX_CALLS", 3)
 
     async def echo(gateway, request):
         return RpcReply([request.data])
 
     async def crowd():
-        services = {"s": {"unary": echo, "stream": RpcStream(echo, None)}}
-        server = grpc_server.GrpcServer(Gateway(DataPlane(), Offload(None), (), 100), services)
-        async with grpc.aio.insecure_channel(f"127.0.0.1:{await server.start('127.0.0.1:0')}") as channel:
+        server, address = await serve({"unary": echo, "stream": RpcStream(echo, print)})
+        async with grpc.aio.insecure_channel(address) as channel:
             idle = [getattr(channel, f"stream_{method}")(f"/s/{method}")(timeout=60) for _ in range(4)]
             codes = [asyncio.create_task(call.code()) for call in idle]
             (first,), others = await asyncio.wait(codes, return_when=asyncio.FIRST_COMPLETED)
@@ -163,8 +171,8 @@ def test_idle_streams_and_calls_whose_message_never_comes_make_room(monkeypatch,
 
 
 def test_calls_and_connections_past_their_limits_are_refused(monkeypatch):
-    monkeypatch.setattr(grpc_server, "MAX_CALLS", 1)
-    monkeypatch.setattr(grpc_server, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(calls, "MAX_CALLS", 1)
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 1)
 
     async def crowd():
         begun, released = asyncio.Event(), asyncio.Event()
@@ -174,8 +182,8 @@ def test_calls_and_connections_past_their_limits_are_refused(monkeypatch):
             await released.wait()
             return RpcReply([b"done"])
 
-        server = grpc_server.GrpcServer(Gateway(DataPlane(), Offload(None), (), 100), {"s": {"wait": wait}})
-        address, own = f"127.0.0.1:{await server.start('127.0.0.1:0')}", [("grpc.use_local_subchannel_pool", 1)]
+        server, address = await serve({"wait": wait})
+        own = [("grpc.use_local_subchannel_pool", 1)]
         async with grpc.aio.insecure_channel(address, own) as one, grpc.aio.insecure_channel(address, own) as other:
             first = one.unary_unary("/s/wait")(b"", timeout=60)
             await begun.wait()

@@ -1,7 +1,12 @@
-"""The Open Inference Protocol over gRPC: its methods, and tensors as its messages hold them."""
+"""The Open Inference Protocol over gRPC: its methods, and tensors as its messages hold them.
+
+A caller's requests differ only in their raw tensors and ids, and so do its replies. What is worked out from the rest is
+remembered. It follows from the arguments alone, and not from any model, so it cannot be out of date.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 from agent.errors import InvalidInput
 from agent.frontends import protobuf, values
@@ -22,11 +27,19 @@ _TYPED_FIELDS = {
 }  # fmt: skip
 _RAW = "raw_input_contents"
 _LIFTED = {_RAW, *_TYPED_FIELDS.values()}
+_RAW_NUMBER = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
+_ID_NUMBER = pb.ModelInferRequest.ID_FIELD_NUMBER
+_REMEMBERED = 128
+
+# A tensor's name, type and shape, and its size in bytes.
+_Described = tuple[str, str, tuple[int, ...], int]
 
 
 async def _infer(gateway: Gateway, request: RpcRequest) -> RpcReply:
-    target, call = await read_infer(gateway, request.data)
-    answer = await calls.infer(gateway, target._replace(timeout=request.timeout), call)
+    target, call = read_raw(request.data) or await read_infer(gateway, request.data)
+    if request.timeout:
+        target = target._replace(timeout=request.timeout)
+    answer = await calls.infer(gateway, target, call)
     return RpcReply(_write_infer(target.model, call.id, answer), answer.version, [answer.id])
 
 
@@ -36,10 +49,11 @@ async def _infer_in_stream(gateway: Gateway, request: RpcRequest) -> RpcReply:
     return RpcReply(protobuf.bytes_field(number, *reply.parts), reply.version)
 
 
-def _failure_in_stream(request: bytes, message: str) -> RpcReply:
+def _failure_in_stream(request: Buffer, message: str) -> RpcReply:
+    """It may be given only the start of the request."""
     reply = pb.ModelStreamInferResponse(error_message=message)
     with suppress(InvalidInput):
-        request_id = protobuf.parse_inline(pb.RequestId, request).id
+        request_id = protobuf.parse_inline(pb.RequestId, protobuf.whole_fields(request)).id
         reply.infer_response = pb.ModelInferResponse(id=request_id).SerializeToString()
     return RpcReply.of(reply)
 
@@ -95,11 +109,40 @@ def _target(request: RpcRequest) -> Target:
     return Target(message.name, parse_version(message.version))
 
 
-async def read_infer(gateway: Gateway, data: bytes) -> tuple[Target, InferCall]:
+def read_raw(data: Buffer) -> tuple[Target, InferCall] | None:
+    """The usual request, whose tensors are raw and whose other fields are short. Any other gives None."""
+    raw: list[memoryview] = []
+    ids: list[memoryview] = []
+    rest = protobuf.take_out(data, {_RAW_NUMBER: raw, _ID_NUMBER: ids})
+    if rest is None or not raw or len(ids) > 1:
+        return None
+    try:
+        request_id = str(ids[0], "utf-8") if ids else ""
+    except UnicodeDecodeError:
+        return None
+    target, call = _read_rest(rest, len(raw))
+    tensors = {}
+    for index, (name, empty) in enumerate(call.tensors.items()):
+        tensors[name] = Tensor(empty.dtype, empty.shape, raw[index])
+    return target, InferCall(tensors, call.outputs, call.parameters, request_id)
+
+
+@lru_cache(_REMEMBERED)
+def _read_rest(rest: bytes, raw_count: int) -> tuple[Target, InferCall]:
+    """Calls share the result, so nothing may change it."""
+    message = protobuf.parse(pb.ModelInferRequest, rest)
+    return _read_call(message, [b""] * raw_count, _typed_inputs(message))
+
+
+def _typed_inputs(message: pb.ModelInferRequest) -> set[int]:
+    return {index for index, given in enumerate(message.inputs[:MAX_TENSORS]) if given.contents.ListFields()}
+
+
+async def read_infer(gateway: Gateway, data: Buffer) -> tuple[Target, InferCall]:
     reading = protobuf.effort_of(pb.ModelInferRequest, data)
     rest, lifted = protobuf.lift(pb.ModelInferRequest, data, _LIFTED)
     if not lifted or protobuf.effort_of(pb.ModelInferRequest, rest) > INLINE_EFFORT:
-        return await gateway.convert(reading, read_whole, data)
+        return await gateway.convert(reading, read_whole, memoryview(data))
     message = protobuf.parse(pb.ModelInferRequest, rest)
     raw = lifted.get((_RAW,), [])
     typed = {path[1] for path, contents in lifted.items() if path != (_RAW,) and any(contents)}
@@ -117,10 +160,9 @@ async def read_infer(gateway: Gateway, data: bytes) -> tuple[Target, InferCall]:
     return target, call
 
 
-def read_whole(data: bytes) -> tuple[Target, InferCall]:
+def read_whole(data: memoryview) -> tuple[Target, InferCall]:
     message = protobuf.parse(pb.ModelInferRequest, data)
-    typed = {index for index, given in enumerate(message.inputs[:MAX_TENSORS]) if given.contents.ListFields()}
-    target, call = _read_call(message, message.raw_input_contents, typed)
+    target, call = _read_call(message, message.raw_input_contents, _typed_inputs(message))
     if not message.raw_input_contents:
         for given, (name, empty) in zip(message.inputs, call.tensors.items(), strict=True):
             flat = getattr(given.contents, _typed_field(name, empty.dtype))
@@ -167,13 +209,29 @@ def _read_parameters(given: Mapping[str, pb.InferParameter]) -> calls.Parameters
 
 def _write_infer(model: str, request_id: str, answer: Answer) -> list[Buffer]:
     """With the values raw, since tritonclient reads them from nowhere else."""
-    version, outputs, prediction_id, _ = answer
-    described = [calls.tensor_metadata(name, tensor.dtype, tensor.shape) for name, tensor in outputs.items()]
-    reply = pb.ModelInferResponse(
-        model_name=model, model_version=str(version), id=request_id or prediction_id, outputs=described
-    )
-    reply.parameters[calls.ID_PARAMETER].string_param = prediction_id
-    parts: list[Buffer] = [reply.SerializeToString()]
-    for tensor in outputs.values():
-        parts += protobuf.bytes_field(pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, tensor.data)
+    prediction_id = answer.id.encode()
+    reply_id = request_id.encode() or prediction_id
+    outputs = answer.outputs
+    described = tuple([(name, tensor.dtype, tensor.shape, len(tensor.data)) for name, tensor in outputs.items()])
+    parts: list[Buffer] = list(_reply_outline(model, answer.version, len(prediction_id), len(reply_id), described))
+    parts[1::2] = prediction_id, reply_id, *[tensor.data for tensor in outputs.values()]
     return parts
+
+
+@lru_cache(_REMEMBERED)
+def _reply_outline(
+    model: str, version: int, prediction_id_size: int, id_size: int, outputs: tuple[_Described, ...]
+) -> tuple[bytes, ...]:
+    """A reply in parts. Every second one is a gap: for the prediction's id, the reply's id, and each output's bytes."""
+    kind = pb.ModelInferResponse
+    described = [calls.tensor_metadata(name, dtype, shape) for name, dtype, shape, _ in outputs]
+    start = kind(model_name=model, model_version=str(version), outputs=described)
+    # An entry of a map is a message whose first field is the key, and whose second is the value.
+    key = protobuf.bytes_field(1, calls.ID_PARAMETER.encode())
+    text = protobuf.bytes_field(pb.InferParameter.STRING_PARAM_FIELD_NUMBER, bytes(prediction_id_size))
+    *entry, _ = protobuf.bytes_field(kind.PARAMETERS_FIELD_NUMBER, *key, *protobuf.bytes_field(2, *text))
+    parts = [b"".join([start.SerializeToString(), *entry]), b""]
+    parts += protobuf.field_start(kind.ID_FIELD_NUMBER, id_size), b""
+    for *_, size in outputs:
+        parts += protobuf.field_start(kind.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, size), b""
+    return tuple(parts)

@@ -128,12 +128,12 @@ def _answered_by(model: str, signature: str, version: int) -> pb.ModelSpec:
     return pb.ModelSpec(name=model, version={"value": version}, signature_name=signature or DEFAULT_SIGNATURE)
 
 
-async def read_predict(gateway: Gateway, data: bytes) -> PredictMessage:
+async def read_predict(gateway: Gateway, data: Buffer) -> PredictMessage:
     room = gateway.max_request
     reading = protobuf.effort_of(pb.PredictRequest, data)
     rest, lifted = protobuf.lift(pb.PredictRequest, data, _LIFTED)
     if not lifted or protobuf.effort_of(pb.PredictRequest, rest) > INLINE_EFFORT:
-        return await gateway.convert(reading, read_whole, data, room)
+        return await gateway.convert(reading, read_whole, memoryview(data), room)
     message = protobuf.parse(pb.PredictRequest, rest)
     call = _read_call(message)
     for name, proto in message.inputs.items():
@@ -149,7 +149,7 @@ async def read_predict(gateway: Gateway, data: bytes) -> PredictMessage:
     return call
 
 
-def read_whole(data: bytes, room: int) -> PredictMessage:
+def read_whole(data: memoryview, room: int) -> PredictMessage:
     """`room` is the most that its tensors may come to."""
     message = protobuf.parse(pb.PredictRequest, data)
     call = _read_call(message)

@@ -1,0 +1,55 @@
+"""The gRPC listener, and the services that it offers."""
+
+import socket
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from agent.frontends.gateway import Gateway
+from agent.frontends.grpc.calls import Call, Calls
+from agent.frontends.grpc.connections import Connection, Connections
+from agent.frontends.routes import RpcMethod, RpcStream
+from agent.host.sockets import serve
+
+# By service, and then by method.
+Services = Mapping[str, Mapping[str, RpcMethod | RpcStream]]
+
+
+def services_beside(service: str) -> Services:
+    """All of its protocol. Protobuf takes 3 MB and 25 ms to load, so a protocol is imported when it is first called."""
+    if service.startswith("inference."):
+        from agent.frontends.inference import rpc as inference
+
+        return inference.SERVICES
+    if service.startswith("tensorflow.serving."):
+        from agent.frontends.tfserving import rpc as tfserving
+
+        return tfserving.SERVICES
+    return {}
+
+
+class GrpcServer:
+    def __init__(self, gateway: Gateway, services: Callable[[str], Services] = services_beside) -> None:
+        self._services = services
+        # Those that have been called, by path.
+        self._methods: dict[bytes, RpcMethod | RpcStream] = {}
+        self._connections = Connections(partial(Call, Calls(gateway, self._find_method)))
+
+    async def start(self, listener: socket.socket) -> None:
+        self._server = await serve(listener, self.connection)
+
+    async def stop(self, seconds: float) -> None:
+        """Take no more calls, and finish those under way."""
+        self._server.close()
+        await self._connections.stop(seconds)
+
+    def connection(self) -> Connection:
+        return Connection(self._connections)
+
+    def _find_method(self, path: bytes) -> RpcMethod | RpcStream | None:
+        if path not in self._methods:
+            service, _, name = path.decode(errors="replace").removeprefix("/").partition("/")
+            method = self._services(service).get(service, {}).get(name)
+            if method is None:
+                return None
+            self._methods[path] = method
+        return self._methods[path]
