@@ -7,9 +7,9 @@ import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from agent.errors import FieldmodelError
+from agent.errors import DeviceFault, FieldmodelError
 from agent.frontends.gateway import Gateway
 from agent.frontends.offload import Offload
 from agent.host import memory, sockets
@@ -24,6 +24,13 @@ log = logging.getLogger(__name__)
 # Enough for the connection limits of all three listeners.
 _DESCRIPTORS = 8192
 _TRY_AGAIN_SECONDS = 5
+_SERVERS = {"http": "agent.frontends.http_server", "grpc": "agent.frontends.grpc.server"}
+
+
+class _Server(Protocol):
+    async def start(self, listener: socket.socket) -> None: ...
+
+    async def stop(self, seconds: float) -> None: ...
 
 
 class Listeners:
@@ -51,7 +58,7 @@ class Listeners:
     def warnings(self) -> list[str]:
         asked = (self._settings.http, self._settings.grpc)
         unserved = [address for address in sockets.inherited() if not address.path and address not in asked]
-        fix = "Set `http` to it, or take it out of the socket unit."
+        fix = "Set `http` or `grpc` to it, or take it out of the socket unit."
         return [*self.problems.values(), *(f"Callers at {address} wait in vain. {fix}" for address in unserved)]
 
     async def _open(self, patient: bool) -> None:
@@ -61,12 +68,13 @@ class Listeners:
             if not address or name in self.addresses:
                 continue
             sockets.allow_descriptors(_DESCRIPTORS)
-            # In a thread, so that the workers start meanwhile.
-            await in_thread(importlib.import_module, f"agent.frontends.{name}_server")
             try:
+                # In a thread, so that the workers start meanwhile.
+                await in_thread(importlib.import_module, _SERVERS[name])
                 self.addresses[name] = await start(address)
             except FieldmodelError as error:
-                if not patient:
+                # A library that is missing keeps no other listener from answering.
+                if not patient and not isinstance(error, DeviceFault):
                     raise
                 problem = f"{error} Until it can be used, `{name}` is off."
                 if self.problems.get(name) != problem:
@@ -107,29 +115,19 @@ class Listeners:
         ]
         # No web page can reach a unix socket.
         rule = None if address.path else HostRule(names, settings.allow_remote)
-        server = HttpServer(self._gateway, routes, rule)
+        return await self._serve(HttpServer(self._gateway, routes, rule), address)
+
+    async def _start_grpc(self, address: Address) -> Address:
+        from agent.frontends.grpc.server import GrpcServer
+
+        return await self._serve(GrpcServer(self._gateway), address)
+
+    async def _serve(self, server: _Server, address: Address) -> Address:
         listener = _listen(address)
         bound = address if address.path else replace(address, port=listener.getsockname()[1])
         await server.start(listener)
         self._stops.append(server.stop)
         return bound
-
-    async def _start_grpc(self, address: Address) -> Address:
-        from agent.frontends.grpc_server import GrpcServer
-        from agent.frontends.inference import rpc as inference
-        from agent.frontends.tfserving import rpc as tfserving
-
-        if sockets.inherited_at(address):
-            raise FieldmodelError(f"gRPC cannot be given a socket. Take {address} out of the socket unit.")
-        # gRPC does not say why it cannot listen, and it would take a unix socket from a daemon that is using it.
-        _listen(address).close()
-        server = GrpcServer(self._gateway, {**tfserving.SERVICES, **inference.SERVICES})
-        port = await server.start(str(address))
-        self._stops.append(server.stop)
-        if address.path:
-            address.path.chmod(0o660)
-            return address
-        return replace(address, port=port)
 
 
 def _listen(address: Address) -> socket.socket:

@@ -210,7 +210,8 @@ def test_metrics_count_every_front_end(http, daemon):
 def test_the_supervisor_loads_neither_tensorflow_nor_numpy(http, rpc, daemon):
     ask(http)
     loaded = Path(f"/proc/{daemon.process.pid}/maps").read_text()
-    assert "cygrpc" in loaded and "libtensorflow" not in loaded and "numpy" not in loaded
+    assert "libnghttp2" in loaded and "cygrpc" not in loaded
+    assert "libtensorflow" not in loaded and "numpy" not in loaded
 
 
 def test_the_libraries_are_not_imported_until_they_are_configured():
