@@ -4,6 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -q
 BUNDLES = fieldmodel fieldmodel-slim
+ARCH =
 EXTRAS =
 WHEELS =
 COMPRESSION = 3
@@ -84,7 +85,7 @@ test-arm: $(READY)
 # These two use no .venv. docs/install.md explains the variables.
 bundle:
 	@$(REQUIRE_PYTHON)
-	$(PYTHON) packaging/bundle.py --extras "$(EXTRAS)" $(addprefix --wheel=,$(WHEELS)) $(BUNDLES)
+	$(PYTHON) packaging/bundle.py --arch "$(ARCH)" --extras "$(EXTRAS)" $(addprefix --wheel=,$(WHEELS)) $(BUNDLES)
 
 deb: bundle
 	$(PYTHON) packaging/package.py --compression $(COMPRESSION) --revision $(REVISION) $(BUNDLES)

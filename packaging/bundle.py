@@ -5,7 +5,6 @@ import ctypes.util
 import hashlib
 import importlib.util
 import os
-import platform
 import shutil
 import sys
 import sysconfig
@@ -13,10 +12,13 @@ import tempfile
 import zipfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import licences
+import targets
 import wheels
+from targets import HOST, Target
 from wheels import CACHE, HERE, REPO, fingerprint, run
 
 # The most bytes that each may hold, with no extras.
@@ -29,31 +31,35 @@ def require(package: str, *programs: str) -> None:
         sys.exit(f"This needs {' and '.join(missing)}. On Debian: apt install {package}")
 
 
-def require_prerequisites() -> None:
+def require_prerequisites(target: Target) -> None:
     """Before the downloads, which are long."""
+    if not importlib.util.find_spec("pip"):
+        sys.exit(f"{sys.executable} has no pip. On Debian: apt install python3-pip")
+    if target.root:
+        run(HERE / "arm64/install")
+        return
     require("binutils", "strip", "objdump", "objcopy")
     require("libc-bin", "ldd")
     require("gcc libc6-dev", "cc")
-    if not importlib.util.find_spec("pip"):
-        sys.exit(f"{sys.executable} has no pip. On Debian: apt install python3-pip")
     name = f"python{sysconfig.get_python_version()}"
     if not (any(Path(sysconfig.get_config_var("LIBDIR")).glob(f"lib{name}.so*")) or ctypes.util.find_library(name)):
         sys.exit(f"{sys.executable} has no shared library. On Debian: apt install lib{name}")
 
 
-def tools() -> Path:
+def tools(target: Target) -> Path:
     """An environment that holds PyInstaller and no package of ours, so that it can freeze nothing by chance."""
     pinned = wheels.pins()
-    folder = CACHE / f"tools-{fingerprint(HERE / 'constraints.txt', pinned['hatchling'])}"
+    folder = CACHE / f"tools-{fingerprint(HERE / 'constraints.txt', pinned['hatchling'], target.machine)}"
     if not (folder / "ready").exists():
-        run(sys.executable, "-m", "venv", "--clear", "--without-pip", folder)
-        pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--quiet", "--no-compile"]
+        run(*target.launcher(CACHE), target.python, "-m", "venv", "--clear", "--without-pip", folder)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--only-binary=:all:", *target.pip_flags]
+        pip += ["--no-warn-conflicts", "--target", str(next(folder.glob("lib/*/site-packages")))]
         run(*pip, "-c", wheels.PINS[0], "-c", wheels.PINS[1], "pyinstaller", "hatchling", env=_CLEAN)
         (folder / "ready").touch()
     return folder
 
 
-def freeze(environment: Path, packages: Sequence[Path]) -> Path:
+def freeze(environment: Path, packages: Sequence[Path], target: Target) -> Path:
     """The executable, which holds the modules of the standard library and of `packages`, and the interpreter."""
     sources = ("fieldmodel.spec", "entry.py", "licences.py", "../model_contracts/model_code.py")
     recipe = fingerprint(environment.name, *(HERE / name for name in sources))
@@ -62,22 +68,23 @@ def freeze(environment: Path, packages: Sequence[Path]) -> Path:
         shutil.rmtree(folder, ignore_errors=True)
         # Shared, so that the standard library is analysed once for all bundles.
         work = CACHE / f"work-{recipe}"
-        command = [environment / "bin/python", environment / "bin/pyinstaller", "--log-level", "ERROR"]
+        python = [*target.launcher(CACHE), environment / "bin/python"]
+        command = [*python, "-P", "-m", "PyInstaller", "--log-level", "ERROR"]
         command += ["--distpath", folder, "--workpath", work]
         variables = _CLEAN | {"PYINSTALLER_CONFIG_DIR": str(work), "PYTHONWARNINGS": "ignore"}
         # Old definitions import distutils, and setuptools would put its own in the standard one's place.
         variables["SETUPTOOLS_USE_DISTUTILS"] = "stdlib"
         run(*command, HERE / "fieldmodel.spec", "--", *(p / "modules" for p in packages), env=variables, cwd=CACHE)
-        libraries = (folder / "libraries.txt").read_text().splitlines()
-        licences.of_interpreter(environment, libraries, folder / "bundle/licences")
+        run(*python, HERE / "licences.py", environment, folder / "libraries.txt", folder / "bundle/licences")
         (folder / "ready").touch()
     return folder / "bundle"
 
 
-def ours(environment: Path, scratch: Path) -> Path:
+def ours(environment: Path, scratch: Path, target: Target) -> Path:
     """From a wheel, so that a bundle holds what an installation does. Not frozen, so that a change costs little."""
     build = [environment / "bin/python", "-m", "hatchling", "build", "--target", "wheel", "--directory", scratch]
-    run(*build, cwd=REPO, env=_CLEAN)
+    compiler = {"CC": f"{target.tool_prefix}gcc"} if target.tool_prefix else {}
+    run(*build, cwd=REPO, env=_CLEAN | compiler)
     wheels.unpack(next(scratch.glob("fieldmodel-*.whl")), scratch / "ours")
     if not any(scratch.glob("ours/agent/engines/winograd/*.so")):
         sys.exit("The Winograd delegate did not compile. On Debian: apt install gcc libc6-dev")
@@ -114,24 +121,25 @@ def size_of(folder: Path) -> int:
     return sum(path.lstat().st_size for path in folder.rglob("*"))
 
 
-def make(names: Sequence[str], extras: Sequence[str], own: Sequence[Path], dist: Path) -> None:
-    require_prerequisites()
+def make(names: Sequence[str], extras: Sequence[str], own: Sequence[Path], dist: Path, target: Target) -> None:
+    require_prerequisites(target)
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-        environment = tools()
-        agent = pool.submit(ours, environment, Path(scratch))
+        agent = pool.submit(ours, tools(HOST), Path(scratch), target)
+        environment = tools(target)
         for name in names:
-            wanted = wheels.download(wheels.requirements(name.endswith("-slim"), extras, platform.machine()))
-            wanted = with_own(wanted, own, Path(scratch))
-            packages = list(pool.map(wheels.prepared, sorted(wanted, key=lambda wheel: -wheel.stat().st_size)))
+            requirements = wheels.requirements(name.endswith("-slim"), extras, target.machine)
+            wanted = with_own(wheels.download(requirements, target.pip_flags), own, Path(scratch))
+            wanted.sort(key=lambda wheel: -wheel.stat().st_size)
+            packages = list(pool.map(partial(wheels.prepared, strip=f"{target.tool_prefix}strip"), wanted))
             shutil.rmtree(bundle := dist / name, ignore_errors=True)
             # Not linked, or whoever changed a bundle would change the cache.
-            shutil.copytree(freeze(environment, packages), bundle, symlinks=True)
+            shutil.copytree(freeze(environment, packages, target), bundle, symlinks=True)
             for folder in (*(package / "files" for package in packages), agent.result()):
                 shutil.copytree(folder, bundle / "_internal", symlinks=True, dirs_exist_ok=True)
             licences.of_packages(bundle / "_internal", bundle / "licences")
             alias_tensorflow(bundle / "_internal")
-            run(bundle / "fieldmodel", "--version", env={})
+            run(*target.launcher(bundle), bundle / "fieldmodel", "--version", env={})
             print(f"{bundle}: {(size := size_of(bundle)) / 1e6:.0f} MB", flush=True)
             if size > LIMITS[name] and not (extras or own):
                 sys.exit(f"That is over its limit of {LIMITS[name] / 1e6:.0f} MB. packaging/wheels.py can trim it.")
@@ -159,6 +167,7 @@ if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--extras", default="", help="of pyproject.toml, with commas between")
     parser.add_argument("--wheel", action="append", default=[], type=_wheel, help="a file to take too; repeatable")
+    parser.add_argument("--arch", type=targets.named, default=HOST, help="arm64, or this machine's")
     given = parser.parse_args()
     os.umask(0o022)
-    make(given.names, given.extras.replace(",", " ").split(), given.wheel, given.dist)
+    make(given.names, given.extras.replace(",", " ").split(), given.wheel, given.dist, given.arch)

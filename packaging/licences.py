@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Iterable
 from importlib.metadata import Distribution
@@ -70,3 +71,9 @@ def _debian_package(library: Path) -> str | None:
 def _copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, target)
+
+
+# The bundle's own interpreter runs this, since the files are those of its machine.
+if __name__ == "__main__":
+    environment, listed, folder = map(Path, sys.argv[1:])
+    of_interpreter(environment, listed.read_text().splitlines(), folder)

@@ -1,7 +1,6 @@
 """Makes a Debian package and a tarball of each bundle in dist/."""
 
 import os
-import platform
 import re
 import shutil
 import subprocess
@@ -9,10 +8,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import needs
+import targets
 from bundle import arguments, require, size_of
-from wheels import HERE, PROJECT, REPO, is_elf, run
+from needs import Needs
+from wheels import HERE, PROJECT, REPO, run
 
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _SUMMARIES = {
     "fieldmodel": "It holds TensorFlow, and builds each release on the device.",
     "fieldmodel-slim": "It holds no TensorFlow, and takes only releases published with --prebuild.",
@@ -46,28 +47,22 @@ def _copy(source: Path, target: Path) -> None:
     _put(target, text := source.read_text(), executable=text.startswith("#!"))
 
 
-def glibc_needed(bundle: Path) -> str:
-    """The newest symbol version that any of its libraries asks for."""
-    libraries = [path for path in (bundle / "fieldmodel", *bundle.rglob("*.so*")) if is_elf(path)]
-    headers = _output(shutil.which("objdump"), "--private-headers", *libraries)
-    return "2." + str(max(map(int, re.findall(r"\bGLIBC_2\.(\d+)", headers))))
-
-
-def lay_out(bundle: Path, usr: Path) -> None:
+def lay_out(bundle: Path, machine: str, usr: Path) -> None:
     shutil.copytree(bundle, usr / "lib/fieldmodel", symlinks=True, copy_function=os.link)
     (usr / "bin").mkdir()
     (usr / "bin/fieldmodel").symlink_to("../lib/fieldmodel/fieldmodel")
     for source, target in _FILES.items():
         _copy(REPO / source, usr / target)
     # Both from the bundle, so that they cannot be out of step with it.
-    _put(usr / "share/fieldmodel/fieldmodel.toml", _output(bundle / "fieldmodel", "_settings"))
+    program = [*targets.named(machine).launcher(bundle), bundle / "fieldmodel"]
+    _put(usr / "share/fieldmodel/fieldmodel.toml", _output(*program, "_settings"))
     for shell, target in _COMPLETIONS.items():
-        _put(usr / "share" / target, _output(bundle / "fieldmodel", _FIELDMODEL_COMPLETE=f"source_{shell}"))
+        _put(usr / "share" / target, _output(*program, _FIELDMODEL_COMPLETE=f"source_{shell}"))
 
 
-def make_tarball(root: Path, glibc: str, file: Path, level: int) -> None:
+def make_tarball(root: Path, needed: Needs, file: Path, level: int) -> None:
     _copy(HERE / "install", root / "install")
-    _put(root / "needs", f"Linux on {platform.machine()}, glibc {glibc} or later, and libstdc++\n")
+    _put(root / "needs", f"{needed}\n")
     # gzip, because every distribution can open it.
     packer = [f"--use-compress-program=gzip -{min(level, 9)}"] if level else []
     run("tar", "--create", *packer, "--owner=0", "--group=0", "--sort=name", "-f", file, "-C", root.parent, root.name)
@@ -75,7 +70,7 @@ def make_tarball(root: Path, glibc: str, file: Path, level: int) -> None:
         (root / name).unlink()
 
 
-def make_deb(root: Path, name: str, version: str, glibc: str, file: Path, level: int) -> None:
+def make_deb(root: Path, name: str, version: str, needed: Needs, file: Path, level: int) -> None:
     # Debian's zsh looks here.
     (root / "usr/share/zsh/site-functions").rename(root / "usr/share/zsh/vendor-completions")
     notice = "What this package bundles has its licences in /usr/lib/fieldmodel/licences.\n"
@@ -84,10 +79,10 @@ def make_deb(root: Path, name: str, version: str, glibc: str, file: Path, level:
     control = {
         "Package": name,
         "Version": version,
-        "Architecture": _ARCHITECTURES[platform.machine()],
+        "Architecture": targets.DEBIAN_NAMES[needed.machine],
         "Maintainer": os.environ.get("DEBEMAIL", "fieldmodel maintainers <root@localhost>"),
         "Installed-Size": size_of(root) // 1024,
-        "Depends": f"libc6 (>= {glibc}), libgcc-s1, libstdc++6, systemd (>= 247), ca-certificates",
+        "Depends": ", ".join([*needed.debian_packages, "systemd (>= 247)", "ca-certificates"]),
         "Conflicts": other,
         "Replaces": other,
         "Section": "science",
@@ -105,22 +100,23 @@ def make_deb(root: Path, name: str, version: str, glibc: str, file: Path, level:
 def make(bundle: Path, version: str, kinds: list[str], level: int) -> None:
     if not bundle.is_dir():
         sys.exit(f"There is no {bundle}. Run `make bundle` first.")
-    name, machine, glibc = bundle.name, platform.machine(), glibc_needed(bundle)
+    name = bundle.name
+    needed = needs.of(bundle)
     with tempfile.TemporaryDirectory(dir=bundle.parent) as scratch:
-        lay_out(bundle, (root := Path(scratch, f"{name}-{version}")) / "usr")
+        lay_out(bundle, needed.machine, (root := Path(scratch, f"{name}-{version}")) / "usr")
         # Packing takes minutes, and what an interruption leaves must not look like a package.
         packed = Path(scratch, "packed")
 
         def deliver(file_name: str) -> None:
             file = packed.replace(bundle.with_name(file_name))
-            print(f"{file}: {file.stat().st_size / 1e6:.0f} MB, for glibc {glibc}", flush=True)
+            print(f"{file}: {file.stat().st_size / 1e6:.0f} MB, for {needed}", flush=True)
 
         if "tar" in kinds:
-            make_tarball(root, glibc, packed, level)
-            deliver(f"{root.name}-{machine}.tar{'.gz' if level else ''}")
+            make_tarball(root, needed, packed, level)
+            deliver(f"{root.name}-{needed.machine}.tar{'.gz' if level else ''}")
         if "deb" in kinds:
-            make_deb(root, name, version, glibc, packed, level)
-            deliver(f"{name}_{version}_{_ARCHITECTURES[machine]}.deb")
+            make_deb(root, name, version, needed, packed, level)
+            deliver(f"{name}_{version}_{targets.DEBIAN_NAMES[needed.machine]}.deb")
 
 
 if __name__ == "__main__":
@@ -132,7 +128,7 @@ if __name__ == "__main__":
     os.umask(0o022)
     if not re.fullmatch(r"[0-9A-Za-z+.~]+", given.revision):
         parser.error("a revision may hold only letters, digits and + . ~")
-    require("binutils tar gzip", "objdump", "tar", "gzip")
+    require("binutils tar gzip", "readelf", "tar", "gzip")
     kinds = [given.only] if given.only else ["deb", "tar"]
     # The tarballs are of use on a machine that has no dpkg.
     possible = [kind for kind in kinds if kind == "tar" or shutil.which("dpkg-deb")]

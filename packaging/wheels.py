@@ -111,7 +111,7 @@ def download(wanted: Sequence[str], pip_flags: Sequence[str] = ()) -> list[Path]
     return sorted(folder.glob("*.whl"))
 
 
-def prepared(wheel: Path) -> Path:
+def prepared(wheel: Path, strip: str = "strip") -> Path:
     """A folder with the wheel's `modules`, which are to be frozen, and its other `files`."""
     folder = CACHE / f"{wheel.stem}-{fingerprint(Path(__file__))}"
     if not folder.exists():
@@ -119,11 +119,12 @@ def prepared(wheel: Path) -> Path:
         unpack(wheel, files := new / "files")
         # auditwheel has patched the libraries of a wheel that has such a folder, and `strip` breaks patched ones.
         if not any(files.glob("*.libs")) and (libraries := [path for path in files.rglob("*.so*") if is_elf(path)]):
-            run("strip", "--strip-unneeded", *libraries)
+            run(strip, "--strip-unneeded", *libraries)
         if name_and_version(wheel)[0] in _KEPT_AS_SOURCE:
             compile_in_place(files)
         else:
             _move_modules(files, new / "modules")
+            _compile_beside(new / "modules")
         new.rename(folder)
     return folder
 
@@ -132,6 +133,12 @@ def compile_in_place(folder: Path) -> None:
     # Unchecked, since packing changes the times of files; and a device cannot write bytecode of its own.
     compile_all = [sys.executable, "-W", "ignore", "-m", "compileall", "-q", "--invalidation-mode", "unchecked-hash"]
     run(*compile_all, "-s", folder, folder)
+
+
+def _compile_beside(folder: Path) -> None:
+    """Otherwise PyInstaller does, for each bundle again, and perhaps under an emulator. It leaves out what fails."""
+    compile_all = [sys.executable, "-W", "ignore", "-m", "compileall", "-qq", "-b", str(folder)]
+    subprocess.run(compile_all, check=False)
 
 
 def _move_modules(files: Path, modules: Path) -> None:
