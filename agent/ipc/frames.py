@@ -47,6 +47,8 @@ class TensorHeader(msgspec.Struct, gc=False, omit_defaults=True):
     name: str = ""
     # On a lane: the bytes are not in the body, but here in the sender's shared memory.
     offset: int | None = None
+    # That memory is not the sender's region, but the buffer that it has shared under this number.
+    buffer: int | None = None
 
 
 class Feedback(msgspec.Struct):
@@ -65,6 +67,8 @@ class Request(msgspec.Struct, omit_defaults=True):
     lease: str | None = None
     # Of `lane`: the lane format that the client speaks.
     format: int | None = None
+    # Of `share`, on a lane: the number of the buffer that comes with it.
+    buffer: int | None = None
     # Of `predict`: the lane on which this request was sent first, and got no answer.
     lane: int | None = None
     # Of `predict`: its stream, its own number there, and the number of the last call that was answered.
