@@ -7,12 +7,13 @@ because the runtime has no way to do them cheaply:
   bound on time or memory: 16 MiB of empty fields take it 1.4 s and 700 MB. The look gives up on those after 5 ms, and
   takes 2 microseconds for a raw tensor of any size.
 - `lift` takes the values of tensors out of a large message before it is parsed. The runtime would copy them in and
-  out again, and hold each small whole number in four bytes or more.
-- `take_out` does the same for the top of any short message, so that the rest can be known again by its bytes.
+  out again, and hold each small whole number in four bytes or more, and each string as an object.
+- `take_out` does the same at the top of a message of any size, so that the rest can be known again by its bytes.
 - `bytes_field` appends a tensor to a serialized reply with one copy. Through the runtime, 6 MB take 11 ms and not 0.2.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar, cast
@@ -24,15 +25,17 @@ from agent.frontends import values
 from agent.frontends.gateway import Gateway
 from agent.frontends.offload import INLINE_EFFORT
 from agent.protos import tfserving_pb2
-from model_contracts.tensors import ITEM_SIZES, STRING, Buffer
+from model_contracts.tensors import ITEM_SIZES, Buffer
 
 # In one message. A byte can stand for eight, and protobuf's parser dies if memory runs out.
 MAX_VARINT_BYTES = 64 << 20
 _SMALL_MESSAGE = 1 << 15
 _MAX_FIELDS = 2048
-# What `take_out` looks at, and what it leaves.
-_FEW_FIELDS = 256
+# The most that `take_out` leaves.
 _SHORT_REST = 1 << 12
+# Others are answered after this many strings, which take a few milliseconds.
+_STRINGS_AT_ONCE = 1 << 12
+_STRING_FIELDS = ("string_val", "bytes_contents")
 # Whole numbers are converted this many bytes at a time.
 _PIECE = 1 << 17
 _LONGEST_VARINT = 10
@@ -46,16 +49,40 @@ _Message = TypeVar("_Message")
 
 # The way to a field from the top of a message: the names of fields, each followed by its index or key if it has one.
 FieldPath = tuple[str | int, ...]
-# For each field that was lifted, the content of each of its occurrences.
-Lifted = dict[FieldPath, list[memoryview]]
+# A field's number, its content if it is length-delimited, and all of it with its tag.
+_Field = tuple[int, memoryview | None, memoryview]
 
 
-class _Field(NamedTuple):
-    number: int
-    # None unless it is length-delimited.
-    content: memoryview | None
-    # With its tag.
-    whole: memoryview
+class Strings:
+    """A string tensor's bytes, put together one string at a time. They may come to `room`."""
+
+    def __init__(self, room: int, strings: Iterable[Buffer] = ()) -> None:
+        self._room = room
+        self.data = bytearray()
+        self.count = 0
+        # Where the last string starts, with its length.
+        self.last_at = 0
+        for string in strings:
+            self.add(string)
+
+    def add(self, string: Buffer, prefix: Buffer = b"") -> None:
+        size = len(prefix) + len(string)
+        self.last_at = len(self.data)
+        if self.last_at + 4 + size > self._room:
+            raise TooLarge("With its strings the tensors pass the limit. Send fewer at once, or raise max_request.")
+        self.data += size.to_bytes(4, "little")
+        self.data += prefix
+        self.data += string
+        self.count += 1
+
+
+class Lifted(NamedTuple):
+    # The message without the fields that were lifted.
+    rest: Buffer
+    # For each field, the content of each of its occurrences, as views of the message.
+    contents: dict[FieldPath, list[memoryview]]
+    # The fields that hold a tensor's strings.
+    strings: dict[FieldPath, Strings]
 
 
 def parse(kind: type[_Message], data: Buffer) -> _Message:
@@ -63,7 +90,11 @@ def parse(kind: type[_Message], data: Buffer) -> _Message:
     try:
         return cast(_Message, generated.FromString(data))
     except DecodeError:
-        raise InvalidInput(f"The message is not a valid {kind.__name__}.") from None
+        raise _malformed(kind) from None
+
+
+def _malformed(kind: type) -> InvalidInput:
+    return InvalidInput(f"The message is not a valid {kind.__name__}.")
 
 
 def parse_inline(kind: type[_Message], data: Buffer) -> _Message:
@@ -86,72 +117,84 @@ def whole_fields(start: Buffer) -> Buffer:
     """Of a message that may be cut short."""
     size = 0
     with suppress(ValueError):
-        for field in islice(_fields(memoryview(start)), _MAX_FIELDS):
-            size += len(field.whole)
+        for _, _, whole in islice(_fields(memoryview(start)), _MAX_FIELDS):
+            size += len(whole)
     return memoryview(start)[:size]
+
+
+def let_go(message: Buffer) -> None:
+    """It has been read. Unless a tensor is a view of it, its memory is freed now, and not when its call ends."""
+    if isinstance(message, memoryview):
+        message.release()
 
 
 def take_out(data: Buffer, taken: Mapping[int, list[memoryview]]) -> bytes | None:
     """The message without the fields of these numbers, whose contents are added to the lists as views.
 
-    None unless what is left is short, and all fields are length-delimited with numbers below 16. Every usual request
-    comes through here, so it calls no other function of ours.
+    None if what is left is long, or the message is malformed or made of very many fields.
     """
-    message = memoryview(data)
-    total = len(message)
     rest = b""
-    end = 0
-    for _ in range(_FEW_FIELDS):
-        at = end
-        if at >= total - 1:
-            return rest if at == total else None
-        tag = message[at]
-        if tag & 0x87 != _DELIMITED:
-            return None
-        start = at + 2
-        byte = message[at + 1]
-        size = byte & 0x7F
-        shift = 7
-        while byte >= 0x80:
-            if start == total or shift > 28:
+    try:
+        for seen, (number, content, whole) in enumerate(_fields(memoryview(data))):
+            if seen > _MAX_FIELDS:
                 return None
-            byte = message[start]
-            size |= (byte & 0x7F) << shift
-            start += 1
-            shift += 7
-        end = start + size
-        if tag >> 3 in taken:
-            taken[tag >> 3].append(message[start:end])
-        elif len(rest) + size > _SHORT_REST:
-            return None
-        else:
-            rest += message[at:end]
+            if number in taken and content is not None:
+                taken[number].append(content)
+            elif len(rest) + len(whole) <= _SHORT_REST:
+                rest += whole
+            else:
+                return None
+    except ValueError:
+        return None
+    return rest
+
+
+async def each_string(kind: Any, data: memoryview) -> AsyncIterator[tuple[int, memoryview]]:
+    """The number and content of each length-delimited field, in a message that may have millions."""
+    try:
+        for seen, (number, content, _) in enumerate(_fields(data), 1):
+            if content is not None:
+                yield number, content
+            if seen % _STRINGS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+    except ValueError:
+        raise _malformed(kind) from None
+
+
+async def lift(kind: Any, data: Buffer, names: Collection[str], room: int) -> Lifted | None:
+    """Take the fields of these names out of a message. The strings of one tensor may come to `room`.
+
+    Nothing is taken from a message that is small, malformed or made of very many other fields.
+    """
+    if len(data) > _SMALL_MESSAGE:
+        lifter = _Lifter(names, room)
+        with suppress(ValueError):
+            rest = await lifter.rest_of(kind.DESCRIPTOR, memoryview(data), ())
+            if lifter.contents or lifter.strings:
+                return Lifted(b"".join(rest), lifter.contents, lifter.strings)
     return None
 
 
-def lift(kind: Any, data: Buffer, names: Collection[str]) -> tuple[Buffer, Lifted]:
-    """The message without the fields of these names, and those as views of `data`.
-
-    Nothing is taken from a message that is small, malformed or made of very many fields.
-    """
-    if len(data) > _SMALL_MESSAGE:
-        lifter = _Lifter(names)
-        with suppress(ValueError):
-            return b"".join(lifter.rest_of(kind.DESCRIPTOR, memoryview(data), ())), lifter.lifted
-    return data, {}
-
-
 class _Lifter:
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(self, names: Collection[str], room: int) -> None:
         self._names = names
+        self._room = room
         self._seen = 0
         # How many entries each repeated message has had, and how often each key of a map has come.
         self._counts: dict[FieldPath, int] = {}
-        self.lifted: Lifted = {}
+        self.contents: dict[FieldPath, list[memoryview]] = {}
+        self.strings: dict[FieldPath, Strings] = {}
 
-    def rest_of(self, descriptor: Any, data: memoryview, path: FieldPath) -> list[Buffer]:
+    async def rest_of(self, descriptor: Any, data: memoryview, path: FieldPath) -> list[Buffer]:
         rest: list[Buffer] = []
+        strings = None
+        strings_number = None
         for number, content, whole in _fields(data):
+            if strings and number == strings_number and content is not None:
+                strings.add(content)
+                if strings.count % _STRINGS_AT_ONCE == 0:
+                    await asyncio.sleep(0)
+                continue
             self._seen += 1
             field = descriptor.fields_by_number.get(number)
             is_wanted = field is not None and field.name in self._names
@@ -160,18 +203,21 @@ class _Lifter:
                 raise ValueError
             if content is None or field is None or not (is_wanted or field.message_type):
                 rest.append(whole)
+            elif is_wanted and field.name in _STRING_FIELDS:
+                strings = self.strings.setdefault((*path, field.name), Strings(self._room))
+                strings_number = number
+                strings.add(content)
             elif is_wanted:
-                self.lifted.setdefault((*path, field.name), []).append(content)
+                self.contents.setdefault((*path, field.name), []).append(content)
             else:
-                rest += bytes_field(
-                    number, *self.rest_of(field.message_type, content, self._into(path, field, content))
-                )
+                inner = await self.rest_of(field.message_type, content, self._into(path, field, content))
+                rest += bytes_field(number, *inner)
         return rest
 
     def _into(self, path: FieldPath, field: Any, content: memoryview) -> FieldPath:
         path = (*path, field.name)
         if field.message_type.GetOptions().map_entry:
-            keys = [each.content for each in islice(_fields(content), _MAX_FIELDS) if each.number == 1]
+            keys = [key for number, key, _ in islice(_fields(content), _MAX_FIELDS) if number == 1]
             if len(keys) != 1 or keys[0] is None:
                 raise ValueError
             path = (*path, str(keys[0], "utf-8"))
@@ -187,9 +233,7 @@ class _Lifter:
 
 
 async def read_values(gateway: Gateway, name: str, dtype: str, contents: Sequence[memoryview], room: int) -> Buffer:
-    """A tensor's bytes from a typed field that was lifted. They may come to `room`."""
-    if dtype == STRING:
-        return b"".join(part for content in contents for part in (len(content).to_bytes(4, "little"), content))
+    """A tensor's bytes from a field of numbers that was lifted. They may come to `room`."""
     if dtype in ("float32", "float64"):
         if any(len(content) % ITEM_SIZES[dtype] for content in contents):
             raise InvalidInput(f"The values of input {name!r} are cut short.")
@@ -264,32 +308,39 @@ def _count_packed_bytes(descriptor: Any, data: memoryview) -> tuple[int, int]:
 
 
 def _fields(message: memoryview) -> Iterator[_Field]:
-    while message:
-        tag, data = _read_varint(message)
-        number, wire_type = divmod(tag, 8)
-        size = 0
-        if wire_type == _DELIMITED:
-            size, data = _read_varint(data)
+    """Raises ValueError where it is malformed. Most tags and lengths are one byte, and are read without a call."""
+    total = len(message)
+    end = 0
+    while end < total:
+        at = end
+        tag = message[at]
+        tag, start = (tag, at + 1) if tag < 0x80 else _read_varint(message, at)
+        wire_type = tag & 7
+        if wire_type == _DELIMITED and start < total:
+            size = message[start]
+            size, start = (size, start + 1) if size < 0x80 else _read_varint(message, start)
+            end = start + size
         elif wire_type == _VARINT:
-            _, data = _read_varint(data)
+            _, end = _read_varint(message, start)
         elif wire_type in _FIXED_SIZES:
-            size = _FIXED_SIZES[wire_type]
+            end = start + _FIXED_SIZES[wire_type]
         else:
             raise ValueError
-        if size > len(data):
+        if end > total:
             raise ValueError
-        end = len(message) - len(data) + size
-        yield _Field(number, data[:size] if wire_type == _DELIMITED else None, message[:end])
-        message = message[end:]
+        yield tag >> 3, message[start:end] if wire_type == _DELIMITED else None, message[at:end]
 
 
-def _read_varint(data: memoryview) -> tuple[int, memoryview]:
-    """Its value, and what follows it."""
+def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
     value = 0
-    for at, byte in enumerate(data[:_LONGEST_VARINT]):
-        value |= (byte & 0x7F) << 7 * at
+    shift = 0
+    for byte in data[at : at + _LONGEST_VARINT]:
+        value |= (byte & 0x7F) << shift
+        at += 1
         if byte < 0x80:
-            return value, data[at + 1 :]
+            return value, at
+        shift += 7
     raise ValueError
 
 

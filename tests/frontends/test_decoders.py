@@ -83,7 +83,7 @@ def test_any_examples_are_read_or_refused(rows, context):
 def test_a_spoiled_example_list_is_read_or_refused(splice):
     sound = tfserving_pb2.Input(example_list_with_context={"examples": [b"one", b"two"], "context": b"both"})
     with suppress(InvalidInput):
-        tfserving_rpc.read_examples(spliced(sound.SerializeToString(), splice), ROOM).check()
+        finish(tfserving_rpc.read_examples(memoryview(spliced(sound.SerializeToString(), splice)), ROOM)).check()
 
 
 def write_tensor(tensor):

@@ -56,7 +56,7 @@ _PRINTABLE = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 # A reply up to this size is copied into one piece, which saves frames.
 _JOINED_BYTES = 1 << 16
 _INFLATED_PIECE = 1 << 17
-# What is kept of a message that is refused as it arrives, so that the refusal can name it.
+# What is kept of a stream's message, so that a refusal can name it.
 _KEPT_BYTES = 1 << 12
 
 # Takes a path, as /SERVICE/METHOD.
@@ -267,16 +267,20 @@ class Call:
         gateway = self._calls.gateway
         # A timeout of 0 would mean the default one.
         timeout = None if self._deadline is None else max(self._deadline - time.monotonic(), 1e-6)
+        start = b""
         try:
             try:
                 if is_compressed:
                     assert self._share
                     message = await _inflate(message, gateway.max_request, self._share)
+                if self._on_failure:
+                    # The method may let go of the message.
+                    start = bytes(message[:_KEPT_BYTES])
                 reply = await self._method(gateway, RpcRequest(message, timeout))
             except Exception as failure:
                 if not self._on_failure:
                     raise
-                reply = self._on_failure(message, gateway.explain("grpc", failure)[1])
+                reply = self._on_failure(start, gateway.explain("grpc", failure)[1])
             self._task = None
             if self._is_open:
                 self._send(reply)

@@ -37,6 +37,7 @@ _Described = tuple[str, str, tuple[int, ...], int]
 
 async def _infer(gateway: Gateway, request: RpcRequest) -> RpcReply:
     target, call = read_raw(request.data) or await read_infer(gateway, request.data)
+    protobuf.let_go(request.data)
     if request.timeout:
         target = target._replace(timeout=request.timeout)
     answer = await calls.infer(gateway, target, call)
@@ -140,20 +141,25 @@ def _typed_inputs(message: pb.ModelInferRequest) -> set[int]:
 
 async def read_infer(gateway: Gateway, data: Buffer) -> tuple[Target, InferCall]:
     reading = protobuf.effort_of(pb.ModelInferRequest, data)
-    rest, lifted = protobuf.lift(pb.ModelInferRequest, data, _LIFTED)
-    if not lifted or protobuf.effort_of(pb.ModelInferRequest, rest) > INLINE_EFFORT:
+    room = gateway.max_request
+    lifted = await protobuf.lift(pb.ModelInferRequest, data, _LIFTED, room)
+    if not lifted or protobuf.effort_of(pb.ModelInferRequest, lifted.rest) > INLINE_EFFORT:
         return await gateway.convert(reading, read_whole, memoryview(data))
-    message = protobuf.parse(pb.ModelInferRequest, rest)
-    raw = lifted.get((_RAW,), [])
-    typed = {path[1] for path, contents in lifted.items() if path != (_RAW,) and any(contents)}
-    target, call = _read_call(message, raw, typed)
+    message = protobuf.parse(pb.ModelInferRequest, lifted.rest)
+    raw = lifted.contents.pop((_RAW,), [])
+    typed = {path[1] for path, contents in lifted.contents.items() if any(contents)}
+    target, call = _read_call(message, raw, typed | {path[1] for path in lifted.strings})
     if raw:
         return target, call
-    room = gateway.max_request
     for index, (name, empty) in enumerate(call.tensors.items()):
-        contents = lifted.get(("inputs", index, "contents", _typed_field(name, empty.dtype)), [])
-        content = await protobuf.read_values(gateway, name[:100], empty.dtype, contents, room)
-        count = len(contents) if empty.dtype == STRING else len(content) // ITEM_SIZES[empty.dtype]
+        path = ("inputs", index, "contents", _typed_field(name, empty.dtype))
+        if empty.dtype == STRING:
+            strings = lifted.strings.get(path, protobuf.Strings(room))
+            content: Buffer = strings.data
+            count = strings.count
+        else:
+            content = await protobuf.read_values(gateway, name[:100], empty.dtype, lifted.contents.get(path, []), room)
+            count = len(content) // ITEM_SIZES[empty.dtype]
         calls.check_count(name, empty.shape, count)
         call.tensors[name] = Tensor(empty.dtype, empty.shape, content)
         room -= len(content)

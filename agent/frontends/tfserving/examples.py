@@ -1,7 +1,8 @@
 """Classify and regress, for both REST and gRPC: tf.train.Examples in, and one result for each out."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 from agent.errors import InvalidInput, TooLarge
@@ -11,6 +12,8 @@ from model_contracts.build import Build
 from model_contracts.tensors import STRING, Signature, Tensor, pack_strings
 
 Method = Literal["classify", "regress"]
+# As Python objects, results take a hundred times their size. So about this many values are written at a time.
+_PIECE = 1 << 12
 
 
 class ExampleResults(NamedTuple):
@@ -30,13 +33,23 @@ class ExampleResults(NamedTuple):
     def effort(self) -> int:
         return 4 * effort.of_tensors(self.tensors)
 
+    def pieces(self) -> Iterator["ExampleResults"]:
+        rows = max(effort.rows_within(_PIECE, self.tensors), 1)
+        scores, classes = (values.split(each, rows) if each else repeat(None) for each in (self.scores, self.classes))
+        for some_scores, some_classes in zip(scores, classes, strict=False):
+            yield self._replace(scores=some_scores, classes=some_classes)
+
+
+def check_count(count: int, context_size: int, max_bytes: int) -> None:
+    if not count:
+        raise InvalidInput("The request holds no examples.")
+    if context_size * count > max_bytes:
+        raise TooLarge(f"With the context in each, the examples pass {max_bytes} bytes. Send fewer at once.")
+
 
 def as_tensor(examples: Sequence[bytes], context: bytes, max_bytes: int) -> Tensor:
     """Serialized Examples, each with the features of the context."""
-    if not examples:
-        raise InvalidInput("The request holds no examples.")
-    if len(context) * len(examples) > max_bytes:
-        raise TooLarge(f"With the context in each, the examples pass {max_bytes} bytes. Send fewer at once.")
+    check_count(len(examples), len(context), max_bytes)
     # Joining serialized messages merges them, and the later feature wins.
     return Tensor(STRING, (len(examples),), pack_strings(context + example for example in examples))
 

@@ -1,9 +1,9 @@
 """TensorFlow Serving's gRPC services: their methods, and tensors and examples as their messages hold them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from google.protobuf import json_format
 
@@ -33,6 +33,14 @@ _METHODS: dict[str, examples.Method] = {
     f"{calls.METHOD_PREFIX}classify": "classify",
     f"{calls.METHOD_PREFIX}regress": "regress",
 }
+_RESULT_FIELDS = {
+    "classify": pb.InferenceResult.CLASSIFICATION_RESULT_FIELD_NUMBER,
+    "regress": pb.InferenceResult.REGRESSION_RESULT_FIELD_NUMBER,
+}
+_EXAMPLE_LISTS = (pb.Input.EXAMPLE_LIST_FIELD_NUMBER, pb.Input.EXAMPLE_LIST_WITH_CONTEXT_FIELD_NUMBER)
+_EXAMPLE = pb.Input.ExampleList.EXAMPLES_FIELD_NUMBER
+
+_WithInput = TypeVar("_WithInput", pb.ExamplesRequest, pb.MultiInferenceRequest)
 
 
 class PredictMessage(NamedTuple):
@@ -44,11 +52,14 @@ class PredictMessage(NamedTuple):
 
 async def _predict(gateway: Gateway, request: RpcRequest) -> RpcReply:
     call = await read_predict(gateway, request.data)
+    protobuf.let_go(request.data)
     target = call.target._replace(timeout=request.timeout)
     live = await gateway.find(target)
     signature = signature_named(live.build.signatures, call.signature)
     check_outputs(signature, call.output_filter)
     version, outputs, prediction_id, _ = await calls.predict(gateway, target, signature, call.tensors)
+    # To make room for the reply.
+    call.tensors.clear()
     reply = pb.PredictResponse(model_spec=_answered_by(target.model, call.signature, version))
     parts: list[Buffer] = [reply.SerializeToString()]
     for name, tensor in outputs.items():
@@ -61,25 +72,31 @@ async def _predict(gateway: Gateway, request: RpcRequest) -> RpcReply:
 
 
 async def _classify_or_regress(method: examples.Method, gateway: Gateway, request: RpcRequest) -> RpcReply:
-    message = protobuf.parse_inline(pb.ExamplesRequest, request.data)
+    message, data = await _split_input(gateway, pb.ExamplesRequest, request.data)
+    given = await _examples_in(gateway, request, data)
     spec = message.model_spec
-    given = await _examples_in(gateway, message.input)
     target = _target(spec, request.timeout)
     version, results, prediction_id = await examples.infer(gateway, target, spec.signature_name, method, given)
-    result = await gateway.convert(results.effort, write_results, results)
-    reply = pb.ExamplesResponse(result=result, model_spec=_answered_by(spec.name, spec.signature_name, version))
-    return RpcReply.of(reply, version, [prediction_id])
+    del given
+    result = await _result_field(gateway, pb.ExamplesResponse.RESULT_FIELD_NUMBER, results)
+    reply = pb.ExamplesResponse(model_spec=_answered_by(spec.name, spec.signature_name, version))
+    return RpcReply([*result, reply.SerializeToString()], version, [prediction_id])
 
 
 async def _multi_inference(gateway: Gateway, request: RpcRequest) -> RpcReply:
-    message = protobuf.parse_inline(pb.MultiInferenceRequest, request.data)
+    message, data = await _split_input(gateway, pb.MultiInferenceRequest, request.data)
     _check_tasks(message.tasks)
     target = _target(message.tasks[0].model_spec, request.timeout)
-    given = await _examples_in(gateway, message.input)
+    given = await _examples_in(gateway, request, data)
 
     async def run_tasks(pinned: Target, build: Build) -> RpcReply:
-        results, ids = zip(*[await _run_task(gateway, pinned, task, given) for task in message.tasks], strict=True)
-        return RpcReply.of(pb.MultiInferenceResponse(results=results), pinned.version, ids)
+        parts: list[Buffer] = []
+        ids = []
+        for task in message.tasks:
+            result, prediction_id = await _run_task(gateway, pinned, task, given)
+            parts += protobuf.bytes_field(pb.MultiInferenceResponse.RESULTS_FIELD_NUMBER, *result)
+            ids.append(prediction_id)
+        return RpcReply(parts, pinned.version, ids)
 
     return await gateway.on_one_version(target, run_tasks)
 
@@ -131,19 +148,22 @@ def _answered_by(model: str, signature: str, version: int) -> pb.ModelSpec:
 async def read_predict(gateway: Gateway, data: Buffer) -> PredictMessage:
     room = gateway.max_request
     reading = protobuf.effort_of(pb.PredictRequest, data)
-    rest, lifted = protobuf.lift(pb.PredictRequest, data, _LIFTED)
-    if not lifted or protobuf.effort_of(pb.PredictRequest, rest) > INLINE_EFFORT:
+    lifted = await protobuf.lift(pb.PredictRequest, data, _LIFTED, room)
+    if not lifted or protobuf.effort_of(pb.PredictRequest, lifted.rest) > INLINE_EFFORT:
         return await gateway.convert(reading, read_whole, memoryview(data), room)
-    message = protobuf.parse(pb.PredictRequest, rest)
+    message = protobuf.parse(pb.PredictRequest, lifted.rest)
     call = _read_call(message)
     for name, proto in message.inputs.items():
         path = ("inputs", name, "value")
-        raw = lifted.get((*path, "tensor_content"), [b""])[-1]
+        raw = lifted.contents.get((*path, "tensor_content"), [b""])[-1]
         tensor = _read_raw(name[:100], proto, raw)
-        if not raw:
-            contents = lifted.get((*path, TYPED_FIELDS[tensor.dtype]), [])
+        field = (*path, TYPED_FIELDS[tensor.dtype])
+        if tensor.dtype == STRING:
+            tensor = _filled(name[:100], tensor, lifted.strings.get(field, protobuf.Strings(room)), room)
+        elif not raw:
+            contents = lifted.contents.get(field, [])
             given = await protobuf.read_values(gateway, name[:100], _held_as(tensor.dtype), contents, room)
-            tensor = _filled(name[:100], tensor, given, contents, room)
+            tensor = _filled(name[:100], tensor, given, room)
         call.tensors[name] = tensor
         room -= len(tensor.data)
     return call
@@ -155,9 +175,11 @@ def read_whole(data: memoryview, room: int) -> PredictMessage:
     call = _read_call(message)
     for name, proto in message.inputs.items():
         tensor = _read_raw(name[:100], proto, proto.tensor_content)
-        if not tensor.data:
+        if tensor.dtype == STRING:
+            tensor = _filled(name[:100], tensor, protobuf.Strings(room, proto.string_val), room)
+        elif not tensor.data:
             flat = getattr(proto, TYPED_FIELDS[tensor.dtype])
-            tensor = _filled(name[:100], tensor, values.pack(name[:100], _held_as(tensor.dtype), flat), flat, room)
+            tensor = _filled(name[:100], tensor, values.pack(name[:100], _held_as(tensor.dtype), flat), room)
         call.tensors[name] = tensor
         room -= len(tensor.data)
     return call
@@ -184,11 +206,13 @@ def _read_raw(name: str, proto: pb.TensorProto, content: Buffer) -> Tensor:
     return Tensor(dtype, tuple(dim.size for dim in dims), content)
 
 
-def _filled(name: str, empty: Tensor, given: Buffer, strings: Sequence[Buffer], room: int) -> Tensor:
-    """As in TensorFlow, the last value stands for all that are left out. `strings` are those in `given`, if any."""
-    if empty.dtype == STRING:
-        count = len(strings)
-        last = pack_strings(strings[-1:] or [b""])
+def _filled(name: str, empty: Tensor, given: Buffer | protobuf.Strings, room: int) -> Tensor:
+    """As in TensorFlow, the last value stands for all that are left out."""
+    last: Buffer
+    if isinstance(given, protobuf.Strings):
+        count = given.count
+        last = memoryview(given.data)[given.last_at :] or pack_strings([b""])
+        given = given.data
     else:
         size = ITEM_SIZES[empty.dtype]
         count = len(given) // size
@@ -198,7 +222,7 @@ def _filled(name: str, empty: Tensor, given: Buffer, strings: Sequence[Buffer], 
         raise InvalidInput(f"Input {name!r} has {count} values, too many for its shape {list(empty.shape)}.")
     if len(given) + len(last) * left_out > room:
         raise TooLarge(f"With input {name!r} the tensors pass the limit. Send fewer rows, or raise max_request.")
-    return Tensor(empty.dtype, empty.shape, b"".join([given, last * left_out]) if left_out else given)
+    return Tensor(empty.dtype, empty.shape, b"".join([given, bytes(last) * left_out]) if left_out else given)
 
 
 async def write_tensor(gateway: Gateway, tensor: Tensor) -> list[Buffer]:
@@ -238,26 +262,64 @@ def _check_tasks(tasks: Sequence[pb.InferenceTask]) -> None:
 
 async def _run_task(
     gateway: Gateway, target: Target, task: pb.InferenceTask, given: Tensor
-) -> tuple[pb.InferenceResult, str]:
+) -> tuple[list[Buffer], str]:
+    """An InferenceResult in parts, and the prediction's id."""
     spec = task.model_spec
     method = _METHODS[task.method_name]
     version, results, prediction_id = await examples.infer(gateway, target, spec.signature_name, method, given)
-    result = await gateway.convert(results.effort, write_results, results)
-    answered_by = _answered_by(spec.name, spec.signature_name, version)
-    if method == "classify":
-        return pb.InferenceResult(model_spec=answered_by, classification_result=result), prediction_id
-    return pb.InferenceResult(model_spec=answered_by, regression_result=result), prediction_id
+    start = pb.InferenceResult(model_spec=_answered_by(spec.name, spec.signature_name, version))
+    return [start.SerializeToString(), *await _result_field(gateway, _RESULT_FIELDS[method], results)], prediction_id
 
 
-async def _examples_in(gateway: Gateway, data: bytes) -> Tensor:
-    return await gateway.convert(protobuf.effort_of(pb.Input, data), read_examples, data, gateway.max_request)
+async def _split_input(gateway: Gateway, kind: type[_WithInput], data: Buffer) -> tuple[_WithInput, memoryview]:
+    """The request, and its serialized Input."""
+    lifted = await protobuf.lift(kind, data, ("input",), gateway.max_request)
+    message = protobuf.parse_inline(kind, lifted.rest if lifted else data)
+    return message, lifted.contents["input",][-1] if lifted else memoryview(message.input)
 
 
-def read_examples(data: bytes, max_bytes: int) -> Tensor:
-    message = protobuf.parse(pb.Input, data)
-    has_context = message.HasField("example_list_with_context")
-    given = message.example_list_with_context if has_context else message.example_list
-    return examples.as_tensor(given.examples, given.context, max_bytes)
+async def _examples_in(gateway: Gateway, request: RpcRequest, data: memoryview) -> Tensor:
+    tensor = await read_examples(data, gateway.max_request)
+    protobuf.let_go(data)
+    protobuf.let_go(request.data)
+    return tensor
+
+
+async def read_examples(data: memoryview, max_bytes: int) -> Tensor:
+    """From an Input. Each example is copied once, straight to its place, with the context before it."""
+    lists: dict[int, list[memoryview]] = {}
+    async for number, content in protobuf.each_string(pb.Input, data):
+        if number in _EXAMPLE_LISTS:
+            # A message that comes several times is read as one.
+            lists.setdefault(number, []).append(content)
+            if len(lists[number]) > MAX_TENSORS:
+                raise TooLarge(f"The list of examples comes in more than {MAX_TENSORS} parts.")
+    parts = lists.get(pb.Input.EXAMPLE_LIST_WITH_CONTEXT_FIELD_NUMBER) or lists.get(pb.Input.EXAMPLE_LIST_FIELD_NUMBER)
+    # The context follows the examples.
+    context: Buffer = b""
+    count = 0
+    async for number, content in _entries(parts or []):
+        if number == pb.Input.ExampleList.CONTEXT_FIELD_NUMBER:
+            context = content
+        count += number == _EXAMPLE
+    examples.check_count(count, len(context), max_bytes)
+    strings = protobuf.Strings(max_bytes)
+    async for number, content in _entries(parts or []):
+        if number == _EXAMPLE:
+            strings.add(content, context)
+    return Tensor(STRING, (count,), strings.data)
+
+
+async def _entries(lists: Sequence[memoryview]) -> AsyncIterator[tuple[int, memoryview]]:
+    for part in lists:
+        async for entry in protobuf.each_string(pb.Input, part):
+            yield entry
+
+
+async def _result_field(gateway: Gateway, number: int, results: examples.ExampleResults) -> list[Buffer]:
+    """A repeated field that comes several times is read as one, so the rows are written a piece at a time."""
+    pieces = [await gateway.convert(results.effort, write_results, piece) for piece in results.pieces()]
+    return protobuf.bytes_field(number, *pieces)
 
 
 def write_results(results: examples.ExampleResults) -> bytes:
