@@ -107,8 +107,7 @@ def _extent(buffer: FlatTable) -> tuple[int, int]:
 def operators(data: memoryview) -> Iterator[Operator]:
     """Of every subgraph, so also those in loops and branches."""
     model = root(data)
-    # Codes above 127 came later, in a wider field.
-    codes = [max(code.number(_CODE_AS_BYTE, "b"), code.number(_CODE, "i")) for code in model.tables(_MODEL_CODES)]
+    codes = _codes(model)
     values = [data[start : start + size] for start, size in buffers(data)]
     for number, subgraph in enumerate(model.tables(_MODEL_SUBGRAPHS)):
         tensors = [
@@ -122,6 +121,22 @@ def operators(data: memoryview) -> Iterator[Operator]:
                 [tensors[index] for index in operator.numbers(_OPERATOR_OUTPUTS)],
                 operator.table(_OPERATOR_OPTIONS),
             )
+
+
+def readers(data: memoryview, subgraph: int, tensor: int) -> set[int]:
+    """The codes of the operators that take this tensor."""
+    model = root(data)
+    codes = _codes(model)
+    return {
+        codes[operator.number(_OPERATOR_CODE, "I")]
+        for operator in model.tables(_MODEL_SUBGRAPHS)[subgraph].tables(_SUBGRAPH_OPERATORS)
+        if tensor in operator.numbers(_OPERATOR_INPUTS)
+    }
+
+
+def _codes(model: FlatTable) -> list[int]:
+    # Codes above 127 came later, in a wider field.
+    return [max(code.number(_CODE_AS_BYTE, "b"), code.number(_CODE, "i")) for code in model.tables(_MODEL_CODES)]
 
 
 def root(data: memoryview) -> FlatTable:

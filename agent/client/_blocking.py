@@ -1,12 +1,13 @@
 """The client for threads."""
 
 import os
-import socket
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from agent.client._buffers import new_buffer
 from agent.client._connections import READ_SIZE, Call, ConnectionPool
 from agent.client._feedback import feedback_request, to_receipt
 from agent.client._lanes import Lane, LanePool
@@ -14,9 +15,14 @@ from agent.client._leases import LeaseState
 from agent.client._predictions import LaneKey, PredictCall, Prediction, to_prediction, to_version
 from agent.client._streams import StreamState
 from agent.errors import NotFound, StateLost
-from agent.host.transport import receive_with_descriptors
+from agent.host.transport import Connection, receive_reply
 from agent.ipc.frames import Decoder, Frame, Reply, Request
 from agent.media.dataframes import described_arrays, is_data_frame
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from model_contracts.tensors import Array
 
 
 class Client:
@@ -39,6 +45,10 @@ class Client:
         if is_data_frame(inputs):
             return self._predict_frame(model, inputs, version, signature, timeout)
         return self._predict(PredictCall(self._pool, (model, None), inputs, version, signature, timeout))
+
+    def buffer(self, shape: int | Sequence[int], dtype: "DTypeLike") -> "Array":
+        """An array of zeros in shared memory. `predict` passes it, or a view of it, to the model without a copy."""
+        return new_buffer(shape, dtype)
 
     def feedback(self, prediction_id: str, truth: Any, *, timeout: float | None = None) -> dict[str, Any]:
         """Say what was right for the prediction with this `id`: for each row a class number, a label or numbers."""
@@ -236,7 +246,7 @@ class Stream:
         self._state.accept(call, self._client._ask(call).header)
 
 
-def _exchange(connection: socket.socket, call: Call) -> Frame[Reply]:
+def _exchange(connection: Connection, call: Call) -> Frame[Reply]:
     # The daemon hangs up on a frame that is too large, but first says why.
     with suppress(BrokenPipeError, ConnectionResetError):
         for part in call.parts():
@@ -245,7 +255,7 @@ def _exchange(connection: socket.socket, call: Call) -> Frame[Reply]:
     decoder = Decoder(Reply)
     while True:
         connection.settimeout(call.remaining_or_raise())
-        data, passed = receive_with_descriptors(connection, READ_SIZE)
+        data, passed = receive_reply(connection, READ_SIZE)
         call.passed += passed
         if not data:
             raise ConnectionResetError("it closed the connection")

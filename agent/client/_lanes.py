@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from agent.client._buffers import BufferPlaces, SharedBuffer
 from agent.client._predictions import IdSource, LaneKey, PredictCall, Prediction, to_arrays
 from agent.errors import FieldmodelError, ProtocolError, from_code
+from agent.host import transport
 from agent.ipc.frames import MAX_BODY, Frame, Reply, Request, size_of
-from agent.ipc.lane import FORMAT, IDLE_SECONDS, LaneEnd, are_plain
+from agent.ipc.lane import FORMAT, IDLE_SECONDS, LaneEnd, Places, are_plain
 from model_contracts.predictions import Issuer, ScoredOutput, is_scorable
 from model_contracts.tensors import STRING, Buffer, Tensor
 
@@ -31,6 +33,8 @@ class _Grant(msgspec.Struct):
     issuer: Issuer | None = None
     # Each request's is one more than the last one's.
     serial: int = 0
+    # How many it may share on the lane.
+    buffers: int = 0
 
 
 class Lane:
@@ -46,6 +50,9 @@ class Lane:
         self._values: Buffer = b""
         self.end = LaneEnd(descriptor, Reply, MAX_BODY)
         self.used_at = 0.0
+        # The number of each buffer that the worker has, the least recently used first, and the numbers that are left.
+        self._shared: dict[SharedBuffer, int] = {}
+        self._spare_numbers = list(range(grant.buffers))
         # The latest reply, if it held only numbers, and views of where they lie.
         self._frame: Frame[Reply] | None = None
         self._views: dict[str, Array] = {}
@@ -53,6 +60,10 @@ class Lane:
     def send(self, call: PredictCall) -> bool:
         """False if the worker has not seen the request: the lane is closed, or does not suit it."""
         try:
+            for buffer in self._shared:
+                if buffer.is_freed:
+                    self._take_back_freed()
+                    break
             if call.layout is not None and call.layout == self.end.sent_layout:
                 self.end.send_again(call.arrays.values())
                 return True
@@ -64,7 +75,8 @@ class Lane:
                 self._forget_reply()
                 self._scored = scored
             layout = call.layout if call.layout and are_plain(call.arrays) else None
-            self.end.send(Request("predict", signature=request.signature), tensors, layout)
+            places = self._share(call.places) if call.places else None
+            self.end.send(Request("predict", signature=request.signature), tensors, layout, places)
         except OSError:
             return False
         return True
@@ -107,6 +119,28 @@ class Lane:
     def close(self) -> None:
         self.end.close()
         self._forget_reply()
+
+    def _share(self, wanted: BufferPlaces) -> Places:
+        """See that the worker has these buffers. The inputs that it has no room for are left out, and so are copied."""
+        places = {}
+        room = len(self._shared) + len(self._spare_numbers)
+        for name, (buffer, offset) in list(wanted.items())[:room]:
+            number = self._shared.pop(buffer, None)
+            if number is None:
+                number = (
+                    self._spare_numbers.pop() if self._spare_numbers else self._shared.pop(next(iter(self._shared)))
+                )
+                self.end.share(number, buffer.descriptor)
+            self._shared[buffer] = number
+            places[name] = number, offset
+        return places
+
+    def _take_back_freed(self) -> None:
+        """Or the worker would keep their memory."""
+        for buffer in [each for each in self._shared if each.is_freed]:
+            number = self._shared.pop(buffer)
+            self._spare_numbers.append(number)
+            self.end.share(number, None)
 
     def _forget_reply(self) -> None:
         self._frame = None
@@ -174,8 +208,10 @@ class LanePool:
 
     def accept(self, key: LaneKey, reply: Reply | None, passed: list[int]) -> Lane | None:
         """Takes the descriptor that it uses out of `passed`."""
-        if reply and reply.version is not None and reply.result and passed:
-            return Lane(passed.pop(), reply.version, msgspec.convert(reply.result, _Grant))
+        if reply and reply.version is not None and reply.result:
+            descriptor = transport.claim_lane(reply.result, passed)
+            if descriptor is not None:
+                return Lane(descriptor, reply.version, msgspec.convert(reply.result, _Grant))
         if len(self._refused_until) > _MAX_MODELS:
             self._refused_until.clear()
         self._refused_until[key] = time.monotonic() + _REFUSAL_SECONDS

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from agent.client._buffers import BUFFERS, BufferPlaces, find_places
 from agent.client._connections import Call, ConnectionPool
 from agent.errors import InvalidInput
 from agent.ipc.frames import Frame, Reply, Request, Tensors
@@ -85,6 +86,8 @@ class PredictCall(Call):
     layout: object = None
     # The lane on which it got no answer.
     lane: int | None = None
+    # Of the inputs that lie in buffers.
+    places: BufferPlaces | None = None
 
     def __init__(
         self,
@@ -100,8 +103,10 @@ class PredictCall(Call):
         self._given = (inputs, version, signature)
         self.arrays = inputs if type(inputs) is dict else {"": inputs}
         layout = layout_of(self.arrays)
+        if BUFFERS:
+            self.places = find_places(inputs if isinstance(inputs, Mapping) else self.arrays)
         if layout is not None and type(key[0]) is str:
-            self.layout = (version, signature, layout)
+            self.layout = (version, signature, layout, self.places)
         else:
             # So that bad arguments are refused before anything is sent.
             self.message()

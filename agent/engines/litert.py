@@ -13,10 +13,12 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from agent.engines.base import Engine, EngineSpec
 from agent.engines.guarded import guarded
+from agent.engines.in_place import ContextFinder, LentInput
 from agent.engines.layout import Binding, litert_file, read_bindings
 from agent.engines.ready import bound
 from agent.errors import InvalidInput, Refused
 from model_contracts.build import Build
+from model_contracts.engines import DELEGATE
 from model_contracts.tensors import Signature
 
 if TYPE_CHECKING:
@@ -42,7 +44,9 @@ def load(spec: EngineSpec, delegates: Delegates = lambda file: [], instead: Path
         if folder != spec.export:
             return LiteRtEngine(folder, build.signatures, spec.threads, None)
         folder = instead or folder
-        return bound(folder, LiteRtEngine(folder, build.signatures, spec.threads, delegates))
+        # An accelerator's delegate may remember an input's address from one run to the next.
+        lends = spec.name != DELEGATE
+        return bound(folder, LiteRtEngine(folder, build.signatures, spec.threads, delegates, lends=lends))
 
     return guarded(spec, open_programs)
 
@@ -55,6 +59,8 @@ class _Program(NamedTuple):
     binding: Binding | None
     # The subgraphs of all the file's signatures that have a fused recurrent layer.
     recurrent: tuple[int, ...]
+    # Whether large inputs may be read where they lie.
+    lends: bool
 
 
 class _LiteRtRunner:
@@ -71,16 +77,22 @@ class _LiteRtRunner:
 
     def _open(self) -> None:
         builtin = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        delegates = self._delegates(self._program.file) if self._delegates else []
+        self._finder = ContextFinder() if self._program.lends else None
         self._interpreter: Any = Interpreter(
             model_content=self._program.content,
             num_threads=self._threads,
-            experimental_delegates=self._delegates(self._program.file) if self._delegates else [],
+            experimental_delegates=[self._finder, *delegates] if self._finder else delegates,
             experimental_op_resolver_type=OpResolverType.AUTO if self._delegates else builtin,
         )
         self._inputs, self._outputs = self._ends()
         self._most_bytes = 0
         # What it has been prepared for.
         self._shapes: dict[str, tuple[int, ...] | None] = {name: None for name, _ in self._inputs}
+        # Of each input that has ever been large: how it is lent, if it can be.
+        self._lendable: dict[str, LentInput | None] = {}
+        # Those that are lent at these shapes.
+        self._lent: dict[str, LentInput] = {}
         native = self._interpreter._interpreter
         if self._resets:
             # LiteRT clears the state of every subgraph at once, and fails on one that has no memory yet.
@@ -88,6 +100,11 @@ class _LiteRtRunner:
                 native.AllocateTensors(subgraph)
         if not self._inputs:
             native.AllocateTensors(self._subgraph)
+
+    def _close(self) -> None:
+        self._interpreter = None
+        self._lendable = {}
+        self._lent = {}
 
     def _ends(self) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
         """The name and tensor of each input, and of each output."""
@@ -114,7 +131,9 @@ class _LiteRtRunner:
                 native.ResetVariableTensors()
             for name, index in self._inputs:
                 array = inputs[name]
-                if array.nbytes < _LARGE_BYTES or array.dtype.hasobject:
+                if name in self._lent:
+                    self._lent[name].point_at(array)
+                elif array.nbytes < _LARGE_BYTES or array.dtype.hasobject:
                     native.SetTensor(index, array, subgraph)
                 else:
                     # That would copy a read-only array twice.
@@ -130,7 +149,7 @@ class _LiteRtRunner:
         except (RuntimeError, TypeError, ValueError) as error:
             # A failure can leave the interpreter half prepared, and nothing short of a new one mends that.
             # It is made at the next call, so that the two never hold memory at once.
-            self._interpreter = None
+            self._close()
             given = ", ".join(f"{name} {list(inputs[name].shape)}" for name, _ in self._inputs)
             reason = " ".join(str(error).split())
             # It says nothing when it cannot have the memory for its tensors.
@@ -159,22 +178,42 @@ class _LiteRtRunner:
         size = sum(array.nbytes for array in inputs.values())
         if self._most_bytes > max(_HUGE_BYTES, 4 * size):
             # An interpreter keeps the working memory of the largest input that it has had.
-            self._interpreter = None
+            self._close()
             self._open()
         self._most_bytes = max(self._most_bytes, size)
         native = self._interpreter._interpreter
         for name, index in self._inputs:
+            self._choose_memory(name, index, inputs[name].nbytes >= _LARGE_BYTES)
             if shape := inputs[name].shape:
                 native.ResizeInputTensor(index, np.array(shape, np.int32), False, self._subgraph)
         native.AllocateTensors(self._subgraph)
         self._shapes = {name: inputs[name].shape for name, _ in self._inputs}
+
+    def _choose_memory(self, name: str, index: int, is_large: bool) -> None:
+        if is_large and self._finder and name not in self._lendable:
+            native = self._interpreter._interpreter
+            self._lendable[name] = self._finder.lend(native, self._program.content, self._subgraph, index)
+        lendable = self._lendable.get(name)
+        if lendable is None:
+            return
+        lendable.set_lent(is_large)
+        if is_large:
+            self._lent[name] = lendable
+        else:
+            self._lent.pop(name, None)
 
 
 class LiteRtEngine:
     """With `delegates` of None, only the built-in kernels are used."""
 
     def __init__(
-        self, folder: Path, signatures: Sequence[Signature], threads: int, delegates: Delegates | None
+        self,
+        folder: Path,
+        signatures: Sequence[Signature],
+        threads: int,
+        delegates: Delegates | None,
+        *,
+        lends: bool = False,
     ) -> None:
         bindings = read_bindings(folder)
         read = functools.cache(Path.read_bytes)
@@ -182,7 +221,7 @@ class LiteRtEngine:
         self._runners = {}
         for index, signature in enumerate(signatures):
             file = folder.absolute() / litert_file(0 if bindings else index)
-            program = _Program(file, read(file), bindings.get(signature.name), recurrent)
+            program = _Program(file, read(file), bindings.get(signature.name), recurrent, lends)
             self._runners[signature.name] = _LiteRtRunner(program, signature, threads, delegates)
 
     def run(self, signature: str, inputs: Mapping[str, Array]) -> dict[str, Array]:

@@ -1,7 +1,8 @@
 """Lanes: sockets straight between a client and a worker. docs/wire-format.md describes them.
 
 The supervisor makes a lane, and passes one end to the worker and the other to the client. They then take turns, one
-frame to a message. Tensors that do not fit a message lie in the sender's region of shared memory.
+frame to a message. Tensors that do not fit a message lie in the sender's region of shared memory. A client
+may also share buffers, which its caller fills, and then sends only where in them its tensors lie.
 
 Callers repeat themselves: the next message usually differs from the last only in its values. So each end keeps the last
 head (prefix and header) that it encoded, and the last frame that it parsed. A message with the same head lands in the
@@ -12,9 +13,8 @@ Neither end trusts the other. A region is mapped only if it cannot shrink, and e
 Either end may close the lane at any time, and the supervisor's socket can always stand in for it.
 """
 
-import os
-import socket
 from collections.abc import Iterable, Mapping
+from itertools import compress
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -27,19 +27,24 @@ from model_contracts.tensors import Tensor
 
 FORMAT = 1
 MAX_MESSAGE = 1 << 16
-# To one worker. Each holds up to three of its 1024 descriptors.
+# To one worker. Each holds up to three of its 1024 descriptors, and one for each buffer.
 MAX_LANES = 256
+# On one lane.
+MAX_BUFFERS = 16
+SHARE = "share"
 # The worker closes a lane that is unused for this long.
 IDLE_SECONDS = 60
 # A larger region serves one message, so that one huge request does not hold memory for ever.
 MAX_KEPT_REGION = 1 << 25
 # Engines can use a tensor in place only if it is aligned, and their kernels read a little past its end.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _MAX_GRANT = 1024
 _INPUT = "<"
 _OUTPUT = ">"
 
 _H = TypeVar("_H", Request, Reply)
+# By tensor name: the number of the buffer that it lies in, and its offset there.
+Places = Mapping[str, tuple[int, int]]
 
 
 class LaneGrant(msgspec.Struct, frozen=True):
@@ -51,9 +56,9 @@ class LaneGrant(msgspec.Struct, frozen=True):
     is_counted: bool = True
 
 
-def grant_lane(grants: socket.socket, grant: LaneGrant) -> socket.socket:
+def grant_lane(grants: transport.Connection, grant: LaneGrant) -> transport.Connection:
     """Make a lane, pass one end to the worker behind `grants`, and return the client's. Raises OSError."""
-    clients_end, workers_end = transport.message_pair()
+    clients_end, workers_end = transport.lane_pair()
     with workers_end:
         try:
             transport.send_with_descriptors(grants, frames.encode_head(grant), [workers_end.fileno()])
@@ -63,7 +68,7 @@ def grant_lane(grants: socket.socket, grant: LaneGrant) -> socket.socket:
     return clients_end
 
 
-def receive_grant(grants: socket.socket) -> tuple[LaneGrant, int] | None:
+def receive_grant(grants: transport.Connection) -> tuple[LaneGrant, int] | None:
     """A grant and the lane's descriptor, or None if we had no room for that. Raises ConnectionError at the end."""
     data, passed = transport.receive_with_descriptors(grants, _MAX_GRANT)
     if not data:
@@ -87,18 +92,38 @@ class LaneEnd(Generic[_H]):
         self._sent_head = b""
         # Where the values of the last message lay in our region. None if they were in its body.
         self._sent_places: list[memoryview] | None = None
+        # Which of its values had to be copied. None if all had, since none lay in a buffer.
+        self._sent_copies: list[bool] | None = None
+        # Those that the other end has shared, by number.
+        self._buffers: dict[int, memoryview] = {}
         # What `receive` returns if the next message is like the last.
         self.cached_frame: Frame[_H] | None = None
         self._cached_size = 0
         self._cached_head = b""
         self._cached_region: memoryview | None = None
 
-    def send(self, header: Request | Reply, tensors: Tensors, layout: object = None) -> None:
-        """Raises OSError. `layout` is any value by which the caller will know a message with the same header."""
+    def share(self, number: int, descriptor: int | None) -> None:
+        """Give the other end a buffer, in place of the one that had this number. None only takes that away."""
+        self.sent_layout = None
+        self.socket.send([frames.encode_head(Request(SHARE, buffer=number))], descriptor)
+
+    def send(
+        self, header: Request | Reply, tensors: Tensors, layout: object = None, places: Places | None = None
+    ) -> None:
+        """Raises OSError. `layout` is any value by which the caller will know a message with the same header.
+
+        The tensors in `places` already lie in shared buffers.
+        """
         self.sent_layout = None
         described = frames.describe(tensors)
         header.tensors = described
-        size = size_of(tensors)
+        self._sent_copies = None
+        if places:
+            for each in described:
+                each.buffer, each.offset = places.get(each.name, (None, None))
+            self._sent_copies = [each.buffer is None for each in described]
+            described = list(compress(described, self._sent_copies))
+        size = sum([each.size for each in described])
         head = frames.encode_head(header, size, aligned=True)
         region = None
         new_descriptor = None
@@ -113,7 +138,7 @@ class LaneEnd(Generic[_H]):
             self.send_again([tensor.data for tensor in tensors.values()], new_descriptor)
         finally:
             if new_descriptor is not None:
-                os.close(new_descriptor)
+                transport.close(new_descriptor)
         if region is None or region is self._own_region:
             self.sent_layout = layout
         else:
@@ -121,6 +146,8 @@ class LaneEnd(Generic[_H]):
 
     def send_again(self, values: Iterable[Any], new_region: int | None = None) -> None:
         """Send the last header with other values, which are contiguous buffers. Raises OSError."""
+        if self._sent_copies is not None:
+            values = compress(values, self._sent_copies)
         if self._sent_places is None:
             self.socket.send([self._sent_head, *values])
             return
@@ -130,7 +157,10 @@ class LaneEnd(Generic[_H]):
         self.socket.send([self._sent_head], new_region)
 
     def receive(self) -> Frame[_H]:
-        """Raises OSError if the lane is closed or has no message, and ProtocolError or TooLarge for a bad one."""
+        """Raises OSError if the lane is closed or has no message, and ProtocolError or TooLarge for a bad one.
+
+        A `SHARE` has been carried out when it is returned, and wants no answer.
+        """
         connection = self.socket
         size = connection.receive()
         frame = self.cached_frame
@@ -141,13 +171,14 @@ class LaneEnd(Generic[_H]):
         return self._parse(size)
 
     def close(self) -> None:
-        """Let go of both regions now, and not at some later collection."""
+        """Let go of all shared memory now, and not at some later collection."""
         self.socket.close()
         self._own_region = None
         self._sent_places = None
         self.sent_layout = None
         self.cached_frame = None
         self._cached_region = None
+        self._buffers = {}
 
     def _place_in_region(self, described: list[TensorHeader]) -> tuple[memoryview, int | None]:
         """Find the tensors room in shared memory. Returns the region, and its descriptor if it is new."""
@@ -156,12 +187,12 @@ class LaneEnd(Generic[_H]):
         for each in described:
             each.offset = end
             spans.append(slice(end, end + each.size))
-            end += each.size + _ALIGNMENT + -each.size % _ALIGNMENT
+            end += each.size + ALIGNMENT + -each.size % ALIGNMENT
         region = self._own_region
         descriptor = None
         if region is None or len(region) < end:
             # With room to spare, so that sizes that creep up do not each need a new one.
-            descriptor, memory = transport.create_region(max(end, min(end * 5 // 4, MAX_KEPT_REGION)))
+            descriptor, memory = self.socket.create_region(max(end, min(end * 5 // 4, MAX_KEPT_REGION)))
             region = memoryview(memory)
             self._own_region = region if len(region) <= MAX_KEPT_REGION else None
         self._sent_places = [region[span] for span in spans]
@@ -170,22 +201,52 @@ class LaneEnd(Generic[_H]):
     def _parse(self, size: int) -> Frame[_H]:
         connection = self.socket
         region = connection.peer_region
+        earlier_region = self._cached_region
         if region is not None and len(region) > MAX_KEPT_REGION:
             connection.peer_region = None
         self.cached_frame = None
         self._cached_region = connection.peer_region
         header, body = self._decoder.split_message(memoryview(connection.buffer).toreadonly()[:size])
-        is_shared = any(each.offset is not None for each in header.tensors)
-        tensors = _split_region(header.tensors, region) if is_shared else frames.split_body(header.tensors, body)
+        if isinstance(header, Request) and header.op == SHARE:
+            # What came with it is no new region.
+            connection.peer_region = self._cached_region = earlier_region
+            self._keep_buffer(header.buffer, None if region is earlier_region else region)
+            return Frame(header, {})
+        tensors = self._split(header.tensors, body, region)
+        uses_region = any(each.offset is not None and each.buffer is None for each in header.tensors)
         total = size_of(tensors)
         if total > self._max_bytes:
             raise TooLarge(f"The message holds {total} bytes of tensors; the limit is {self._max_bytes}.")
         frame = Frame(header, tensors)
-        if not is_shared or region is connection.peer_region:
+        if not uses_region or region is connection.peer_region:
             self.cached_frame = frame
             self._cached_size = size
             self._cached_head = connection.buffer[: size - len(body)]
         return frame
+
+    def _keep_buffer(self, number: int | None, memory: memoryview | None) -> None:
+        if number is None or not 0 <= number < MAX_BUFFERS:
+            raise ProtocolError(f"`{SHARE}` needs a `buffer` from 0 to {MAX_BUFFERS - 1}.")
+        if memory is None:
+            self._buffers.pop(number, None)
+        else:
+            self._buffers[number] = memory
+
+    def _split(self, described: list[TensorHeader], body: memoryview, region: memoryview | None) -> dict[str, Tensor]:
+        in_body = frames.split_body([each for each in described if each.offset is None], body)
+        tensors = {}
+        for each in described:
+            start = each.offset
+            if start is None:
+                tensors[each.name] = in_body[each.name]
+                continue
+            memory = region if each.buffer is None else self._buffers.get(each.buffer)
+            if memory is None or not 0 <= start <= start + each.size <= len(memory):
+                raise ProtocolError("A tensor lies outside its region or buffer.")
+            tensors[each.name] = Tensor(each.dtype, each.shape, memory[start : start + each.size])
+        if len(tensors) < len(described):
+            raise ProtocolError("A tensor's name is repeated.")
+        return tensors
 
 
 def layout_of(arrays: Mapping[str, Any]) -> list[Any] | None:
@@ -207,17 +268,6 @@ def are_plain(arrays: Mapping[str, Any]) -> bool:
         type(array) is np.ndarray and array.dtype.kind in "fiub" and array.dtype.isnative and array.flags.c_contiguous
         for array in arrays.values()
     )
-
-
-def _split_region(described: list[TensorHeader], region: memoryview | None) -> dict[str, Tensor]:
-    region = region or memoryview(b"")
-    tensors = {}
-    for each in described:
-        start = each.offset
-        if start is None or not 0 <= start <= start + each.size <= len(region) or each.name in tensors:
-            raise ProtocolError("A tensor lies outside its message or region, or its name is repeated.")
-        tensors[each.name] = Tensor(each.dtype, each.shape, region[start : start + each.size])
-    return tensors
 
 
 def join_observed(inputs: Tensors, outputs: Tensors) -> Tensors:

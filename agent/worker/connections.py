@@ -16,7 +16,6 @@ A lane has one request at a time. If the next has the same header, its values li
 the same job to the queue again, without parsing, checking or preparing anything.
 """
 
-import socket
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -25,9 +24,9 @@ from time import monotonic
 
 from agent.errors import DeadlineExceeded, FieldmodelError, ModelFailure, OutOfMemory, ProtocolError
 from agent.host.memory import GrowthLimit
-from agent.host.transport import READABLE, WRITABLE, Poller
+from agent.host.transport import READABLE, WRITABLE, Connection, Poller
 from agent.ipc.frames import Decoder, Frame, Reply, Request, Tensors, encode
-from agent.ipc.lane import IDLE_SECONDS, LaneEnd, LaneGrant, are_plain, join_observed, layout_of, receive_grant
+from agent.ipc.lane import IDLE_SECONDS, SHARE, LaneEnd, LaneGrant, are_plain, join_observed, layout_of, receive_grant
 from agent.ipc.worker_status import OPEN, REVOKED, WorkerStatus
 from agent.serving.inputs import check_inputs, find_signature
 from agent.serving.observers import is_slow
@@ -49,9 +48,9 @@ class WorkerLoop:
         self,
         model: Model,
         status: WorkerStatus,
-        narrow: socket.socket,
-        wide: socket.socket,
-        grants: socket.socket,
+        narrow: Connection,
+        wide: Connection,
+        grants: Connection,
         limit: GrowthLimit | None = None,
         folder: Path = Path(),
     ) -> None:
@@ -119,7 +118,7 @@ class WorkerLoop:
 class _SupervisorStream:
     """Requests that the supervisor has checked. Many are under way at once, told apart by their tickets."""
 
-    def __init__(self, loop: WorkerLoop, connection: socket.socket) -> None:
+    def __init__(self, loop: WorkerLoop, connection: Connection) -> None:
         connection.setblocking(False)
         self._loop = loop
         self._socket = connection
@@ -218,6 +217,10 @@ class _WorkerLane:
             frame = self._end.receive()
             job = self._job
             if job is None or frame is not self._frame:
+                if frame.header.op == SHARE:
+                    self._count -= 1
+                    self._forget_job()
+                    return
                 job = self._new_job(frame)
         except FieldmodelError as error:
             self._forget_job()
@@ -241,7 +244,7 @@ class _WorkerLane:
     def _new_job(self, frame: Frame[Request]) -> QueueJob:
         request, tensors = frame
         if request.op != "predict":
-            raise ProtocolError("A lane takes only `predict`.")
+            raise ProtocolError("A lane takes only `predict` and `share`.")
         model = self._loop.model
         signature = find_signature(model.signatures, request.signature)
         task = model.prepare(signature.name, check_inputs(signature, tensors))

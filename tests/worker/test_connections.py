@@ -26,13 +26,13 @@ LANE_TICKET = 7
 class Worker:
     """The model gives the square roots of `x`, and leaves out zeros. The test plays supervisor and client."""
 
-    def __init__(self, stack, repeatable=True):
+    def __init__(self, stack, repeatable=True, inputs="x"):
         self.stack = stack
         self.status = WorkerStatus()
         self.during_run = lambda: None
         self.inputs = []
         self.tickets = []
-        signature = Signature("s", (TensorSpec("x", "float32"),), (TensorSpec("y"),))
+        signature = Signature("s", tuple(TensorSpec(name, "float32") for name in inputs), (TensorSpec("y"),))
         findings = {"s": Findings(repeatable=repeatable, rows_independent=False)}
         model = Model(Build(FORMAT, (signature,), findings, (), (), Acceptance()), Path(), self, self.status.beat)
         pairs = [socket.socketpair(), socket.socketpair(), transport.message_pair()]
@@ -56,13 +56,17 @@ class Worker:
     def run(self, signature, inputs):
         x = inputs["x"]
         self.inputs.append(x)
+        self.latest = inputs
         self.tickets.append(self.status.ticket)
         self.during_run()
         with np.errstate(invalid="ignore"):
             return {"y": np.sqrt(x[x != 0])}
 
+    def grant(self):
+        return grant_lane(self.grants, LaneGrant(LANE_TICKET, 1 << 20)).detach()
+
     def open_lane(self):
-        end = LaneEnd(grant_lane(self.grants, LaneGrant(LANE_TICKET, 1 << 20)).detach(), Reply, frames.MAX_BODY)
+        end = LaneEnd(self.grant(), Reply, frames.MAX_BODY)
         self.stack.callback(end.close)
         return end
 
