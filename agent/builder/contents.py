@@ -18,6 +18,7 @@ from agent.builder.folder import Folder, is_private_key, refuse_pointer
 from agent.builder.samples import SampleArrays
 from agent.builder.views import add_views, hook_files, hook_warnings, with_views
 from agent.errors import DeviceFault
+from agent.host.names import fault_in
 from agent.ipc.jobs import BLOBS_FOLDER, CONTENTS_FILE, RELEASE_FOLDER
 from model_contracts.build import CASES_FOLDER, FORMAT, Build
 from model_contracts.config import ModelConfig
@@ -117,6 +118,8 @@ def unpack(contents: Contents, blobs: Blobs, work: Path, report: Report) -> Buil
             raise DeviceFault(f"The downloaded blob {blob.sha256[:12]} is absent or cut short. Download it again.")
     root = work / RELEASE_FOLDER
     root.mkdir()
+    if fault := fault_in(file.path for file in contents.files):
+        raise ContractError(f"The release cannot be unpacked here: {fault}. Rename that, and publish again.")
     for file in contents.files:
         inner = PurePosixPath(file.path)
         if inner.is_absolute() or ".." in inner.parts or not inner.parts:

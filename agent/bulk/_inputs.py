@@ -77,7 +77,7 @@ class FileFinder:
         count = self._passed_over
         if not count:
             return None
-        hint = " A folder gives one kind of file, and images first. Others are read by a pattern, such as '*.npy'."
+        hint = ' A folder gives one kind of file, and images first. Others are read by a pattern, such as "*.npy".'
         what = "s of other kinds" if count > 1 else " of another kind"
         return f"Passed over {count} file{what}.{hint if self.inputs_passed_over else ''}"
 
@@ -99,9 +99,7 @@ class FileFinder:
 
     def _matches(self, pattern: str, start: str) -> Iterator[str]:
         """As in a shell, ** follows no links. `glob.glob` would go round a loop of them."""
-        parts = [
-            part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern[len(start) :].split("/") if part
-        ]
+        parts = [part if part == "**" else re.sub(r"\*+", "*", part) for part in _parts(pattern[len(start) :]) if part]
         if parts[-1] == "**":
             parts.append("*")
         hidden_wanted = any(part.startswith(".") for part in parts)
@@ -117,7 +115,7 @@ class FileFinder:
 
     def _select(self, name: str, base: str, paths: list[str], otherwise: str) -> list[Item]:
         """Arrays and tables beside images or sound are their labels or earlier results, so only one kind counts."""
-        unlistable = [path for path in paths if path.endswith("/")]
+        unlistable = [path for path in paths if path.endswith(os.sep)]
         if self._is_output(base):
             paths = [path for path in paths if not is_mask(Path(path))]
         kinds = [list(filter(_is_image, paths))]
@@ -233,9 +231,13 @@ def _is_image(path: str) -> bool:
     return False
 
 
+def _parts(path: str) -> list[str]:
+    return path.replace(os.sep, "/").split("/")
+
+
 def _natural_order(path: str) -> tuple[list[list[str | int]], str]:
     """As a file manager sorts: 2.png before 10.png, whatever the case."""
-    parts = (_DIGITS.split(part.casefold()) for part in path.split("/"))
+    parts = (_DIGITS.split(part.casefold()) for part in _parts(path))
     return [[int(run) if index % 2 else run for index, run in enumerate(part)] for part in parts], path
 
 

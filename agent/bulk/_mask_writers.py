@@ -82,11 +82,14 @@ def _masks_of(span: Span, task: BulkTask, painter: Painter) -> dict[str, Array]:
 def _stems(items: Sequence[Item]) -> dict[Item, str]:
     """Each item's path below the folder that they share. Two that would clash both keep their suffixes."""
     paths = {item: os.path.abspath(item.name) for item in items}  # noqa: PTH100 - it also takes out ".."
-    bases = {item.base or path.rpartition("/")[0] or "/" for item, path in paths.items()}
-    top = os.path.commonpath([*map(os.path.abspath, bases)] or "/").rstrip("/")
+    bases = {item.base or Path(path).parent for item, path in paths.items()}
+    try:
+        top = os.path.commonpath([*map(os.path.abspath, bases)] or "/").rstrip(os.sep)
+    except ValueError:
+        raise UsageError("The files are on several drives. Make the masks for each drive apart.") from None
     stems = {item: os.path.splitext(path)[0] for item, path in paths.items()}  # noqa: PTH122
     # An array's masks are numbered in a folder, which must not be one that pictures use.
-    parents = {path.rpartition("/")[0] for path in paths.values()}
+    parents = {path.rpartition(os.sep)[0] for path in paths.values()}
     folders = {str(folder) for parent in parents for folder in _with_parents(parent)}
     stems = {item: paths[item] if item.is_array and stem in folders else stem for item, stem in stems.items()}
     while True:
@@ -134,7 +137,7 @@ class _FolderWriter:
 def _overwrite_guard(folder: Path, items: Sequence[Item]) -> Callable[[str], None]:
     """Refuses a mask's name if an input has it or, in a folder that lies among the inputs, anything but a mask."""
     inputs = {os.path.realpath(item.name) for item in items}
-    homes = {item.name.rpartition("/")[0] for item in items if item.path}
+    homes = {os.path.split(item.name)[0] for item in items if item.path}
     is_among = str(folder) in map(os.path.realpath, homes) or any(
         folder.is_relative_to(os.path.realpath(base)) for base in {item.base for item in items} if base
     )

@@ -103,7 +103,7 @@ class OutputPath:
             raise UsageError("--output is empty. Name a file or a folder.")
         path = Path(os.path.realpath(name))
         kind = Path(name).suffix.lower().replace(".ndjson", ".jsonl")
-        if name.endswith("/") or path.is_dir():
+        if name.endswith(("/", os.sep)) or path.is_dir():
             kind = ""
         if kind and kind not in _FILE_KINDS:
             raise UsageError(f"--output must end in {', '.join(_FILE_KINDS)}, or in / for a folder of masks.")

@@ -12,6 +12,7 @@ from agent.cli import captures, device, feedback, fleet, predict, service, store
 from agent.cli.options import Command
 from agent.cli.terminal import complain, say
 from agent.errors import FieldmodelError, UsageError
+from agent.host import conventions
 from agent.store import urls
 from model_contracts.errors import ContractError
 
@@ -82,15 +83,17 @@ app.add_typer(service.app, name="service")
 
 
 def run() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A label may hold letters that a device's locale lacks.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A label may hold letters that a device's locale lacks.
+            stream.reconfigure(encoding=conventions.OUTPUT_ENCODING, errors="backslashreplace")
     # typer would otherwise build every command's options first, and the daemon's start is timed in tenths of a second.
     if sys.argv[1:2] in (["run"], ["predict"]):
         app.registered_commands = [command for command in app.registered_commands if command.name == sys.argv[1]]
         app.registered_groups = []
     try:
-        app(prog_name="fieldmodel")
+        # `predict` expands its own patterns. typer would do so in every word, as in a note or `--window "* 2 * * *"`.
+        app(prog_name="fieldmodel", windows_expand_args=False)
     except (FieldmodelError, ContractError) as error:
         complain(urls.without_secrets_of(sys.argv[1:], f"Error: {error}"))
         sys.exit(2 if isinstance(error, UsageError) else 1)

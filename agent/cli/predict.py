@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from agent.bulk._types import Sink, Span
 
 _NAME_HELP = "The model's name. With a slash in it, such as ./my_model, a model folder to run with no daemon."
-_FILES_HELP = "Images, videos, CSV, WAV, .npy, .npz, folders, or quoted patterns such as 'scans/**/*.png'."
+_FILES_HELP = 'Images, videos, CSV, WAV, .npy, .npz, folders, or quoted patterns such as "scans/**/*.png".'
 _COLUMNS_HELP = "The CSV columns for a model with one input, in order and with commas between."
 _OUTPUT_HELP = (
     "Save to a .npy, .npz, .json, .jsonl, .csv or .png, or a folder of masks or of pictures with their boxes. "
@@ -69,7 +69,7 @@ def predict(
     A file that fails is named, the others go on, and the exit status is 1.
     """
     is_file = name.lower().endswith((".zip", ".tflite", ".onnx")) and Path(name).is_file()
-    is_folder = "/" in name or name in (".", "..") or is_file
+    is_folder = "/" in name or os.sep in name or name in (".", "..") or is_file
     if (overlap or tile_size) and not tile:
         raise UsageError("--overlap and --tile-size go with --tile.")
     if tile:

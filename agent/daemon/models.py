@@ -9,8 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from agent.feedback.ledger import FOLDER as FEEDBACK
-from agent.feedback.ledger import Ledger
+from agent.feedback.ledger import Ledger, folder_of
 from agent.install.device import DeviceInstaller
 from agent.install.source import Listing
 from agent.serving.plane import DataPlane, ModelSlot
@@ -128,7 +127,7 @@ class FollowedModels:
             # A pin may have brought it back while it stopped.
             if name not in self.updaters:
                 self._state_store.forget(name)
-                remove(self._settings.state / FEEDBACK / name)
+                remove(folder_of(self._settings.state, name))
             log.info("%s is no longer offered, and is deleted", name)
         await self._state_store.flush()
         await self._installer.sweep()

@@ -2,19 +2,19 @@
 
 import itertools
 import os
-import shlex
 import subprocess
 import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from agent.client import Client
 from agent.demo import shapes
 from agent.errors import FieldmodelError
+from agent.host import conventions
 from agent.host.spawning import own_command
 
 _PUBLISH = "--store store --keys keys"
@@ -88,7 +88,12 @@ class _Shell:
 
     def capture(self, *arguments: str, may_fail: bool = False) -> str:
         done = subprocess.run(
-            [*own_command(), *arguments], cwd=self.folder, env=self._environment, capture_output=True, text=True
+            [*own_command(), *arguments],
+            cwd=self.folder,
+            env=self._environment,
+            capture_output=True,
+            encoding=conventions.OUTPUT_ENCODING,
+            errors="replace",
         )
         if done.returncode and not may_fail:
             raise FieldmodelError(f"`fieldmodel {' '.join(arguments)}` failed:\n{done.stdout}{done.stderr[-2000:]}")
@@ -102,7 +107,7 @@ class _Shell:
             process = subprocess.Popen(command, cwd=self.folder, env=self._environment, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while not (self.folder / "device.sock").exists():
+            while not self._daemon_answers():
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise FieldmodelError(f"The daemon did not start. See {self.folder / 'device.log'}.")
                 time.sleep(0.05)
@@ -112,23 +117,23 @@ class _Shell:
             process.wait()
 
     def write_commands(self) -> str:
-        program = Path(sys.argv[0]).absolute()
-        lines = []
-        if program.name == "fieldmodel":
-            lines.append(f"export PATH={shlex.quote(str(program.parent))}:$PATH")
-        lines += [
-            f"cd {shlex.quote(str(self.folder))}",
-            f"fieldmodel {_RUN} &",
+        commands = [
             "fieldmodel check models/first",
             f"fieldmodel publish models/first {_PUBLISH}",
             f"fieldmodel update --wait {_SOCKET}",
             f"fieldmodel {_PREDICT}",
             f"fieldmodel rollback shapes {_SOCKET}",
             f"fieldmodel status {_SOCKET}",
-            "kill $!",
         ]
-        (self.folder / "commands.sh").write_text("\n".join(lines) + "\n")
-        return "\n".join([*lines, f"# These are also in {self.folder / 'commands.sh'}"])
+        suffix, lines = conventions.script(self.folder, Path(sys.argv[0]).absolute(), f"fieldmodel {_RUN}", commands)
+        file = self.folder / f"commands{suffix}"
+        file.write_text("\n".join(lines) + "\n", "utf-8")
+        return "\n".join([*lines, f"# These are also in {file}"])
+
+    def _daemon_answers(self) -> bool:
+        with suppress(FieldmodelError), Client(self.folder / "device.sock") as client:
+            return bool(client.status())
+        return False
 
 
 class _Traffic:

@@ -18,10 +18,11 @@ from agent.feedback.outputs import ScoredOutputs, labels_check, release_check
 from agent.feedback.tallies import WHOLE, FeedbackRecord, Tallies, VersionScore
 from agent.feedback.trial_answers import Replayed, TrialPairs
 from agent.feedback.truth import Labels, Truth, mark, of_scored_output, read_truth
+from agent.host import names
 from agent.host.threads import in_thread
 from model_contracts.predictions import Identity, ParsedId, check_of
 
-FOLDER = "feedback"
+_FOLDER = "feedback"
 # About 20,000 records.
 _FILE_BYTES = 1 << 20
 # Truth may overtake the replay or the capture of its request, so that of so many rows is remembered.
@@ -53,9 +54,13 @@ class _Accepted(NamedTuple):
     truths: dict[int, Truth]
 
 
+def folder_of(state: Path, model: str) -> Path:
+    return state / _FOLDER / names.folder_for(model)
+
+
 class Ledger:
     def __init__(self, state: Path, model: str) -> None:
-        self.folder = state / FOLDER / model
+        self.folder = folder_of(state, model)
         self.pairs = TrialPairs(self.folder / "trial.jsonl")
         self.listeners: set[TruthListener] = set()
         self._journal = Journal(self.folder / "scores.jsonl", FeedbackRecord, _FILE_BYTES)

@@ -25,12 +25,12 @@ from model_contracts.tensors import TensorSpec
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
+from model_contracts.file_names import unportable
 
 INDEX = "index.jsonl"
 # No label's folder can have this name.
 UNLABELLED = "_unlabelled"
 _PLAIN = re.compile(r"[^\W_](?:[\w ,.+()'-]{0,58}[\w)])?")
-_DEVICE_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 _ENDINGS = {
     b"\x89PNG": ".png", b"\xff\xd8\xff": ".jpg", b"GIF8": ".gif", b"BM": ".bmp", b"RIFF": ".webp",
     b"II*\0": ".tif", b"MM\0*": ".tif",
@@ -218,7 +218,7 @@ def _class_of(row: CapturedRow) -> str | None:
 
 def safe_name(text: str, *, hashed: bool = False) -> str:
     """One part of a path, on any system. Text that is not plain keeps its letters, and gets a hash of the whole."""
-    if _PLAIN.fullmatch(text) and not _DEVICE_ON_WINDOWS.fullmatch(text) and len(text.encode()) < 200 and not hashed:
+    if _PLAIN.fullmatch(text) and not unportable([text]) and len(text.encode()) < 200 and not hashed:
         return text
     letters = re.sub(r"[\W_]+", "-", text).strip("-")[:40]
     return f"{letters or '_'}~{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:10]}"

@@ -37,3 +37,9 @@ JOIN_GROUP = _system.JOIN_GROUP
 LOG = _system.LOG
 AS_ADMINISTRATOR = _system.AS_ADMINISTRATOR
 SEEN_BY_SERVICE = _system.SEEN_BY_SERVICE
+
+# Of what we print to a file or a pipe. None leaves it to the locale.
+OUTPUT_ENCODING = _system.OUTPUT_ENCODING
+# `script(folder, program, daemon, commands)` gives the suffix and the lines of a script for the system's shell. In
+# `folder`, it starts the command `daemon` and runs the others beside it. `program` is the path that we were started by.
+script = _system.script

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.errors import ReleaseFault
+from agent.host.names import fault_in
 from agent.install import runtimes
 from model_contracts.build import CASES_FOLDER, FORMAT, HOOKS_FOLDER, Build, Case, Export, write_build
 from model_contracts.engines import ENGINES, EngineOptions
@@ -55,6 +56,10 @@ def assemble(manifest: Manifest, names: Sequence[str], blobs: Path, folder: Path
         raise ReleaseFault(f"It has no answers to prove signature {unproved[0]!r} against.")
     for tensor in (tensor for samples in contents.samples for tensor in samples.tensors()):
         shutil.copyfile(blobs / tensor.blob.sha256, _place(folder / CASES_FOLDER, tensor.blob.sha256))
+    hooks = [file.path for file in manifest.hook_files()]
+    parts = [f"{export.name}/{part.path}" for export in manifest.prebuilt.exports for part in export.files]
+    if fault := fault_in(hooks) or fault_in(parts):
+        raise ReleaseFault(f"It cannot be unpacked here: {fault}. Rename that, and publish again.")
     for file in manifest.hook_files():
         shutil.copyfile(blobs / file.blob.sha256, _place(folder / HOOKS_FOLDER, file.path))
     for export in (export for export in manifest.prebuilt.exports if export.name in names):

@@ -20,6 +20,7 @@ from agent.store.backend import Denied, Missing
 from agent.store.transfer import Downloader
 from model_contracts.channel import Channel, Entry, Ref, decode_channel
 from model_contracts.errors import ContractError, suggest
+from model_contracts.file_names import unportable_beside
 from model_contracts.release import Blob, Decoded, Manifest, Outline, UnsupportedRelease, decode_as, digest
 
 # A model's name and a version.
@@ -149,6 +150,18 @@ class Catalog:
     def entry(self, channel: str, name: str) -> Entry:
         self.require_readable(channel)
         return self.channels.get(channel, Channel()).models.get(name, Entry())
+
+    def refuse_unportable(self, channel: str, name: str) -> None:
+        """A store may be a folder on Windows, or be copied to one. The names that it has already go on working."""
+        if fault := unportable_beside(name, {*(model for model, _ in self.releases), *self.dropped}):
+            raise FieldmodelError(f"A store must suit Windows too, and {fault}. Give the model another name.")
+        # A channel's file has a hash before its name and a suffix after it, so only its case matters.
+        twin = next((other for other in self.channels if other.lower() == channel.lower()), None)
+        if twin and channel not in self.channels:
+            raise FieldmodelError(
+                f"The store has a channel {twin!r}, and Windows could not tell {channel!r} from that. Use that "
+                "channel, or another name."
+            )
 
     def set_entry(self, channel: str, name: str, entry: Entry) -> None:
         self.channels[channel] = Channel(models={**self.channels.get(channel, Channel()).models, name: entry})

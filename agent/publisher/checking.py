@@ -15,6 +15,8 @@ from agent.pool.launch import WorkerOptions
 from agent.publisher import prebuilding, reference_sets
 from model_contracts.build import read_build, write_build
 from model_contracts.engines import ENGINES, EngineOptions
+from model_contracts.errors import ContractError
+from model_contracts.file_names import unportable
 from model_contracts.folder import is_ready_file, read_config
 from model_contracts.release import Contents, Prebuilt
 
@@ -74,6 +76,8 @@ async def _pack(
 ) -> CheckedModel:
     exports = tuple(dict.fromkeys([*(runtimes.exports_for(options) if options else ["litert"]), *prebuild]))
     packed = await installer.pack(folder, out, exports, BuildLimits(), on_stage, check=check)
+    if fault := unportable(file.path for file in packed.contents.files):
+        raise ContractError(f"A release must suit Windows too, and {fault}. Rename that in the model folder.")
     if not check:
         return CheckedModel(packed.contents, packed.blobs, packed.left_out, None)
     build = packed.build

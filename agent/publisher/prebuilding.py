@@ -54,7 +54,7 @@ async def prebuild(folder: Path, names: Sequence[str], blobs: Path, worker_optio
 
 
 def _files(export: Path, blobs: Path) -> Iterator[ExportFile]:
-    for path in sorted(export.rglob("*")):
+    for path in sorted(export.rglob("*"), key=lambda path: path.parts):
         if path.is_file():
             yield _cut(path, path.relative_to(export).as_posix(), blobs)
 

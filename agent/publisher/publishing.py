@@ -59,9 +59,11 @@ class Published:
     percent: float | None = None
 
 
-def preflight(repository: Repository) -> None:
-    """Fail now, not after a long build, if the store, the key or the clock is wrong."""
-    repository.require_key(repository.read_to_change(), "publish")
+def preflight(repository: Repository, channel: str, name: str) -> None:
+    """Fail now, not after a long build, if the store, the key, a name or the clock is wrong."""
+    catalog = repository.read_to_change()
+    repository.require_key(catalog, "publish")
+    catalog.refuse_unportable(channel, name)
     expiry()
 
 
@@ -99,6 +101,7 @@ def publish(
 
     def add(catalog: Catalog) -> Published:
         nonlocal prunes
+        catalog.refuse_unportable(options.channel, name)
         if catalog.prunes != prunes:
             # No release named them yet, so that prune may have deleted some.
             present = {item.path for item in repository.store.list("blobs")}

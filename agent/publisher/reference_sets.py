@@ -61,7 +61,8 @@ def _pictures_in(folder: Path, graph: Signature) -> list[Path]:
         raise FieldmodelError("A folder suits only a model whose one input has `image` in model.toml. Give an .npz.")
     found = [
         path
-        for path in sorted(folder.rglob("*"))
+        # By their parts, since paths on Windows sort without regard to case.
+        for path in sorted(folder.rglob("*"), key=lambda path: path.parts)
         if path.suffix.lower() in _PICTURES and not any(part[0] == "." for part in path.relative_to(folder).parts)
     ]
     if not found:

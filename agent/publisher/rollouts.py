@@ -27,6 +27,7 @@ class _Unchanged(Exception):
 
 def point(catalog: Catalog, channel: str, name: str, after: Entry) -> Moved:
     """Set a model's entry on a channel, in the catalog only."""
+    catalog.refuse_unportable(channel, name)
     before = catalog.entry(channel, name)
     moved = Moved(before, after, tuple(_warnings(catalog, channel, name, before, after)))
     catalog.set_entry(channel, name, after)

@@ -26,6 +26,7 @@ from model_contracts.channel import DEFAULT_CHANNEL
 from model_contracts.config import NAME, NAME_RULE
 from model_contracts.drift import MIN_REFERENCE_ROWS
 from model_contracts.engines import EXPORTS, PREBUILDABLE
+from model_contracts.folder import read_config
 from model_contracts.notes import ReleaseNotes, Score
 from model_contracts.release import Manifest, override_shadow
 from model_contracts.text import size
@@ -113,7 +114,7 @@ def publish(
     """`say` is given each line for the user, also before a refusal. `source` is where to ask git, if not `folder`."""
     runtimes.require_builder_for(folder, "`fieldmodel publish` of this model")
     notes = make_notes(source or folder, request.note, request.metrics, request.run_id, request.git_commit)
-    publishing.preflight(repository)
+    publishing.preflight(repository, request.channel, read_config(folder).name)
     with tempfile.TemporaryDirectory(prefix="fieldmodel-") as work:
         model = checking.pack(
             folder,

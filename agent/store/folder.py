@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from agent.errors import StoreError
-from agent.host import files
+from agent.host import files, names
 from agent.store.backend import Conflict, FileInfo, Missing
 
 
@@ -25,7 +25,7 @@ class FolderStore:
 
     def put(self, path: str, source: bytes | Path) -> None:
         with self._explained("write", path):
-            files.make_folder((self._root / path).parent)
+            self._make_place_for(path)
             with files.replacing(self._root / path) as file:
                 if isinstance(source, bytes):
                     file.write(source)
@@ -60,6 +60,17 @@ class FolderStore:
     def delete(self, path: str) -> None:
         with self._explained("delete", path):
             (self._root / path).unlink(missing_ok=True)
+
+    def _make_place_for(self, path: str) -> None:
+        """The folders of models and devices have their names, which a disk may not hold, or not tell apart."""
+        if fault := names.fault_in([path]):
+            raise StoreError(f"Cannot write {path} in {self.location}: {fault}.")
+        folder = (self._root / path).parent
+        files.make_folder(folder)
+        named = path.split("/")[1:-1]
+        for wanted, found in zip(reversed(named), reversed(folder.resolve().parts), strict=False):
+            if wanted != found and wanted.lower() == found.lower():
+                raise StoreError(f"{self.location} has a folder {found!r}, and cannot tell {wanted!r} from that.")
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -1,9 +1,10 @@
 """Opens the kind of store that a location names. Each kind is imported only when it is used, to keep start-up light."""
 
 from pathlib import Path
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qs
 
 from agent.errors import UsageError
+from agent.host import names
 from agent.settings.access import Access
 from agent.store import urls
 from agent.store.backend import StoreReader, StoreWriter
@@ -26,7 +27,8 @@ def open_writer(location: str, access: Access) -> StoreWriter:
     if url is None or url.parts.scheme == "file":
         from agent.store.folder import FolderStore
 
-        return FolderStore(Path(unquote(url.parts.path) if url else location).expanduser().absolute())
+        folder = names.path_of_url(url.parts.netloc, url.parts.path) if url else Path(location)
+        return FolderStore(folder.expanduser().absolute())
     scheme = url.parts.scheme
     is_azure_sas_url = scheme in _WEB_SCHEMES and "sig" in parse_qs(url.parts.query)
     if scheme in CLOUD_SCHEMES or is_azure_sas_url:

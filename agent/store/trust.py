@@ -111,12 +111,14 @@ class Verifier:
             folder = Path(scratch)
             (folder / "root_history").mkdir()
             for name, text in self.trust.files.items():
-                (folder / name).write_text(text, "utf-8")
+                (folder / name).write_bytes(text.encode())
             try:
                 view = self._verify(folder, cache)
             finally:
-                kept = (path for path in folder.rglob("*.json") if not path.is_symlink())
-                self.trust = replace(self.trust, files={str(p.relative_to(folder)): p.read_text("utf-8") for p in kept})
+                # TUF makes root.json a link into root_history, of whichever kind the system allows.
+                kept = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.json")}
+                texts = {name: path.read_bytes().decode() for name, path in kept.items() if name != "root.json"}
+                self.trust = replace(self.trust, files=texts)
         if self._is_below(view, floors):
             raise StoreError(_replayed(downloader))
         self.trust = replace(self.trust, view=view)
@@ -169,7 +171,9 @@ class Verifier:
             raise StoreError(
                 f"The metadata in {where} is damaged ({error}), and was not used. Run `fieldmodel store verify`."
             ) from None
-        signed = {role: json.loads((folder / f"{role}.json").read_bytes())["signed"] for role in _ROLES}
+        names = {role: f"{role}.json" for role in _ROLES}
+        names["root"] = f"root_history/{updater._trusted_set.root.version}.root.json"
+        signed = {role: json.loads((folder / name).read_bytes())["signed"] for role, name in names.items()}
         try:
             found = signed["root"].get(layout.OURS, {}).get("format", 0)
             if found > layout.FORMAT:

@@ -8,7 +8,8 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from agent.errors import UsageError
 
-_URL = re.compile(r"([a-z][a-z0-9+.-]*://)(.*)", re.IGNORECASE | re.DOTALL)
+_URL = re.compile(r"([a-z][a-z0-9+.-]+://)(.*)", re.IGNORECASE | re.DOTALL)
+_DRIVE = re.compile(r"(\\\\\?\\)?[a-z]:[\\/]", re.IGNORECASE)
 # Up to the end of a login and its host, or to the start of a query.
 _SECRET_PART = re.compile(r".*?(:.*@[^/]*|\?[^/]*=[^/]*)", re.DOTALL)
 
@@ -65,6 +66,8 @@ def shown(location: str) -> str:
 
 def _is_mistyped_url(path: str) -> bool:
     """Some network shares are mounted under names that look like a login, but those exist."""
+    if _DRIVE.match(path):
+        return False
     found = _SECRET_PART.match(path)
     return "://" in path or bool(found and not os.path.lexists(found[0]))
 

@@ -1,6 +1,7 @@
 """Linux's usual places and commands."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -19,6 +20,8 @@ JOIN_GROUP = f"sudo usermod -aG {CLIENT_GROUP} $USER"
 LOG = "`journalctl -u fieldmodel`"
 AS_ADMINISTRATOR = "with sudo"
 SEEN_BY_SERVICE = "/mnt, /media or /srv"
+
+OUTPUT_ENCODING: str | None = None
 
 
 def default_state() -> Path:
@@ -45,3 +48,8 @@ def user_cache() -> Path:
 
 def machine_id() -> str:
     return Path("/etc/machine-id").read_text().strip()
+
+
+def script(folder: Path, program: Path, daemon: str, commands: list[str]) -> tuple[str, list[str]]:
+    finding = [f"export PATH={shlex.quote(str(program.parent))}:$PATH"] if program.name == "fieldmodel" else []
+    return ".sh", [*finding, f"cd {shlex.quote(str(folder))}", f"{daemon} &", *commands, "kill $!"]

@@ -27,6 +27,9 @@ LOG = str(SERVICE_LOG)
 AS_ADMINISTRATOR = 'in a terminal that was opened with "Run as administrator"'
 SEEN_BY_SERVICE = rf"a folder such as {_DRIVE}\models"
 
+# The code page would lose every other script, and differ from what the same command prints on Linux.
+OUTPUT_ENCODING: str | None = "utf-8"
+
 
 def default_state() -> Path:
     """Not the service's, even for an administrator: many people on Windows are one all day."""
@@ -60,3 +63,10 @@ def _local_data() -> Path:
 def machine_id() -> str:
     with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"SOFTWARE\Microsoft\Cryptography") as key:
         return str(winreg.QueryValueEx(key, "MachineGuid")[0])
+
+
+def script(folder: Path, program: Path, daemon: str, commands: list[str]) -> tuple[str, list[str]]:
+    """The daemon gets a window of its own, and ends when that is closed."""
+    finding = [f'set "PATH={program.parent};%PATH%"'] if program.stem == "fieldmodel" else []
+    # The first line has cmd.exe read the rest as UTF-8.
+    return ".cmd", ["chcp 65001 >nul", *finding, f'cd /d "{folder}"', f"start {daemon}", *commands]

@@ -31,11 +31,11 @@ def module_name(file: Path, root: Path) -> str:
 
 def parsed_sources(root: Path) -> Iterator[tuple[str, ParsedFile | SyntaxError]]:
     """Each Python file by its module's name, without running it."""
-    for file in sorted(root.rglob("*.py")):
+    for file in sorted(root.rglob("*.py"), key=lambda file: file.parts):
         try:
-            yield module_name(file, root), parse(file.read_bytes(), str(file.relative_to(root)))
+            yield module_name(file, root), parse(file.read_bytes(), file.relative_to(root).as_posix())
         except SyntaxError as error:
-            error.filename = error.filename or str(file.relative_to(root))
+            error.filename = error.filename or file.relative_to(root).as_posix()
             yield module_name(file, root), error
 
 
