@@ -8,6 +8,10 @@ def main() -> None:
         from agent.cli.hidden import run_child
 
         run_child(*sys.argv[1:])
+    if sys.argv[1:] == ["_fork"]:
+        from agent.host.spawning import be_fork
+
+        be_fork()
     if sys.argv[1:2] == ["_train"]:
         from agent.demo.training import train
 
