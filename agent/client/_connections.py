@@ -132,7 +132,7 @@ class Call:
         if isinstance(error, TimeoutError):
             raise self.deadline_error() from None
         if isinstance(error, PermissionError):
-            raise PermissionDenied(f"This user may not open {pool.path}. Join the group that owns it.") from None
+            raise PermissionDenied(f"This user may not open {pool.path}. {transport.HOW_TO_GET_ACCESS}") from None
         pool.drop_idle()
         if self._away_since is None or now - self._failed_at > _REACHED_SECONDS:
             self._away_since = now

@@ -31,6 +31,7 @@ else:
 
 Connection = _system.Connection
 connect = _system.connect
+HOW_TO_GET_ACCESS = _system.HOW_TO_GET_ACCESS
 stream_pair = _system.stream_pair
 message_pair = _system.message_pair
 adopt = _system.adopt
