@@ -2,10 +2,11 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator, Generator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from agent.client._buffers import new_buffer
 from agent.client._connections import READ_SIZE, Call, ConnectionPool
 from agent.client._feedback import feedback_request, to_receipt
 from agent.client._lanes import Lane, LanePool
@@ -16,6 +17,11 @@ from agent.errors import NotFound, StateLost
 from agent.host import transport
 from agent.ipc.frames import Decoder, Frame, Reply, Request
 from agent.media.dataframes import described_arrays, is_data_frame
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from model_contracts.tensors import Array
 
 # Calls to one model beyond this wait their turn in the client, since each in flight takes descriptors and memory.
 _IN_FLIGHT = 64
@@ -46,6 +52,10 @@ class AsyncClient:
         if is_data_frame(inputs):
             return await self._predict_frame(model, inputs, version, signature, timeout)
         return await self._predict(PredictCall(self._pool, (model, None), inputs, version, signature, timeout))
+
+    def buffer(self, shape: int | Sequence[int], dtype: "DTypeLike") -> "Array":
+        """An array of zeros in shared memory. `predict` passes it, or a view of it, to the model without a copy."""
+        return new_buffer(shape, dtype)
 
     async def feedback(self, prediction_id: str, truth: Any, *, timeout: float | None = None) -> dict[str, Any]:
         reply = (await self._ask(Call(self._pool, (feedback_request(prediction_id, truth), {}), timeout))).header

@@ -149,6 +149,7 @@ class Operations:
             return Reply(model=request.model)
         issuer, ticket, caller.lane_socket = opened
         result = {"lane": ticket, "max_request": self.max_request, "issuer": issuer, "serial": lane_serial(ticket)}
+        result["buffers"] = lane.MAX_BUFFERS
         result |= offer_lane(caller.lane_socket, caller.connection)
         return Reply(model=request.model, version=issuer.version, result=result)
 
