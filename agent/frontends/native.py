@@ -19,7 +19,7 @@ from msgspec.structs import asdict
 
 from agent.errors import Busy, FieldmodelError, InvalidInput, PermissionDenied
 from agent.frontends import feedback
-from agent.host import sockets
+from agent.host import conventions, sockets
 from agent.host.transport import Connection, offer_lane
 from agent.ipc import lane
 from agent.ipc.frames import Decoder, Frame, Reply, Request, Tensors, encode
@@ -111,7 +111,7 @@ class Operations:
             known = ", ".join(("predict", "feedback", "status", "describe", "lease", "stream", "lane", *CONTROL_OPS))
             raise InvalidInput(f"Unknown op {op[:40]!r}. Use {known}.")
         if not sockets.is_operator(caller.connection):
-            raise PermissionDenied(sockets.OPERATORS_ONLY.format(op))
+            raise PermissionDenied(f"Only {sockets.OPERATORS} may {op}. Try again {conventions.AS_ADMINISTRATOR}.")
         # Half of a rollback is worse than none, so it goes on if the caller leaves.
         return Reply(result=await asyncio.shield(self.control(request)))
 

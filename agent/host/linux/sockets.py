@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from agent.errors import FieldmodelError
-from agent.host import systemd
+from agent.host.linux import systemd
 from agent.host.linux.transport import send_with_descriptors, socket_address
 from agent.settings.address import Address
 
 assert sys.platform == "linux"
 
 Listener = socket.socket
-OPERATORS_ONLY = "Only root and the daemon's own user may {}. Try again with sudo."
+Server = asyncio.Server
+OPERATORS = "root and the daemon's own user"
 # `tcpi_bytes_acked` in Linux's `struct tcp_info`.
 _BYTES_ACKED = struct.Struct("120xQ")
 
@@ -83,7 +84,7 @@ def _clear(path: Path, address: str) -> None:
             raise FieldmodelError(f"Another daemon is listening at {path}. Stop it, or choose another path.")
 
 
-async def serve(listener: socket.socket, factory: Callable[[], asyncio.BaseProtocol]) -> asyncio.AbstractServer:
+async def serve(listener: socket.socket, factory: Callable[[], asyncio.BaseProtocol]) -> asyncio.Server:
     loop = asyncio.get_running_loop()
     if listener.family != socket.AF_UNIX:
         return await loop.create_server(factory, sock=listener, backlog=1024)

@@ -12,10 +12,10 @@ from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR
 
 from agent.host.windows import api, pipes
 from agent.host.windows.api import Handle, advapi32, declare, kernel32
+from agent.host.windows.conventions import CLIENT_GROUP
 
 assert sys.platform == "win32"
 
-GROUP = "fieldmodel"
 # Workers run as our account but at low integrity, which by default still lets them read.
 NOT_FOR_WORKERS = "S:(ML;;NWNR;;;ME)"
 
@@ -50,7 +50,7 @@ def for_us() -> str:
 
 def for_callers() -> str:
     """We alone may create instances."""
-    callers = filter(None, ("BA", local_group(GROUP)))
+    callers = filter(None, ("BA", local_group(CLIENT_GROUP)))
     return for_us() + "".join(f"(A;;{pipes.CALLER_ACCESS:#x};;;{sid})" for sid in callers)
 
 

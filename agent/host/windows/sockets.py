@@ -23,7 +23,7 @@ from agent.settings.address import Address
 
 assert sys.platform == "win32"
 
-OPERATORS_ONLY = "Only administrators and the daemon's own account may {}. Try again as administrator."
+OPERATORS = "administrators and the daemon's own account"
 
 # A pipe has no backlog: a caller who finds no free instance must try again.
 _FREE_INSTANCES = 32
@@ -53,15 +53,15 @@ class PipeListener:
                     f"Another daemon is listening at {path}. Stop it, or choose another path."
                 ) from None
             raise
-        self._spare = self._new_instance()
+        self._first: Pipe | None = self._new_instance()
 
     def take_instance(self) -> Pipe:
-        """There is always one more, so that the name is never free for another program to take."""
-        taken, self._spare = self._spare, self._new_instance()
-        return taken
+        """The first may have a caller already."""
+        first, self._first = self._first, None
+        return first or self._new_instance()
 
     def close(self) -> None:
-        for pipe in (self._spare, *self._lock):
+        for pipe in filter(None, (self._first, *self._lock)):
             pipe.close()
 
     def _new_instance(self) -> Pipe:

@@ -18,7 +18,7 @@ from ctypes.wintypes import BOOL, DWORD, HANDLE
 from typing import TYPE_CHECKING, Any
 
 from agent.errors import PermissionDenied, ProtocolError
-from agent.host.windows import api, peers, pipes, polling, regions
+from agent.host.windows import api, conventions, peers, pipes, polling, regions
 from agent.host.windows.api import Handle
 from agent.host.windows.pipes import Pipe
 
@@ -34,7 +34,7 @@ attach_region = regions.attach_region
 Poller = polling.Poller
 READABLE = polling.READABLE
 WRITABLE = polling.WRITABLE
-HOW_TO_GET_ACCESS = f"Join the local group {peers.GROUP} and sign in again, or run as administrator."
+HOW_TO_GET_ACCESS = f"Have an administrator run `{conventions.JOIN_GROUP}`, and sign in again."
 
 _FNV_OFFSET = 0xCBF29CE484222325
 _FNV_PRIME = 0x100000001B3
