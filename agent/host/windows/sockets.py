@@ -53,6 +53,7 @@ class PipeListener:
                     f"Another daemon is listening at {path}. Stop it, or choose another path."
                 ) from None
             raise
+        self.free: set[Pipe] = set()
         self._first: Pipe | None = self._new_instance()
 
     def take_instance(self) -> Pipe:
@@ -61,7 +62,7 @@ class PipeListener:
         return first or self._new_instance()
 
     def close(self) -> None:
-        for pipe in filter(None, (self._first, *self._lock)):
+        for pipe in (*self.free, *self._lock):
             pipe.close()
 
     def _new_instance(self) -> Pipe:
@@ -70,6 +71,7 @@ class PipeListener:
         if not peers.is_trusted(peers.owner_of(instance.fileno())):
             instance.close()
             raise PermissionError("another user's program holds that name")
+        self.free.add(instance)
         return instance
 
 
@@ -136,11 +138,9 @@ async def _accept_pipes(listener: PipeListener, factory: _Factory) -> None:
         except OSError:
             # The caller has gone already.
             instance.close()
-        except BaseException:
-            instance.close()
-            raise
         else:
             _attach(instance, factory())
+        listener.free.remove(instance)
 
 
 class _AcceptedSocket(socket.socket):
