@@ -108,6 +108,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/mypy packaging
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32 agent/host/*.py agent/host/windows/*.py
 	$(BIN)/lint-imports
 
 # Rewrites the command and settings pages from the code.

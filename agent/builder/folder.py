@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from agent.builder.faults import listed
+from agent.host.files import link_or_copy
 from model_contracts.errors import ContractError, suggest
 from model_contracts.folder import is_ready_file, open_zip
 
@@ -88,7 +89,7 @@ class Folder:
                 if name.endswith(".py") or (count < _COPIED_FILES and source.stat().st_size <= _COPIED_BYTES):
                     shutil.copyfile(source, target)
                 else:
-                    target.symlink_to(source)
+                    link_or_copy(source, target)
             except FileNotFoundError:
                 # A training run that is still going renames and deletes checkpoints.
                 del self.files[name]

@@ -44,7 +44,11 @@ class LocalPredictor:
         self._loop = loop
         self.build = open_build(built.folder)
         self.description = describe(self.build, built.version)
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fieldmodel-", dir=scratch)))
+        scratch = Path(
+            stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="fieldmodel-", dir=scratch, ignore_cleanup_errors=True)
+            )
+        )
         self._worker_options = WorkerOptions(1, scratch, _HANG_SECONDS)
         self.choice, first = start_first_worker(self._folder, self._worker_options, loop.run)
         self.call_bytes = _GPU_CALL_BYTES if first.proof.accelerated else CALL_BYTES

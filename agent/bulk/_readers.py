@@ -17,6 +17,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from agent.errors import InvalidInput
+from agent.host.files import release_pages
 from agent.telemetry.capture_file import is_capture, read_capture
 from model_contracts.tensors import ITEM_SIZES, STRING, Signature, TensorSpec, layout_of
 
@@ -78,7 +79,7 @@ class FileArray:
         with _reading():
             mapped = self._mapped(self._open(stack)[0], stack)
             array = np.ndarray(self.shape, self.dtype, mapped, self._offset, order="F" if self._fortran else "C")
-        return array, lambda: mapped.madvise(mmap.MADV_DONTNEED)
+        return array, partial(release_pages, mapped)
 
     def _mapped(self, file: IO[bytes], stack: ExitStack) -> mmap.mmap:
         if self._member is not None:
@@ -108,7 +109,7 @@ class _FortranReader:
             step = max(_SLAB_BYTES // columns[0].nbytes, 1)
             for first in range(0, len(columns), step):
                 self._slab[first : first + step] = columns[first : first + step, self._at : self._at + rows]
-                self._mapped.madvise(mmap.MADV_DONTNEED)
+                release_pages(self._mapped)
         taken = self._slab[:, :count]
         self._slab = self._slab[:, count:]
         self._at += count

@@ -29,8 +29,7 @@ from agent.bulk._readers import converted, wire_dtype
 from agent.bulk._runner import BulkBatcher, pictures_of, sources_of
 from agent.bulk._types import PNG_MAGIC, Arrays, BulkTask, Item, Options, Span
 from agent.errors import FieldmodelError, InvalidInput, ModelFailure, UsageError
-from agent.host import usage
-from agent.host.files import reserve
+from agent.host import files, usage
 from agent.media import images
 from model_contracts.detections import detections_in
 from model_contracts.errors import ContractError
@@ -252,7 +251,7 @@ class _Canvas:
         if folder and length > _HELD_BYTES:
             with tempfile.TemporaryFile(dir=folder) as file:
                 # A full disk is an error now, where later it would be a signal.
-                reserve(file.fileno(), length)
+                files.reserve(file.fileno(), length)
                 self._mapped = mmap.mmap(file.fileno(), length)
         self.array: Array = np.ndarray(shape, tile.dtype, self._mapped)
 
@@ -265,7 +264,7 @@ class _Canvas:
 
     def release_pages(self) -> None:
         if self._mapped:
-            self._mapped.madvise(mmap.MADV_DONTNEED)
+            files.release_pages(self._mapped)
 
 
 class Stitcher:

@@ -6,6 +6,7 @@ from typing import Any
 
 from agent.doctor import machine, remote, service
 from agent.doctor.findings import CheckContext, Finding
+from agent.host import conventions
 
 TOPICS = ("configuration", "daemon", "store", "trust", "clock", "disk", "memory", "confinement", "engines")
 _MACHINE_CHECKS = {
@@ -39,5 +40,9 @@ def _run(check: Callable[[CheckContext], Iterable[Finding]], context: CheckConte
     try:
         return list(check(context))
     except OSError as error:
-        fix = "Run this with sudo." if isinstance(error, PermissionError) else "Mend that, and try again."
+        fix = (
+            f"Try again {conventions.AS_ADMINISTRATOR}."
+            if isinstance(error, PermissionError)
+            else "Mend that, and try again."
+        )
         return [Finding("failed", f"This could not be examined: {error}.", fix)]

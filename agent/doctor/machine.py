@@ -10,7 +10,7 @@ from pathlib import Path
 from agent.doctor import probe
 from agent.doctor.findings import CheckContext, Finding, Level
 from agent.errors import DeviceFault
-from agent.host import files, gpu, usage
+from agent.host import files, gpu, sandbox, usage
 from agent.install import runtimes
 from model_contracts.engines import AUTO, ENGINES, WINOGRAD
 
@@ -80,17 +80,19 @@ def confinement(context: CheckContext) -> Iterator[Finding]:
     try:
         outcome = probe.attempt(None, confined=True)
     except DeviceFault as fault:
-        fix = 'Allow the landlock, seccomp and capset system calls, or set `confinement = "off"`.'
-        yield Finding("failed", f"A confined process {fault}.", fix)
+        yield Finding("failed", f"A confined process {fault}.", sandbox.IF_CONFINING_FAILS)
         return
     level: Level = "failed" if setting == "require" else "warning"
-    if outcome.reads_outside:
-        fix = "Use Linux 5.13 or later, with landlock in the `lsm=` list of its command line."
-        yield Finding(level, "Landlock does not work here, so a model's code can read all that the daemon can.", fix)
-    if outcome.opens_sockets:
-        fix = "Use a 64-bit kernel that was built with CONFIG_SECCOMP_FILTER."
-        yield Finding(level, "seccomp does not work here, so a model's code can use the network.", fix)
-    if not (outcome.reads_outside or outcome.opens_sockets):
+    tried = (
+        (outcome.reads_secrets, sandbox.IF_IT_READS_SECRETS),
+        (outcome.writes_outside, sandbox.IF_IT_WRITES),
+        (outcome.reads_outside, sandbox.IF_IT_READS),
+        (outcome.opens_sockets, sandbox.IF_IT_OPENS_SOCKETS),
+    )
+    gaps = dict.fromkeys(gap for got_through, gap in tried if got_through)
+    for gap in gaps:
+        yield Finding(level, gap.text, gap.fix)
+    if not gaps:
         yield Finding("ok", "A confined process could neither read a file outside its folder nor open a socket.")
 
 

@@ -5,12 +5,15 @@ import importlib
 import socket
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from agent.errors import DeviceFault
+from agent.host import files, transport
 from agent.host.sandbox import Sandbox
 from agent.ipc import frames
 from agent.ipc.children import start_child
@@ -21,14 +24,17 @@ _TIMEOUT_SECONDS = 300
 class ProbeSpec(msgspec.Struct, frozen=True):
     # To import.
     module: str | None
-    # A file that the child should not be able to read.
+    # Files that the child should not be able to open: an ordinary one, and one that is private as keys are.
     outside: str
+    secret: str
 
 
 class ProbeResult(msgspec.Struct, frozen=True):
     version: str = ""
     reads_outside: bool = False
     opens_sockets: bool = False
+    reads_secrets: bool = False
+    writes_outside: bool = False
 
 
 def attempt(module: str | None, *, confined: bool) -> ProbeResult:
@@ -38,8 +44,10 @@ def attempt(module: str | None, *, confined: bool) -> ProbeResult:
         scratch.mkdir()
         outside = Path(folder, "outside")
         outside.touch()
+        secret = Path(folder, "secret")
+        files.write(secret, b"", 0o600)
         sandbox = Sandbox((), str(scratch), confined, "low", oom_score=1000)
-        return asyncio.run(_ask(ProbeSpec(module, str(outside)), sandbox))
+        return asyncio.run(_ask(ProbeSpec(module, str(outside), str(secret)), sandbox))
 
 
 async def _ask(spec: ProbeSpec, sandbox: Sandbox) -> ProbeResult:
@@ -54,14 +62,21 @@ async def _ask(spec: ProbeSpec, sandbox: Sandbox) -> ProbeResult:
     raise DeviceFault(child.describe_exit())
 
 
-def main(spec: ProbeSpec, channel: socket.socket) -> None:
-    reads = False
-    opens = False
-    with suppress(OSError), Path(spec.outside).open():
-        reads = True
-    with suppress(OSError), socket.socket():
-        opens = True
+def main(spec: ProbeSpec, channel: transport.Connection) -> None:
     if spec.module:
         importlib.import_module(spec.module)
     version = getattr(sys.modules.get((spec.module or "").partition(".")[0]), "__version__", "")
-    frames.send(channel, ProbeResult(str(version), reads, opens))
+    result = ProbeResult(
+        str(version),
+        reads_outside=_opens(partial(open, spec.outside, "rb")),
+        opens_sockets=_opens(socket.socket),
+        reads_secrets=_opens(partial(open, spec.secret, "rb")),
+        writes_outside=_opens(partial(open, spec.outside, "ab")),
+    )
+    frames.send(channel, result)
+
+
+def _opens(attempt: Callable[[], AbstractContextManager[object]]) -> bool:
+    with suppress(OSError), attempt():
+        return True
+    return False

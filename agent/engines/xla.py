@@ -79,7 +79,9 @@ class _XlaRunner:
         self._signature = signature
         self._pads = pads
         self._weights = backend.put([np.fromfile(folder / w.name, w.dtype).reshape(w.shape) for w in programs.weights])
-        self._programs = {rows: backend.compile((folder / name).read_text()) for rows, name in programs.by_rows.items()}
+        self._programs = {
+            rows: backend.compile((folder / name).read_text("utf-8")) for rows, name in programs.by_rows.items()
+        }
         self._shapes = [spec.shape or () for spec in signature.inputs]
         for rows in self._programs if pads else ():
             shapes = [(rows, *shape[1:]) if rows and shape else shape for shape in self._shapes]

@@ -47,10 +47,10 @@ class Journal(Generic[_T]):
             file.write(data)
             is_full = file.tell() >= self._file_bytes
         if is_full:
-            self._path.replace(self._older)
+            files.replace(self._path, self._older)
         return is_full
 
     def clear(self) -> None:
         for path in (self._older, self._path):
             with suppress(OSError):
-                path.unlink()
+                files.delete(path)

@@ -17,8 +17,9 @@ from msgspec import msgpack
 
 from agent.errors import FieldmodelError, InvalidInput, TooLarge, Unavailable
 from agent.host import memory
-from agent.host.children import Child, open_stream
+from agent.host.children import Child
 from agent.host.sandbox import Sandbox
+from agent.host.sockets import open_stream
 from agent.ipc import frames
 from agent.ipc.children import start_child
 from agent.ipc.frames import Decoder, Frame, Reply, TensorHeader, Tensors

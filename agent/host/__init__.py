@@ -14,6 +14,7 @@ which system it is on. tests/host/test_boundary.py holds it to that.
     files       durable writes, and locks
     signals     requests to stop or reload
     users       the service's account
-    systemd     the service manager
+    service     the service manager
+    conventions usual places, and commands for hints
     threads     the event loop, and blocking work beside it
 """

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,7 +29,7 @@ class Child:
     def __init__(self, subcommand: str, sandbox: Sandbox) -> None:
         self._tail = b""
         scratch = _scratch(Path(sandbox.writable))
-        self.setup = ChildSetup(sandbox, str(scratch.absolute()), _variables(scratch, sandbox))
+        self.setup = ChildSetup(sandbox, str(scratch.absolute()), _variables(scratch.absolute(), sandbox))
         # A GPU's libraries are found through variables that must be there at the exec.
         may_be_early = subcommand == "_worker" and not sandbox.gpu
         early = spawning.take_early_worker() if may_be_early else None
@@ -77,18 +76,6 @@ class Child:
             self._group.close()
 
 
-async def open_stream(
-    channel: socket.socket, limit: int = 1 << 16
-) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """Hand a socket to a child over to the event loop."""
-    return await asyncio.open_unix_connection(sock=channel, limit=limit)
-
-
-async def attach_protocol(channel: socket.socket, protocol: asyncio.Protocol) -> None:
-    """Likewise, for a protocol."""
-    await asyncio.get_running_loop().create_unix_connection(lambda: protocol, sock=channel)
-
-
 def _scratch(writable: Path) -> Path:
     """The child's working folder. A worker needs no files, so it must start even if this is lost for good."""
     with suppress(OSError):
@@ -98,7 +85,7 @@ def _scratch(writable: Path) -> Path:
 
 def _variables(scratch: Path, sandbox: Sandbox) -> dict[str, str]:
     noise = "0" if log.isEnabledFor(logging.DEBUG) else "3"
-    places = {"HOME": str(scratch), "TMPDIR": str(scratch), "TF_CPP_MIN_LOG_LEVEL": noise}
+    places = dict.fromkeys(_system.SCRATCH_VARIABLES, str(scratch)) | {"TF_CPP_MIN_LOG_LEVEL": noise}
     return (gpu.environment() if sandbox.gpu else {}) | places
 
 

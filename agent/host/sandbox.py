@@ -23,8 +23,15 @@ if sys.platform == "win32":
 else:
     from agent.host.linux import sandbox as _system
 
-# The path at which other processes can be read about. A child can always read its own entry.
+# What a child must be able to read, to learn about other processes than itself.
 PROCESS_TABLE = _system.PROCESS_TABLE
+
+# What `doctor` says, if it finds so.
+IF_CONFINING_FAILS = _system.IF_CONFINING_FAILS
+IF_IT_READS = _system.IF_IT_READS
+IF_IT_READS_SECRETS = _system.IF_IT_READS_SECRETS
+IF_IT_WRITES = _system.IF_IT_WRITES
+IF_IT_OPENS_SOCKETS = _system.IF_IT_OPENS_SOCKETS
 
 missing_confinement = _system.missing_confinement
 # Whether this process has a thread that `enter` would leave free.

@@ -1,6 +1,6 @@
 """What a child may do. `agent.host.sandbox` says how that is enforced."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -20,6 +20,8 @@ class Sandbox(msgspec.Struct, frozen=True):
     gpu: bool = False
     # An accelerator's device files, as patterns. With any, what the kernel says of devices may be read too.
     devices: tuple[str, ...] = ()
+    # On Windows, the most that it and its descendants may allocate, touched or not. The default is all the memory.
+    memory: int | None = None
 
 
 class ChildSetup(msgspec.Struct, frozen=True):
@@ -29,3 +31,10 @@ class ChildSetup(msgspec.Struct, frozen=True):
     # A worker that was started early has yet to get its working folder and environment.
     folder: str
     variables: dict[str, str]
+
+
+class Gap(NamedTuple):
+    """Something that a confined child can do after all."""
+
+    text: str
+    fix: str

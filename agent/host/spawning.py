@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING
+
+from agent.host.program import own_command as own_command
 
 if TYPE_CHECKING:
     from agent.host.sandbox_spec import Sandbox
@@ -26,21 +27,19 @@ _FIXED = {
     "TF_ENABLE_ONEDNN_OPTS": "0",
 }
 
-# Does some work in a process that begins as this one is, and shares its confinement. Windows has no fork, and sends
-# the work to a new one instead. So the work must be fit to pickle, and may rely on no state but what imports set up.
+# Does some work in a process that begins as this one is, and shares its confinement. Windows has no fork, and sends the
+# work to a new process. So it must be fit to pickle, and rely on no state but the environment and what imports set up.
 Fork = _system.Fork
-
-_early: list[_system.Spawned] = []
-
-
-def own_command() -> list[str]:
-    """How to run `fieldmodel` again."""
-    return [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "agent"]
+# The subcommand `_fork`, which only Windows uses.
+be_fork = _system.be_fork
+# The first worker, if `start_early_worker` has started one that is still there.
+take_early_worker = _system.take_early_worker
+stop_early_worker = _system.stop_early_worker
 
 
 def spawn(subcommand: str, folder: str, variables: dict[str, str], sandbox: Sandbox) -> _system.Spawned:
     """The child, and a channel to it. Its first argument is the number of its own end."""
-    return _system.spawn([*own_command(), subcommand], [], folder, _environment(variables), sandbox)
+    return _system.spawn([*own_command(), subcommand], folder, _environment(variables), sandbox)
 
 
 def _environment(variables: dict[str, str]) -> dict[str, str]:
@@ -49,20 +48,5 @@ def _environment(variables: dict[str, str]) -> dict[str, str]:
 
 
 def start_early_worker() -> None:
-    """It loads its code while the supervisor loads its own, and then waits for its setup on the socket."""
-    if _system.STARTS_EARLY:
-        with suppress(OSError):
-            _early.append(_system.spawn([*own_command(), "_worker"], ["--early"], "/", _environment({}), None))
-
-
-def take_early_worker() -> _system.Spawned | None:
-    if _early and _early[0][0].poll() is None:
-        return _early.pop()
-    return None
-
-
-def stop_early_worker() -> None:
-    while _early:
-        process, channel = _early.pop()
-        with process, channel:
-            process.kill()
+    """It loads its code while the supervisor loads its own, and then waits for its setup. Only on Linux."""
+    _system.start_early_worker([*own_command(), "_worker"], _environment({}))

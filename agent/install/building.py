@@ -18,9 +18,11 @@ from pathlib import Path
 import msgspec
 
 from agent.errors import DeviceFault, ProtocolError, ReleaseFault, TooLarge
-from agent.host import usage
-from agent.host.children import open_stream, unless_upgraded
+from agent.host import files, usage
+from agent.host.children import unless_upgraded
 from agent.host.sandbox import PROCESS_TABLE, Priority, Sandbox
+from agent.host.sockets import open_stream
+from agent.host.threads import in_thread
 from agent.install import runtimes
 from agent.ipc.children import start_child
 from agent.ipc.frames import Decoder
@@ -56,6 +58,8 @@ _TICK = 0.5
 _IMPORT_FACTOR = 8
 _IMPORT_SECONDS = 45
 _STARVED_SECONDS = 10
+# A builder may allocate this many times its memory limit, since libraries never touch much of what they ask for.
+_ALLOCATED_FACTOR = 3
 # An export that the device can do without may use this share of the memory that is free, and no more.
 _SPARE_MEMORY = 0.8
 # A builder leaves a tenth of the free disk to other programs, or this much.
@@ -122,7 +126,7 @@ async def _convert_pending(folder: Path, wanted: tuple[str, ...], limits: BuildL
     for export in build.exports:
         if export.engine in wanted or export.engine == "tensorflow":
             exports.append(await _convert(folder, export.engine, limits, on_stage) if export.pending else export)
-    write_build(folder, msgspec.structs.replace(build, exports=tuple(exports)))
+    files.patiently(lambda: write_build(folder, msgspec.structs.replace(build, exports=tuple(exports))))
 
 
 async def _convert(folder: Path, name: str, limits: BuildLimits, on_stage: OnStage) -> Export:
@@ -137,19 +141,19 @@ async def _convert(folder: Path, name: str, limits: BuildLimits, on_stage: OnSta
     on_stage(f"converting to {kind.title}")
     try:
         await _run(ConvertJob(str(folder), str(out), name), limits, lambda _: None)
-        (out / BUILD_FOLDER / name).replace(folder / name)
+        await in_thread(files.replace, out / BUILD_FOLDER / name, folder / name)
     except (ReleaseFault, DeviceFault, OSError) as fault:
         log.info("The export to %s was given up. %s", kind.title, fault)
         return Export(name, str(fault))
     finally:
-        shutil.rmtree(out, ignore_errors=True)
+        await in_thread(files.remove_tree, out)
     return Export(name)
 
 
 def _refuse_links(out: Path) -> None:
     """We are not confined, so a link that the model's code left would lead us to files that it may not read."""
     for result in (out / BUILD_FOLDER, out / BLOBS_FOLDER, out / CONTENTS_FILE, out / SCAFFOLD_FILE):
-        if result.is_symlink() or any(path.is_symlink() for path in result.rglob("*")):
+        if files.is_link(result) or any(map(files.is_link, result.rglob("*"))):
             raise ReleaseFault("The model's code left a symbolic link among the builder's results.")
 
 
@@ -161,15 +165,17 @@ def _readable(job: Job) -> tuple[str, ...]:
     if isinstance(job, PackJob | ScaffoldJob):
         # Packing forks, and TensorFlow aborts if it cannot read a fork's own /proc entry. A build from a store is
         # kept out of /proc, where the daemon's arguments can be read.
-        return (job.folder, PROCESS_TABLE)
+        return (job.folder, *PROCESS_TABLE)
     return (job.folder,)
 
 
 class _BuilderRun:
     def __init__(self, job: Job, limits: BuildLimits, on_stage: OnStage) -> None:
-        shutil.rmtree(job.out, ignore_errors=True)
+        files.remove_tree(Path(job.out))
         Path(job.out, "tmp").mkdir(parents=True)
-        sandbox = Sandbox(_readable(job), job.out, limits.confined, limits.priority, 1000)
+        # `_judge` goes by the memory that it touches. This is for a burst between two looks.
+        allocated = limits.memory and _ALLOCATED_FACTOR * limits.memory
+        sandbox = Sandbox(_readable(job), job.out, limits.confined, limits.priority, 1000, memory=allocated)
         self._child = start_child("_builder", job, sandbox)
         self._limits = limits
         self._on_stage = on_stage

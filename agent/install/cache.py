@@ -11,7 +11,6 @@ import hashlib
 import logging
 import os
 import platform
-import shutil
 import tempfile
 from collections.abc import Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +21,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from agent.errors import FieldmodelError, NotFound, ReleaseFault, UsageError
-from agent.host import files
+from agent.host import conventions, files
 from agent.install import installer, runtimes
 from agent.install.building import BuildLimits, OnStage, open_build
 from agent.install.selector import EngineSelector, start_worker
@@ -215,7 +214,7 @@ def _stable_version(view: "TrustedView", origin: Origin) -> int:
 
 def _valid_seal(entry: Path) -> str | None:
     with suppress(OSError):
-        seal = (entry / _SEAL_FILE).read_text()
+        seal = (entry / _SEAL_FILE).read_text("utf-8")
         if seal == installer.seal_of(entry / BUILD_FOLDER):
             return seal
     return None
@@ -225,19 +224,20 @@ def _valid_seal(entry: Path) -> str | None:
 def _fresh_work(entry: Path) -> Iterator[Path]:
     """It also clears away what a damaged or unfinished build left in the entry."""
     work = entry / "work"
-    shutil.rmtree(entry / BUILD_FOLDER, ignore_errors=True)
-    shutil.rmtree(work, ignore_errors=True)
+    files.remove_tree(entry / BUILD_FOLDER)
+    files.remove_tree(work)
     work.mkdir()
     try:
         yield work
     finally:
-        shutil.rmtree(work, ignore_errors=True)
+        files.remove_tree(work)
 
 
 def _keep(built: Path, entry: Path) -> str:
     """Returns the seal."""
     open_build(built)
-    seal = installer.seal_of(built.replace(entry / BUILD_FOLDER))
+    files.replace(built, entry / BUILD_FOLDER)
+    seal = installer.seal_of(entry / BUILD_FOLDER)
     files.write(entry / _SEAL_FILE, seal.encode())
     return seal
 
@@ -245,7 +245,7 @@ def _keep(built: Path, entry: Path) -> str:
 def _home(stack: ExitStack) -> Path:
     """Where the user has no cache folder to write in, one that lasts as long as `stack`."""
     with suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "fieldmodel/bulk-1"
+        folder = conventions.user_cache() / "bulk-1"
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             return folder
@@ -269,10 +269,12 @@ def fingerprint(model: Path) -> list[tuple[str, object]]:
                 about = path.stat()
                 stamp = about.st_size, about.st_mtime_ns, about.st_ctime_ns
                 known = files.file_digest(path) if about.st_size <= _HASHED_BYTES else stamp
-                found.append((str(path.relative_to(model)), known))
-            elif path != model and path.is_symlink():
+                found.append((path.relative_to(model).as_posix(), known))
+            elif path != model and files.is_link(path):
                 # Such as `latest`, which leads to one run's checkpoints and later to another's.
-                found.append((str(path.relative_to(model)), os.path.relpath(os.path.realpath(path), model.resolve())))
+                found.append(
+                    (path.relative_to(model).as_posix(), os.path.relpath(os.path.realpath(path), model.resolve()))
+                )
     return found
 
 
@@ -303,7 +305,7 @@ def _locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[
 
 def claim(builds: Path, key: str, stack: ExitStack) -> Path:
     """The folder for this key, which nobody will remove as long as `stack` lasts."""
-    os.utime(stack.enter_context(_locked(builds / key / "used", shared=True)).fileno())
+    os.utime(stack.enter_context(_locked(builds / key / "used", shared=True)).name)
     return builds / key
 
 
@@ -314,9 +316,11 @@ def trim(builds: Path) -> None:
         with suppress(OSError):
             size += sum(path.lstat().st_size for path in entry.rglob("*"))
             if size > MAX_BYTES or count >= MAX_BUILDS:
-                with _locked(entry / "used", wait=False):
+                gone = entry.with_name(files.TEMPORARY_PREFIX + entry.name)
+                with _locked(entry / "used", wait=False) as held:
                     # In one step, since a claim may come the moment that its lock is gone.
-                    shutil.rmtree(entry.replace(entry.with_name(files.TEMPORARY_PREFIX + entry.name)))
+                    files.move_locked(entry, gone, held)
+                    files.remove_tree(gone)
 
 
 def _last_used(entry: Path) -> float:

@@ -112,9 +112,11 @@ class DeviceInstaller:
                 async with self._building:
                     built = await installer.build(contents, self._state_folder.blobs, work, exports, limits, on_stage)
             open_build(built)
-            return built.replace(self._state_folder.builds / f"{manifest.name}-{secrets.token_hex(6)}")
+            folder = self._state_folder.builds / f"{manifest.name}-{secrets.token_hex(6)}"
+            await in_thread(files.replace, built, folder)
+            return folder
         finally:
-            remove(work)
+            await in_thread(remove, work)
 
     def _contents_to_build(self, manifest: Manifest, offer: Offer) -> Contents:
         record = self._state_folder.state_store.record(manifest.name)

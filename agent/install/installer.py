@@ -15,7 +15,6 @@ folder (`device`), bulk jobs and Spark in the user's cache (`cache`), and `check
 """
 
 import logging
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -191,19 +190,19 @@ async def prove(
     usual_threads: int | None = None,
 ) -> ProvedBuild:
     """Choose an engine, write the choice into the build, and delete what only the other engines need."""
-    shutil.rmtree(folder / CACHE_FOLDER, ignore_errors=True)
+    await in_thread(files.remove_tree, folder / CACHE_FOLDER)
     given = await in_thread(seal_of, folder)
     choice, worker = await EngineSelector(folder, worker_options, options, priority, usual_threads).run()
     async with stopped_on_error(worker):
         # Otherwise the seal would vouch for bytes that no worker has proved.
         if await in_thread(seal_of, folder) != given:
             raise DeviceFault("Its build on the disk changed while it was being proved.")
-        write_choice(folder, choice)
+        files.patiently(lambda: write_choice(folder, choice))
         chosen = open_build(folder)
-    unused = [folder / name for name in EXPORTS if name != ENGINES[choice.engine].export]
-    unused += [folder / CACHE_FOLDER / engine for engine in ENGINES if engine != choice.engine]
-    for path in unused:
-        shutil.rmtree(path, ignore_errors=True)
+        unused = [folder / name for name in EXPORTS if name != ENGINES[choice.engine].export]
+        unused += [folder / CACHE_FOLDER / engine for engine in ENGINES if engine != choice.engine]
+        for path in filter(Path.exists, unused):
+            await in_thread(files.remove_tree, path)
     return ProvedBuild(chosen, worker, base_engine(choice.engine), explain(choice))
 
 

@@ -94,7 +94,7 @@ class LocalSource:
         # Whoever edits the folder is its only caller, so any change may be a breaking one.
         manifest = Manifest(release.FORMAT, name, offer.version, LOCAL, now, packed.contents, (), offer.version)
         for blob in packed.contents.blobs():
-            (packed.blobs / blob.sha256).replace(self._state_folder.blobs / blob.sha256)
+            await in_thread(files.replace, packed.blobs / blob.sha256, self._state_folder.blobs / blob.sha256)
         await in_thread(files.write, self._state_folder.manifest_path(offer.id), release.encode_manifest(manifest))
         self._built = {offer.id: packed.build}
         return manifest

@@ -128,7 +128,7 @@ class RemoteSource:
         self._download(lambda link, leave: link.download(in_store, blob, partial, leave), stop)
         data = partial.read_bytes()
         files.write(path, data)
-        partial.unlink()
+        files.delete(partial)
         return data
 
     async def fetch(self, manifest: Manifest, offer: Offer, stop: Callable[[], bool]) -> Path | None:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 import numpy as np
 
 from agent.errors import InvalidInput
+from agent.host.files import release_pages
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -189,7 +190,7 @@ def _jpeg_frames(opener: Opener) -> Iterator[bytes]:
         for jpeg in _jpegs(data):
             yield data[jpeg.start : jpeg.end]
             if isinstance(data, mmap.mmap):
-                data.madvise(mmap.MADV_DONTNEED)
+                release_pages(data)
 
 
 @contextmanager

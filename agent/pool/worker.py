@@ -19,7 +19,8 @@ import msgspec
 
 from agent.errors import DeadlineExceeded, DeviceFault, ModelFailure, ReleaseFault
 from agent.host import usage
-from agent.host.children import Child, attach_protocol
+from agent.host.children import Child
+from agent.host.sockets import attach_protocol
 from agent.ipc.frames import Frame, Reply, Request, Tensors, size_of
 from agent.ipc.lane import MAX_LANES, LaneGrant, grant_lane
 from agent.ipc.worker_status import IDLE, RequestCounts, WorkerStatus

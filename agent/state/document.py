@@ -84,7 +84,7 @@ class Document(Generic[_T]):
 
     def _read_copy(self, path: Path) -> tuple[int, bytes, _T] | None:
         try:
-            envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+            envelope = msgspec.json.decode(files.patiently(path.read_bytes), type=_Envelope)
             if envelope.format > FORMAT:
                 self._met_later_format = True
                 return None

@@ -13,7 +13,6 @@ cut: whatever no record names is swept away later. For the same reason the folde
 Only the daemon's user may read what is in it. The folder itself keeps its mode, since it may hold the callers' socket.
 """
 
-import os
 import secrets
 import shutil
 from collections.abc import Collection, Iterable
@@ -21,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.errors import DeviceFault, FieldmodelError
-from agent.host import files, users
+from agent.host import conventions, files, users
 from agent.settings.paths import SERVICE_USER
 from agent.state.store import StateStore
 from model_contracts.errors import ContractError
@@ -60,13 +59,12 @@ class StateFolder:
         if users.is_root() and users.owns(SERVICE_USER, root):
             raise FieldmodelError(
                 f"{root} is the service's, which could not use what root wrote there. "
-                "Run `systemctl start fieldmodel`, or choose another --state."
+                f"Run `{conventions.START}`, or choose another --state."
             )
         files.make_folder(root)
         # The folder itself is locked, since a lock file could be deleted.
-        self._lock = os.open(root, os.O_RDONLY)
         try:
-            files.lock(self._lock, wait=False)
+            self._lock = files.lock_folder(root)
         except BlockingIOError:
             raise FieldmodelError(f"Another daemon is using {root}. Stop it, or choose another --state.") from None
         # We delete what we do not know from these folders, so they must be ours.
@@ -74,6 +72,9 @@ class StateFolder:
             for name in _FOLDERS:
                 if any((root / name).glob("*")):
                     raise FieldmodelError(f"{root} holds someone else's {name}/. Give --state a folder of its own.")
+            # A folder that holds other things too is not ours to close.
+            if not any(root.iterdir()):
+                files.protect_folder(root)
             (root / _MARKER).touch(0o600)
         self.make_folders()
         for document in root.glob("*.json"):
@@ -102,7 +103,7 @@ class StateFolder:
 
     def manifest(self, release: str) -> Manifest | None:
         try:
-            return decode_manifest(self.manifest_path(release).read_bytes())
+            return decode_manifest(files.patiently(self.manifest_path(release).read_bytes))
         except (OSError, ContractError):
             return None
 
@@ -135,8 +136,9 @@ def _sweep(folder: Path, keep: Collection[str]) -> None:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
+    """What cannot be deleted now is left for the next sweep."""
+    if path.is_dir() and not files.is_link(path):
+        files.remove_tree(path)
     else:
         with suppress(OSError):
-            path.unlink()
+            files.delete(path)

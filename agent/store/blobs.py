@@ -91,12 +91,12 @@ def _obtain_one(
                 with files.replacing(folder / blob.sha256) as out:
                     codec.decode(partial, out, encoding, blob, folder / encoding.base if encoding.base else None)
             except codec.Undecodable as error:
-                partial.unlink()
+                files.delete(partial)
                 raise Damaged(f"{path} does not decode ({error}). Publish the model again.") from None
         # The next encoding is larger. Try it if the store cannot supply this one, but not because the link is poor.
         except (Missing, Denied, Damaged) as error:
             if encoding is encodings[-1] or isinstance(error, CutShort):
                 raise
         else:
-            partial.unlink()
+            files.delete(partial)
             return

@@ -66,7 +66,7 @@ class Downloader:
 
     def download(self, path: str, blob: Blob, partial: Path, stop: Callable[[], bool] = lambda: False) -> None:
         """Complete `partial`, from wherever an earlier try left it, and verify it."""
-        with partial.open("ab", buffering=0) as file:
+        with files.patiently(lambda: partial.open("ab", buffering=0)) as file:
             # A download that was called off may still be waiting on its last read.
             files.lock(file)
             have = file.seek(0, os.SEEK_END)
@@ -85,13 +85,13 @@ class Downloader:
         if have < blob.size:
             # So little may be a network's login page, and not the start of the file.
             if have < _LONGEST_LOGIN_PAGE:
-                partial.unlink()
+                files.delete(partial)
             raise CutShort(
                 f"{path} in {self.reader.location} ended early, and was not used. If the network wants a login, "
                 "give it one; otherwise run `fieldmodel store verify` on the store."
             )
         if have > blob.size or files.file_digest(partial) != blob.sha256:
-            partial.unlink()
+            files.delete(partial)
             raise self._damaged(path)
 
     def _stream(self, path: str, offset: int, size: int | None, stop: Callable[[], bool]) -> Iterator[bytes]:

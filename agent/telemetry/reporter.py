@@ -21,6 +21,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.errors import FieldmodelError
+from agent.host import files
 from agent.host.threads import in_thread
 from agent.ipc.frames import Tensors
 from agent.serving.observers import ObservedRequest
@@ -146,7 +147,7 @@ class Reporter:
             await asyncio.sleep(size / rate if rate else 0)
             if await self._put("Captures", spool.remote_path(file, self._settings.device_id), file):
                 with suppress(OSError):
-                    await in_thread(file.unlink)
+                    await in_thread(files.delete, file)
                     failures = 0
                     continue
             failures += 1

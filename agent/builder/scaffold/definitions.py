@@ -6,11 +6,13 @@ number of classes or the size of a picture where only a data set or a command li
 """
 
 import ast
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from agent.builder.blobs import Arrays
 from agent.builder.context import OBJECT_GRAPH, BuildContext, Report, Weights
 from agent.builder.faults import listed
 from agent.builder.scaffold.arg_scopes import inline_scope, likely_scopes
@@ -116,11 +118,10 @@ class Search:
             arg_scope=call.arg_scope,
             arg_scope_arguments=call.arg_scope_arguments,
         )
-
-        def step(report: Report) -> Fit:
-            context = BuildContext(ModelConfig(project.name, graph), project.root, self._weights, project.work, report)
-            return fit(call, _returned_names(self._source, definition), self._samples, context)
-
+        context = functools.partial(
+            BuildContext, ModelConfig(project.name, graph), project.root, self._weights, project.work
+        )
+        step = functools.partial(_fit, call, _returned_names(self._source, definition), self._samples, context)
         try:
             return _Found(definition, call, self._trials.run(step, Fit))
         except TrialFailed as failure:
@@ -277,6 +278,12 @@ def _proportional(value: int, misfits: list[tuple[int, int]]) -> list[int]:
     found = [theirs * value // ours for ours, theirs in misfits if not ours % value and not theirs * value % ours]
     found += [theirs - (ours - value) for ours, theirs in misfits if 0 < ours - value <= 2 < theirs]
     return list(dict.fromkeys(found))[:3]
+
+
+def _fit(
+    call: EntryCall, returned: list[str], samples: Arrays, context: Callable[[Report], BuildContext], report: Report
+) -> Fit:
+    return fit(call, returned, samples, context(report))
 
 
 def _returned_names(source: SourceIndex, definition: SourceDefinition) -> list[str]:

@@ -34,9 +34,37 @@ _MOST_FILES = 3
 
 
 @dataclass
-class _Checkpoint:
+class _Outline:
+    """All that the search needs of saved weights. Unlike their open file, it can pass to and from a trial."""
+
     shapes: dict[str, tuple[int, ...]]
     object_graph: bytes | None
+
+    @classmethod
+    def of(cls, weights: Weights) -> "_Outline":
+        return cls(weights.shapes, weights.read(OBJECT_GRAPH).item() if OBJECT_GRAPH in weights.shapes else None)
+
+    def as_weights(self) -> Weights:
+        weights = Weights()
+        for name, shape in self.shapes.items():
+            weights.add(name, shape, functools.partial(np.array, self.object_graph, object))
+        return weights
+
+
+def _outline_checkpoint(project: Project, prefix: str, names: list[str], _: Report) -> _Outline:
+    weights = Weights()
+    read_checkpoint(project.folder, prefix, names, weights, project.work)
+    return _Outline.of(weights)
+
+
+def _describe_file(project: Project, file: str, _: Report) -> Template:
+    path = saved_graph.graph_path(project.root, file)
+    project.folder.find_model(path.relative_to(project.root).as_posix())
+    meta = saved_graph.read_graph(path)
+    template = Template()
+    if file in project.folder.files or not saved_graph.signature_names(meta):
+        describe_graph(DataFlow(meta.graph_def), template)
+    return template
 
 
 class Proposals:
@@ -113,17 +141,8 @@ class Proposals:
         yield from self._with_averages(template, prefix) if prefix in self._own else [template]
 
     def _read_graph(self, file: str) -> Template | None:
-        def step(_: Report) -> Template:
-            path = saved_graph.graph_path(self._root, file)
-            self._folder.find_model(path.relative_to(self._root).as_posix())
-            meta = saved_graph.read_graph(path)
-            template = Template()
-            if file in self._folder.files or not saved_graph.signature_names(meta):
-                describe_graph(DataFlow(meta.graph_def), template)
-            return template
-
         try:
-            return self._trials.run(step, Template)
+            return self._trials.run(functools.partial(_describe_file, self._project, file), Template)
         except TrialFailed as failure:
             self.faults.append(str(failure))
             return None
@@ -142,7 +161,8 @@ class Proposals:
             architectures = keras_files.find_architectures(self._folder)
             for name in sorted(architectures, key=lambda name: Path(name).stem not in file)[:_MOST_FILES]:
                 yield Template(TemplateTable({"file": name, "weights": file}, {"file": "", "weights": doubt or ""}))
-            for template in self._search(file, context.weights).templates(record.dialect, []):
+            weights = _Outline.of(context.weights).as_weights()
+            for template in self._search(file, weights).templates(record.dialect, []):
                 template.graph.set("weights", file, doubt)
                 yield template
 
@@ -172,23 +192,12 @@ class Proposals:
 
     def _read_checkpoint(self, prefix: str) -> Weights | None:
         """Only its shapes and its tree of objects. Reading more here could start TensorFlow's threads."""
-
-        def step(_: Report) -> _Checkpoint:
-            weights = Weights()
-            read_checkpoint(self._folder, prefix, self._checkpoints[prefix], weights, self._work)
-            return _Checkpoint(
-                weights.shapes, weights.read(OBJECT_GRAPH).item() if OBJECT_GRAPH in weights.shapes else None
-            )
-
+        step = functools.partial(_outline_checkpoint, self._project, prefix, self._checkpoints[prefix])
         try:
-            checkpoint = self._trials.run(step, _Checkpoint)
+            return self._trials.run(step, _Outline).as_weights()
         except TrialFailed as failure:
             self.faults.append(str(failure))
             return None
-        weights = Weights()
-        for name, shape in checkpoint.shapes.items():
-            weights.add(name, shape, lambda: np.array(checkpoint.object_graph, object))
-        return weights
 
 
 def _as_written(prefix: str) -> str:

@@ -7,6 +7,7 @@ import os
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from io import BufferedWriter
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ import msgspec
 
 from agent.builder.context import Report
 from agent.builder.faults import as_failure
+from agent.builder.sources.compat import libraries
 from agent.errors import DeviceFault
 from agent.host.spawning import Fork
 from agent.host.usage import UsageMeter
@@ -43,15 +45,18 @@ class Trials:
         self._slowness = max(1.0, time.process_time() / _USUAL_START)
         self._spent = 0.0
 
+    def __getstate__(self) -> None:
+        """A trial is sent the project that holds this, but starts no trials itself."""
+
     @property
     def out_of_time(self) -> bool:
         """Whether the search should settle for the best that it has found."""
         return self._spent > _SEARCH_SECONDS * self._slowness
 
     def run(self, step: Callable[[Report], _Result], kind: type[_Result]) -> _Result:
-        """What `step` returns, or else TrialFailed."""
+        """What `step` returns, or else TrialFailed. It must be fit to pickle."""
         self._report(Stage("define"))
-        child = Fork(lambda pipe: _run(step, pipe))
+        child = Fork(partial(_run, step))
         meter = UsageMeter(child.pid, descendants=False)
         try:
             return msgspec.json.decode(self._watch(child, meter), type=kind)
@@ -63,7 +68,7 @@ class Trials:
 
     def _watch(self, child: Fork, meter: UsageMeter) -> bytes:
         """The child writes a line for each stage, and then one for its failure, or an empty one and its result."""
-        stage: StageName = "read"
+        stage: StageName = "start"
         cpu = blocked = 0.0
         received = b""
         while True:
@@ -81,6 +86,9 @@ class Trials:
                         if message.fault == "device"
                         else TrialFailed(message.message, stage)
                     )
+                if stage == "start":
+                    # Where there is no fork it had to import TensorFlow, which must not make the search any shorter.
+                    self._spent -= meter.cpu + meter.blocked
                 stage, cpu, blocked = message.name, meter.cpu, meter.blocked
             if received.count(b"\n") == 2:
                 return received
@@ -98,6 +106,9 @@ def _run(step: Callable[[Report], object], pipe: BufferedWriter) -> None:
     # Code that asks a question gets no answer, and does not wait for one.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
+        # A fork has imported these already.
+        libraries.for_dialect("tf1", False)
+        send(Stage("read"))
         send(step(send), b"\n")
     except BaseException as error:
         traceback.print_exc()

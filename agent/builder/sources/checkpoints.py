@@ -16,6 +16,7 @@ from agent.builder.context import Weights
 from agent.builder.faults import is_device_fault
 from agent.builder.folder import Folder, refuse_pickle, refuse_pointer
 from agent.engines.tensorflow import explain
+from agent.host.files import link_or_copy
 from model_contracts.errors import ContractError
 from model_contracts.tensors import DTYPES
 
@@ -60,7 +61,7 @@ def read_checkpoint(folder: Folder, prefix: str, names: list[str], weights: Weig
     # TensorFlow reads a path as a pattern, so it is only ever shown plain names, relative to a folder of links.
     links = Path(tempfile.mkdtemp(dir=work))
     for name in names:
-        (links / f"saved{name.removeprefix(prefix)}").symlink_to(folder.files[name])
+        link_or_copy(folder.files[name], links / f"saved{name.removeprefix(prefix)}")
     try:
         with contextlib.chdir(links):
             reader = tf.compat.v1.train.NewCheckpointReader(pattern)

@@ -15,6 +15,9 @@ from agent.host.sandbox_spec import Sandbox
 
 assert sys.platform == "linux"
 
+# Where libraries look for a home and for temporary files.
+SCRATCH_VARIABLES = ("HOME", "TMPDIR")
+
 _PIDFD_OPEN = 434
 _PROCESS_MRELEASE = 448
 

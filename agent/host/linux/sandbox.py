@@ -31,11 +31,21 @@ from pathlib import Path
 import agent
 import model_contracts
 from agent.host.linux import gpu
-from agent.host.sandbox_spec import Sandbox
+from agent.host.sandbox_spec import Gap, Sandbox
 
 assert sys.platform == "linux"
 
-PROCESS_TABLE = "/proc"
+PROCESS_TABLE: tuple[str, ...] = ("/proc",)
+
+IF_CONFINING_FAILS = 'Allow the landlock, seccomp and capset system calls, or set `confinement = "off"`.'
+IF_IT_READS = IF_IT_READS_SECRETS = IF_IT_WRITES = Gap(
+    "Landlock does not work here, so a model's code can read all that the daemon can.",
+    "Use Linux 5.13 or later, with landlock in the `lsm=` list of its command line.",
+)
+IF_IT_OPENS_SOCKETS = Gap(
+    "seccomp does not work here, so a model's code can use the network.",
+    "Use a 64-bit kernel that was built with CONFIG_SECCOMP_FILTER.",
+)
 
 _SYSTEM = (
     "/usr", "/lib", "/lib64", "/bin", "/nix/store", "/sys/devices/system", "/sys/fs/cgroup", "/sys/kernel/mm",

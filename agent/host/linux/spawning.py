@@ -9,8 +9,9 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from io import BufferedWriter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
     from agent.host.sandbox_spec import Sandbox
@@ -19,10 +20,9 @@ assert sys.platform == "linux"
 
 Process = subprocess.Popen[bytes]
 Spawned = tuple[Process, socket.socket]
-# A child confines itself, so it can start before its sandbox is known.
-STARTS_EARLY = True
 
 _INHERITED = ("PATH", "LANG", "TZ", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
+_early: list[Spawned] = []
 
 
 def inherited_variables() -> dict[str, str]:
@@ -32,9 +32,30 @@ def inherited_variables() -> dict[str, str]:
     return variables
 
 
-def spawn(
-    command: list[str], options: list[str], folder: str, variables: dict[str, str], sandbox: Sandbox | None
-) -> Spawned:
+def spawn(command: list[str], folder: str, variables: dict[str, str], sandbox: Sandbox) -> Spawned:
+    """The child confines itself."""
+    return _start(command, [], folder, variables)
+
+
+def start_early_worker(command: list[str], variables: dict[str, str]) -> None:
+    with suppress(OSError):
+        _early.append(_start(command, ["--early"], "/", variables))
+
+
+def take_early_worker() -> Spawned | None:
+    if _early and _early[0][0].poll() is None:
+        return _early.pop()
+    return None
+
+
+def stop_early_worker() -> None:
+    while _early:
+        process, channel = _early.pop()
+        with process, channel:
+            process.kill()
+
+
+def _start(command: list[str], options: list[str], folder: str, variables: dict[str, str]) -> Spawned:
     channel, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
@@ -85,6 +106,10 @@ class Fork:
         if code == -signal.SIGKILL:
             return None
         return str(signal.strsignal(-code)) if code < 0 else f"exit status {code}"
+
+
+def be_fork() -> NoReturn:
+    sys.exit("Linux forks without this subcommand.")
 
 
 def _flush() -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import os
 import sys
 import zipfile
 from collections import Counter
@@ -32,6 +33,7 @@ from agent.builder.sources.keras.lambdas import interpreting
 from agent.builder.sources.signatures import declared_inputs, describe_inputs, match_names
 from agent.builder.sources.tf2 import Traced
 from agent.builder.sources.weights import SplitModel, named_weights, split_keras_file
+from agent.host.files import link_or_copy
 from model_contracts.config import Graph
 from model_contracts.errors import ContractError
 from model_contracts.folder import KERAS_SUFFIXES
@@ -252,11 +254,13 @@ def _model_in(result: Any, name: str) -> Any:
 def _put_back(path: Path, context: BuildContext) -> Path:
     """The source may well load the file itself, and must then find more than a skeleton."""
     # A build under another Keras version may have done so already.
-    if not path.is_symlink():
+    note = path.with_name(f".{path.name}.whole")
+    if not note.exists():
         whole = keras_files.join(path, context.weights, context.work)
         path.unlink()
-        path.symlink_to(whole)
-    return path.readlink()
+        link_or_copy(whole, path)
+        note.write_bytes(os.fsencode(whole))
+    return Path(os.fsdecode(note.read_bytes()))
 
 
 def _with_weights(model: Any, whole: Path, context: BuildContext) -> Draft:

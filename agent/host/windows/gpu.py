@@ -1,0 +1,8 @@
+"""The NVIDIA driver's files on Windows."""
+
+import os
+from pathlib import Path
+
+
+def has_driver() -> bool:
+    return Path(os.environ["SYSTEMROOT"], "System32", "nvcuda.dll").exists()

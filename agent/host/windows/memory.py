@@ -1,0 +1,30 @@
+"""A limit on what this process commits, by its job."""
+
+import functools
+import os
+import sys
+
+from agent.host.windows import jobs
+
+assert sys.platform == "win32"
+
+
+@functools.cache
+def _own_job() -> int:
+    given = os.environ.get(jobs.OUTER_JOB_VARIABLE)
+    return int(given) if given else jobs.join_new()
+
+
+class AllocationLimit:
+    def __init__(self) -> None:
+        self._job = _own_job()
+        self._outer = self._inner = jobs.process_memory_limit(None)
+
+    def set_size(self, size: int) -> None:
+        self._inner = jobs.process_memory_limit(size)
+
+    def __enter__(self) -> None:
+        jobs.set_limits(self._job, self._inner)
+
+    def __exit__(self, *_: object) -> None:
+        jobs.set_limits(self._job, self._outer)
