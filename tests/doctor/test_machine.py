@@ -107,4 +107,4 @@ def test_a_check_that_breaks_does_not_stop_the_next(tmp_path, monkeypatch):
     found = dict(
         checks.run_checks({"store": "store", "root": "root.json", "state": str(tmp_path)}, None, ["disk", "memory"])
     )
-    assert (found["disk"].fix, "memory" in found) == ("Run this with sudo.", True)
+    assert (found["disk"].fix, "memory" in found) == ("Try again with sudo.", True)
