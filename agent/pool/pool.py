@@ -390,12 +390,12 @@ class WorkerPool:
 
     # Lanes
 
-    def open_lane(self, max_request: int) -> tuple[int, socket.socket] | None:
+    def open_lane(self, max_request: int, *, is_counted: bool = True) -> tuple[int, socket.socket] | None:
         """Its ticket and the client's end, if there is one to be had now."""
         if self._access != OPEN or self._isolating:
             return None
         worker = self._available_worker()
-        return worker.open_lane(max_request) if worker else None
+        return worker.open_lane(max_request, is_counted=is_counted) if worker else None
 
     def close_lanes(self) -> None:
         """From this moment, and for good, they take no request. They answer those that they have taken."""

@@ -190,13 +190,13 @@ class Worker:
         while self._pending:
             await asyncio.sleep(_LAST_REPLIES_SECONDS)
 
-    def open_lane(self, max_request: int) -> tuple[int, socket.socket] | None:
+    def open_lane(self, max_request: int, *, is_counted: bool = True) -> tuple[int, socket.socket] | None:
         """Its ticket and the client's end, unless the worker has no room for one."""
         if self.lost or self.lanes >= MAX_LANES:
             return None
         with suppress(OSError):
             ticket = next(_tickets)
-            near = grant_lane(self._grants, LaneGrant(ticket, max_request))
+            near = grant_lane(self._grants, LaneGrant(ticket, max_request, is_counted))
             self._lanes_opened += 1
             self._keep_watch()
             return ticket, near

@@ -10,14 +10,15 @@ The workers stop with the last lease.
 
 import asyncio
 import logging
+import random
 import secrets
-import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from agent.errors import Busy, DeviceFault, NotFound
 from agent.host import usage
+from agent.host.transport import Connection
 from agent.ipc.frames import Tensors
 from agent.ipc.workers import Proof
 from agent.pool.pool import NoWorker, WorkerPool
@@ -72,20 +73,21 @@ class LeasedVersion:
         if self.workers < pool.size:
             log.warning("A job on %s has %d workers of %d. %s", self.live.name, self.workers, pool.size, pool.problem)
 
-    async def run(
-        self, signature: str, tensors: Tensors, *, deadline: float, lane: int | None, serial: int = 0
-    ) -> Outputs:
+    async def predict(self, signature: str, tensors: Tensors, deadline: float, lane: int | None) -> tuple[Outputs, int]:
+        """As `ServedVersion.predict`."""
         self._require_running()
+        serial = random.getrandbits(64)
         self._calls += 1
         try:
-            return await self.served.run(
+            outputs = await self.served.run(
                 signature, tensors, deadline=deadline, bulk=self._shares_live, lane=lane, serial=serial
             )
+            return outputs, serial
         finally:
             self._calls -= 1
             self._used_at = time.monotonic()
 
-    def open_lane(self, max_request: int) -> tuple[int, socket.socket] | None:
+    def open_lane(self, max_request: int) -> tuple[int, Connection] | None:
         if self._shares_live:
             # A request on a lane would not give way to other callers.
             return None

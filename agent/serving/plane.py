@@ -1,20 +1,20 @@
 """The data plane: where every request enters, whichever protocol brought it.
 
 A request has one path. A front end decodes it and calls `DataPlane.predict`, which picks the version, checks the inputs
-against its signature and counts the outcome. `ServedVersion.run` owes the answer and holds back one that is in doubt.
-Its `WorkerPool` sends the call to a worker, and again if that worker dies. The worker has the one queue.
+against its signature and counts the outcome. `ServedVersion.predict` sends it on a lane to the worker, which has the
+one queue. `Client` holds lanes of its own, and so comes to that queue directly.
 
 The version is the model's live one, or the one that the request's lease or stream holds. If it is retired before it
 answers, the request starts again from here, and so reaches the version that has taken its place. While a version that
 was here before is starting, requests wait for it up to their deadline.
 
-A caller that is given a lane reaches the worker's queue directly. A lane serves only the ordinary case: in any other it
-closes, and the same request comes here. So the rules need to be written only once, on this path.
+A lane serves only the ordinary case. In any other it closes, and the same request comes to `ServedVersion.run`, which
+owes the answer and holds back one that is in doubt. Its `WorkerPool` sends the call to a worker, and again if that
+worker dies. So the rules need to be written only once, whoever held the lane.
 """
 
 import asyncio
 import random
-import socket
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
@@ -23,6 +23,7 @@ from typing import NamedTuple
 
 from agent.errors import DeadlineExceeded, FieldmodelError, InvalidInput, NotFound, Unavailable
 from agent.feedback.ledger import Ledger
+from agent.host.transport import Connection
 from agent.ipc.frames import Tensors
 from agent.ipc.worker_status import RequestCounts
 from agent.serving.inputs import check_inputs, find_signature
@@ -126,8 +127,7 @@ class DataPlane:
                             served = await self._wait_for_live(model, version)
                     chosen = find_signature(served.build.signatures, signature)
                     inputs = check_inputs(chosen, tensors)
-                    serial = random.getrandbits(64)
-                    outputs = await served.run(chosen.name, inputs, deadline=deadline, lane=lane, serial=serial)
+                    outputs, serial = await served.predict(chosen.name, inputs, deadline, lane)
                 except Retired:
                     # Lets whoever retired it put another version in its place.
                     await asyncio.sleep(0)
@@ -179,7 +179,9 @@ class DataPlane:
 
     def _issuer_of(self, served: ServedVersion | LeasedVersion) -> Issuer:
         live = served.live if isinstance(served, LeasedVersion) else served
-        return live.scored_outputs.issuer(live.name, live.version, self.device_id, live.release)
+        if live.issuer is None:
+            live.issuer = live.scored_outputs.issuer(live.name, live.version, self.device_id, live.release)
+        return live.issuer
 
     def streams_of(self, model: str) -> Streams:
         return self._slot(model).streams
@@ -227,7 +229,7 @@ class DataPlane:
         except TimeoutError:
             raise _too_late(model, seconds) from None
 
-    def open_lane(self, model: str, lease: str | None, max_request: int) -> tuple[Issuer, int, socket.socket] | None:
+    def open_lane(self, model: str, lease: str | None, max_request: int) -> tuple[Issuer, int, Connection] | None:
         """What makes the version's ids, and a lane's ticket and socket, if there is one to be had now."""
         served = self._route(model, None, lease)
         opened = served.open_lane(max_request) if served else None

@@ -1,7 +1,8 @@
 """One version being served: the answers that it owes, and what becomes of one that is in doubt.
 
-A request goes from here to the version's `WorkerPool`, which sends it again if a worker dies, and comes back with one
-outcome. A good answer, or an error that is the caller's fault, goes straight to the caller.
+A request is tried on a lane first. If it gets no answer there, it goes to the version's `WorkerPool`, which sends it
+again if a worker dies, and comes back with one outcome. A good answer, or an error that is the caller's fault, goes
+straight to the caller.
 
 An outcome is in doubt if the worker marks it as suspect (the model raised or gave NaN on a reasonable input), or if the
 pool finds that the request kills workers. On probation the caller then waits while the monitor tries the same request
@@ -14,10 +15,8 @@ every request that is owed, and revokes the lanes through the workers' status pa
 """
 
 import asyncio
-import hashlib
 import logging
-import secrets
-import socket
+import random
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -27,12 +26,14 @@ from functools import cached_property
 from agent.errors import Busy, FieldmodelError, ModelFailure, from_code
 from agent.feedback.ledger import Ledger
 from agent.feedback.outputs import ScoredOutputs
+from agent.host.transport import Connection
 from agent.ipc.frames import Frame, Reply, Tensors
 from agent.ipc.lane import split_observed
 from agent.ipc.worker_status import RequestCounts
 from agent.pool.calls import CallOutcome, WorkerCall
 from agent.pool.pool import PoolListener, StartWorker, WorkerPool
 from agent.pool.worker import WorkerLost
+from agent.serving.lanes import SupervisorLanes, lane_serial
 from agent.serving.observers import (
     ObservedRequest,
     RequestObserver,
@@ -42,6 +43,7 @@ from agent.serving.observers import (
     is_slow,
 )
 from model_contracts.build import Build
+from model_contracts.predictions import Issuer
 from model_contracts.state import split_state
 from model_contracts.tensors import Tensor
 
@@ -51,16 +53,6 @@ log = logging.getLogger(__name__)
 MAX_QUEUE = 1024
 
 Outputs = dict[str, Tensor]
-
-
-# Tickets start again with each daemon, and serials must not.
-_LANE_SALT = secrets.token_bytes(16)
-
-
-def lane_serial(ticket: int, count: int = 0) -> int:
-    """A lane's requests have consecutive serials, from a random one."""
-    start = hashlib.blake2b(str(ticket).encode(), digest_size=8, key=_LANE_SALT).digest()
-    return (int.from_bytes(start) + count) % 2**64
 
 
 class Retired(Exception):
@@ -89,6 +81,7 @@ class ServedVersion(PoolListener):
         self.release = release or str(version)
         self.build = build
         self.pool = pool
+        self.lanes = SupervisorLanes(pool)
         self.start_spare = start_spare
         self.keep_build = keep_build
         # Told why, when no worker can be started any more. The version then retires.
@@ -96,6 +89,8 @@ class ServedVersion(PoolListener):
         self.retired = False
         # Its model's, once it is live.
         self.ledger: Ledger | None = None
+        # What makes its predictions' ids. The data plane sets it.
+        self.issuer: Issuer | None = None
         # The data plane counts for the model what passes through it. What lanes answer is added here.
         self.model_counts = RequestCounts()
         self._counts = RequestCounts()
@@ -123,6 +118,24 @@ class ServedVersion(PoolListener):
         return self.pool.queued
 
     # Requests
+
+    async def predict(self, signature: str, tensors: Tensors, deadline: float, lane: int | None) -> tuple[Outputs, int]:
+        """The outputs, and the serial for their id. `lane` is a client's, on which the request got no answer."""
+        if lane is None and (own := self.lanes.take()):
+            started = time.monotonic()
+            serial = own.serial + 1
+            try:
+                outputs = await own.ask(signature, tensors, deadline)
+            except BaseException as error:
+                own.close_if_cancelled()
+                self._counts.count(error.code if isinstance(error, FieldmodelError) else "abandoned", 0)
+                raise
+            if outputs is not None:
+                self._counts.count("ok", time.monotonic() - started)
+                return outputs, serial
+            lane = own.ticket
+        serial = random.getrandbits(64)
+        return await self.run(signature, tensors, deadline=deadline, lane=lane, serial=serial), serial
 
     async def run(
         self,
@@ -160,7 +173,7 @@ class ServedVersion(PoolListener):
             if timer:
                 timer.cancel()
 
-    def open_lane(self, max_request: int) -> tuple[int, socket.socket] | None:
+    def open_lane(self, max_request: int) -> tuple[int, Connection] | None:
         return self.pool.open_lane(max_request)
 
     def _on_outcome(self, call: WorkerCall, outcome: CallOutcome) -> None:
@@ -303,6 +316,7 @@ class ServedVersion(PoolListener):
         """Give no more answers, from this moment."""
         self.retired = True
         self.pool.revoke()
+        self.lanes.close()
         for call in self._answers:
             self._settle(call, Retired())
 

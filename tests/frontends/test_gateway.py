@@ -24,15 +24,15 @@ def rolling_back(max_request=100):
     """Version 2 is rolled back while it is asked, and version 1 answers. Each has a label of its own."""
 
     def version(number):
-        async def run(signature, tensors, **_):
+        async def predict(*_):
             if number == 2:
                 slot.set(version(1))
                 raise Retired
-            return {"scores": Tensor("float32", (1, 1), bytes(4))}
+            return {"scores": Tensor("float32", (1, 1), bytes(4))}, 0
 
         build = Build(FORMAT, (SIGNATURE,), {}, (), (), Acceptance(), {"scores": [f"label {number}"]})
         served = ServedVersion("m", number, build, SimpleNamespace(close_lanes=lambda: None))
-        served.run = run
+        served.predict = predict
         return served
 
     plane = DataPlane()

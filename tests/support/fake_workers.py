@@ -107,7 +107,10 @@ class FakeWorker:
         if job := self.pending.get(ticket):
             job.cancelled = True
 
-    def open_lane(self, max_request):
+    def open_lane(self, max_request, *, is_counted=True):
+        if not is_counted:
+            # The supervisor would send on its own lane, and only a real worker answers there.
+            return None
         self.lanes += 1
         return next(_tickets), self
 
