@@ -12,7 +12,6 @@ import os
 import re
 import shutil
 import stat
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -24,7 +23,7 @@ from agent.bulk._outputs import is_mask
 from agent.bulk._readers import MemoryArray, match_inputs
 from agent.bulk._types import BulkTask, Item, Kind
 from agent.errors import InvalidInput
-from agent.host.files import path_of
+from agent.host.files import temporary_file
 from agent.media import dataframes, frames
 
 _ARRAYS = (".npy", ".npz")
@@ -160,10 +159,9 @@ class FileFinder:
                 if not named:
                     # A pipe that nobody writes to would hold up the job for ever.
                     raise OSError(0, "It is not a plain file")
-                copy = self._stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+                copy, item.path = self._stack.enter_context(temporary_file())
                 with open(name, "rb") as pipe:
                     shutil.copyfileobj(pipe, copy)
-                item.path = path_of(copy.fileno())
                 info = os.fstat(copy.fileno())
             item.size = info.st_size
         except OSError as error:

@@ -19,7 +19,7 @@ from agent.bulk._detections import Painter, unpadded
 from agent.bulk._outputs import MARK, is_mask, marked, replacing, staging
 from agent.bulk._types import PNG_MAGIC, Arrays, BulkTask, Item, Span
 from agent.errors import FieldmodelError, UsageError
-from agent.host.files import sync_file_system
+from agent.host import files
 from agent.media.png import write_png
 from agent.media.results import distinct_colours
 from model_contracts.folder import default_name
@@ -162,9 +162,9 @@ def to_folder(folder: Path, task: BulkTask, items: Sequence[Item]) -> Iterator[_
             guard(f"{stem}.png")
     with staging(folder if exists else folder.parent) as partial, closing(Painter(task)) as painter:
         yield _FolderWriter(partial, task, stems, guard, painter)
-        sync_file_system(partial)
+        files.sync_file_system(partial)
         _move(partial, folder)
-        sync_file_system(folder)
+        files.sync_moves(folder)
 
 
 def _move(source: Path, target: Path) -> None:
@@ -172,7 +172,7 @@ def _move(source: Path, target: Path) -> None:
         for entry in source.iterdir():
             _move(entry, target / entry.name)
     else:
-        source.replace(target)
+        files.replace(source, target)
 
 
 class _PngWriter:

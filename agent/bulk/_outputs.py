@@ -36,28 +36,28 @@ def staging(folder: Path) -> Iterator[Path]:
     # Another machine that shares the folder would not see our lock.
     prefix = f"{files.TEMPORARY_PREFIX}fieldmodel-{hashlib.sha256(os.fsencode(platform.node())).hexdigest()[:8]}-"
     for left in folder.glob(prefix + "*"):
-        with suppress(OSError), _locked(left):
-            shutil.rmtree(left)
+        with suppress(OSError), files.lock_folder(left):
+            files.remove_tree(left)
     with ExitStack() as stack:
-        token = secrets.token_hex(8)
-        path = folder / (files.TEMPORARY_PREFIX + token)
-        stack.callback(lambda: shutil.rmtree(path, ignore_errors=True))
-        path.mkdir()
-        # It takes the name that others clear only once it is locked, and some file systems have no locks.
-        with suppress(OSError):
-            stack.enter_context(_locked(path))
-            path = path.rename(folder / (prefix + token))
+        while True:
+            path = folder / (prefix + secrets.token_hex(8))
+            stack.callback(files.remove_tree, path)
+            path.mkdir()
+            if _claim(path, stack):
+                break
         yield path
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+def _claim(path: Path, stack: ExitStack) -> bool:
+    """False if another job took it for a leftover before we had locked it."""
     try:
-        files.lock(descriptor, wait=False)
-        yield
-    finally:
-        os.close(descriptor)
+        stack.enter_context(files.lock_folder(path))
+    except BlockingIOError:
+        return False
+    except OSError:
+        # Some file systems have no locks, and there nobody clears it.
+        pass
+    return path.exists()
 
 
 class _WriteBehindFile(io.FileIO):
@@ -85,7 +85,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        files.replace(partial, path)
     files.sync(path.parent)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from agent.errors import StoreError
-from agent.host.files import file_digest
+from agent.host import files
 from agent.store import blobs, codec
 from agent.store.transfer import Downloader
 from model_contracts.release import Blob, Contents, Encoding, Manifest, Prebuilt, StoredTensor
@@ -71,8 +71,8 @@ class Encoder:
     def _encode(self, blob: Blob, width: int, base: str | None = None) -> Encoding:
         out = self.objects / "next"
         codec.encode(self._source / blob.sha256, out, width, self._bases / base if base else None)
-        stored = Blob(file_digest(out), out.stat().st_size)
-        out.replace(self.objects / stored.sha256)
+        stored = Blob(files.file_digest(out), out.stat().st_size)
+        files.replace(out, self.objects / stored.sha256)
         return Encoding(blob.sha256, stored, codec.CODEC, width, base)
 
 

@@ -73,7 +73,7 @@ class Keyring:
         files.write(self.root_file, max(roots)[1])
         for name, keyid in self.proposed().items():
             if keyid in trusted:
-                self._pending(name).replace(self.path(name))
+                files.replace(self._pending(name), self.path(name))
                 files.sync(self.path(name).parent)
 
     def history(self) -> list[tuple[int, bytes]]:

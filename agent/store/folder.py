@@ -18,7 +18,7 @@ class FolderStore:
         self.location = str(root)
 
     def read(self, path: str, offset: int = 0, size: int | None = None) -> Iterator[bytes]:
-        with self._explained("read", path), (self._root / path).open("rb") as file:
+        with self._explained("read", path), files.patiently(lambda: (self._root / path).open("rb")) as file:
             file.seek(offset)
             while chunk := file.read(1 << 16):
                 yield chunk
@@ -59,7 +59,7 @@ class FolderStore:
 
     def delete(self, path: str) -> None:
         with self._explained("delete", path):
-            (self._root / path).unlink(missing_ok=True)
+            files.delete(self._root / path)
 
     def _make_place_for(self, path: str) -> None:
         """The folders of models and devices have their names, which a disk may not hold, or not tell apart."""

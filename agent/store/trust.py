@@ -16,7 +16,6 @@ Most polls find nothing new. They cost two small requests, write nothing, and do
 """
 
 import json
-import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -28,6 +27,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.errors import StoreError, UsageError
+from agent.host.files import memory_folder
 from agent.store import layout
 from agent.store.backend import Denied, Missing
 from agent.store.transfer import Downloader
@@ -107,7 +107,7 @@ class Verifier:
         if view and self._is_current(view, cache, floors):
             return view
         # In memory where there is such a place: TUF writes on every refresh, and flash wears out.
-        with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as scratch:
+        with tempfile.TemporaryDirectory(dir=memory_folder()) as scratch:
             folder = Path(scratch)
             (folder / "root_history").mkdir()
             for name, text in self.trust.files.items():

@@ -16,7 +16,8 @@ from ctypes.wintypes import LPCWSTR
 from pathlib import Path
 
 from agent.errors import FieldmodelError, PermissionDenied
-from agent.host.windows import api, conventions, files, scm, service_folder, service_log, spawning, users
+from agent.host.program import own_command
+from agent.host.windows import api, conventions, files, scm, service_folder, service_log, users
 from agent.host.windows.conventions import CLIENT_GROUP, SERVICE_CONFIG, SERVICE_FOLDER, SERVICE_LOG, SERVICE_STATE
 
 assert sys.platform == "win32"
@@ -146,7 +147,7 @@ def _own_python() -> list[str]:
                 f"The service could not read {folder}, which is one user's own. Install from fieldmodel's zip, or "
                 "from a Python that is installed for all users."
             )
-    return spawning.own_command()
+    return own_command()
 
 
 def _create(command: str) -> None:
