@@ -12,7 +12,7 @@ REVISION = 1
 FUZZ_SECONDS = 600
 
 .PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic fuzz test-arm bundle deb lint pin docs protos
-.PHONY: bench bench-gpu bench-int8 bench-drift bench-bulk bench-spark bench-fleet
+.PHONY: exe test-windows bench bench-gpu bench-int8 bench-drift bench-bulk bench-spark bench-fleet
 
 demo: $(READY)
 	$(BIN)/fieldmodel demo
@@ -82,13 +82,18 @@ test-arm: $(READY)
 	tests/arm/install
 	TEST_PATIENCE=1200 $(PYTEST) tests/arm
 
-# These two use no .venv. docs/install.md explains the variables.
+# These three use no .venv. docs/install.md explains the variables.
 bundle:
 	@$(REQUIRE_PYTHON)
 	$(PYTHON) packaging/bundle.py --arch "$(ARCH)" --extras "$(EXTRAS)" $(addprefix --wheel=,$(WHEELS)) $(BUNDLES)
 
 deb: bundle
 	$(PYTHON) packaging/package.py --compression $(COMPRESSION) --revision $(REVISION) $(BUNDLES)
+
+exe:
+	@$(REQUIRE_PYTHON)
+	$(PYTHON) packaging/bundle.py --arch windows --dist dist/windows --extras "$(EXTRAS)" $(addprefix --wheel=,$(WHEELS)) $(BUNDLES)
+	$(PYTHON) packaging/zips.py --dist dist/windows --compression $(COMPRESSION) $(BUNDLES)
 
 # docs/performance.md describes these two.
 bench-bulk: $(READY)

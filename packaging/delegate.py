@@ -18,6 +18,8 @@ _EDITIONS: dict[str, dict[str, list[str]]] = {
     "aarch64": {"asimd": []},
 }
 _FLAGS = ["-std=gnu11", "-O2", "-ffp-contract=fast", "-Wall", "-Wextra", "-shared", "-fPIC", "-fvisibility=hidden"]
+# GCC does not align Windows' stack for AVX, and would fault on storing a register there.
+_MINGW_FLAGS = ["-Wa,-muse-unaligned-vector-move", "-static", "-s"]
 
 
 def compile_into(folder: Path, compiler: str, warn: Callable[[str], object] = print) -> list[Path]:
@@ -27,10 +29,16 @@ def compile_into(folder: Path, compiler: str, warn: Callable[[str], object] = pr
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         warn(f"Winograd convolutions are left out, since the compiler {compiler!r} does not run: {error}")
         return []
+    if "linux" in target:
+        suffix, common = ".so", _FLAGS
+    elif "mingw" in target:
+        suffix, common = ".dll", _FLAGS + _MINGW_FLAGS
+    else:
+        return []
     made = []
-    for feature, flags in _EDITIONS.get(target.partition("-")[0], {}).items() if "linux" in target else ():
-        library, sources = folder / f"delegate-{feature}.so", sorted(SOURCES.glob("*.c"))
-        if subprocess.run([*shlex.split(compiler), *_FLAGS, *flags, *sources, "-o", library]).returncode:
+    for feature, flags in _EDITIONS.get(target.partition("-")[0], {}).items():
+        library, sources = folder / f"delegate-{feature}{suffix}", sorted(SOURCES.glob("*.c"))
+        if subprocess.run([*shlex.split(compiler), *common, *flags, *sources, "-o", library]).returncode:
             warn(f"Winograd convolutions for {feature} are left out, since they did not compile.")
         else:
             made.append(library)

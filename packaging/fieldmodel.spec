@@ -7,10 +7,27 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from PyInstaller.depend.bindepend import resolve_library_path
+
 LEFT_OUT = runpy.run_path(os.path.join(SPECPATH, "../model_contracts/model_code.py"))["LEFT_OUT"]
 # The system's own. A GPU's driver may need newer ones than ours, and Debian's libexpat needs a newer glibc than Ubuntu
 # 22.04 has.
 SYSTEM_LIBRARIES = ("libstdc++.so", "libgcc_s.so", "libexpat.so")
+WINDOWS = sys.platform == "win32"
+if WINDOWS:
+    # Windows 10 has these.
+    SYSTEM_LIBRARIES = ("ucrtbase.dll", "api-ms-win-")
+    EXTENSIONS = os.path.join(sys.base_prefix, "DLLs")
+    # The wheels are laid in later, so PyInstaller does not see that they need the others. A bare Windows lacks them.
+    ADDED_LIBRARIES = ("nghttp2.dll", "python3.dll", "msvcp140.dll", "msvcp140_1.dll", "vcruntime140_1.dll")
+else:
+    EXTENSIONS = sysconfig.get_config_var("DESTSHARED")
+    # It is loaded by its name.
+    ADDED_LIBRARIES = ("libnghttp2.so.14",)
+
+
+def library_path(name):
+    return resolve_library_path(name, [sys.base_prefix]) or sys.exit(f"The bundle needs {name}, which is not here.")
 
 
 def standard_modules(folder, prefix=""):
@@ -36,9 +53,10 @@ def given_modules():
     return [(name, source, "PYMODULE") for name, source in found.items()]
 
 
-standard = [name for key in ("LIBDEST", "DESTSHARED") for name in standard_modules(sysconfig.get_config_var(key))]
+standard = [name for folder in (sysconfig.get_config_var("LIBDEST"), EXTENSIONS) for name in standard_modules(folder)]
 analysis = Analysis(
     [os.path.join(SPECPATH, "entry.py")],
+    binaries=[(library_path(name), ".") for name in ADDED_LIBRARIES],
     hiddenimports=standard,
     excludes=[*LEFT_OUT, "setuptools", "pkg_resources", "_distutils_hack", "packaging"],
 )
@@ -46,8 +64,9 @@ analysis = Analysis(
 options = [(option, None, "OPTION") for option in ("X utf8", "hash_seed=0")]
 # That hook would import multiprocessing into every worker, and our children start by subcommands.
 scripts = [script for script in analysis.scripts if script[0] != "pyi_rth_multiprocessing"]
-executable = EXE(PYZ(analysis.pure, given_modules()), scripts, options, exclude_binaries=True, name="fieldmodel")
-binaries = [each for each in analysis.binaries if not each[0].startswith(SYSTEM_LIBRARIES)]
-COLLECT(executable, binaries, analysis.datas, strip=True, name="bundle")
-with open(os.path.join(DISTPATH, "libraries.txt"), "w") as origins:
+modules = PYZ(analysis.pure, given_modules())
+executable = EXE(modules, scripts, options, exclude_binaries=True, name="fieldmodel", icon="NONE" if WINDOWS else None)
+binaries = [each for each in analysis.binaries if not each[0].lower().startswith(SYSTEM_LIBRARIES)]
+COLLECT(executable, binaries, analysis.datas, strip=not WINDOWS, name="bundle")
+with open(os.path.join(DISTPATH, "libraries.txt"), "w", encoding="utf-8") as origins:
     origins.writelines(f"{source}\n" for _, source, kind in binaries if kind == "BINARY")

@@ -18,6 +18,8 @@ CLIENT_GROUP = _system.CLIENT_GROUP
 # Folders that the service cannot look into.
 HIDDEN_FROM_SERVICE = _system.HIDDEN_FROM_SERVICE
 
+LIBRARY_SUFFIX = _system.LIBRARY_SUFFIX
+
 # Of a daemon that this user runs by hand.
 default_state = _system.default_state
 own_socket = _system.own_socket

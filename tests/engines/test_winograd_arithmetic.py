@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from agent.engines import winograd
+from agent.host.conventions import LIBRARY_SUFFIX
 from agent.host.usage import cpu_features
 from tests.support.convolutions import CHECKS, Convolution
 
@@ -19,13 +20,13 @@ PRESENT = [feature for feature in winograd.FEATURES if feature in cpu_features()
 
 def test_there_is_a_library_for_each_instruction_set_and_the_widest_comes_first():
     assert PRESENT
-    assert winograd.libraries() == [FOLDER / f"delegate-{feature}.so" for feature in PRESENT]
+    assert winograd.libraries() == [FOLDER / f"delegate-{feature}{LIBRARY_SUFFIX}" for feature in PRESENT]
 
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("feature", PRESENT)
 def test_each_library_agrees_with_plain_arithmetic(feature, check):
-    check(FOLDER / f"delegate-{feature}.so")
+    check(FOLDER / f"delegate-{feature}{LIBRARY_SUFFIX}")
 
 
 @pytest.mark.skipif("avx512f" in PRESENT, reason="this processor runs the real one")

@@ -12,6 +12,7 @@ from ai_edge_litert.interpreter import load_delegate
 
 from agent.engines import litert
 from agent.engines.base import Engine, EngineSpec, Unusable
+from agent.host.conventions import LIBRARY_SUFFIX
 from agent.host.usage import cpu_features
 from model_contracts.build import WINOGRAD_SUFFIX
 
@@ -26,7 +27,7 @@ def load(spec: EngineSpec) -> Engine:
 def libraries() -> list[Path]:
     """Those that are installed and that this processor can run."""
     present = cpu_features().split()
-    files = (Path(__file__).with_name(f"delegate-{feature}.so") for feature in FEATURES if feature in present)
+    files = (Path(__file__).with_name(f"delegate-{each}{LIBRARY_SUFFIX}") for each in FEATURES if each in present)
     return [file for file in files if file.exists()]
 
 

@@ -10,8 +10,8 @@ bool convolution_open(Convolution *layer, const float *weights) {
 
 void convolution_close(Convolution *layer) {
   free(layer->zeros);
-  free(layer->transformed);
-  free(layer->packed);
+  release(layer->transformed);
+  release(layer->packed);
   free(layer->gains);
 }
 
@@ -20,6 +20,8 @@ float *scratch_for(int channels_in) {
   float *scratch = allocate(floats);
   return scratch ? memset(scratch, 0, floats * sizeof(float)) : NULL;
 }
+
+void scratch_free(float *scratch) { release(scratch); }
 
 INLINE void find_window(const Convolution *layer, const float *picture, int height, int width, int top, int left,
                         Patch *patch) {

@@ -24,6 +24,7 @@ void convolution_close(Convolution *layer);
 
 // Room for `convolve` to work in, for layers of up to this many input channels. NULL if memory is short. Use `free`.
 float *scratch_for(int channels_in);
+void scratch_free(float *scratch);
 
 // `height` and `width` are the input's. A picture's answer does not depend on its place among the others.
 void convolve(const Convolution *layer, const float *input, float *output, int pictures, int height, int width,

@@ -7,7 +7,11 @@
 #include "convolve.h"
 #include "litert.h"
 
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
 #define EXPORTED __attribute__((visibility("default")))
+#endif
 
 typedef struct {
   Delegate delegate;
@@ -112,7 +116,7 @@ static bool make_room(Winograd *winograd, int channels) {
   if (channels <= winograd->room) return true;
   float *larger = scratch_for(channels);
   if (!larger) return false;
-  free(winograd->scratch);
+  scratch_free(winograd->scratch);
   winograd->scratch = larger;
   winograd->room = channels;
   return true;
@@ -151,6 +155,6 @@ EXPORTED Delegate *tflite_plugin_create_delegate(char **keys, char **values, int
 
 EXPORTED void tflite_plugin_destroy_delegate(Delegate *delegate) {
   if (!delegate) return;
-  free(((Winograd *)delegate->state)->scratch);
+  scratch_free(((Winograd *)delegate->state)->scratch);
   free(delegate->state);
 }

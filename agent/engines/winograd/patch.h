@@ -40,7 +40,13 @@ INLINE Vector load(const float *from) { return *(const Vector *)from; }
 INLINE void store(float *to, Vector value) { *(Vector *)to = value; }
 INLINE Vector splat(float value) { return value - (Vector){0}; }
 INLINE Vector choose(Mask mask, Vector yes, Vector no) { return (Vector)((mask & (Mask)yes) | (~mask & (Mask)no)); }
+#ifdef _WIN32
+INLINE float *allocate(size_t floats) { return _aligned_malloc(floats * sizeof(float), 64); }
+INLINE void release(float *allocated) { _aligned_free(allocated); }
+#else
 INLINE float *allocate(size_t floats) { return aligned_alloc(64, floats * sizeof(float)); }
+INLINE void release(float *allocated) { free(allocated); }
+#endif
 
 // NaN stays NaN, as in TensorFlow.
 INLINE Vector clamp(Vector value, Vector least, Vector most) {

@@ -12,6 +12,7 @@ SERVICE_STATE = Path("/var/lib/fieldmodel")
 SERVICE_CONFIG = Path("/etc/fieldmodel/fieldmodel.toml")
 CLIENT_GROUP = "fieldmodel-clients"
 HIDDEN_FROM_SERVICE: tuple[str, ...] = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+LIBRARY_SUFFIX = ".so"
 
 START = "systemctl start fieldmodel"
 RESTART = "systemctl restart fieldmodel"

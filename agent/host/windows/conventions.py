@@ -18,6 +18,7 @@ SERVICE_STATE = SERVICE_FOLDER / "state"
 SERVICE_CONFIG = SERVICE_FOLDER / "fieldmodel.toml"
 CLIENT_GROUP = "fieldmodel"
 HIDDEN_FROM_SERVICE: tuple[str, ...] = (rf"{_DRIVE}\Users",)
+LIBRARY_SUFFIX = ".dll"
 
 START = "fieldmodel service start"
 RESTART = "fieldmodel service restart"
