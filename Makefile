@@ -56,7 +56,7 @@ soak-graphs: $(READY)
 	$(PYTEST) -n 2 -rP tests/soak/test_graphs.py
 
 # With -j, the parsers are fuzzed side by side.
-fuzz: $(addprefix fuzz-,frames http http-connections grpc manifests reports)
+fuzz: $(addprefix fuzz-,frames http http-connections grpc grpc-connections manifests reports)
 
 fuzz-%: .tools/atheris
 	PYTHONPATH=.tools/atheris $(BIN)/python -m tests.fuzz $* $(FUZZ_SECONDS)

@@ -24,13 +24,16 @@ from agent.errors import InvalidInput, TooLarge
 from agent.frontends import values
 from agent.frontends.gateway import Gateway
 from agent.frontends.offload import INLINE_EFFORT
+from agent.host import usage
 from agent.protos import tfserving_pb2
-from model_contracts.tensors import ITEM_SIZES, Buffer
+from model_contracts.tensors import ITEM_SIZES, Buffer, Tensor
 
 # In one message. A byte can stand for eight, and protobuf's parser dies if memory runs out.
 MAX_VARINT_BYTES = 64 << 20
 _SMALL_MESSAGE = 1 << 15
 _MAX_FIELDS = 2048
+# Memory that is given back takes time to get again, so that is done only for larger messages.
+_TRIM_BYTES = 2 << 20
 # The most that `take_out` leaves.
 _SHORT_REST = 1 << 12
 # Others are answered after this many strings, which take a few milliseconds.
@@ -122,10 +125,13 @@ def whole_fields(start: Buffer) -> Buffer:
     return memoryview(start)[:size]
 
 
-def let_go(message: Buffer) -> None:
-    """It has been read. Unless a tensor is a view of it, its memory is freed now, and not when its call ends."""
-    if isinstance(message, memoryview):
+def let_go(message: Buffer, tensors: Iterable[Tensor]) -> None:
+    """Free a message now, and not when its call ends, unless the tensors that were read from it are views."""
+    if isinstance(message, memoryview) and not any(isinstance(tensor.data, memoryview) for tensor in tensors):
+        size = len(message)
         message.release()
+        if size > _TRIM_BYTES:
+            usage.trim_heap()
 
 
 def take_out(data: Buffer, taken: Mapping[int, list[memoryview]]) -> bytes | None:

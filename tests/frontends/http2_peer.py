@@ -1,19 +1,27 @@
-"""A gRPC server on a thread of the test's own process, and a client on h2 that can do what grpcio never would."""
+"""A gRPC server on a thread of the test's own process, and a client on h2 that can do what grpcio never would.
+
+`converse` needs no socket, and is for the fuzzer.
+"""
 
 import asyncio
+import gzip
 import socket
 import struct
 import threading
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from unittest import mock
 from urllib.parse import unquote
 
 import h2.config
 import h2.connection
 import h2.events
+from h2.settings import SettingCodes
 
 from agent.errors import InvalidInput
 from agent.frontends.gateway import Gateway
+from agent.frontends.grpc import connections, nghttp2
 from agent.frontends.grpc.server import GrpcServer
 from agent.frontends.offload import Offload
 from agent.frontends.routes import RpcReply, RpcStream
@@ -31,7 +39,7 @@ async def echo(gateway, request):
 
 
 async def fail(gateway, request):
-    raise InvalidInput(str(request.data, "utf-8"))
+    raise InvalidInput(str(request.data, "utf-8", "replace"))
 
 
 def failure_in_stream(request, message):
@@ -108,6 +116,13 @@ class Response:
         return unquote(self.headers["grpc-message"])
 
 
+def _open(client, method, headers=None):
+    stream = client.get_next_available_stream_id()
+    usual = {":method": "POST", ":scheme": "http", ":authority": "here", ":path": f"/s/{method}"}
+    client.send_headers(stream, list((usual | {"content-type": "application/grpc"} | (headers or {})).items()))
+    return stream
+
+
 class Peer:
     def __init__(self, address):
         self.socket = socket.create_connection(address, timeout=60)
@@ -147,10 +162,7 @@ class Peer:
         self.until(lambda: len(self.saw(h2.events.PingAckReceived)) > before)
 
     def open(self, method, headers=None):
-        stream = self.h2.get_next_available_stream_id()
-        usual = {":method": "POST", ":scheme": "http", ":authority": "here", ":path": f"/s/{method}"}
-        self.h2.send_headers(stream, list((usual | {"content-type": "application/grpc"} | (headers or {})).items()))
-        return stream
+        return _open(self.h2, method, headers)
 
     def send(self, stream, data, end=False):
         while data:
@@ -185,3 +197,76 @@ class Peer:
                 self.responses[event.stream_id].has_ended = True
             case h2.events.StreamReset():
                 self.responses[event.stream_id].reset = event.error_code
+
+
+class _Transport(asyncio.Transport):
+    def __init__(self):
+        self.has_ended = self.is_closed = False
+
+    def write(self, data):
+        assert not (self.has_ended or self.is_closed)
+
+    def write_eof(self):
+        self.has_ended = True
+
+    def abort(self):
+        self.is_closed = True
+
+    def is_closing(self):
+        return self.is_closed
+
+    def get_write_buffer_size(self):
+        return 0
+
+    def pause_reading(self):
+        pass
+
+    resume_reading = pause_reading
+
+
+async def converse(data, size):
+    """Send `data` in reads of `size` bytes. Whatever it is, nothing may fail on our side, or be left behind."""
+    gateway = Gateway(DataPlane(), Offload(None), (), 1 << 16)
+    methods = {"echo": echo, "fail": fail, "echo-stream": RpcStream(echo, failure_in_stream)}
+    server = GrpcServer(gateway, lambda _: {"s": methods})
+    sessions = len(nghttp2._sessions)
+    connection, transport = server.connection(), _Transport()
+    with mock.patch.object(connections, "log") as log:
+        connection.connection_made(transport)
+        for at in range(0, len(data), size):
+            piece = data[at : at + size]
+            connection.get_buffer(-1)[: len(piece)] = piece
+            connection.buffer_updated(len(piece))
+            await asyncio.sleep(0)
+        connection.go_away()
+        for later in (0, 1, 100):
+            connection.sweep(time.monotonic() + later)
+            await asyncio.sleep(0)
+        connection.connection_lost(None)
+        await asyncio.sleep(0)
+    assert not log.error.called, log.error.call_args
+    assert (gateway._budget.held, gateway.errors["grpc", "failed"], len(nghttp2._sessions)) == (0, 0, sessions)
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+def conversations():
+    """What a sound client might send."""
+    found = []
+    for method, headers, body in (
+        ("echo", {"grpc-timeout": "5S"}, framed(b"one")),
+        ("echo", {"grpc-encoding": "gzip"}, framed(gzip.compress(b"one", mtime=0), compressed=True)),
+        ("echo-stream", {}, framed(b"one") + framed(b"") + framed(b"three")),
+        ("fail", {}, framed(b"one")),
+        ("none", {}, framed(b"one")),
+    ):
+        client = h2.connection.H2Connection()
+        client.initiate_connection()
+        client.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 6})
+        first, second = _open(client, method, headers), _open(client, method, headers)
+        client.send_data(first, body, end_stream=True)
+        client.send_data(second, body, pad_length=2)
+        client.increment_flow_control_window(100, first)
+        client.ping(bytes(8))
+        client.reset_stream(second)
+        found.append(client.data_to_send())
+    return found

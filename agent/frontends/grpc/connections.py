@@ -9,7 +9,6 @@ There are no timers for single connections or calls. One sweep looks at all of t
 
 import asyncio
 import logging
-import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -146,11 +145,6 @@ class Connection(asyncio.BufferedProtocol):
         if not self._connections.admit(self):
             self._transport.abort()
             return
-        # Neither applies to a unix socket. The second finds a client that vanished with a stream open.
-        with suppress(OSError):
-            connection = transport.get_extra_info("socket")
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._is_open = True
         self.flush()
 
@@ -286,7 +280,8 @@ class Connection(asyncio.BufferedProtocol):
         """Let the client hang up. If we did, while it still sends, the kernel would drop what it has yet to read."""
         self._finished_at = time.monotonic()
         self._close_streams()
-        with suppress(OSError):
+        # A named pipe cannot be closed halfway.
+        with suppress(OSError, NotImplementedError):
             self._transport.write_eof()
 
     def _set_resting(self, is_resting: bool) -> None:

@@ -8,7 +8,7 @@ from agent.frontends.gateway import Gateway
 from agent.frontends.grpc.calls import Call, Calls
 from agent.frontends.grpc.connections import Connection, Connections
 from agent.frontends.routes import RpcMethod, RpcStream
-from agent.host.sockets import serve
+from agent.host import sockets
 
 # By service, and then by method.
 Services = Mapping[str, Mapping[str, RpcMethod | RpcStream]]
@@ -34,8 +34,12 @@ class GrpcServer:
         self._methods: dict[bytes, RpcMethod | RpcStream] = {}
         self._connections = Connections(partial(Call, Calls(gateway, self._find_method)))
 
-    async def start(self, listener: socket.socket) -> None:
-        self._server = await serve(listener, self.connection)
+    async def start(self, listener: sockets.Listener) -> None:
+        if isinstance(listener, socket.socket) and listener.family in (socket.AF_INET, socket.AF_INET6):
+            # Connections inherit both. The first finds a client that has vanished with a stream open.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._server = await sockets.serve(listener, self.connection)
 
     async def stop(self, seconds: float) -> None:
         """Take no more calls, and finish those under way."""

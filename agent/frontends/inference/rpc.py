@@ -36,8 +36,11 @@ _Described = tuple[str, str, tuple[int, ...], int]
 
 
 async def _infer(gateway: Gateway, request: RpcRequest) -> RpcReply:
-    target, call = read_raw(request.data) or await read_infer(gateway, request.data)
-    protobuf.let_go(request.data)
+    if usual := read_raw(request.data):
+        target, call = usual
+    else:
+        target, call = await read_infer(gateway, request.data)
+        protobuf.let_go(request.data, call.tensors.values())
     if request.timeout:
         target = target._replace(timeout=request.timeout)
     answer = await calls.infer(gateway, target, call)

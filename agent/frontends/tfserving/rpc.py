@@ -52,7 +52,7 @@ class PredictMessage(NamedTuple):
 
 async def _predict(gateway: Gateway, request: RpcRequest) -> RpcReply:
     call = await read_predict(gateway, request.data)
-    protobuf.let_go(request.data)
+    protobuf.let_go(request.data, call.tensors.values())
     target = call.target._replace(timeout=request.timeout)
     live = await gateway.find(target)
     signature = signature_named(live.build.signatures, call.signature)
@@ -280,8 +280,8 @@ async def _split_input(gateway: Gateway, kind: type[_WithInput], data: Buffer) -
 
 async def _examples_in(gateway: Gateway, request: RpcRequest, data: memoryview) -> Tensor:
     tensor = await read_examples(data, gateway.max_request)
-    protobuf.let_go(data)
-    protobuf.let_go(request.data)
+    data.release()
+    protobuf.let_go(request.data, [tensor])
     return tensor
 
 
