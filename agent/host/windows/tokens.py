@@ -21,7 +21,6 @@ _NO_PRIVILEGES = 1
 _NO_ADMINISTRATOR = 4
 _WRITE_RESTRICTED = 8
 _GROUPS = 2
-_OWNER = 4
 _DEFAULT_ACCESS_LIST = 6
 _INTEGRITY = 25
 _IS_INTEGRITY = 0x20
@@ -84,9 +83,7 @@ def _restricted(keys: list[str], default_list: str) -> api.Handle:
         writers = list(map(api.sid_of, (*keys, "WD", _WRITE_RESTRICTED_CODE, *_logon_sids(own))))
         flags = _NO_PRIVILEGES | _NO_ADMINISTRATOR | _WRITE_RESTRICTED
         _restrict(own, flags, len(denied), _as_groups(denied), 0, None, len(writers), _as_groups(writers), token)
-    # An administrator's objects belong to that group by default, and the child could then not open what it makes.
-    user = api.sid_of(api.own_sid())
-    _set(token, _OWNER, byref(user), sizeof(user))
+    # By our own default, the child could not open what it makes.
     defaults = api.descriptor_of(default_list)
     _set(token, _DEFAULT_ACCESS_LIST, byref(access.list_in(defaults)), sizeof(c_void_p))
     low = api.sid_of("LW")
