@@ -26,7 +26,7 @@ coverage: $(READY)
 
 # Needs root, for mounts and for Debian's packages.
 test-system: servers extras
-	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder --durations 15 tests/system
+	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder --durations 15 tests/system tests/c_client
 
 servers:
 	for part in components browser debian-root; do tests/system/install-$$part || exit; done
@@ -77,10 +77,10 @@ bench-int8: $(READY)
 bench-drift: $(READY)
 	$(BIN)/python -m benchmarks.drift $(BENCH)
 
-# Needs root and micromamba, for an emulator and a Python for aarch64.
+# Needs root, for an emulator and for the systems that the packages are installed in.
 test-arm: $(READY)
 	tests/arm/install
-	TEST_PATIENCE=1200 $(PYTEST) tests/arm
+	TEST_PATIENCE=1200 $(PYTEST) --durations 10 tests/arm
 
 # These three use no .venv. docs/install.md explains the variables.
 bundle:

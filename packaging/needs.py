@@ -8,7 +8,7 @@ from pathlib import Path
 
 from wheels import is_elf
 
-# The first GCC whose libstdc++ has each version of its symbols. Older ones are in every distribution that has systemd 247.
+# The first GCC whose libstdc++ has each version of its symbols. Older ones are wherever systemd 247 is.
 _GCC = {
     "GLIBCXX_3.4.29": 11,
     "GLIBCXX_3.4.30": 12,

@@ -26,6 +26,7 @@ _FILES = {
     "packaging/setup": "share/fieldmodel/setup",
     "packaging/credentials": "share/fieldmodel/credentials",
 } | {f"docs/{page.name}": f"share/fieldmodel/{page.name}" for page in REPO.glob("docs/*.md")}
+_FILES |= {f"clients/c/{file.name}": f"share/fieldmodel/c/{file.name}" for file in REPO.glob("clients/c/*.*")}
 _COMPLETIONS = {
     "bash": "bash-completion/completions/fieldmodel",
     "zsh": "zsh/site-functions/_fieldmodel",
