@@ -67,6 +67,7 @@ def test_a_buffer_that_could_not_be_sent_is_refused(shape, dtype):
         new_buffer(shape, dtype)
 
 
+@pytest.mark.linux
 def test_the_model_reads_the_callers_own_memory_and_that_of_any_view(stack):
     caller = Caller(stack)
     ring = filled([[1], [4], [9]], (3, COUNT))
@@ -77,6 +78,7 @@ def test_the_model_reads_the_callers_own_memory_and_that_of_any_view(stack):
         assert not is_shared(array, caller.send(array)["x"])
 
 
+@pytest.mark.linux
 def test_inputs_in_buffers_in_the_region_and_in_the_message_go_together(stack):
     caller = Caller(stack, inputs="xab")
     x, a = filled(4), filled(5)
@@ -87,6 +89,7 @@ def test_inputs_in_buffers_in_the_region_and_in_the_message_go_together(stack):
             b[0] += 1
 
 
+@pytest.mark.linux
 def test_more_buffers_than_a_lane_has_room_for_take_turns(stack):
     caller = Caller(stack, inputs="xab", buffers=2)
     buffers = [filled(value) for value in range(1, 6)]
@@ -100,6 +103,7 @@ def test_a_daemon_that_takes_no_buffers_gets_a_copy(stack):
     assert not is_shared(array, Caller(stack, buffers=0).send(array)["x"])
 
 
+@pytest.mark.linux
 def test_a_freed_buffer_is_let_go_and_its_address_may_be_used_again(stack):
     caller = Caller(stack)
     for value in range(1, 4):

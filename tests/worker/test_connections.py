@@ -1,6 +1,5 @@
 """The worker's loop on real sockets, in a thread, around a numpy engine."""
 
-import socket
 import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -35,7 +34,7 @@ class Worker:
         signature = Signature("s", tuple(TensorSpec(name, "float32") for name in inputs), (TensorSpec("y"),))
         findings = {"s": Findings(repeatable=repeatable, rows_independent=False)}
         model = Model(Build(FORMAT, (signature,), findings, (), (), Acceptance()), Path(), self, self.status.beat)
-        pairs = [socket.socketpair(), socket.socketpair(), transport.message_pair()]
+        pairs = [transport.stream_pair(), transport.stream_pair(), transport.message_pair()]
         ours, theirs = ([stack.enter_context(end) for end in ends] for ends in zip(*pairs, strict=True))
         self.narrow, self.wide, self.grants = ours
         for end in ours:
@@ -201,6 +200,6 @@ def test_a_request_that_is_cancelled_in_the_queue_is_answered_but_not_run(worker
 
 def test_lanes_go_on_while_the_supervisor_does_not_read(worker):
     frames.send(worker.wide, Request("predict", signature="s", ticket=1), tensors_of(np.ones(1 << 20)))
-    worker.wide.recv(1, socket.MSG_PEEK)
+    transport.wait_for_data(worker.wide)
     assert ask(worker.open_lane(), [4]) == [2]
     assert read(worker.wide).tensors["y"].shape == (1 << 20,)
