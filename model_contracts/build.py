@@ -1,5 +1,6 @@
 """A build: the folder that a builder writes and a worker loads. `build.json` describes it."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,8 @@ HOOKS_FOLDER = "hooks"
 CACHE_FOLDER = "cache"
 # Beside a .tflite file: a list of the operators that would gain from Winograd's method, if there are any.
 WINOGRAD_SUFFIX = ".winograd"
+
+_ALIGNMENT = 64
 
 
 class Findings(msgspec.Struct, frozen=True):
@@ -211,5 +214,17 @@ def read_tensor(blobs: Path, stored: StoredTensor) -> Tensor:
     return Tensor(stored.dtype, stored.shape, (blobs / stored.blob.sha256).read_bytes())
 
 
+def read_array(blobs: Path, stored: StoredTensor) -> "Array":
+    """It is aligned as TensorFlow's own tensors are, so that a session takes it without a copy."""
+    import numpy as np
+
+    with (blobs / stored.blob.sha256).open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        room = np.empty(size + _ALIGNMENT, np.uint8)
+        data = room[-room.ctypes.data % _ALIGNMENT :][:size].data
+        length = file.readinto(data)
+    return Tensor(stored.dtype, stored.shape, data[:length].toreadonly()).to_array()
+
+
 def load_arrays(blobs: Path, stored: Iterable[StoredTensor]) -> "dict[str, Array]":
-    return {each.name: read_tensor(blobs, each).to_array() for each in stored}
+    return {each.name: read_array(blobs, each) for each in stored}

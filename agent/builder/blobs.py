@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from agent.host.files import file_digest
-from model_contracts.build import load_arrays, read_tensor
+from model_contracts.build import load_arrays, read_array
 from model_contracts.release import Blob, Samples, StoredTensor, digest
 from model_contracts.tensors import Buffer, Tensor
 
@@ -42,7 +42,7 @@ class Blobs:
         return Samples(signature, self.put_arrays(inputs), self.put_arrays(outputs), stored_truth)
 
     def array(self, stored: StoredTensor) -> Array:
-        return read_tensor(self.folder, stored).to_array()
+        return read_array(self.folder, stored)
 
     def arrays(self, stored: tuple[StoredTensor, ...]) -> Arrays:
         return load_arrays(self.folder, stored)

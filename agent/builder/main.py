@@ -10,6 +10,7 @@ from pathlib import Path
 
 from agent.builder.faults import as_failure
 from agent.errors import DeviceFault
+from agent.host import mapped_pages
 from agent.ipc.jobs import (
     BUILD_FOLDER,
     WORK_FOLDER,
@@ -80,7 +81,9 @@ def import_runtime() -> None:
     # The import makes a million objects that stay, and collections would walk them again and again.
     gc.disable()
     try:
-        import agent.builder.packing  # noqa: F401
+        # Loading TensorFlow maps 450 MB of its libraries, and a build uses a fifth of that.
+        with mapped_pages.releasing_pages():
+            import agent.builder.packing  # noqa: F401
     except MemoryError:
         raise
     except Exception as error:

@@ -31,6 +31,7 @@ from agent.builder.samples import SampleArrays
 from agent.builder.sources.comparison import Samples
 from agent.builder.sources.keras.selection import build_as_trained
 from agent.builder.sources.table import source_of
+from agent.host import usage
 from agent.ipc.jobs import Stage
 from model_contracts.build import CASES_FOLDER, Build, Export, read_build, write_build
 from model_contracts.engines import EXPORTS
@@ -82,6 +83,7 @@ def build_release(
     report(Stage("convert"))
     build = replace(build, cases=(*build.cases, *stress_cases(model, network, cases, build.acceptance.tolerance)))
     subject.close()
+    usage.give_back_memory()
     write_build(folder, replace(build, exports=tuple(exports.values())))
     for name in convertible:
         if EXPORTERS[name].in_build:
@@ -106,7 +108,10 @@ def make_network(context: BuildContext, samples: Samples) -> Network:
         network.signatures[0] = paired(network.signatures[0], context.config.state)
         return network
 
-    return build_as_trained(build, context, samples)
+    network = build_as_trained(build, context, samples)
+    # What the model's code made, and the first values of its variables.
+    usage.give_back_memory()
+    return network
 
 
 def _without_doubtful_answers(

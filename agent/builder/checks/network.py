@@ -17,6 +17,7 @@ from agent.builder.checks.provenance import provenance_of
 from agent.builder.checks.subject import Coupling, Provenance, Subject
 from agent.builder.context import BuildContext
 from agent.builder.graph import graphdef
+from agent.builder.graph.constants import WAS_CONSTANT
 from agent.builder.graph.lifting import LiftedNetwork
 from agent.builder.graph.network import Network
 from agent.builder.sources.restore import has_averages
@@ -43,7 +44,7 @@ class NetworkSubject(Subject):
         self._session = self._network.start()
 
     def close(self) -> None:
-        """The session holds a copy of the weights, so close it before converting."""
+        """The session may hold a copy of the weights, so close it before converting."""
         self._session.session.close()
 
     def run(self, signature: str, inputs: Mapping[str, Array]) -> Arrays:
@@ -80,6 +81,8 @@ class NetworkSubject(Subject):
                 found.update(graphdef.constant_value(node).reshape(-1)[:1].tolist())
             elif node.op == "Const":
                 found.update(graphdef.constant_shape(node)[:1])
+            elif WAS_CONSTANT in node.attr:
+                found[node.attr[WAS_CONSTANT].shape.dim[0].size] += 1
             found.update(node.attr[key].i for key in ("num", "num_split") if key in node.attr)
         spelled_out = [size for size, _ in found.most_common() if 1 < size <= LARGEST_BATCH]
         return [*self._network.batch_hints, *spelled_out[:16]]

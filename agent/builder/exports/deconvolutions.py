@@ -5,6 +5,7 @@ again at every call. XNNPACK takes the batch from the input, so a constant shape
 """
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,19 @@ _MAX_INPUT_VALUES = 1 << 20
 _TRIED_ROWS = 2
 
 
-def fix_output_shapes(model: bytes) -> bytes:
-    """The same model, unless the changed one is seen to answer alike on another batch size."""
-    if len(model) <= _MAX_BYTES:
-        with suppress(ImportError, RuntimeError, ValueError):
-            changed = _with_constant_shapes(model)
-            if changed and _agree(model, changed):
-                return changed
-    return model
+def fix_output_shapes(file: Path) -> None:
+    """The file stays as it is, unless the changed model is seen to answer alike on another batch size."""
+    if file.stat().st_size > _MAX_BYTES:
+        return
+    changed = file.with_suffix(".changed")
+    with suppress(ImportError, RuntimeError, ValueError):
+        if _write_with_constant_shapes(file.read_bytes(), changed) and _agree(file, changed):
+            changed.replace(file)
+    changed.unlink(missing_ok=True)
 
 
-def _with_constant_shapes(model: bytes) -> bytes | None:
+def _write_with_constant_shapes(model: bytes, file: Path) -> bool:
+    """False if there is nothing to change."""
     import flatbuffers
     from ai_edge_litert import schema_py_generated as schema
 
@@ -33,11 +36,11 @@ def _with_constant_shapes(model: bytes) -> bytes | None:
     wanted = schema.BuiltinOperator.TRANSPOSE_CONV
     codes = [packed.OperatorCodes(index).BuiltinCode() for index in range(packed.OperatorCodesLength())]
     if wanted not in codes or packed.SubgraphsLength() != 1:
-        return None
+        return False
     unpacked = schema.ModelT.InitFromObj(packed)
     (graph,) = unpacked.subgraphs
     if any(-1 in _shape(graph.tensors[index])[1:] for index in graph.inputs):
-        return None
+        return False
     computed = {index for operator in graph.operators for index in operator.outputs}
     changed = False
     for operator in graph.operators:
@@ -54,11 +57,12 @@ def _with_constant_shapes(model: bytes) -> bytes | None:
             unpacked.buffers.append(buffer)
             graph.tensors.append(constant)
     if not changed:
-        return None
+        return False
     _drop_unread(graph)
     builder = flatbuffers.Builder(len(model) + 4096)
     builder.Finish(unpacked.Pack(builder), file_identifier=b"TFL3")
-    return bytes(builder.Output())
+    file.write_bytes(memoryview(builder.Bytes)[builder.Head() :])
+    return True
 
 
 def _shape(tensor: Any) -> list[int]:
@@ -76,15 +80,15 @@ def _drop_unread(graph: Any) -> None:
     graph.operators = kept[::-1]
 
 
-def _agree(*models: bytes) -> bool:
+def _agree(*models: Path) -> bool:
     first, second = map(_answers, models)
     return all(a.shape == b.shape and np.allclose(a, b, 1e-3, 1e-4) for a, b in zip(first, second, strict=True))
 
 
-def _answers(model: bytes) -> list[Any]:
+def _answers(model: Path) -> list[Any]:
     from ai_edge_litert.interpreter import Interpreter
 
-    interpreter = Interpreter(model_content=model)
+    interpreter = Interpreter(model_path=str(model))
     random = np.random.default_rng(0)
     inputs = interpreter.get_input_details()
     for each in inputs:

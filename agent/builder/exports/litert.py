@@ -1,6 +1,10 @@
 """Converts to LiteRT, with TensorFlow's converter."""
 
+import itertools
+import math
+import mmap
 import re
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,31 +12,61 @@ import msgspec
 import tensorflow as tf
 
 from agent.builder.exports.deconvolutions import fix_output_shapes
+from agent.builder.exports.litert_weights import write_with_weights
 from agent.builder.exports.winograd import winograd_layers
 from agent.builder.faults import is_device_fault, listed
 from agent.builder.graph import graphdef
-from agent.builder.graph.frozen import Frozen
+from agent.builder.graph.frozen import LARGE_CONSTANT, Frozen
 from agent.engines.layout import litert_file
 from model_contracts.build import WINOGRAD_SUFFIX
 from model_contracts.errors import ContractError
+
+# The converter holds a dozen copies of each constant that it is given.
+_MOST_VALUES_INSIDE = 2 << 20
 
 
 def write(signatures: Iterable[Frozen], folder: Path) -> None:
     for index, frozen in enumerate(signatures):
         file = folder / litert_file(index)
-        model = _convert(frozen)
+        _write_program(frozen, file)
         if frozen.is_fallback:
             # It runs on LiteRT's own kernels, and what follows is for the delegates.
-            file.write_bytes(model)
             continue
-        model = fix_output_shapes(model)
-        file.write_bytes(model)
-        layers = winograd_layers(model)
+        fix_output_shapes(file)
+        with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as model:
+            layers = winograd_layers(model)
         if layers:
             file.with_suffix(WINOGRAD_SUFFIX).write_bytes(msgspec.json.encode(layers))
 
 
+def _write_program(frozen: Frozen, file: Path) -> None:
+    least = _least_kept_outside(frozen)
+    weights = frozen.lift(lambda shape: math.prod(shape) >= least)
+    try:
+        converted = _convert(frozen)
+    except ContractError:
+        if not weights:
+            raise
+        # The converter works out some operators that LiteRT lacks, if it is given all that goes into them.
+        traceback.print_exc()
+        weights = frozen.lift(lambda shape: False)
+        converted = _convert(frozen)
+    if weights:
+        write_with_weights(converted, list(weights.values()), file)
+    else:
+        file.write_bytes(converted)
+
+
+def _least_kept_outside(frozen: Frozen) -> float:
+    """The size from which constants are kept from the converter. It is given as many of the smallest as it can be."""
+    sizes = sorted(map(math.prod, frozen.constant_shapes()))
+    totals = itertools.accumulate(sizes)
+    too_many = [size for size, total in zip(sizes, totals, strict=True) if total > _MOST_VALUES_INSIDE]
+    return max(min(too_many, default=math.inf), LARGE_CONSTANT)
+
+
 def _convert(frozen: Frozen) -> bytes:
+    """The model's inputs are the signature's, and then the weights."""
     batch = frozen.findings.baked_batch
     signature = frozen.signature
     # The converter wants tensors, but reads only their names, types and shapes.
@@ -41,6 +75,7 @@ def _convert(frozen: Frozen) -> bytes:
         for spec, name in zip(signature.inputs, frozen.inputs, strict=True):
             shape = graphdef.shape_of(graphdef.with_batch(spec, batch))
             inputs.append(tf.compat.v1.placeholder(spec.dtype, shape, graphdef.node_name(name)))
+        inputs += [tf.compat.v1.placeholder(each.dtype, each.shape, name) for name, each in frozen.weights.items()]
         outputs = [
             tf.compat.v1.placeholder(spec.dtype, name=graphdef.node_name(name))
             for spec, name in zip(signature.outputs, frozen.outputs, strict=True)

@@ -39,7 +39,7 @@ _MOST_FALLBACK_OPERATIONS = 3000
 
 @dataclass(frozen=True)
 class Exporter:
-    # Converts each signature into the folder. It takes them one at a time, since each holds a copy of the weights.
+    # Converts each signature into the folder.
     write: Callable[[Iterable[Frozen], Path], None]
     # Why a signature cannot have this export, beyond the reasons that hold for all of them.
     obstacle: Callable[[Signature, Findings], str | None] = lambda signature, findings: None
@@ -84,8 +84,6 @@ def write_export(signatures: Iterable[Frozen], export: str, folder: Path) -> Non
             if EXPORTERS[export].lowered:
                 frozen = _lowered(frozen, export)
             usual, guards[frozen.signature.name] = _usual_program(frozen, export, folder / fallback_folder(index))
-            # Its weights need not stay in memory beside the converter's.
-            del frozen
             yield usual
 
     _write(programs(), guards, export, folder)
@@ -101,8 +99,8 @@ def _lowered(frozen: Frozen, export: str) -> Frozen:
 def _usual_program(frozen: Frozen, export: str, fallback: Path) -> tuple[Frozen, Guards]:
     """Writes the fallback on the way."""
     usual = conform(frozen, export)
-    is_worth_it = usual.wants_fallback and _operations(frozen.graph) <= _MOST_FALLBACK_OPERATIONS
-    if not (usual.needs_fallback or is_worth_it or _is_small(frozen.graph)):
+    is_worth_it = usual.wants_fallback and _operations(frozen) <= _MOST_FALLBACK_OPERATIONS
+    if not (usual.needs_fallback or is_worth_it or _is_small(frozen)):
         return usual.frozen, usual.guards
     try:
         careful = conform(frozen, export, in_fallback=True)
@@ -120,13 +118,14 @@ def _usual_program(frozen: Frozen, export: str, fallback: Path) -> tuple[Frozen,
     return usual.frozen, usual.guards
 
 
-def _is_small(graph: graphdef.GraphDef) -> bool:
-    shapes = [graphdef.constant_shape(node) for node in graphdef.all_nodes(graph) if node.op == "Const"]
-    return sum(map(math.prod, shapes)) <= _FALLBACK_VALUES and _operations(graph) <= _FALLBACK_OPERATIONS
+def _is_small(frozen: Frozen) -> bool:
+    values = sum(map(math.prod, frozen.constant_shapes()))
+    return values <= _FALLBACK_VALUES and _operations(frozen) <= _FALLBACK_OPERATIONS
 
 
-def _operations(graph: graphdef.GraphDef) -> int:
-    return sum(node.op not in ("Const", "Identity", "NoOp") for node in graphdef.all_nodes(graph))
+def _operations(frozen: Frozen) -> int:
+    nodes = [node for node in graphdef.all_nodes(frozen.graph) if node.name not in frozen.weights]
+    return sum(node.op not in ("Const", "Identity", "NoOp") for node in nodes)
 
 
 def _write(programs: Iterable[Frozen], guards: dict[str, Guards], export: str, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Picks the convolutions of a LiteRT model that are worth running by Winograd's method."""
 
 import math
+import mmap
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ class _Layer(NamedTuple):
         return self.pixels * math.prod(self.weights)
 
 
-def winograd_layers(model: bytes) -> list[int]:
+def winograd_layers(model: bytes | mmap.mmap) -> list[int]:
     """Their places among the main graph's operators."""
     with suppress(ImportError):
         from ai_edge_litert import schema_py_generated as schema

@@ -1,10 +1,14 @@
 """The rewrites of constants: those that model.toml sets, those that packing lifted out, and those that name files."""
 
+import copy
+import math
 import os
 import re
 
+import numpy as np
 import tensorflow as tf
 
+from agent.builder.blobs import Array
 from agent.builder.context import CONSTANT, BuildContext
 from agent.builder.folder import find_file
 from agent.builder.graph import graphdef
@@ -13,7 +17,11 @@ from model_contracts.errors import ContractError, suggest
 
 # The attribute that marks a constant whose value is among the weights.
 LIFTED = "_fieldmodel_lifted"
+# The attribute that marks a constant which has become a variable's reader. It holds the shape.
+WAS_CONSTANT = "_fieldmodel_was_constant"
 
+# In values.
+_LEAST_WEIGHT = 1 << 15
 _FILE_READERS = ("InitializeTableFromTextFile", "ReadFile")
 
 
@@ -47,12 +55,37 @@ def warn_of_training_defaults(draft: Draft, context: BuildContext) -> None:
                 )
 
 
-def restore_lifted(draft: Draft, context: BuildContext) -> None:
-    """Puts back the values of large constants. It follows pruning, so only those that serving needs are published."""
-    for node in draft.graph.node:
-        if LIFTED in node.attr:
-            value = context.weights.read(CONSTANT + node.name)
-            graphdef.make_constant(node, value, tf.as_dtype(node.attr["dtype"].type))
+def place_values(draft: Draft, context: BuildContext) -> None:
+    """Puts back the constants that packing lifted out, and makes variables of those that are weights.
+
+    It follows pruning, so only those that serving needs are published. A session would hold many copies of a constant,
+    and holds one of a variable.
+    """
+    graph = draft.graph
+    for node in list(graph.node):
+        is_heavy = node.op == "Const" and math.prod(graphdef.constant_shape(node)) >= _LEAST_WEIGHT
+        if LIFTED not in node.attr and not is_heavy:
+            continue
+        dtype = tf.as_dtype(node.attr["dtype"].type)
+        value = context.weights.read(CONSTANT + node.name) if LIFTED in node.attr else graphdef.constant_value(node)
+        if is_heavy and value.dtype.kind == "f" and not node.input and not _may_repeat(value):
+            name = f"{graphdef.OURS}/constant_{len(draft.values)}"
+            shape = tf.TensorShape(value.shape)
+            graphdef.add_node(graph, name, "VarHandleOp", dtype=dtype, shape=shape, shared_name=name)
+            graphdef.rewrite(node, "ReadVariableOp", [name], dtype=dtype)
+            node.attr[WAS_CONSTANT].shape.CopyFrom(shape.as_proto())
+            draft.values[name] = value
+        elif LIFTED in node.attr:
+            graphdef.make_constant(node, value, dtype)
+    if draft.values:
+        # A protobuf message never frees the memory of a value that is replaced, but a copy starts afresh.
+        draft.graph = copy.deepcopy(graph)
+
+
+def _may_repeat(value: Array) -> bool:
+    """The check of independent rows has to see a constant that is the same for each row of a batch."""
+    along_each = (np.moveaxis(value, axis, 0) for axis, size in enumerate(value.shape) if size > 1)
+    return any(all(np.array_equal(slices[0], other) for other in slices[1:]) for slices in along_each)
 
 
 def find_assets(draft: Draft, context: BuildContext) -> None:

@@ -1,24 +1,29 @@
-"""One signature as a graph of constants, from which the weights can be taken out again.
+"""One signature as a graph without variables. Its large weights stay outside it, and are the network's own arrays.
 
-A converter that never sees the weights needs little memory, and its export holds each as a file of its own, which
-the next release can be a delta from.
+A graph is copied at every step, and a converter copies it a dozen times more. So each converter is given placeholders
+for the weights, and they are put into its export afterwards.
 """
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import disable_lower_using_switch_merge
+from tensorflow.python.framework.convert_to_constants import (
+    convert_variables_to_constants_from_session_graph,
+    disable_lower_using_switch_merge,
+)
 from tensorflow.python.grappler.tf_optimizer import OptimizeGraph
 
-from agent.builder.blobs import Arrays
+from agent.builder.blobs import Array, Arrays
 from agent.builder.graph import graphdef
-from agent.builder.graph.network import Network
-from agent.engines.layout import Plan
+from agent.builder.graph.network import READER_SUFFIX, Network
 from model_contracts.build import Build, Findings
 from model_contracts.tensors import Signature
+
+# Of this many values or more.
+LARGE_CONSTANT = 4096
 
 _FREEZABLE = {"Variable": "VariableV2", "RefEnter": "Enter", "RefSwitch": "Switch", "RefIdentity": "Identity"}
 
@@ -30,37 +35,85 @@ class Frozen:
     graph: graphdef.GraphDef
     inputs: list[str]
     outputs: list[str]
+    # By the name of the placeholder that stands for each. Some may have been pruned from the graph since.
+    weights: Arrays = field(default_factory=dict)
     # It is to run only the requests that the usual program cannot vouch for.
     is_fallback: bool = False
 
+    def constant_shapes(self) -> list[tuple[int, ...]]:
+        """Of the weights too."""
+        inside = [graphdef.constant_shape(node) for node in graphdef.all_nodes(self.graph) if node.op == "Const"]
+        return inside + [self.weights[node.name].shape for node in self.graph.node if node.name in self.weights]
+
     def lift(self, wanted: Callable[[tuple[int, ...]], bool]) -> Arrays:
-        """Turn float constants of the wanted shapes into placeholders. Returns their values, by node name."""
-        weights = {}
+        """Make placeholders of the float constants of the wanted shapes, and of no others. Returns their values."""
+        graph = tf.compat.v1.GraphDef(versions=self.graph.versions, library=self.graph.library)
+        lifted = {}
         for node in self.graph.node:
-            if node.op != "Const" or node.input:
+            value = self.weights.get(node.name)
+            if value is None and (node.op != "Const" or node.input):
+                graph.node.append(node)
                 continue
             dtype = tf.as_dtype(node.attr["dtype"].type)
-            shape = graphdef.constant_shape(node)
+            shape = graphdef.constant_shape(node) if value is None else value.shape
             if dtype.is_floating and wanted(shape):
-                weights[node.name] = graphdef.constant_value(node)
-                graphdef.rewrite(node, "Placeholder", dtype=dtype, shape=tf.TensorShape(shape))
-        # A protobuf message never frees the memory of a value that is replaced, but a copy starts afresh.
-        self.graph = tf.compat.v1.GraphDef.FromString(self.graph.SerializeToString())
-        return weights
+                lifted[node.name] = graphdef.constant_value(node) if value is None else value
+                graphdef.add_node(graph, node.name, "Placeholder", dtype=dtype, shape=tf.TensorShape(shape))
+            elif value is None:
+                graph.node.append(node)
+            else:
+                graphdef.make_constant(graph.node.add(name=node.name), value, dtype)
+        self.graph = graph
+        self.weights = lifted
+        return dict(lifted)
 
 
 def frozen_signatures(network: Network, build: Build) -> Iterator[Frozen]:
-    """One at a time, since each holds a copy of the weights."""
     return (freeze(network, signature, build.findings[signature.name]) for signature in build.signatures)
 
 
 def freeze(network: Network, signature: Signature, findings: Findings) -> Frozen:
-    session, inputs, outputs = _isolate(network, signature, findings)
-    with session:
-        targets = list(map(graphdef.node_name, [*inputs, *outputs]))
-        graph = tf.compat.v1.graph_util.convert_variables_to_constants(session, _freezable(session.graph_def), targets)
+    graph, inputs, outputs = _isolate(network, signature, findings)
+    targets = list(map(graphdef.node_name, [*inputs, *outputs]))
+    variables = _Variables(network)
+    graph = convert_variables_to_constants_from_session_graph(variables, _freezable(graph), targets)
     _bypass_identities(graph)
-    return Frozen(signature, findings, graphdef.prune(graph, targets), inputs, outputs)
+    for node in graph.node:
+        if node.name in variables.large:
+            shape = tf.TensorShape(variables.large[node.name].shape)
+            graphdef.rewrite(node, "Placeholder", dtype=tf.as_dtype(node.attr["dtype"].type), shape=shape)
+    return Frozen(signature, findings, graphdef.prune(graph, targets), inputs, outputs, variables.large)
+
+
+class _Variables:
+    """Answers TensorFlow's freezing in the place of a session, and keeps the large values from it."""
+
+    def __init__(self, network: Network) -> None:
+        nodes = graphdef.by_name(network.graph)
+        fills = (nodes[name].input for name in network.plan.fills)
+        self._values = {variable: network.values[source] for variable, source, *_ in fills}
+        self.large: Arrays = {}
+
+    def run(self, readers: list[str]) -> list[Any]:
+        return [self._read(graphdef.node_name(each).removesuffix(READER_SUFFIX)) for each in readers]
+
+    def _read(self, variable: str) -> Any:
+        value = self._values[variable]
+        if value.size < LARGE_CONSTANT:
+            return value
+        self.large[variable] = value
+        return _StandIn(value.shape, value.ravel()[:1])
+
+
+@dataclass
+class _StandIn:
+    """Becomes a constant of this shape that repeats one value, and so takes no room."""
+
+    shape: tuple[int, ...]
+    value: Array
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        return self.value
 
 
 def _freezable(graph: graphdef.GraphDef) -> graphdef.GraphDef:
@@ -71,7 +124,7 @@ def _freezable(graph: graphdef.GraphDef) -> graphdef.GraphDef:
 
 
 def _isolate(network: Network, signature: Signature, findings: Findings) -> tuple[Any, list[str], list[str]]:
-    """A session on one signature alone, with the names of its input and output tensors."""
+    """The graph of one signature alone, with the names of its input and output tensors."""
     baked = findings.baked_batch
     route = network.plan.routes[signature.name]
     graph = copy.deepcopy(network.graph)
@@ -82,9 +135,7 @@ def _isolate(network: Network, signature: Signature, findings: Findings) -> tupl
     specs = {route.inputs[spec.name]: graphdef.with_batch(spec, baked) for spec in signature.inputs}
     inputs = list(graphdef.cut(graph, specs).values())
     graph = inline_calls(graph, [*inputs, *outputs, *network.plan.fills, *network.readers.values()])
-    plan = Plan({}, network.plan.fills)
-    session = Network(graph, plan, [], network.values, {}, network.root, []).start().session
-    return session, inputs, list(map(graphdef.tensor_name, outputs))
+    return graphdef.load(graph).as_graph_def(add_shapes=True), inputs, list(map(graphdef.tensor_name, outputs))
 
 
 def inline_calls(graph: graphdef.GraphDef, targets: list[str]) -> graphdef.GraphDef:

@@ -16,6 +16,9 @@ from agent.engines.tensorflow import GraphSession, explain
 from model_contracts.errors import ContractError
 from model_contracts.tensors import DTYPES, Signature
 
+# After a resource variable's name, that of the node which reads it back. TensorFlow's freezing asks for it so.
+READER_SUFFIX = "/Read/ReadVariableOp"
+
 # Reads a lookup table's keys and values.
 TableReader = Callable[[], tuple[Array, Array]]
 
@@ -39,6 +42,8 @@ class Draft:
     batch_hints: list[int] = field(default_factory=list)
     # The nodes that serving runs. Pruning finds them.
     needed: set[str] = field(default_factory=set)
+    # Of the variables that rewrites have added, by node name.
+    values: Arrays = field(default_factory=dict)
 
 
 @dataclass

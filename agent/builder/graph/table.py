@@ -18,7 +18,7 @@ from agent.builder.blobs import Array, Arrays
 from agent.builder.context import BuildContext
 from agent.builder.graph import branches, constants, graphdef, layouts, pruning, writes
 from agent.builder.graph.graphdef import OURS, VARIABLE_OPS, GraphDef, Node
-from agent.builder.graph.network import Draft, Network, dtype_name, graph_tensor, load_graph
+from agent.builder.graph.network import READER_SUFFIX, Draft, Network, dtype_name, graph_tensor, load_graph
 from agent.engines.layout import Plan, Route
 from model_contracts.tensors import Signature, TensorSpec
 
@@ -32,7 +32,7 @@ REWRITES: tuple[Rewrite, ...] = (
     writes.warn_of_updates_not_run,
     pruning.prune,
     layouts.to_channels_last,
-    constants.restore_lifted,
+    constants.place_values,
     constants.find_assets,
 )
 
@@ -48,7 +48,7 @@ def assemble(draft: Draft, context: BuildContext) -> Network:
     values: Arrays = {}
     readers = {}
     fills = []
-    for name, value in draft.restore(variables).items():
+    for name, value in (draft.restore(variables) | draft.values).items():
         placeholder = _fill_variable(graph, nodes[name], value, values)
         readers[placeholder] = _reader(graph, nodes[name], nodes)
         fills.append(f"{placeholder}/fill")
@@ -85,8 +85,7 @@ def _reader(graph: GraphDef, variable: Node, nodes: Mapping[str, Node]) -> str:
     """The tensor that reads a variable back. Its node is added unless it is among `nodes`."""
     if variable.op != "VarHandleOp":
         return f"{variable.name}:0"
-    # LiteRT's converter reads a variable by this name.
-    name = f"{variable.name}/Read/ReadVariableOp"
+    name = variable.name + READER_SUFFIX
     if name not in nodes:
         dtype = tf.as_dtype(variable.attr["dtype"].type)
         graphdef.add_node(graph, name, "ReadVariableOp", [variable.name], dtype=dtype)

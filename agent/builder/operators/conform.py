@@ -35,7 +35,7 @@ def conform(frozen: Frozen, export: str, *, in_fallback: bool = False, has_fallb
     # A loop over the batch keeps rows independent, whatever lists it makes of each.
     makes_lists = any(node.op.startswith(_LISTING) for node in graphdef.all_nodes(frozen.graph))
     never_empty = frozen.findings.rows_independent and not makes_lists
-    context = WalkContext(TABLES[export], in_fallback, never_empty, functions, weights)
+    context = WalkContext(TABLES[export], in_fallback, never_empty, functions, weights | frozen.weights)
     inputs = [graph.get_tensor_by_name(name) for name in frozen.inputs]
     outputs = [graph.get_tensor_by_name(name) for name in frozen.outputs]
     with graph.as_default(), tf.name_scope(f"{graphdef.OURS}/conformed/"):

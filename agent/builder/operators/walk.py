@@ -12,8 +12,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from agent.builder.blobs import Array
 from agent.builder.faults import listed
 from agent.builder.graph import graphdef
 from agent.builder.operators import bounds, checks, nonfinite, subgraphs, tf1_flow
@@ -45,7 +47,7 @@ class WalkContext:
     rows_independent: bool
     functions: subgraphs.Functions
     # The large constants, which are placeholders in the loaded graph.
-    weights: dict[str, graphdef.Node]
+    weights: Mapping[str, graphdef.Node | Array]
     changed: bool = False
     # The model has `is_nan` or the like, and has `where` or the like on values that it has computed.
     tests_for_nan: bool = False
@@ -179,7 +181,8 @@ class Walk:
 
     def _value(self, tensor: Tensor) -> Any:
         if tensor.op.type in ("Const", "Placeholder"):
-            return graphdef.constant_value(self._context.weights.get(tensor.op.name) or tensor.op.node_def)
+            held = self._context.weights.get(tensor.op.name, tensor.op.node_def)
+            return held if isinstance(held, np.ndarray) else graphdef.constant_value(held)
         weights = [op.outputs[0] for op in ancestors([tensor.op]) if op.type == "Placeholder"]
         # On a copy, since a graph that has been run may not be edited.
         part = graphdef.prune(self.graph.as_graph_def(), [tensor.name])

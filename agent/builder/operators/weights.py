@@ -5,8 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from agent.builder.graph import graphdef
-
-_LARGE_CONSTANT = 4096
+from agent.builder.graph.frozen import LARGE_CONSTANT
 
 
 def without_weights(whole: graphdef.GraphDef) -> tuple[Any, dict[str, graphdef.Node]]:
@@ -15,7 +14,7 @@ def without_weights(whole: graphdef.GraphDef) -> tuple[Any, dict[str, graphdef.N
     weights = {}
     for node in whole.node:
         shape = tf.TensorShape(node.attr["value"].tensor.tensor_shape) if node.op == "Const" else None
-        if shape is not None and shape.num_elements() >= _LARGE_CONSTANT:
+        if shape is not None and shape.num_elements() >= LARGE_CONSTANT:
             graphdef.add_node(light, node.name, "Placeholder", node.input, dtype=tf.as_dtype(node.attr["dtype"].type))
             light.node[-1].attr["shape"].shape.CopyFrom(shape.as_proto())
             weights[node.name] = node

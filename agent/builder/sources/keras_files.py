@@ -7,6 +7,7 @@ import functools
 import io
 import json
 import posixpath
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -70,15 +71,16 @@ def _is_other_hdf5(path: Path) -> bool:
         return False
 
 
-def split(path: Path, weights: Weights) -> tuple[bytes, list[str]]:
+def split(path: Path, weights: Weights, work: Path) -> tuple[bytes, list[str]]:
     """Add the file's tensors to `weights`. Return the skeleton, and the names of the optimizer's tensors."""
     if h5py.is_hdf5(path):
         return _split_hdf5(h5py.File(path, "r", locking=False), weights)
     with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    if _WEIGHTS not in members or _CONFIG not in members:
-        raise ContractError(f"{path.name} is not a Keras model: it lacks {_WEIGHTS}. Save it with model.save().")
-    members[_WEIGHTS], dropped = _split_hdf5(h5py.File(io.BytesIO(members[_WEIGHTS]), "r"), weights)
+        if not {_WEIGHTS, _CONFIG} <= set(archive.namelist()):
+            raise ContractError(f"{path.name} is not a Keras model: it lacks {_WEIGHTS}. Save it with model.save().")
+        members = {name: archive.read(name) for name in archive.namelist() if name != _WEIGHTS}
+        tensors = archive.extract(_WEIGHTS, tempfile.mkdtemp(dir=work))
+    members[_WEIGHTS], dropped = _split_hdf5(h5py.File(tensors, "r", locking=False), weights)
     members[_METADATA] = json.dumps({"keras_version": json.loads(members[_METADATA])["keras_version"]}).encode()
     return _zipped(members), dropped
 
@@ -144,23 +146,29 @@ def join(skeleton: Path, weights: Weights, folder: Path) -> Path:
         with h5py.File(skeleton, "r", locking=False) as file:
             old_layout = "model_weights" in file or any(key.startswith("layer_names") for key in file.attrs)
         path = folder / ("model.h5" if old_layout else _WEIGHTS)
-        data = _join_hdf5(skeleton.read_bytes(), weights)
-    else:
-        with zipfile.ZipFile(skeleton) as archive:
-            members = {name: archive.read(name) for name in archive.namelist()}
-        path = folder / "model.keras"
-        data = _zipped({**members, _WEIGHTS: _join_hdf5(members[_WEIGHTS], weights)})
-    path.write_bytes(data)
+        _join_hdf5(skeleton.read_bytes(), weights, path)
+        return path
+    with zipfile.ZipFile(skeleton) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    tensors = folder / _WEIGHTS
+    _join_hdf5(members.pop(_WEIGHTS), weights, tensors)
+    path = folder / "model.keras"
+    path.write_bytes(_zipped(members))
+    # A device's clock may read 1970, which is before a zip file's first date.
+    with zipfile.ZipFile(path, "a", strict_timestamps=False) as archive:
+        archive.write(tensors, _WEIGHTS)
+    tensors.unlink()
     return path
 
 
-def _join_hdf5(skeleton: bytes, weights: Weights) -> bytes:
-    buffer = io.BytesIO(skeleton)
-    with h5py.File(buffer, "r+") as file:
+def _join_hdf5(skeleton: bytes, weights: Weights, path: Path) -> None:
+    # An earlier build's Keras may still hold the file open.
+    path.unlink(missing_ok=True)
+    path.write_bytes(skeleton)
+    with h5py.File(path, "r+", locking=False) as file:
         for name in weights.variables():
             value = weights.read(name)
             file.create_dataset(name, data=value, dtype=h5py.string_dtype() if value.dtype == object else None)
-    return buffer.getvalue()
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ All three are read as a MetaGraphDef, and published as one. Its large constants 
 may be weights, which deltas work on one by one, or a training set, which must not be published.
 """
 
+import copy
 import functools
 import math
 import posixpath
@@ -123,28 +124,41 @@ def _asset_files(meta: MetaGraph) -> dict[str, str]:
 
 def _skeleton(source: MetaGraph, weights: Weights) -> MetaGraph:
     """Adds the graph's large constants to `weights`, and returns the rest of what serving needs."""
-    meta = meta_graph_pb2.MetaGraphDef(graph_def=source.graph_def, signature_def=source.signature_def)
+    meta = meta_graph_pb2.MetaGraphDef(signature_def=source.signature_def)
     meta.saver_def.restore_op_name = source.saver_def.restore_op_name
     for node, filename in _asset_files(source).items():
         meta.asset_file_def.add(filename=filename).tensor_info.name = node
     for key in set(_KEPT_COLLECTIONS) & set(source.collection_def):
         meta.collection_def[key].CopyFrom(source.collection_def[key])
-    restores = [node for node in meta.graph_def.node if node.op.startswith("Restore")]
+    graph = source.graph_def
+    for part, value in graph.ListFields():
+        if part.name != "node":
+            meta.graph_def.MergeFrom(type(graph)(**{part.name: value}))
+    restores = [node for node in graph.node if node.op.startswith("Restore")]
     names_of_variables = {graphdef.node_name(each) for node in restores for each in node.input}
-    for node, original in zip(meta.graph_def.node, source.graph_def.node, strict=True):
-        if node.op == "Const" and node.name not in names_of_variables:
-            _lift(node, original, weights)
+    for node in graph.node:
+        is_lifted = node.op == "Const" and node.name not in names_of_variables and _is_large(node)
+        meta.graph_def.node.append(_lift(node, weights) if is_lifted else node)
     return meta
 
 
-def _lift(node: graphdef.Node, original: graphdef.Node, weights: Weights) -> None:
-    tensor = node.attr["value"].tensor
-    shape = graphdef.constant_shape(node)
-    is_large = tensor.ByteSize() >= _LARGE_BYTES and math.prod(shape) > 1
-    if is_large and tf.as_dtype(tensor.dtype).name in DTYPES:
-        weights.add(CONSTANT + node.name, shape, functools.partial(graphdef.constant_value, original))
-        node.attr["value"].tensor.CopyFrom(type(tensor)(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape))
-        node.attr[LIFTED].b = True
+def _is_large(constant: Node) -> bool:
+    tensor = constant.attr["value"].tensor
+    if math.prod(graphdef.constant_shape(constant)) <= 1 or tf.as_dtype(tensor.dtype).name not in DTYPES:
+        return False
+    # `ByteSize` alone would do, but it takes twice the tensor's memory.
+    return len(tensor.tensor_content) >= _LARGE_BYTES or bool(tensor.ByteSize() >= _LARGE_BYTES)
+
+
+def _lift(constant: Node, weights: Weights) -> Node:
+    """Returns the node without its value."""
+    shape = graphdef.constant_shape(constant)
+    weights.add(CONSTANT + constant.name, shape, functools.partial(graphdef.constant_value, constant))
+    tensor = constant.attr["value"].tensor
+    node = copy.deepcopy(constant)
+    node.attr["value"].tensor.CopyFrom(type(tensor)(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape))
+    node.attr[LIFTED].b = True
+    return node
 
 
 def read(context: BuildContext) -> Draft:

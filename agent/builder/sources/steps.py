@@ -149,7 +149,7 @@ class _Saved:
         try:
             if name not in self._checkpoints:
                 weights = Weights()
-                keras_files.split(self._folder.files[name], weights)
+                keras_files.split(self._folder.files[name], weights, context.work)
                 return bool([weights.read(each).size for each in weights.variables()])
             read_checkpoint(self._folder, name, self._checkpoints[name], Weights(), context.work)
         except (ContractError, OSError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile) as error:

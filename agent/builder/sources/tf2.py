@@ -121,7 +121,8 @@ class Traced:
             if variable is not None:
                 graphdef.rewrite(node, "VarHandleOp", dtype=variable.dtype, shape=variable.shape, shared_name=node.name)
                 node.attr["debug_name"].s = variable.name.removesuffix(":0").encode()
-                values[node.name] = np.asarray(variable.read_value().numpy(), variable.dtype.as_numpy_dtype)
+                # Unlike `numpy()`, this shares the variable's memory.
+                values[node.name] = np.asarray(variable.read_value(), variable.dtype.as_numpy_dtype)
             elif value.dtype == tf.resource:
                 tables[node.name] = _as_table(value, node)
             else:

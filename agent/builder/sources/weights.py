@@ -86,7 +86,7 @@ def split_keras_file(model: SplitModel, name: str) -> None:
     if graph.rename or graph.averages:
         raise ContractError("graph.rename and graph.averages are for checkpoints, not for Keras files. Drop them.")
     try:
-        model.skeletons[name], model.dropped = keras_files.split(path, model.context.weights)
+        model.skeletons[name], model.dropped = keras_files.split(path, model.context.weights, model.context.work)
     except (OSError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile) as error:
         if is_device_fault(error):
             raise
