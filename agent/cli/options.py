@@ -14,6 +14,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer.core import TyperCommand
 
+from agent.cli.running import is_repeatable
 from agent.cli.terminal import start_logging
 from agent.client import Client
 from agent.errors import UsageError
@@ -109,8 +110,7 @@ def _option(name: str) -> inspect.Parameter:
     annotation: Any = str
     if kind is settings.SWITCH:
         annotation = bool
-    elif kind.separator or name in ("model", "store"):
-        # As a list, a second --model or --store can be refused. Otherwise it would silently replace the first.
+    elif is_repeatable(name):
         annotation = list[str]
     option = typer.Option(None, *flags, metavar=kind.metavar or None, help=text, show_default=False)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation | None)

@@ -5,15 +5,20 @@ would stall it, so `_guard` watches the monotonic clock and fires a poll that is
 """
 
 import asyncio
+import importlib
 import logging
 import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from agent.errors import FieldmodelError
+from agent.host.threads import in_thread
+
+if TYPE_CHECKING:
+    from agent.daemon.timetable import Timetable
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +26,7 @@ _T = TypeVar("_T")
 _JITTER = 0.2
 # A device with nothing to serve does not wait a whole interval, at first.
 _EAGER_SECONDS = 10
+_STARTING_SECONDS = 1
 
 
 class _Urgency(IntEnum):
@@ -44,17 +50,22 @@ class SourcePoller:
         self._urgency = _Urgency.TIMETABLE
         self._fired_at = time.monotonic()
         self._polls = 0
+        self._timetable: Timetable | None = None
         self.error: str | None = None
         self.last_poll: float | None = None
         self.last_good_poll: float | None = None
 
     def start(self, *, at_once: bool) -> None:
-        # Only now, while the workers are starting.
-        from agent.daemon.timetable import Timetable
-
         # Spread out, since a fleet that lost power together starts together.
-        self._timetable = Timetable(self._fire, 0 if at_once else random.uniform(0, self._seconds), self._delay)
+        self._spawn(self._start_timetable(0 if at_once else random.uniform(0, self._seconds)))
         self._guarding = self._spawn(self._guard())
+
+    async def _start_timetable(self, first: float) -> None:
+        """APScheduler is loaded after the first answer, and off the event loop."""
+        wait = min(first, _STARTING_SECONDS)
+        await asyncio.sleep(wait)
+        timetable = await in_thread(importlib.import_module, "agent.daemon.timetable")
+        self._timetable = timetable.Timetable(self._fire, first - wait, self._delay)
 
     def set_interval(self, seconds: float) -> None:
         self._seconds = seconds
@@ -62,7 +73,10 @@ class SourcePoller:
         self._guarding = self._spawn(self._guard())
 
     def poll_soon(self) -> None:
-        self._timetable.run_now()
+        if self._timetable:
+            self._timetable.run_now()
+        else:
+            self._spawn(self._fire())
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
@@ -73,7 +87,8 @@ class SourcePoller:
             yield
 
     def stop(self) -> None:
-        self._timetable.stop()
+        if self._timetable:
+            self._timetable.stop()
         for task in self._tasks:
             task.cancel()
 
