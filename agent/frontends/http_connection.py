@@ -151,7 +151,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     async def linger(self) -> None:
         """Read on until the caller hangs up. Closing with bytes unread resets it, and it would not learn why."""
-        if not self._transport.is_closing():
+        if self._transport.can_write_eof() and not self._transport.is_closing():
             self._transport.write_eof()
         while True:
             self.take(len(self.held))

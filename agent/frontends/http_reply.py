@@ -1,5 +1,6 @@
 """Sends a response: a short one in one write, and a long one as fast as the caller reads it."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 
 from agent.frontends.http_connection import HttpConnection
@@ -64,6 +65,8 @@ async def _stream(connection: HttpConnection, parts: Sequence[Buffer | AsyncIter
             piece = memoryview(part)[at : at + _PIECE]
             connection.write(b"%x\r\n%b\r\n" % (len(piece), piece) if is_chunked else piece)
             await connection.drain()
+            # A caller that reads as fast as we write must not keep the others out.
+            await asyncio.sleep(0)
     if is_chunked:
         connection.write(b"0\r\n\r\n")
 

@@ -7,14 +7,18 @@ text around those runs. It is parsed like any short body, and has the blocks in 
 - A run is packed only if it is valid JSON and regular. Any other stays in the text, so an error is found and worded by
   the same code, whatever the length of the body.
 - A tensor's type may be named after its values. So a block holds them in the smallest type that loses nothing, and
-  `JsonBody.join` converts them at the end.
+  `JsonBody.join` converts them at the end. For float16 that would be four times the tensor, so those are converted as
+  soon as the protocol can tell.
+- A long string in a tensor is taken out of the text too, as a `values.LongString`.
 - `pack_piece` keeps no state, so the offload process never waits for a slow caller.
 """
 
-import json
+import asyncio
+import binascii
 import re
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -23,12 +27,14 @@ import msgspec
 from agent.errors import InvalidInput, TooLarge
 from agent.frontends import effort, values
 from agent.frontends.gateway import Gateway, Share
-from agent.frontends.values import Block, Part, Rows
+from agent.frontends.json_strings import StringReader
+from agent.frontends.values import Block, LongString, Part, Rows
 from agent.host import usage
-from model_contracts.tensors import ITEM_SIZES, MAX_RANK, STRING, Buffer, Tensor
+from agent.media import base64
+from model_contracts.tensors import ITEM_SIZES, MAX_RANK, STRING, Buffer, Signature, Tensor, TensorSpec
 
 # A body of up to this many bytes is parsed whole, and a longer one in pieces of about this size.
-PIECE = 1 << 18
+PIECE = 1 << 17
 # A shorter run takes less memory as text.
 _LEAST_RUN = 256
 # Enough for the most tensors that a request may have. A piece that takes more steps is not made of tensors.
@@ -36,6 +42,8 @@ _MOST_STEPS = 20_000
 # Below this, a run of the greatest rank is still within the limit on depth.
 _DEEPEST_RUN = values.MAX_JSON_DEPTH - MAX_RANK - 2
 _TRIM_BYTES = 1 << 20
+# A longer outline takes too long to be loaded again for each piece.
+_SHORT_OUTLINE = 1 << 14
 _ONE_BRACKET = bytes.maketrans(b"{}]", b"[[[")
 _COMMA = re.compile(rb"[ \t\r\n]*,")
 
@@ -47,7 +55,7 @@ class PackedRun(NamedTuple):
     # Where it was in the outline's text, and how long.
     at: int
     length: int
-    items: Block | Rows
+    items: Block | Rows | LongString
 
 
 class Outline(NamedTuple):
@@ -95,15 +103,33 @@ class PackedPiece(msgspec.Struct):
     text: bytearray = msgspec.field(default_factory=bytearray)
     runs: list[PackedRun] = []
     blocks: list[bytes] = []
+    # What follows is the opening quote of a long string in a tensor.
+    at_string: bool = False
 
 
 class JsonBody:
-    """One request's JSON. `tensors_at` are the places at or under which its protocol has tensors."""
+    """One request's JSON. `tensors_at` are the places at or under which its protocol has tensors.
 
-    def __init__(self, gateway: Gateway, share: Share, tensors_at: Sequence[Place]) -> None:
+    `find_float16` is given the document so far, and picks out the values that are known to be for float16 inputs.
+    A protocol may have a `pack` of its own in the place of `pack_piece`, which takes `cost` times as long.
+    """
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        share: Share,
+        tensors_at: Sequence[Place],
+        find_float16: Callable[[dict[str, Any]], Iterable[Any]] | None = None,
+        *,
+        pack: Callable[[bytearray, Place, list[Place], int], PackedPiece] | None = None,
+        cost: int = 1,
+    ) -> None:
         self._gateway = gateway
         self._share = share
         self._tensors_at = list(tensors_at)
+        self._find_float16 = find_float16
+        self._pack_piece = pack or pack_piece
+        self._cost = cost
         # Of the text so far.
         self.size = 0
         self._place: Place | None = ()
@@ -111,6 +137,13 @@ class JsonBody:
         self._text = bytearray()
         self._runs: list[PackedRun] = []
         self._blocks: list[bytes] = []
+        # The numbers of the blocks that have been converted to float16.
+        self._halved: set[int] = set()
+        # Each long string, in pieces.
+        self._strings: list[list[bytes]] = []
+        # The one that is arriving.
+        self._string: StringReader | None = None
+        self._freed = 0
 
     async def read(self, pieces: AsyncIterator[Buffer]) -> Outline:
         wanted = PIECE
@@ -118,28 +151,61 @@ class JsonBody:
             self.size += len(piece)
             effort.check_json_size(self.size)
             self._unread += piece
-            if self._place is not None and len(self._unread) > wanted:
+            if self._string:
+                self._read_string()
+            elif self._place is not None and len(self._unread) > wanted:
                 await self._pack()
-                # A long string must be here whole. Doubling keeps it from being scanned again for each piece.
+                # Doubling keeps what cannot be packed yet from being scanned again for each piece.
                 wanted = max(PIECE, 2 * len(self._unread))
-        if self._place is not None and self.size > PIECE:
+        if self._place is not None and self.size > PIECE and not self._string:
             await self._pack()
+        if self._string:
+            raise InvalidInput("The body is not valid JSON: it ends within a string.")
         self._unread[:0] = self._text
         self._text = bytearray()
         return Outline(memoryview(self._unread), self._runs)
 
     async def _pack(self) -> None:
         assert self._place is not None
-        reading = effort.of_json(memoryview(self._unread))
-        arguments = (self._unread, self._place, self._tensors_at, len(self._blocks))
-        packed = await self._gateway.convert(reading, pack_piece, *arguments)
+        reading = self._cost * effort.of_json(memoryview(self._unread))
+        first_block = len(self._blocks)
+        arguments = (self._unread, self._place, self._tensors_at, first_block)
+        packed = await self._gateway.convert(reading, self._pack_piece, *arguments)
         # The text has been counted, but numbers of one digit can take more when they are packed.
         self._share.add(max(sum(map(len, packed.blocks)) - packed.used, 0))
         self._runs += [run._replace(at=len(self._text) + run.at) for run in packed.runs]
         self._text += packed.text
         self._blocks += packed.blocks
         self._place = packed.place
-        self._unread = self._unread[packed.used :]
+        self._unread = self._unread[packed.used + packed.at_string :]
+        if packed.at_string:
+            self._string = StringReader()
+            self._runs.append(PackedRun(len(self._text), 1, LongString(len(self._strings))))
+            self._strings.append(self._string.pieces)
+            self._read_string()
+        elif any(map(_has_fractions, packed.runs)):
+            await self._halve_fractions(first_block)
+
+    def _read_string(self) -> None:
+        assert self._string
+        used = self._string.feed(self._unread)
+        self._unread = self._unread[used:]
+        self._runs[-1] = self._runs[-1]._replace(length=self._runs[-1].length + used)
+        if self._string.has_ended:
+            self._string = None
+
+    async def _halve_fractions(self, first_block: int) -> None:
+        if not self._find_float16 or not self._place or len(self._text) > _SHORT_OUTLINE:
+            return
+        closed = self._text + b"".join(b"]" if key is None else b"}" for key in reversed(self._place))
+        # Any mistake is found again at the end, and explained then.
+        with suppress(InvalidInput):
+            document = Outline(memoryview(closed), self._runs).load()
+            for block in _blocks_in(list(self._find_float16(document))):
+                if block.number >= first_block and block.dtype.startswith("float"):
+                    arguments = ("", block.dtype, "float16", self._blocks[block.number])
+                    self._blocks[block.number] = await self._gateway.convert(block.count, values.repack, *arguments)
+                    self._halved.add(block.number)
 
     async def join(self, tensors: dict[str, TensorParts]) -> dict[str, Tensor]:
         if self._blocks:
@@ -150,41 +216,109 @@ class JsonBody:
                 raise TooLarge(f"The tensors pass {limit} bytes. Send fewer rows at once, or raise max_request.")
         joined = {}
         for name, (dtype, shape, parts) in tensors.items():
-            if len(parts) == 1 and not isinstance(parts[0], Block):
+            if len(parts) == 1 and isinstance(parts[0], bytes):
                 joined[name] = Tensor(dtype, shape, parts[0])
             else:
-                joined[name] = Tensor(dtype, shape, await self._join_parts(name[:100], dtype, parts))
+                data = bytearray()
+                for part in parts:
+                    await self._move(name[:100], dtype, part, data)
+                joined[name] = Tensor(dtype, shape, data)
         self._blocks.clear()
+        self._strings.clear()
         return joined
 
-    def _size_of(self, part: Part, dtype: str) -> int:
-        if not isinstance(part, Block):
-            return len(part)
-        return len(self._blocks[part.number]) if dtype == STRING else part.count * ITEM_SIZES[dtype]
-
-    async def _join_parts(self, name: str, dtype: str, parts: list[Part]) -> bytearray:
-        """The blocks are given up as the tensor grows, so that the two are never both whole."""
+    async def take(self, name: str, dtype: str, part: Part) -> bytearray:
+        """One part by itself, as a tensor of that type holds it."""
         data = bytearray()
-        freed = 0
-        for part in parts:
-            if not isinstance(part, Block):
-                data += part
-                continue
+        await self._move(name, dtype, part, data)
+        return data
+
+    def _size_of(self, part: Part, dtype: str) -> int:
+        if isinstance(part, Block):
+            return len(self._blocks[part.number]) if dtype == STRING else part.count * ITEM_SIZES[dtype]
+        # A long string is no longer than its text.
+        return len(part) if isinstance(part, bytes) else 0
+
+    async def _move(self, name: str, dtype: str, part: Part, data: bytearray) -> None:
+        """What is held is given up as `data` grows, so that the two are never both whole."""
+        if isinstance(part, bytes):
+            data += part
+        elif isinstance(part, LongString):
+            await self._move_string(name, part, data)
+        else:
             held = self._blocks[part.number]
             self._blocks[part.number] = b""
-            if part.dtype == dtype:
+            is_halved = part.number in self._halved
+            if is_halved and dtype != "float16":
+                raise InvalidInput(f"Input {name!r} is {dtype}, but had to be float16 when it began to arrive.")
+            if is_halved or part.dtype == dtype:
                 data += held
             else:
                 data += await self._gateway.convert(part.count, values.repack, name, part.dtype, dtype, held)
-            freed += len(held)
-            if freed > _TRIM_BYTES:
-                usage.trim_heap()
-                freed = 0
-        return data
+            await self._note_freed(len(held))
+
+    async def _move_string(self, name: str, string: LongString, data: bytearray) -> None:
+        held = self._strings[string.number]
+        held.reverse()
+        text = (held.pop() for _ in range(len(held)))
+        start = len(data)
+        data += bytes(4)
+        try:
+            for piece in base64.decode_pieces(text) if string.is_base64 else text:
+                data += piece
+                await self._note_freed(len(piece))
+        except binascii.Error:
+            raise values.not_base64(name, string.index) from None
+        data[start : start + 4] = (len(data) - start - 4).to_bytes(4, "little")
+
+    async def _note_freed(self, size: int) -> None:
+        self._freed += size
+        if self._freed > _TRIM_BYTES:
+            self._freed = 0
+            usage.trim_heap()
+            await asyncio.sleep(0)
+
+
+def live_signatures(gateway: Gateway, model: str) -> Sequence[Signature]:
+    slot = gateway.plane.slots.get(model)
+    return slot.live.build.signatures if slot and slot.live else ()
+
+
+def take_only_float16(candidates: Iterable[TensorSpec]) -> bool:
+    """Whether fractions for one of these inputs must become float16, whichever it turns out to be."""
+    dtypes = {spec.dtype or "float32" for spec in candidates}
+    return dtypes & {"float16", "float32", "float64"} == {"float16"}
+
+
+def _has_fractions(run: PackedRun) -> bool:
+    return any(block.dtype.startswith("float") for block in _blocks_in(run.items))
+
+
+def _blocks_in(value: Any) -> Iterator[Block]:
+    if isinstance(value, Block):
+        yield value
+    elif isinstance(value, list | Rows):
+        for item in value if isinstance(value, list) else value.columns.values():
+            yield from _blocks_in(item)
 
 
 def pack_piece(text: bytearray, place: Place, tensors_at: list[Place], first_block: int) -> PackedPiece:
     """Pack the runs in `text`, which starts at `place`. Its blocks are numbered from `first_block`."""
+    return pack_with(pack_items, text, place, tensors_at, first_block)
+
+
+def pack_with(
+    pack: Callable[[Place, list[Any], int], tuple[Block | Rows, list[bytes]]],
+    text: bytearray,
+    place: Place,
+    tensors_at: list[Place],
+    first_block: int,
+) -> PackedPiece:
+    """`pack` is like `pack_items`."""
+
+    def is_tensor(here: Place) -> bool:
+        return len(here) <= _DEEPEST_RUN and any(here[: len(at)] == at for at in tensors_at)
+
     packed = PackedPiece(0, None)
     try:
         scan = _Scan(text, place)
@@ -195,50 +329,46 @@ def pack_piece(text: bytearray, place: Place, tensors_at: list[Place], first_blo
         here = tuple(scan.place)
         if here[-1:] == (None,) and not any(len(here) < len(at) and at[: len(here)] == here for at in tensors_at):
             start, end = scan.skip_items()
-            is_tensor = len(here) <= _DEEPEST_RUN and any(here[: len(at)] == at for at in tensors_at)
-            is_long = end - start >= _LEAST_RUN
-            items = _pack_run(text[start:end], packed.blocks, first_block) if is_tensor and is_long else None
-            if items:
-                packed.text += text[packed.used : start]
-                packed.runs.append(PackedRun(len(packed.text), end - start, items))
-                packed.used = end
+            if is_tensor(here) and end - start >= _LEAST_RUN:
+                with suppress(InvalidInput, ValueError, RecursionError):
+                    if items := values.load(b"[%b]" % text[start:end]):
+                        run, blocks = pack(here[:-1], items, first_block + len(packed.blocks))
+                        packed.blocks += blocks
+                        packed.text += text[packed.used : start]
+                        packed.runs.append(PackedRun(len(packed.text), end - start, run))
+                        packed.used = end
             if scan.should_wait():
                 break
         if not scan.pass_bracket():
             break
     else:
         return packed
-    packed.text += text[packed.used : scan.at]
-    packed.used = scan.at
+    string_place = scan.place_of_long_string()
+    packed.at_string = string_place is not None and is_tensor(string_place)
+    end = scan.end if packed.at_string else scan.at
+    packed.text += text[packed.used : end]
+    packed.used = end
     packed.place = tuple(scan.place)
     return packed
 
 
-def _pack_run(text: Buffer, blocks: list[bytes], first_block: int) -> Block | Rows | None:
-    """Adds its bytes to `blocks`."""
+def pack_items(place: Place, items: list[Any], number: int) -> tuple[Block | Rows, list[bytes]]:
+    """What stands for some items of the list at `place`, and its blocks, from `number` on. Raises if it cannot."""
 
     def as_block(items: list[Any]) -> Block:
         shape, flat = values.flatten("", items)
         if not flat:
             raise ValueError
         dtype = values.smallest_type(flat)
-        made.append(values.from_json("", dtype, flat))
-        return Block(dtype, shape, first_block + len(blocks) + len(made) - 1)
+        blocks.append(values.from_json("", dtype, flat))
+        return Block(dtype, shape, number + len(blocks) - 1)
 
-    made: list[bytes] = []
-    run: Block | Rows
-    try:
-        items = json.loads(f"[{str(text, 'utf-8')}]")
-        if not items or not values.is_named(items[0]):
-            run = as_block(items)
-        elif all(values.is_named(row) and row.keys() == items[0].keys() for row in items):
-            run = Rows(len(items), {key: as_block([row[key] for row in items]) for key in items[0]})
-        else:
-            return None
-    except (InvalidInput, ValueError, RecursionError):
-        return None
-    blocks += made
-    return run
+    blocks: list[bytes] = []
+    if not values.is_named(items[0]):
+        return as_block(items), blocks
+    if not all(values.is_named(row) and row.keys() == items[0].keys() for row in items):
+        raise ValueError
+    return Rows(len(items), {key: as_block([row[key] for row in items]) for key in items[0]}), blocks
 
 
 class _Scan:
@@ -249,6 +379,9 @@ class _Scan:
         self.place = list(place)
         self.at = 0
         self._bare = _without_strings(bytes(text))
+        # Where a string begins that does not end, or else the end of the text.
+        self.end = len(self._bare)
+        self._ends_in_long_string = len(text) - self.end > PIECE // 2
         # A stretch is what lies between two brackets. We are in the one with this index.
         self._stretch = 0
         self._lengths = list(accumulate(map(len, self._bare.translate(_ONE_BRACKET).split(b"[")), initial=0))
@@ -282,7 +415,17 @@ class _Scan:
     def should_wait(self) -> bool:
         """Whether the list's next item, which is not whole, may be short enough to be taken whole later."""
         is_at_end = self._bare.startswith((b"]", b"}"), self.at)
-        return not is_at_end and len(self._bare) - self.at - self._bare.count(0, self.at) <= PIECE // 2
+        is_short = self.end - self.at - self._bare.count(0, self.at) <= PIECE // 2
+        return is_short and not is_at_end and not self._ends_in_long_string
+
+    def place_of_long_string(self) -> Place | None:
+        """If the text ends within one that is a value, and every bracket before it has been passed."""
+        if not self._ends_in_long_string or not self.place:
+            return None
+        if self.place[-1] is None:
+            return tuple(self.place)
+        is_value = self._bare[self.at :].rstrip().endswith(b":")
+        return (*self.place[:-1], self._key_before(self.end)) if is_value else None
 
     def pass_bracket(self) -> bool:
         """False if there is none left."""

@@ -3,18 +3,22 @@
 A protocol lays out its answer as a sequence of `Piece`s: punctuation, and slices of tensors that are yet to be printed.
 """
 
+import asyncio
 import binascii
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from agent.frontends import effort, values
+from agent.frontends import effort, json_strings, values
 from agent.frontends.gateway import Gateway
 from model_contracts.tensors import STRING, Tensor
 
-# In the unit of `effort`. An answer of up to this much is printed whole, and a longer one in pieces of this size.
+# An answer of up to this many values is printed whole, and a longer one in pieces of this size.
 PIECE = 1 << 15
+# So many bytes of a string take as much memory to print as one value.
+_BYTES_PER_VALUE = 8
+_LONG_TEXT = 1 << 16
 
 
 class Column(NamedTuple):
@@ -80,6 +84,19 @@ class LongAnswer:
                 yield await self._gateway.convert(writing, write_slice, piece)
             else:
                 yield piece
+                if len(piece) > _LONG_TEXT:
+                    await asyncio.sleep(0)
+
+
+def size_of(tensors: Collection[Tensor]) -> int:
+    """In the unit of `PIECE`."""
+    strings = sum(len(tensor.data) for tensor in tensors if tensor.dtype == STRING)
+    return effort.of_tensors(tensors) + strings // _BYTES_PER_VALUE
+
+
+def rows_in_piece(tensors: Sequence[Tensor]) -> int:
+    """On average."""
+    return PIECE * tensors[0].shape[0] // max(size_of(tensors), 1)
 
 
 def write_slice(piece: Slice) -> bytes:
@@ -95,6 +112,13 @@ def list_of(column: Column) -> Iterator[Piece]:
     """Nested lists, or a scalar's one value."""
     if column.tensor.shape:
         yield from _rows([column], named=False)
+    elif column.tensor.dtype == STRING:
+        data = memoryview(column.tensor.data)[4:]
+        size = PIECE * _BYTES_PER_VALUE
+        if column.remedy is None:
+            yield from json_strings.as_base64(data, size)
+        else:
+            yield from json_strings.as_text(column.name, data, column.remedy, size)
     else:
         yield Slice([flat(column)], named=False)
 
@@ -112,21 +136,28 @@ def rows_of(columns: list[Column]) -> Iterator[Piece]:
 
 
 def _rows(columns: list[Column], *, named: bool) -> Iterator[Piece]:
-    tensors = [column.tensor for column in columns]
-    fitting = effort.rows_within(PIECE, tensors)
-    slices = zip(*(values.split(tensor, max(fitting, 1)) for tensor in tensors), strict=True)
     yield b"["
+    yield from _items(columns, named=named)
+    yield b"]"
+
+
+def _items(columns: list[Column], *, named: bool) -> Iterator[Piece]:
+    tensors = [column.tensor for column in columns]
+    fitting = rows_in_piece(tensors)
+    slices = zip(*(values.split(tensor, max(fitting, 1)) for tensor in tensors), strict=True)
     for index, rows in enumerate(slices):
         some = [column._replace(tensor=tensor) for column, tensor in zip(columns, rows, strict=True)]
         if index:
             yield b","
-        if fitting:
+        if fitting and size_of(rows) > 2 * PIECE:
+            # Some strings here are far longer than the average.
+            yield from _items(some, named=named)
+        elif fitting:
             yield Slice(some, named)
         elif named:
             yield from object_of([_only_row(column) for column in some])
         else:
             yield from list_of(_only_row(some[0]))
-    yield b"]"
 
 
 def _only_row(column: Column) -> Column:

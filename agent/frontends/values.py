@@ -22,6 +22,8 @@ MAX_JSON_VALUES = 16_000_000
 # As Python objects, numbers take many times their packed size.
 _PIECE = 1 << 16
 
+NOT_UTF8 = "The body is not valid JSON: it is not UTF-8. Put a file in the JSON as base64."
+
 _STRUCT_CODES = {
     "bool": "?", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I",
     "int64": "q", "uint64": "Q", "float16": "e", "float32": "f", "float64": "d",
@@ -32,6 +34,7 @@ _JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
 # As signed bytes, an opening bracket is +1 and a closing one -1, so that their running sum is the depth.
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_NOT_STRUCTURE = _NOT_BRACKETS.replace(b'"', b"")
 
 
 class Block(msgspec.Struct, frozen=True, tag=True):
@@ -53,7 +56,24 @@ class Rows(msgspec.Struct, frozen=True, tag=True):
     columns: dict[str, Block]
 
 
-Part = bytes | Block
+class LongString(msgspec.Struct, frozen=True, tag=True):
+    """It stands for one string, which `json_reader` holds under `number`."""
+
+    number: int
+    # These two are known once it is a part of a tensor.
+    is_base64: bool = False
+    index: int = 0
+
+
+Part = bytes | Block | LongString
+
+
+def load(text: Buffer) -> Any:
+    """As `json.loads`, which is several times slower, and so is asked only about NaN, Infinity and mistakes."""
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:
+        return json.loads(str(text, "utf-8-sig"))
 
 
 def load_object(
@@ -66,12 +86,12 @@ def load_object(
     """
     text = bytes(body)
     try:
-        document = json.loads(text.decode("utf-8-sig"), object_hook=hook)
+        document = json.loads(text.decode("utf-8-sig"), object_hook=hook) if hook else load(text)
         too_deep = _is_too_deep(text)
     except RecursionError:
         too_deep = True
     except UnicodeDecodeError:
-        raise InvalidInput("The body is not valid JSON: it is not UTF-8. Put a file in the JSON as base64.") from None
+        raise InvalidInput(NOT_UTF8) from None
     except ValueError as error:
         problem = str(error)[:200]
         if shifts and isinstance(error, json.JSONDecodeError):
@@ -87,9 +107,13 @@ def load_object(
 
 
 def _is_too_deep(text: bytes) -> bool:
-    if text.count(b"[") + text.count(b"{") <= MAX_JSON_DEPTH:
+    steps = text.translate(_STEPS, _NOT_STRUCTURE)
+    if len(steps) <= MAX_JSON_DEPTH:
         return False
-    steps = _JSON_STRING.sub(b"", text).translate(_STEPS, _NOT_BRACKETS)
+    # Most strings hold no bracket and no quote, and this is much the quicker way to be rid of them.
+    steps = steps.replace(b'""', b"")
+    if b'"' in steps or b"\\" in text:
+        steps = _JSON_STRING.sub(b"", text).translate(_STEPS, _NOT_BRACKETS)
     for _ in range(MAX_JSON_DEPTH):
         # Each round takes away the innermost level.
         steps = steps.replace(b"\x01\xff", b"")
@@ -159,7 +183,7 @@ def _items(value: list[Any] | Block) -> list[Any]:
 
 def is_string(value: Any) -> bool:
     """Whether it is meant as one."""
-    return value.dtype == STRING if isinstance(value, Block) else isinstance(value, str | dict)
+    return value.dtype == STRING if isinstance(value, Block) else isinstance(value, str | dict | LongString)
 
 
 def smallest_type(values: list[Any]) -> str:
@@ -183,24 +207,36 @@ def smallest_type(values: list[Any]) -> str:
 
 
 def to_parts(name: str, dtype: str, values: list[Any]) -> list[Part]:
-    """Like `from_json`, for values among which there may be blocks."""
+    """Like `from_json`, for values among which there may be blocks and long strings."""
     parts: list[Part] = []
     index = 0
-    for are_blocks, group in groupby(values, lambda value: isinstance(value, Block)):
+    for are_held, group in groupby(values, _is_held):
         some = list(group)
-        if not are_blocks:
+        if not are_held:
             parts.append(from_json(name, dtype, some, index))
             index += len(some)
             continue
-        for block in some:
+        for held in some:
             # One value of its kind is refused as all of them would be.
-            from_json(name, dtype, [_example_of(block.dtype)], index)
-            parts.append(block)
-            index += block.count
+            if isinstance(held, Block):
+                from_json(name, dtype, [example_of(held.dtype)], index)
+                parts.append(held)
+                index += held.count
+            else:
+                is_base64 = is_b64(held)
+                from_json(name, dtype, [{"b64": ""} if is_base64 else ""], index)
+                parts.append(LongString((held["b64"] if is_base64 else held).number, is_base64, index))
+                index += 1
     return parts
 
 
-def _example_of(dtype: str) -> Any:
+def _is_held(value: Any) -> bool:
+    if type(value) is dict:
+        return is_b64(value) and type(value["b64"]) is LongString
+    return type(value) is Block or type(value) is LongString
+
+
+def example_of(dtype: str) -> Any:
     return 0.5 if dtype.startswith("float") else {STRING: "", "bool": True}.get(dtype, 0)
 
 
@@ -234,8 +270,12 @@ def _json_string(name: str, index: int, value: Any) -> bytes:
         return data
     decoded = base64.decode(data)
     if decoded is None:
-        raise InvalidInput(f"Element {index} of input {name!r} is not valid base64.")
+        raise not_base64(name, index)
     return decoded
+
+
+def not_base64(name: str, index: int) -> InvalidInput:
+    return InvalidInput(f"Element {index} of input {name!r} is not valid base64.")
 
 
 def pack(name: str, dtype: str, values: Sequence[Any]) -> bytes:
@@ -312,4 +352,8 @@ def as_text(name: str, data: bytes, remedy: str) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError:
-        raise InvalidInput(f"Output {name!r} holds bytes that are not text, which JSON cannot. {remedy}") from None
+        raise not_text(name, remedy) from None
+
+
+def not_text(name: str, remedy: str) -> InvalidInput:
+    return InvalidInput(f"Output {name!r} holds bytes that are not text, which JSON cannot. {remedy}")

@@ -59,6 +59,9 @@ class _Transport(asyncio.Transport):
     def resume_reading(self):
         self.is_paused = False
 
+    def can_write_eof(self):
+        return True
+
     def write_eof(self):
         self.has_ended = True
 

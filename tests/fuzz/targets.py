@@ -14,17 +14,16 @@ from agent.fleet.accepted import decode_accepted
 from agent.fleet.overview import summarise
 from agent.fleet.snapshot import FleetDevice, FleetSnapshot
 from agent.frontends.inference import rpc as inference_rpc
-from agent.frontends.tfserving import rest as tfserving_rest
 from agent.frontends.tfserving import rpc as tfserving_rpc
 from agent.ipc import frames
-from agent.protos import inference_pb2, tfserving_pb2
+from agent.protos import example_pb2, inference_pb2, tfserving_pb2
 from agent.serving.inputs import check_inputs
 from agent.telemetry import identity, reports
 from model_contracts import channel, release
 from model_contracts.errors import ContractError
 from model_contracts.tensors import ImageSpec, Signature, Tensor, TensorSpec
-from tests.frontends import http_wire
-from tests.frontends.decoding import GATEWAY, ROOM, finish, in_pieces, read_infer, read_predict
+from tests.frontends import http2_peer, http_wire
+from tests.frontends.decoding import GATEWAY, ROOM, finish, in_pieces, read_examples, read_infer, read_predict
 
 STORED = Path(__file__).parents[1] / "formats/1"
 SIGNATURES = tuple(
@@ -67,15 +66,19 @@ def read_both_ways(read, data):
     whole = outcome()
     with in_pieces(1 + len(data) % 23):
         assert outcome() == whole
-    if whole is not None:
+    if isinstance(whole, dict):
         use(whole)
 
 
 def http_bodies(data):
     read_both_ways(lambda text: read_predict(text, *SIGNATURES, PICTURES), data)
     read_both_ways(lambda text: read_infer(text, bytes(8)), data)
-    with refusal():
-        tfserving_rest.read_examples(memoryview(data), ROOM)
+    # A NaN is not equal to itself, but its bytes are.
+    read_both_ways(lambda text: [_canonical(each) for each in read_examples(text)], data)
+
+
+def _canonical(example):
+    return example_pb2.Example.FromString(example).SerializeToString(deterministic=True)
 
 
 def http_connections(data):
@@ -88,7 +91,7 @@ def http_connections(data):
 
 def grpc_bodies(data):
     for read in (
-        lambda: tfserving_rpc.read_examples(data, ROOM),
+        lambda: finish(tfserving_rpc.read_examples(memoryview(data), ROOM)),
         lambda: use(finish(tfserving_rpc.read_predict(GATEWAY, data)).tensors),
         lambda: use(finish(inference_rpc.read_infer(GATEWAY, data))[1].tensors),
     ):
@@ -96,6 +99,14 @@ def grpc_bodies(data):
             read()
         with in_pieces(1 + len(data) % 7), refusal():
             read()
+    with refusal():
+        if usual := inference_rpc.read_raw(data):
+            assert usual == inference_rpc.read_whole(data)
+
+
+def grpc_connections(data):
+    for size in (1 << 20, 1 + len(data) % 31):
+        asyncio.run(http2_peer.converse(data, size))
 
 
 def manifests(data):
@@ -128,6 +139,8 @@ def _json():
         {"instances": [{"x": [1.5, float("nan")]}], "signature_name": "float32"},
         {"inputs": [[[1, 2], [3, 4]], [[5, 6], [7, -8]]], "signature_name": "int8"},
         {"inputs": {"x": [{"b64": "YQ=="}, "text"]}, "signature_name": "string"},
+        {"instances": [{"b64": "YWJj" * 9}, "é😀\n" * 5], "signature_name": "string"},
+        {"signature_name": "float16", "inputs": [0.1] * 20},
         {"examples": [{"a": [1, True], "b": 0.5, "c": {"b64": "YQ=="}}], "context": {"d": []}},
         {"inputs": [given | {"data": [1, 2]}], "outputs": [{"name": "y", "parameters": {"classification": 1}}]},
         {"inputs": [given | {"parameters": {"binary_data_size": 8}}], "id": "a"},
@@ -183,6 +196,7 @@ TARGETS = {
     "http": (http_bodies, _json),
     "http-connections": (http_connections, _http),
     "grpc": (grpc_bodies, _protobuf),
+    "grpc-connections": (grpc_connections, http2_peer.conversations),
     "manifests": (manifests, _manifests),
     "reports": (fleet_reports, _reports),
 }

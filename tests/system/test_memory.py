@@ -1,5 +1,6 @@
 """Huge requests on a device with 512 MB, and the memory that those below the limits take."""
 
+import base64
 import gzip
 import io
 import json
@@ -13,7 +14,7 @@ from PIL import Image
 
 from agent.errors import TooLarge
 from agent.protos import inference_pb2, tfserving_pb2
-from tests.frontends.callers import INFER, PREDICT, Grpc, Http
+from tests.frontends.callers import INFER, PREDICT, Grpc, Http, b64
 from tests.frontends.conftest import daemon  # noqa: F401
 from tests.frontends.test_grpc import spec, tensor
 from tests.support.processes import wait_for
@@ -123,6 +124,47 @@ def inference_json(x):
     return over_http(INFER, {"inputs": [described(x) | {"data": x.tolist()}], "parameters": {"signature": "float32"}})
 
 
+def pixels_json(x):
+    return over_http(PREDICT, {"instances": x.view(np.uint8).tolist(), "signature_name": "uint8"})
+
+
+def halves(x):
+    """Each needs 64 bits as it is written."""
+    return np.tile(x.astype(np.float64).round(4), 2).tolist()
+
+
+def float16_json(x):
+    return over_http(PREDICT, {"signature_name": "float16", "instances": halves(x)})
+
+
+def inference_float16_json(x):
+    given = {"name": "in", "datatype": "FP16", "shape": [2 * len(x)], "data": halves(x)}
+    return over_http(INFER, {"inputs": [given], "parameters": {"signature": "float16", "binary_data_output": True}})
+
+
+def file_json(x):
+    """It comes back twice, as text and in base64, so two thirds of the size will do."""
+    file = base64.b64encode(x.tobytes()[: x.nbytes // 2])
+    return over_http(PREDICT, {"instances": [b64(file)], "signature_name": "text"})
+
+
+def regress(examples):
+    return over_http("/v1/models/toolbox:regress", {"examples": examples, "signature_name": "regress"})
+
+
+def many_examples(x):
+    """The answer is small, so the examples have twice the size."""
+    return regress([{"x": row[0], "unused": row * 2} for row in x.astype(np.float64).round(3).reshape(-1, 50).tolist()])
+
+
+def example_with_a_file(x):
+    return regress([{"x": 1.0, "unused": b64(2 * x.tobytes())}])
+
+
+def example_with_pixels(x):
+    return regress([{"x": 1.0, "unused": (x.view(np.uint8) | 128).tolist()}])
+
+
 def inference_binary(x):
     given = described(x) | {"parameters": {"binary_data_size": x.nbytes}}
     parameters = {"signature": "float32", "binary_data_output": True}
@@ -145,21 +187,28 @@ def serving_grpc(x):
     return over_grpc("/tensorflow.serving.PredictionService/Predict", message)
 
 
-@pytest.mark.parametrize("form", [inference_binary, inference_grpc, serving_grpc, serving_json, inference_json])
+FORMS = [
+    inference_binary, inference_grpc, serving_grpc, serving_json, inference_json, pixels_json,
+    float16_json, inference_float16_json, file_json, many_examples, example_with_a_file, example_with_pixels,
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("form", FORMS)
 def test_a_request_takes_at_most_three_times_its_tensors(daemon, devices, form):  # noqa: F811
     """In all of the daemon's processes together. The model gives back what it is given."""
     x = np.random.default_rng(0).random(1_500_000, np.float32)
     source = {name: daemon.settings[name] for name in ("store", "root", "probation")}
     device = devices(http="127.0.0.1:0", grpc="127.0.0.1:0", **source)
     shutil.copytree(daemon.state, device.state, dirs_exist_ok=True, ignore=shutil.ignore_patterns("work"))
+    call = form(x)
     cap = MemoryCap(2 * CAP)
     device.wrapper = cap.wrapper
     try:
         ports = device.start().status()["listeners"]
         # What is the same for any request is not counted, such as the offload process itself.
         assert form(x[:70_000])(ports)
-        call = form(x)
         growth = cap.growth_during(lambda: call(ports) or pytest.fail("It was refused."))
+        print(f"{form.__name__}: {growth / (2 * x.nbytes):.1f} times its tensors")
         assert x.nbytes < growth < 3 * (2 * x.nbytes)
     finally:
         device.kill()

@@ -4,14 +4,14 @@ With the binary extension, the body of an infer call or reply is JSON, followed 
 """
 
 import math
-from collections.abc import AsyncIterator, Iterator
-from functools import lru_cache
+from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Annotated, Any, NamedTuple, cast
 
 import msgspec
 
 from agent.errors import InvalidInput
-from agent.frontends import effort, json_writer, pictures, values
+from agent.frontends import effort, json_reader, json_writer, pictures, values
 from agent.frontends.gateway import MAX_TENSORS, Gateway, Target, parse_version
 from agent.frontends.inference import calls
 from agent.frontends.inference.calls import InferCall
@@ -19,7 +19,7 @@ from agent.frontends.json_reader import JsonBody, Outline, TensorParts
 from agent.frontends.json_writer import Column, LongAnswer, Piece
 from agent.frontends.routes import HttpRequest, HttpResponse, HttpRoute
 from agent.serving.plane import Answer
-from model_contracts.tensors import Buffer, Tensor
+from model_contracts.tensors import Buffer, Signature, Tensor
 
 _MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/(?P<version>[^/]+))?"
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -158,7 +158,7 @@ def _read_short(text: bytes) -> tuple[InferCall, dict[str, int]]:
 
 
 async def _read_call(gateway: Gateway, request: HttpRequest, length: int | None) -> InferCall:
-    body = JsonBody(gateway, request.share, TENSORS_AT)
+    body = JsonBody(gateway, request.share, TENSORS_AT, partial(_find_float16, gateway, request.path["model"]))
     outline = await body.read(request.body.pieces(length) if length else request.body.pieces())
     if length and body.size < length:
         raise InvalidInput(_WRONG_LENGTH)
@@ -166,6 +166,21 @@ async def _read_call(gateway: Gateway, request: HttpRequest, length: int | None)
     call.tensors.update(await body.join(tensors))
     attach_binary(call, binary_sizes, await request.body.read())
     return call
+
+
+def _find_float16(gateway: Gateway, model: str, document: dict[str, Any]) -> Iterator[Any]:
+    return float16_values(json_reader.live_signatures(gateway, model), document)
+
+
+def float16_values(signatures: Sequence[Signature], document: dict[str, Any]) -> Iterator[Any]:
+    """Of a body that is still arriving. If an input's datatype is yet to come, it must be the model's."""
+    specs = [spec for signature in signatures for spec in signature.inputs]
+    inputs = document.get("inputs")
+    for given in inputs if isinstance(inputs, list) else ():
+        if isinstance(given, dict):
+            candidates = (spec for spec in specs if given.get("name", spec.name) == spec.name)
+            if given["datatype"] == "FP16" if "datatype" in given else json_reader.take_only_float16(candidates):
+                yield given.get("data")
 
 
 def read_infer(outline: Outline) -> InferBody:
@@ -276,7 +291,7 @@ async def _write(
 ) -> tuple[bytes | AsyncIterator[bytes], int | None]:
     """The text, and its length if that is to be `measured`. For that, a long one is printed twice."""
     writing = effort.of_tensors(in_json.values())
-    if writing <= json_writer.PIECE:
+    if json_writer.size_of(in_json.values()) <= json_writer.PIECE:
         text = await gateway.convert(writing, write_infer, document, in_json)
         return text, len(text)
     answer = LongAnswer(gateway, lambda: _lay_out(document, in_json))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from agent.errors import InvalidInput
 from agent.frontends.gateway import Gateway, Target
 from agent.serving.plane import Answer
 from model_contracts.tensors import FREE, Signature, Tensor, TensorSpec
@@ -46,6 +47,21 @@ def _missing_axes(spec: TensorSpec, tensor: Tensor) -> tuple[int, ...]:
     are_units = all(spec.shape[axis] == 1 or (axis == 0 and spec.shape[axis] == FREE) for axis in axes)
     missing = (1,) * len(axes)
     return missing if are_units and spec.fits(tensor.shape + missing) else ()
+
+
+def signature_name(document: dict[str, Any]) -> str | None:
+    """Of a request in JSON."""
+    name = document.get("signature_name")
+    if name is None:
+        return None
+    if not isinstance(name, str):
+        raise InvalidInput('"signature_name" must be a string.')
+    return without_surrogates(name)
+
+
+def without_surrogates(text: str) -> str:
+    """JSON can hold half of a surrogate pair, which UTF-8 cannot."""
+    return text.encode(errors="replace").decode()
 
 
 def signature_def_map(signatures: Sequence[Signature]) -> dict[str, Any]:

@@ -3,20 +3,18 @@
 A predict call comes in rows (`instances`, answered by `predictions`) or in columns (`inputs`, answered by `outputs`).
 """
 
-from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from agent.errors import InvalidInput
-from agent.frontends import effort, json_writer, pictures, values
+from agent.frontends import effort, json_reader, json_writer, pictures, values
 from agent.frontends.gateway import Gateway, Target, parse_version, signature_named
 from agent.frontends.json_reader import JsonBody, Outline, TensorParts
 from agent.frontends.json_writer import Column, LongAnswer, Piece, Slice
 from agent.frontends.routes import HttpRequest, HttpResponse, HttpRoute
 from agent.frontends.tfserving import calls, examples
 from model_contracts.tensors import STRING, Signature, Tensor, TensorSpec
-
-if TYPE_CHECKING:
-    from agent.protos import example_pb2
 
 _MODEL = r"/v1/models/(?P<model>[^/:]+)(?:/versions/(?P<version>[^/:]+)|/labels/(?P<label>[^/:]+))?"
 TENSORS_AT = [("instances",), ("inputs",)]
@@ -32,7 +30,7 @@ async def _predict(gateway: Gateway, request: HttpRequest) -> HttpResponse:
     target = _target(request)
     if await pictures.is_picture(request):
         return await _predict_picture(gateway, target, request)
-    body = JsonBody(gateway, request.share, TENSORS_AT)
+    body = JsonBody(gateway, request.share, TENSORS_AT, partial(_find_float16, gateway, target.model))
     outline = await body.read(request.body.pieces())
     live = await gateway.find(target)
     call = await gateway.convert(effort.of_json(outline.text), read_predict, outline, live.build.signatures)
@@ -55,7 +53,7 @@ async def _predict_picture(gateway: Gateway, target: Target, request: HttpReques
 
 async def _answer(gateway: Gateway, outputs: dict[str, Tensor], in_rows: bool) -> bytes | AsyncIterator[bytes]:
     writing = effort.of_tensors(outputs.values())
-    if writing <= json_writer.PIECE:
+    if json_writer.size_of(outputs.values()) <= json_writer.PIECE:
         return await gateway.convert(writing, write_predict, outputs, in_rows)
     columns = _as_columns(outputs, in_rows)
     answer = LongAnswer(gateway, lambda: _lay_out(columns, in_rows))
@@ -64,16 +62,34 @@ async def _answer(gateway: Gateway, outputs: dict[str, Tensor], in_rows: bool) -
 
 
 async def _classify_or_regress(gateway: Gateway, request: HttpRequest) -> HttpResponse:
+    # Here, so that the port opens without protobuf.
+    from agent.frontends.tfserving import json_examples
+
     target = _target(request)
-    body = await request.body.read()
-    # Each value goes into an Example, which takes far longer than parsing it.
-    reading = 10 * effort.of_json(body)
-    signature_name, tensor = await gateway.convert(reading, read_examples, body, gateway.max_request)
+    signature_name, tensor = await json_examples.read(gateway, request.share, request.body.pieces())
     version, results, prediction_id = await examples.infer(
         gateway, target, signature_name, request.path["method"], tensor
     )
-    reply = await gateway.convert(results.effort, write_results, results)
-    return HttpResponse([reply], version, prediction_id)
+    return HttpResponse([await _results(gateway, results)], version, prediction_id)
+
+
+async def _results(gateway: Gateway, results: examples.ExampleResults) -> bytes | AsyncIterator[bytes]:
+    # A score comes in a list of its own, with its label.
+    rows = max(json_writer.rows_in_piece(results.tensors) // 4, 1)
+    if rows >= results.tensors[0].shape[0]:
+        return b'{"results":[%b]}' % await gateway.convert(results.effort, write_results, results)
+    for tensor in results.tensors:
+        values.check_json_count(tensor)
+
+    async def text() -> AsyncIterator[bytes]:
+        before = b'{"results":['
+        for some in zip(*(values.split(tensor, rows) for tensor in results.tensors), strict=True):
+            piece = results._replace(scores=results.scores and some[0], classes=results.classes and some[-1])
+            yield before + await gateway.convert(piece.effort, write_results, piece)
+            before = b","
+        yield b"]}"
+
+    return text()
 
 
 async def _status(gateway: Gateway, request: HttpRequest) -> HttpResponse:
@@ -103,23 +119,28 @@ def _target(request: HttpRequest) -> Target:
     return Target(request.path["model"], parse_version(request.path["version"]), request.path["label"])
 
 
-def _signature_name(document: dict[str, Any]) -> str | None:
-    name = document.get("signature_name")
-    if name is None:
-        return None
-    if not isinstance(name, str):
-        raise InvalidInput('"signature_name" must be a string.')
-    return _without_surrogates(name)
+def _find_float16(gateway: Gateway, model: str, document: dict[str, Any]) -> Iterator[Any]:
+    return float16_values(json_reader.live_signatures(gateway, model), document)
 
 
-def _without_surrogates(text: str) -> str:
-    """JSON can hold half of a surrogate pair, which UTF-8 cannot."""
-    return text.encode(errors="replace").decode()
+def float16_values(signatures: Sequence[Signature], document: dict[str, Any]) -> Iterator[Any]:
+    """Of a body that is still arriving, and may yet name any signature."""
+    if signatures and "signature_name" in document:
+        signatures = [signature_named(signatures, calls.signature_name(document))]
+    specs = [spec for signature in signatures for spec in signature.inputs]
+    given = document.get("instances", document.get("inputs"))
+    for row in given if isinstance(given, list) else [given]:
+        if values.is_named(row):
+            for name, nested in (row.columns if isinstance(row, values.Rows) else row).items():
+                if json_reader.take_only_float16(spec for spec in specs if spec.name == name):
+                    yield nested
+        elif json_reader.take_only_float16(each.inputs[0] for each in signatures if len(each.inputs) == 1):
+            yield row
 
 
 def read_predict(outline: Outline, signatures: tuple[Signature, ...]) -> PredictBody:
     document = outline.load()
-    signature = signature_named(signatures, _signature_name(document))
+    signature = signature_named(signatures, calls.signature_name(document))
     in_rows = "instances" in document
     if in_rows == ("inputs" in document):
         raise InvalidInput('The body must have either "instances" (rows) or "inputs" (columns), and not both.')
@@ -192,46 +213,6 @@ def _lay_out(columns: list[Column], in_rows: bool) -> Iterator[Piece]:
     yield b"}"
 
 
-def read_examples(body: memoryview, max_bytes: int) -> tuple[str | None, Tensor]:
-    """The signature's name, and the examples."""
-    document = values.load_object(body)
-    rows = document.get("examples")
-    if not isinstance(rows, list):
-        raise InvalidInput('The body must have "examples": a list of objects, each with its features.')
-    context = _serialize_example(document.get("context", {}))
-    serialized = [_serialize_example(row) for row in rows]
-    return _signature_name(document), examples.as_tensor(serialized, context, max_bytes)
-
-
-def _serialize_example(features: Any) -> bytes:
-    # Here, so that the port opens without protobuf.
-    from agent.protos import example_pb2
-
-    if not isinstance(features, dict):
-        raise InvalidInput("Each example, and the context, must be an object of features.")
-    example = example_pb2.Example()
-    for key, given in features.items():
-        name = _without_surrogates(key)
-        _fill_feature(example.features.feature[name], name[:100], given if isinstance(given, list) else [given])
-    return bytes(example.SerializeToString())
-
-
-def _fill_feature(feature: "example_pb2.Feature", name: str, items: list[Any]) -> None:
-    def checked(dtype: str) -> list[Any]:
-        return values.unpack(dtype, values.from_json(name, dtype, items))
-
-    kinds = set(map(type, items))
-    if not kinds:
-        # It has no kind, so it suits a feature of any.
-        feature.SetInParent()
-    elif kinds & {str, dict}:
-        feature.bytes_list.value.extend(checked(STRING))
-    elif float in kinds:
-        feature.float_list.value.extend(checked("float32"))
-    else:
-        items = [int(item) if isinstance(item, bool) else item for item in items]
-        feature.int64_list.value.extend(checked("int64"))
-
-
 def write_results(results: examples.ExampleResults) -> bytes:
-    return values.dump({"results": examples.rows_of(results)})
+    """The items of their list."""
+    return values.dump(examples.rows_of(results))[1:-1]
