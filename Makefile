@@ -11,7 +11,7 @@ COMPRESSION = 3
 REVISION = 1
 FUZZ_SECONDS = 600
 
-.PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic fuzz test-arm bundle deb lint pin docs protos
+.PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic soak-builds fuzz test-arm bundle deb lint pin docs protos
 .PHONY: exe test-windows bench bench-gpu bench-int8 bench-drift bench-bulk bench-spark bench-fleet
 
 demo: $(READY)
@@ -38,7 +38,7 @@ extras: $(READY)
 faults: servers extras
 	$(PYTEST) -n 2 --dist loadfile $$($(BIN)/python -m tests.faults)
 
-soak: soak-graphs soak-faults soak-traffic
+soak: soak-graphs soak-faults soak-traffic soak-builds
 	$(PYTEST) -s tests/soak/test_soak.py
 
 # Needs root, for a small disk to fill.
@@ -50,6 +50,10 @@ soak-faults: $(READY)
 soak-traffic: $(READY)
 	tests/system/install-clients
 	$(PYTEST) -s tests/soak/test_traffic.py
+
+soak-builds: $(READY)
+	tests/system/install-engines
+	$(PYTEST) -rP tests/soak/test_build_memory.py
 
 soak-graphs: $(READY)
 	tests/system/install-engines

@@ -5,6 +5,7 @@ them together as its only export, and probes that on the file's own runtime.
 """
 
 import contextlib
+import functools
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
@@ -107,7 +108,16 @@ def read_folder(path: Path, work: Path, report: Report) -> tuple[Folder, BuildCo
     folder = Folder(path, work)
     context = BuildContext(config, work / "folder", Weights(), work, report)
     consumed = format_of(context).split(folder, str(config.graph.file), context.weights)
+    context.weights = _on_disk(context.weights, Blobs(work / "pieces"))
     return folder, context, _write_export(context, work / "export"), consumed
+
+
+def _on_disk(weights: Weights, blobs: Blobs) -> Weights:
+    """The checks load the model twice over, and the file that was split need not stay in memory as well."""
+    stored = Weights()
+    for name, shape in weights.shapes.items():
+        stored.add(name, shape, functools.partial(blobs.array, blobs.put_array(name, weights.read(name))))
+    return stored
 
 
 def pack(path: Path, out: Path, work: Path, check: bool, report: Report) -> Done:
