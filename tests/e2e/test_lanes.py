@@ -1,10 +1,8 @@
 """Lanes, shared memory and leases, on a real daemon."""
 
 import asyncio
-import fcntl
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -33,11 +31,11 @@ def device(field):
 
 @contextmanager
 def frozen(pid):
-    os.kill(pid, signal.SIGSTOP)
+    psutil.Process(pid).suspend()
     try:
         yield
     finally:
-        os.kill(pid, signal.SIGCONT)
+        psutil.Process(pid).resume()
 
 
 def open_lane(device):
@@ -50,6 +48,8 @@ def open_lane(device):
 
 
 def region(size, seal=True):
+    import fcntl
+
     descriptor = os.memfd_create("test", os.MFD_ALLOW_SEALING)
     os.write(descriptor, X.tobytes() * (size // 8))
     fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK * seal)
@@ -83,6 +83,7 @@ def test_a_client_reaches_the_worker_while_the_supervisor_is_frozen(device):
             device.client.predict("line", X[0])
 
 
+@pytest.mark.linux
 def test_queued_requests_are_merged_from_every_path(device):
     worker, lanes = device.model("line")["worker_pid"], [open_lane(device) for _ in range(4)]
     for lane in [*lanes, *lanes]:
@@ -98,6 +99,7 @@ def test_queued_requests_are_merged_from_every_path(device):
     assert device.model("line")["merged"] >= 4
 
 
+@pytest.mark.linux
 def test_memory_that_could_shrink_and_other_nonsense_harm_nobody(device):
     with open_lane(device) as lane:
         for message, passed in [
@@ -121,6 +123,7 @@ def test_memory_that_could_shrink_and_other_nonsense_harm_nobody(device):
     assert device.model("line")["worker_restarts"] == 0
 
 
+@pytest.mark.linux
 def test_either_side_may_die_with_memory_shared(device):
     worker = device.model("line")["worker_pid"]
     before = len(regions_of(worker))
@@ -133,13 +136,14 @@ def test_either_side_may_die_with_memory_shared(device):
     device.wait(lambda: len(regions_of(worker)) == before)
     ask_line(device.client, LARGE)
     with ThreadPoolExecutor() as pool:
-        os.kill(worker, signal.SIGSTOP)
+        psutil.Process(worker).suspend()
         answer = pool.submit(ask_line, device.client, LARGE)
-        os.kill(worker, signal.SIGKILL)
+        psutil.Process(worker).kill()
         assert answer.result() == 1
     assert len(regions_of(device.process.pid)) == 1
 
 
+@pytest.mark.linux
 def test_a_forked_child_leaves_its_parents_lanes_alone(device):
     ask_line(device.client, LARGE)
     if (child := os.fork()) == 0:

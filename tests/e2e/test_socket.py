@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-import os
-import signal
 import socket
 import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import islice
 
 import numpy as np
 import psutil
@@ -28,10 +27,11 @@ from agent.client import (
     Unavailable,
 )
 from agent.frontends.native import MAX_CONNECTIONS
+from agent.host import transport
 from agent.host.sockets import allow_descriptors
 from agent.ipc.frames import Decoder, Reply, Request, encode
 from model_contracts.tensors import Tensor
-from tests.support.processes import fieldmodel
+from tests.support.processes import WINDOWS, fieldmodel, wait_for
 from tests.support.releases import X, ask_line
 
 
@@ -41,8 +41,11 @@ def device(field):
 
 
 def connect(device):
-    connection = socket.socket(socket.AF_UNIX)
-    connection.connect(str(device.socket))
+    def attempt():
+        with suppress(BlockingIOError):
+            return transport.connect(str(device.socket))
+
+    connection = wait_for(attempt)
     connection.settimeout(30)
     return connection
 
@@ -110,11 +113,13 @@ def test_a_malformed_frame_is_explained_and_harms_nobody(device):
     assert device.model("line")["worker_restarts"] == 0
 
 
-def test_frames_are_answered_in_order_after_a_half_close(device):
+def test_frames_are_answered_in_order_even_after_a_half_close(device):
     with connect(device) as connection:
         connection.sendall(b"".join(predict_frame((X * n).tobytes()) for n in range(20)))
-        connection.shutdown(socket.SHUT_WR)
-        answers = list(replies(connection))
+        # A pipe cannot be half closed.
+        if not WINDOWS:
+            connection.shutdown(socket.SHUT_WR)
+        answers = list(islice(replies(connection), 20 if WINDOWS else None))
     assert [body for _, body in answers] == [(X * n).tobytes() for n in range(20)]
     described = {"name": "y", "dtype": "float32", "shape": [1, 2], "size": 8}
     assert answers[0][0].items() >= {"model": "line", "version": 1, "tensors": [described]}.items()
@@ -136,17 +141,17 @@ def test_stalled_and_deaf_clients_hold_up_nobody(device):
 def test_a_deadline_leaves_no_stale_answer(device):
     ask_line(device.client)
     worker = device.model("line")["worker_pid"]
-    os.kill(worker, signal.SIGSTOP)
+    psutil.Process(worker).suspend()
     with pytest.raises(DeadlineExceeded):
         device.client.predict("line", X, timeout=0.2)
-    os.kill(worker, signal.SIGCONT)
+    psutil.Process(worker).resume()
     assert ask_line(device.client, X * 5) == 1
 
 
 def test_requests_that_were_given_up_are_not_kept_for_the_worker(device):
     ask_line(device.client)
     worker, supervisor = device.model("line")["worker_pid"], psutil.Process(device.process.pid)
-    os.kill(worker, signal.SIGSTOP)
+    psutil.Process(worker).suspend()
     before = supervisor.memory_info().rss
     for rows in [25_000, 500_000] * 20:
         tensor = {"dtype": "float32", "shape": [rows, 2], "size": 8 * rows}
@@ -155,28 +160,36 @@ def test_requests_that_were_given_up_are_not_kept_for_the_worker(device):
             connection.sendall(frame(header, bytes(8 * rows)))
             assert next(replies(connection))[0]["error"]["code"] == "deadline_exceeded"
     assert supervisor.memory_info().rss - before < 30 << 20
-    os.kill(worker, signal.SIGCONT)
+    psutil.Process(worker).resume()
     with connect(device) as connection:
         connection.sendall(predict_frame(data := np.ones(100_000, np.float32).tobytes()))
         assert next(replies(connection))[1] == data
 
 
+def descriptors_open():
+    if WINDOWS:
+        from agent.host.windows.pipes import by_descriptor
+
+        return len(by_descriptor)
+    return psutil.Process().num_fds()
+
+
 def test_the_async_client_is_a_twin(device):
     async def use():
-        before = psutil.Process().num_fds()
+        before = descriptors_open()
         async with AsyncClient(device.socket) as client:
             answers = await asyncio.gather(*(client.predict("line", X * n) for n in range(1500)))
             assert [answer.outputs["y"].tolist() for answer in answers] == [(X * n).tolist() for n in range(1500)]
-            assert psutil.Process().num_fds() - before <= 64
+            assert descriptors_open() - before <= 64
             with pytest.raises(TooLarge):
                 await client.predict("line", np.zeros((2_000_000, 2), np.float32))
             worker = (await client.status())["models"]["line"]["worker_pid"]
-            os.kill(worker, signal.SIGSTOP)
+            psutil.Process(worker).suspend()
             with pytest.raises(DeadlineExceeded):
                 await client.predict("line", X, timeout=0.1)
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(client.predict("line", X), 0.1)
-            os.kill(worker, signal.SIGCONT)
+            psutil.Process(worker).resume()
             assert (await client.predict("line", X * 7)).outputs["y"].tolist() == (X * 7).tolist()
             device.kill()
             answer, _ = await asyncio.gather(client.predict("line", X), asyncio.to_thread(device.start))
@@ -188,7 +201,7 @@ def test_the_async_client_is_a_twin(device):
 def test_a_frozen_worker_is_replaced_and_the_request_answered(field):
     device = field(hang_timeout=1)[1].start()
     ask_line(device.client)
-    os.kill(device.model("line")["worker_pid"], signal.SIGSTOP)
+    psutil.Process(device.model("line")["worker_pid"]).suspend()
     assert ask_line(device.client) == 1
     assert device.model("line")["worker_restarts"] == 1
 

@@ -1,9 +1,8 @@
 """Streams on a real daemon."""
 
 import asyncio
-import os
-import signal
 
+import psutil
 import pytest
 
 from agent.client import AsyncClient, Busy, DeadlineExceeded, InvalidInput, StateLost
@@ -30,7 +29,7 @@ def test_a_stream_outlives_a_crash_and_a_swap_and_is_told_of_a_rollback_and_a_re
         send(stream, 100, timeout=0.1)
     with pytest.raises(InvalidInput, match="as many rows"):
         stream.predict(chunk(100).repeat(2, 0))
-    os.kill(worker, signal.SIGKILL)
+    psutil.Process(worker).kill()
     assert send(stream, 4) == (1, 7)
 
     async def others():

@@ -1,6 +1,7 @@
 """A worker is told what to do in frames, whether or not it was started early."""
 
 import asyncio
+import os
 
 import pytest
 
@@ -19,13 +20,15 @@ if {with_thread} and "--early" in sys.orig_argv:
 """
 
 
-@pytest.mark.parametrize(("with_thread", "starts"), [(False, ["True"]), (True, ["True", "False"])])
+@pytest.mark.parametrize(
+    ("with_thread", "starts"), [(False, ["True"]), pytest.param(True, ["True", "False"], marks=pytest.mark.linux)]
+)
 def test_an_early_worker_begins_again_only_if_confinement_would_miss_a_thread(
     tmp_path, monkeypatch, with_thread, starts
 ):
     log = tmp_path / "starts"
     (tmp_path / "sitecustomize.py").write_text(HOOK.format(log=str(log), with_thread=with_thread))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
     async def first_reply():
         spawning.start_early_worker()

@@ -91,7 +91,12 @@ class Device:
         return None
 
     def stop(self):
-        self.process.terminate()
+        if WINDOWS:
+            from agent.host.windows.signals import request_stop
+
+            request_stop(self.process.pid)
+        else:
+            self.process.terminate()
         assert self.process.wait(60) == 0, self.log
 
     def kill(self):
