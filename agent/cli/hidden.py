@@ -30,6 +30,10 @@ def run_child(subcommand: str, descriptor: str, *options: str) -> NoReturn:
         from agent.frontends import offload
 
         offload.main(receive(offload.OffloadSpec), channel)
+    elif subcommand == "_verify":
+        from agent.store import chain
+
+        chain.main(receive(chain.ChainJob), channel)
     elif subcommand == "_probe":
         from agent.doctor import probe
 

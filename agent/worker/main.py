@@ -26,6 +26,9 @@ def main(spec: WorkerSpec, channel: transport.Connection, passed: list[int]) -> 
     transport.close(page)
     # Our own code has loaded, so from here on a crash may be the build's fault.
     status.beat()
+    # `agent.cli.main` turned the collector off for the imports.
+    gc.freeze()
+    gc.enable()
     try:
         model, proof = load(spec, status.beat)
     except Exception as error:
