@@ -128,7 +128,7 @@ def read_whole_model(context: BuildContext) -> Draft:
             _mend(config, library, objects, context)
             with h5py.File(whole, "r+", locking=False) as saved:
                 saved.attrs["model_config"] = json.dumps(config)
-        with _naming_what_is_missing(library, objects, config, file), _allowing_ellipsis():
+        with _naming_what_is_missing(library, objects, config, file), _allowing_ellipsis(), _reading_from_disk():
             # Unsafe mode allows Lambda layers. They are the model's own code, which the builder runs anyway.
             model = library.models.load_model(str(whole), custom_objects=objects, compile=False, safe_mode=False)
         return _trace(model, context).draft()
@@ -159,6 +159,11 @@ def _allowing_ellipsis() -> Any:
     """Keras 3 decodes the `...` of `x[..., 0]` twice in an .h5, and fails the second time."""
     reader = keras.src.saving.serialization_lib
     return mock.patch.object(reader, "PLAIN_TYPES", (*reader.PLAIN_TYPES, EllipsisType))
+
+
+def _reading_from_disk() -> Any:
+    """Keras 3 would hold all of an archive's weights in memory, beside the variables that it reads them into."""
+    return mock.patch.object(keras.src.saving.saving_lib, "is_memory_sufficient", return_value=False)
 
 
 def _custom_objects(config: Any, library: Any, importer: Importer) -> dict[str, Any]:
