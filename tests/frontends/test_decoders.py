@@ -19,7 +19,7 @@ from agent.frontends.tfserving import rpc as tfserving_rpc
 from agent.media import base64 as lenient
 from agent.protos import example_pb2, inference_pb2, tfserving_pb2
 from model_contracts.tensors import ITEM_SIZES, ImageSpec, Signature, Tensor, TensorSpec
-from tests.frontends.decoding import GATEWAY, ROOM, finish, read_infer, read_predict
+from tests.frontends.decoding import GATEWAY, ROOM, finish, read_examples, read_infer, read_predict
 
 ARRAYS = arrays.arrays(st.sampled_from(list(ITEM_SIZES)), arrays.array_shapes(min_dims=0, max_dims=4, max_side=3))
 KEYS = st.sampled_from(["x", "y", "b64", "name", "data", "binary_data_size", "\ud800"])
@@ -75,8 +75,8 @@ def test_any_tfserving_json_is_read_or_refused(key, value, dtype, is_image):
 @given(st.lists(st.dictionaries(KEYS, JSON, max_size=2), max_size=2) | JSON, st.just({}) | JSON)
 def test_any_examples_are_read_or_refused(rows, context):
     with suppress(InvalidInput):
-        _, tensor = tfserving_rest.read_examples(body({"examples": rows, "context": context}), ROOM)
-        assert len([example_pb2.Example.FromString(data) for data in tensor.to_array()]) == len(rows)
+        serialized = read_examples({"examples": rows, "context": context})
+        assert len([example_pb2.Example.FromString(data) for data in serialized]) == len(rows)
 
 
 @given(SPLICES)
