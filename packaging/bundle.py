@@ -23,6 +23,8 @@ from wheels import CACHE, HERE, REPO, fingerprint, run
 
 # The most bytes that each may hold, with no extras.
 LIMITS = {"fieldmodel": 1050 * 10**6, "fieldmodel-slim": 250 * 10**6}
+# TensorFlow is one library of 1.1 GB there, which cannot be stripped.
+_WINDOWS_LIMITS = LIMITS | {"fieldmodel": 1500 * 10**6}
 _CLEAN = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 
 
@@ -36,8 +38,16 @@ def require_prerequisites(target: Target) -> None:
     if not importlib.util.find_spec("pip"):
         sys.exit(f"{sys.executable} has no pip. On Debian: apt install python3-pip")
     if target.root:
-        run(HERE / "arm64/install")
+        run(HERE / ("windows/install" if target.is_windows else "arm64/install"))
         return
+    if target.is_windows:
+        if not shutil.which("gcc"):
+            sys.exit("This needs MinGW-w64's gcc in PATH.")
+        if not Path(sys.base_prefix, "nghttp2.dll").exists():
+            sys.exit(f"This needs nghttp2.dll in {sys.base_prefix}. docs/windows.md says how to make it.")
+        return
+    if not ctypes.util.find_library("nghttp2"):
+        sys.exit("This needs libnghttp2. On Debian: apt install libnghttp2-14")
     require("binutils", "strip", "objdump", "objcopy")
     require("libc-bin", "ldd")
     require("gcc libc6-dev", "cc")
@@ -53,8 +63,10 @@ def tools(target: Target) -> Path:
     if not (folder / "ready").exists():
         run(*target.launcher(CACHE), target.python, "-m", "venv", "--clear", "--without-pip", folder)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--only-binary=:all:", *target.pip_flags]
-        pip += ["--no-warn-conflicts", "--target", str(next(folder.glob("lib/*/site-packages")))]
-        run(*pip, "-c", wheels.PINS[0], "-c", wheels.PINS[1], "pyinstaller", "hatchling", env=_CLEAN)
+        pip += ["--no-warn-conflicts", "--target", str(next(folder.rglob("site-packages")))]
+        # pip reads markers as for this machine.
+        needed = ["pyinstaller", "hatchling", *(["pefile", "pywin32-ctypes"] if target.is_windows else [])]
+        run(*pip, "-c", wheels.PINS[0], "-c", wheels.PINS[1], *needed, env=_CLEAN)
         (folder / "ready").touch()
     return folder
 
@@ -68,7 +80,7 @@ def freeze(environment: Path, packages: Sequence[Path], target: Target) -> Path:
         shutil.rmtree(folder, ignore_errors=True)
         # Shared, so that the standard library is analysed once for all bundles.
         work = CACHE / f"work-{recipe}"
-        python = [*target.launcher(CACHE), environment / "bin/python"]
+        python = [*target.launcher(CACHE), target.python_in(environment)]
         command = [*python, "-P", "-m", "PyInstaller", "--log-level", "ERROR"]
         command += ["--distpath", folder, "--workpath", work]
         variables = _CLEAN | {"PYINSTALLER_CONFIG_DIR": str(work), "PYTHONWARNINGS": "ignore"}
@@ -82,11 +94,11 @@ def freeze(environment: Path, packages: Sequence[Path], target: Target) -> Path:
 
 def ours(environment: Path, scratch: Path, target: Target) -> Path:
     """From a wheel, so that a bundle holds what an installation does. Not frozen, so that a change costs little."""
-    build = [environment / "bin/python", "-m", "hatchling", "build", "--target", "wheel", "--directory", scratch]
-    compiler = {"CC": f"{target.tool_prefix}gcc"} if target.tool_prefix else {}
+    build = [HOST.python_in(environment), "-m", "hatchling", "build", "--target", "wheel", "--directory", scratch]
+    compiler = {"CC": f"{target.tool_prefix}gcc"} if target.tool_prefix or target.is_windows else {}
     run(*build, cwd=REPO, env=_CLEAN | compiler)
     wheels.unpack(next(scratch.glob("fieldmodel-*.whl")), scratch / "ours")
-    if not any(scratch.glob("ours/agent/engines/winograd/*.so")):
+    if not any(scratch.glob("ours/agent/engines/winograd/delegate-*")):
         sys.exit("The Winograd delegate did not compile. On Debian: apt install gcc libc6-dev")
     wheels.compile_in_place(scratch / "ours")
     return scratch / "ours"
@@ -103,9 +115,9 @@ def with_own(pinned: Sequence[Path], own: Sequence[Path], scratch: Path) -> list
         # The cache goes by names, and a wheel can be built again under the same one.
         with wheel.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:12]
-        chosen[place(wheel)] = link = scratch / f"{wheel.stem}-{digest}.whl"
-        if not link.exists():
-            link.symlink_to(wheel)
+        chosen[place(wheel)] = copy = scratch / f"{wheel.stem}-{digest}.whl"
+        if not copy.exists():
+            shutil.copyfile(wheel, copy)
     return list(chosen.values())
 
 
@@ -124,7 +136,7 @@ def size_of(folder: Path) -> int:
 def make(names: Sequence[str], extras: Sequence[str], own: Sequence[Path], dist: Path, target: Target) -> None:
     require_prerequisites(target)
     CACHE.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+    with ThreadPoolExecutor(os.cpu_count()) as pool, tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         agent = pool.submit(ours, tools(HOST), Path(scratch), target)
         environment = tools(target)
         for name in names:
@@ -139,10 +151,14 @@ def make(names: Sequence[str], extras: Sequence[str], own: Sequence[Path], dist:
                 shutil.copytree(folder, bundle / "_internal", symlinks=True, dirs_exist_ok=True)
             licences.of_packages(bundle / "_internal", bundle / "licences")
             alias_tensorflow(bundle / "_internal")
-            run(*target.launcher(bundle), bundle / "fieldmodel", "--version", env={})
+            if target.is_windows:
+                run(*target.launcher(bundle), bundle / "fieldmodel.exe", "--version", env=_CLEAN)
+            else:
+                run(*target.launcher(bundle), bundle / "fieldmodel", "--version", env={})
             print(f"{bundle}: {(size := size_of(bundle)) / 1e6:.0f} MB", flush=True)
-            if size > LIMITS[name] and not (extras or own):
-                sys.exit(f"That is over its limit of {LIMITS[name] / 1e6:.0f} MB. packaging/wheels.py can trim it.")
+            limit = (_WINDOWS_LIMITS if target.is_windows else LIMITS)[name]
+            if size > limit and not (extras or own):
+                sys.exit(f"That is over its limit of {limit / 1e6:.0f} MB. packaging/wheels.py can trim it.")
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -167,7 +183,7 @@ if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--extras", default="", help="of pyproject.toml, with commas between")
     parser.add_argument("--wheel", action="append", default=[], type=_wheel, help="a file to take too; repeatable")
-    parser.add_argument("--arch", type=targets.named, default=HOST, help="arm64, or this machine's")
+    parser.add_argument("--arch", type=targets.named, default=HOST, help="arm64, windows, or this machine's")
     given = parser.parse_args()
     os.umask(0o022)
     make(given.names, given.extras.replace(",", " ").split(), given.wheel, given.dist, given.arch)

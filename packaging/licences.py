@@ -15,10 +15,12 @@ _COMMON = Path("/usr/share/common-licenses")
 
 def of_interpreter(tools: Path, libraries: Iterable[str], out: Path) -> None:
     """Python's, that of PyInstaller's loader, and those of the libraries that were taken from this machine."""
-    python = Path(sysconfig.get_config_var("LIBDEST"), "LICENSE.txt")
-    _copy(python, out / "python/LICENSE.txt")
-    for file in tools.glob("lib/*/site-packages/pyinstaller-*.dist-info/**/COPYING.txt"):
+    for file in tools.rglob("pyinstaller-*.dist-info/**/COPYING.txt"):
         _copy(file, out / "pyinstaller" / file.name)
+    if sys.platform == "win32":
+        _of_windows_python(Path(sys.base_prefix), out)
+        return
+    _copy(Path(sysconfig.get_config_var("LIBDEST"), "LICENSE.txt"), out / "python/LICENSE.txt")
     for library in map(Path, libraries):
         if library.name.startswith("libpython"):
             continue
@@ -31,13 +33,25 @@ def of_interpreter(tools: Path, libraries: Iterable[str], out: Path) -> None:
             print(f"Warning: no licence was found for {library}. Add it to the bundle's licences before you ship it.")
 
 
+def _of_windows_python(home: Path, out: Path) -> None:
+    """python.org's one file covers the libraries that it comes with. Any others are in `licences` beside it."""
+    for file in home.glob("LICENSE*.txt"):
+        _copy(file, out / "python" / file.name)
+    if (home / "licences").is_dir():
+        shutil.copytree(home / "licences", out, dirs_exist_ok=True)
+    if not (out / "nghttp2").exists():
+        print(f"Warning: {home / 'licences/nghttp2'} is missing. Add that licence to the bundle before you ship it.")
+
+
 def of_packages(packages: Path, out: Path) -> None:
     lines = []
     for info in sorted(packages.glob("*.dist-info"), key=lambda path: path.name.lower()):
         about = Distribution.at(info)
         if (name := about.metadata["Name"]) == "fieldmodel":
             continue
-        texts = [f for f in about.files or () if _NAMED.search(f.name) and f.suffix not in (".py", ".pyc", ".so")]
+        texts = [
+            f for f in about.files or () if _NAMED.search(f.name) and f.suffix not in (".py", ".pyc", ".so", ".pyd")
+        ]
         texts = [file for file in texts if Path(file.locate()).is_file()]
         for file in texts:
             _copy(Path(file.locate()), out / name / "-".join(part for part in file.parts[1:] if part != "licenses"))
@@ -49,7 +63,7 @@ def of_packages(packages: Path, out: Path) -> None:
                 _copy(_COMMON / "Apache-2.0", out / name / "Apache-2.0")
         lines.append(f"{name} {about.version}: {terms}\n")
     heading = "The Python packages in this bundle. Their folders here hold the texts, beside the interpreter's.\n\n"
-    (out / "README").write_text(heading + "".join(lines))
+    (out / "README").write_text(heading + "".join(lines), "utf-8")
 
 
 def _terms(about: Distribution) -> str:
@@ -76,4 +90,4 @@ def _copy(source: Path, target: Path) -> None:
 # The bundle's own interpreter runs this, since the files are those of its machine.
 if __name__ == "__main__":
     environment, listed, folder = map(Path, sys.argv[1:])
-    of_interpreter(environment, listed.read_text().splitlines(), folder)
+    of_interpreter(environment, listed.read_text("utf-8").splitlines(), folder)

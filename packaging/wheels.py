@@ -27,22 +27,22 @@ _UNUSED_WHEELS = {"libclang", "wheel"}
 _KEPT_AS_SOURCE = {"tf-slim"}
 _UNUSED_FILES = (
     "tensorflow/include/*", "tensorflow/xla_aot_runtime_src/*", "tensorflow/compiler/mlir/stablehlo/*",
-    "ai_edge_litert/libLiteRtWebGpuAccelerator.so", "ai_edge_litert/tools/*", "ai_edge_litert/vendors/*",
+    "ai_edge_litert/libLiteRtWebGpuAccelerator.*", "ai_edge_litert/tools/*", "ai_edge_litert/vendors/*",
     # The Python module has the runtime in itself.
-    "onnxruntime/capi/libonnxruntime.so*",
+    "onnxruntime/capi/libonnxruntime.so*", "onnxruntime/capi/onnxruntime.dll",
     *(f"onnxruntime/{tools}/*" for tools in ("backend", "datasets", "quantization", "tools", "transformers")),
     "numpy/*/tests/*", "numpy/tests/*", "scipy/*/tests/*", "h5py/tests/*", "onnx/backend/test/*",
     "securesystemslib/_vendor/ed25519/test_data/*",
     # For PyPy.
-    "zstandard/_cffi*.so",
-    "*.pyi", "*.pyx", "*.pxd", "*.pxi", "*.a", "*.c", "*.cpp", "*.h",
+    "zstandard/_cffi*",
+    "*.pyi", "*.pyx", "*.pxd", "*.pxi", "*.a", "*.lib", "*.c", "*.cpp", "*.h",
 )  # fmt: skip
 # Of imagecodecs' 80 MB, what reads PNG and the usual compressions of TIFF. It loads each part only when that is used,
 # and tifffile takes Deflate and LZMA from the standard library.
 _CODECS = ("shared", "shared_cython", "imcd", "png", "jpeg8", "zstd", "lerc")
 _CODEC_LIBRARIES = ("png16", "jpeg", "zstd", "Lerc")
 _UNUSED_CODECS = (
-    rf"imagecodecs/_(?!(?:{'|'.join(_CODECS)})\.).*\.so$",
+    rf"imagecodecs/_(?!(?:{'|'.join(_CODECS)})\.).*\.(so|pyd)$",
     rf"imagecodecs\.libs/lib(?!(?:{'|'.join(_CODEC_LIBRARIES)})-)",
 )
 _UNUSED = re.compile("|".join([*map(fnmatch.translate, _UNUSED_FILES), *_UNUSED_CODECS]))
@@ -81,6 +81,9 @@ def requirements(slim: bool, extras: Iterable[str], machine: str) -> list[str]:
         if extra not in PROJECT["optional-dependencies"]:
             sys.exit(f"There is no extra {extra!r}. There are: {', '.join(PROJECT['optional-dependencies'])}.")
         wanted += PROJECT["optional-dependencies"][extra]
+    if machine == "AMD64":
+        # pip reads markers as for this machine, so on Linux it would take uvloop and miss these two.
+        wanted = [each for each in wanted if "sys_platform != 'win32'" not in each] + ["colorama", "tzdata"]
     if slim:
         return [each for each in wanted if name_of(each) not in _FOR_BUILDING]
     # On x86_64 the plain wheel carries 700 MB of GPU kernels, and the builder uses no GPU.
@@ -142,7 +145,7 @@ def _compile_beside(folder: Path) -> None:
 
 
 def _move_modules(files: Path, modules: Path) -> None:
-    compiled = {path.with_name(path.name.partition(".")[0]) for path in files.rglob("*.so")}
+    compiled = {path.with_name(path.name.partition(".")[0]) for kind in ("*.so", "*.pyd") for path in files.rglob(kind)}
     for source in list(files.rglob("*.py")):
         name = source.relative_to(files)
         # A frozen module would hide its compiled twin.
