@@ -137,9 +137,10 @@ static int is(const char *command) { return !strcmp(words[0], command); }
 
 static void feedback(const char *id, const fm_options *options) {
     fm_receipt receipt;
-    fm_status status = is("label")  ? fm_feedback_label(client, id, words[5], options, &receipt)
-                       : is("json") ? fm_feedback_json(client, id, words[5], options, &receipt)
-                                    : fm_feedback_numbers(client, id, (void *)words[5], sizes[5] / 8, options, &receipt);
+    const char *truth = words[5];
+    fm_status status = is("label")  ? fm_feedback_label(client, id, truth, options, &receipt)
+                       : is("json") ? fm_feedback_json(client, id, truth, options, &receipt)
+                                    : fm_feedback_numbers(client, id, (void *)truth, sizes[5] / 8, options, &receipt);
     if (!put_status(status)) return;
     put_number(receipt.is_repeat);
     put_number((double)receipt.version);
