@@ -25,6 +25,7 @@ CONTROL_STOP, CONTROL_INTERROGATE, CONTROL_SHUTDOWN, CONTROL_PARAMCHANGE, CONTRO
 OWN_PROCESS = 0x10
 ERROR_DISABLED, ERROR_DOES_NOT_EXIST, ERROR_MARKED_FOR_DELETE = 1058, 1060, 1072
 
+_ERROR_INVALID_LEVEL = 124
 _MANAGER_CONNECT, _MANAGER_CREATE = 0x1, 0x2
 _QUERY_STATUS, _ALL_ACCESS = 0x4, 0xF01FF
 _AUTO_START, _ERROR_NORMAL, _NO_CHANGE = 2, 1, 0xFFFFFFFF
@@ -128,7 +129,12 @@ def update(command: str, description: str) -> None:
     with _service() as service:
         _change(service, *[_NO_CHANGE] * 3, command, *[None] * 6)
         for level, value in settings.items():
-            _configure(service, level, byref(value))
+            try:
+                _configure(service, level, byref(value))
+            except OSError as error:
+                # Windows knows them all. Wine does not.
+                if error.winerror != _ERROR_INVALID_LEVEL:
+                    raise
 
 
 def start() -> None:
