@@ -39,7 +39,7 @@ def test_the_layout_for_avx512_agrees_on_any_processor(tmp_path):
         check(library)
 
 
-@pytest.mark.parametrize("terms", [{"side": 5}, {"stride": 2}, {"channels": (8, 16)}, {"node": 1}, {"node": -1}])
+@pytest.mark.parametrize("terms", [{"side": 7}, {"stride": 2}, {"channels": (8, 16)}, {"node": 1}, {"node": -1}])
 def test_a_layer_that_does_not_suit_is_refused(terms):
     with pytest.raises((RuntimeError, ValueError), match="does not suit"):
         Convolution(winograd.libraries()[0], **terms)

@@ -23,10 +23,11 @@ float *scratch_for(int channels_in) {
 
 void scratch_free(float *scratch) { release(scratch); }
 
-INLINE void find_window(const Convolution *layer, const float *picture, int height, int width, int top, int left,
-                        Patch *patch) {
-  for (int y = top; y < top + WINDOW; y++) {
-    UNROLLED for (int i = 0; i < WINDOW; i++) {
+// `side` is a constant wherever this is inlined.
+INLINE void find_window(int side, const Convolution *layer, const float *picture, int height, int width, int top,
+                        int left, Patch *patch) {
+  for (int y = top; y < top + side; y++) {
+    UNROLLED for (int i = 0; i < side; i++) {
       int x = left + i;
       bool inside = y >= 0 && y < height && x >= 0 && x < width;
       patch->window[y - top][i] = inside ? picture + ((size_t)y * width + x) * layer->channels_in : layer->zeros;
@@ -36,14 +37,19 @@ INLINE void find_window(const Convolution *layer, const float *picture, int heig
 
 void convolve(const Convolution *layer, const float *input, float *output, int pictures, int height, int width,
               float *scratch) {
-  int padding = layer->padding, rows = height + 2 * padding - 2, columns = width + 2 * padding - 2, count = 0;
+  int padding = layer->padding, lost = layer->taps - 1 - 2 * padding;
+  int rows = height - lost, columns = width - lost, count = 0;
   size_t line = (size_t)columns * layer->channels_out;
   Patch patches[BLOCK];
   for (; pictures > 0; pictures--, input += (size_t)height * width * layer->channels_in, output += rows * line) {
     for (int y = 0; y < rows; y += PATCH) {
       for (int x = 0; x < columns; x += PATCH) {
         Patch *patch = &patches[count];
-        find_window(layer, input, height, width, y - padding, x - padding, patch);
+        if (window_side(layer) == NARROW) {
+          find_window(NARROW, layer, input, height, width, y - padding, x - padding, patch);
+        } else {
+          find_window(WIDE, layer, input, height, width, y - padding, x - padding, patch);
+        }
         patch->output = output + y * line + (size_t)x * layer->channels_out;
         patch->line = line;
         patch->rows = rows - y < PATCH ? rows - y : PATCH;

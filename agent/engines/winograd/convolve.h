@@ -1,4 +1,4 @@
-// A 3x3 convolution with stride 1 on float32, channels last, by Winograd's F(4x4, 3x3).
+// A 3x3 or 5x5 convolution with stride 1 on float32, channels last, by Winograd's F(4x4, 3x3) or F(4x4, 5x5).
 #pragma once
 
 #include <stdbool.h>
@@ -8,7 +8,9 @@ enum { GROUP = 16 };
 
 typedef struct {
   int channels_in, channels_out;
-  // 1 keeps the size, and 0 takes a pixel off each edge.
+  // Of the kernel, each way: 3 or 5.
+  int taps;
+  // Pixels of zeros at each edge. `taps / 2` keeps the size.
   int padding;
   // Outputs are clamped to these.
   float least, most;
@@ -18,7 +20,7 @@ typedef struct {
   float *zeros, *transformed, *packed, *gains, bias_energy;
 } Convolution;
 
-// `weights` is [out][3][3][in]. False if memory is short. It must be closed either way.
+// `weights` is [out][taps][taps][in]. False if memory is short. It must be closed either way.
 bool convolution_open(Convolution *layer, const float *weights);
 void convolution_close(Convolution *layer);
 

@@ -61,10 +61,11 @@ static bool describe(Context *context, int index, Layer *layer) {
   const Tensor *bias = &context->tensors[node->inputs->at[2]];
   if (!is_constant(weights, 4) || !is_constant(bias, 1) || options->activation > RELU_6) return false;
   const int *sizes = weights->shape->at;
-  if (sizes[1] != 3 || sizes[2] != 3 || sizes[0] % GROUP || sizes[3] % GROUP) return false;
+  int taps = sizes[1];
+  if ((taps != 3 && taps != 5) || sizes[2] != taps || sizes[0] % GROUP || sizes[3] % GROUP) return false;
   const float least[] = {-INFINITY, 0, -1, 0}, most[] = {INFINITY, INFINITY, 1, 6};
   layer->convolution = (Convolution){
-      .channels_in = sizes[3], .channels_out = sizes[0], .padding = options->padding == SAME,
+      .channels_in = sizes[3], .channels_out = sizes[0], .taps = taps, .padding = options->padding == SAME ? taps / 2 : 0,
       .least = least[options->activation], .most = most[options->activation], .bias = bias->values,
   };
   layer->weights = weights->values;
@@ -98,7 +99,7 @@ static Status resize_layer(Context *context, Node *node) {
   if (in->count != 4 || in->at[3] != layer->convolution.channels_in) {
     return refuse(context, "A convolution was given the wrong number of axes or channels.");
   }
-  int lost = 2 - 2 * layer->convolution.padding;
+  int lost = layer->convolution.taps - 1 - 2 * layer->convolution.padding;
   if (in->at[1] < lost || in->at[2] < lost) return refuse(context, "A picture is too small for a convolution.");
   Numbers *shape = numbers(4, (int[]){in->at[0], in->at[1] - lost, in->at[2] - lost, layer->convolution.channels_out});
   return shape ? context->resize_tensor(context, &context->tensors[layer->output], shape) : FAILED;

@@ -15,7 +15,10 @@ enum { LANES = 8, HELD = 6 };
 enum { LANES = 4, HELD = 6 };
 #endif
 
-enum { PATCH = 4, WINDOW = 6, POINTS = WINDOW * WINDOW, PARTS = GROUP / LANES };
+// A window's side, for 3 taps and for 5.
+enum { PATCH = 4, NARROW = 6, WIDE = 8, PARTS = GROUP / LANES };
+// Room for a window's points. One is spare, since patches that lay 4096 bytes apart would contend for the cache.
+enum { POINTS = WIDE * WIDE + 1 };
 // Patches that go through Winograd's steps together, so that what passes between the steps stays in the cache.
 enum { BLOCK = 24 };
 
@@ -25,10 +28,10 @@ enum { BLOCK = 24 };
 typedef float Vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float)), may_alias));
 typedef int Mask __attribute__((vector_size(LANES * sizeof(int))));
 
-// 4x4 pixels of output, and the 6x6 of input that they come from.
+// 4x4 pixels of output, and the 6x6 or 8x8 of input that they come from.
 typedef struct {
   // The channels of each pixel. Those outside the picture are the layer's `zeros`.
-  const float *window[WINDOW][WINDOW];
+  const float *window[WIDE][WIDE];
   float *output;
   // Floats from one row of output to the next.
   size_t line;
@@ -36,6 +39,7 @@ typedef struct {
   int rows, columns;
 } Patch;
 
+INLINE int window_side(const Convolution *layer) { return PATCH + layer->taps - 1; }
 INLINE Vector load(const float *from) { return *(const Vector *)from; }
 INLINE void store(float *to, Vector value) { *(Vector *)to = value; }
 INLINE Vector splat(float value) { return value - (Vector){0}; }
@@ -54,7 +58,7 @@ INLINE Vector clamp(Vector value, Vector least, Vector most) {
   return choose(value > most, most, value);
 }
 
-// Each `open` takes weights as [out][3][3][in], and is false if memory is short.
+// Each `open` takes weights as [out][taps][taps][in], and is false if memory is short.
 bool winograd_open(Convolution *layer, const float *weights);
 void winograd_block(const Convolution *layer, const Patch *patches, int count, float *scratch);
 

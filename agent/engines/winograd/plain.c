@@ -6,7 +6,7 @@ enum { ROWS = HELD / PATCH > 1 ? 2 : 1 };
 
 // `packed` is [group of outputs][tap][input channel][GROUP].
 bool plain_open(Convolution *layer, const float *weights) {
-  size_t each = 9 * (size_t)layer->channels_in;
+  size_t each = (size_t)layer->taps * layer->taps * layer->channels_in;
   if (!(layer->packed = allocate(each * layer->channels_out))) return false;
   for (int out = 0; out < layer->channels_out; out++) {
     float *to = layer->packed + out / GROUP * each * GROUP + out % GROUP;
@@ -15,16 +15,17 @@ bool plain_open(Convolution *layer, const float *weights) {
   return true;
 }
 
-static void plain_rows(const Convolution *layer, const Patch *patch, int top, int first) {
-  const float *weights = layer->packed + (size_t)first * 9 * layer->channels_in;
+// `taps` is a constant wherever this is inlined.
+INLINE void plain_rows(int taps, const Convolution *layer, const Patch *patch, int top, int first) {
+  const float *weights = layer->packed + (size_t)first * taps * taps * layer->channels_in;
   Vector sums[ROWS * PATCH][PARTS];
   UNROLLED for (int i = 0; i < ROWS * PATCH; i++) {
     UNROLLED for (int part = 0; part < PARTS; part++) sums[i][part] = load(layer->bias + first + part * LANES);
   }
-  for (int tap = 0; tap < 9; tap++) {
+  for (int tap = 0; tap < taps * taps; tap++) {
     const float *pixels[ROWS * PATCH];
     UNROLLED for (int i = 0; i < ROWS * PATCH; i++) {
-      pixels[i] = patch->window[top + i / PATCH + tap / 3][i % PATCH + tap % 3];
+      pixels[i] = patch->window[top + i / PATCH + tap / taps][i % PATCH + tap % taps];
     }
     for (int channel = 0; channel < layer->channels_in; channel++, weights += GROUP) {
       UNROLLED for (int i = 0; i < ROWS * PATCH; i++) {
@@ -45,6 +46,12 @@ static void plain_rows(const Convolution *layer, const Patch *patch, int top, in
 
 void plain_patch(const Convolution *layer, const Patch *patch) {
   for (int first = 0; first < layer->channels_out; first += GROUP) {
-    for (int top = 0; top < patch->rows; top += ROWS) plain_rows(layer, patch, top, first);
+    for (int top = 0; top < patch->rows; top += ROWS) {
+      if (layer->taps == 3) {
+        plain_rows(3, layer, patch, top, first);
+      } else {
+        plain_rows(5, layer, patch, top, first);
+      }
+    }
   }
 }
