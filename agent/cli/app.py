@@ -1,7 +1,5 @@
-"""The commands, and how a failure becomes a message and an exit status."""
+"""The commands."""
 
-import io
-import os
 import sys
 from typing import Any
 
@@ -9,12 +7,10 @@ import typer
 from typer.core import TyperGroup
 
 from agent.cli import captures, device, feedback, fleet, predict, service, stores, training
+from agent.cli.command import as_command
 from agent.cli.options import Command
-from agent.cli.terminal import complain, say
-from agent.errors import FieldmodelError, UsageError
-from agent.host import conventions
+from agent.cli.terminal import say
 from agent.store import urls
-from model_contracts.errors import ContractError
 
 
 class _Commands(TyperGroup):
@@ -83,23 +79,10 @@ app.add_typer(service.app, name="service")
 
 
 def run() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            # A label may hold letters that a device's locale lacks.
-            stream.reconfigure(encoding=conventions.OUTPUT_ENCODING, errors="backslashreplace")
-    # typer would otherwise build every command's options first, and the daemon's start is timed in tenths of a second.
-    if sys.argv[1:2] in (["run"], ["predict"]):
-        app.registered_commands = [command for command in app.registered_commands if command.name == sys.argv[1]]
+    # typer would otherwise build every command's options first, which a script that predicts would wait for each time.
+    if sys.argv[1:2] == ["predict"]:
+        app.registered_commands = [command for command in app.registered_commands if command.name == "predict"]
         app.registered_groups = []
-    try:
+    with as_command():
         # `predict` expands its own patterns. typer would do so in every word, as in a note or `--window "* 2 * * *"`.
         app(prog_name="fieldmodel", windows_expand_args=False)
-    except (FieldmodelError, ContractError) as error:
-        complain(urls.without_secrets_of(sys.argv[1:], f"Error: {error}"))
-        sys.exit(2 if isinstance(error, UsageError) else 1)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
-    except OSError as error:
-        complain(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""))
-        sys.exit(1)

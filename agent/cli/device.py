@@ -1,7 +1,5 @@
 """The commands that run the daemon, operate it and examine the device."""
 
-import logging
-import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,11 +10,11 @@ import msgspec
 import typer
 
 from agent.cli.options import Json, ModelName, Socket, connect, with_settings
-from agent.cli.terminal import print_json, say, say_pairs, size, start_logging
+from agent.cli.running import run_daemon
+from agent.cli.terminal import print_json, say, say_pairs, size
 from agent.errors import FieldmodelError, UsageError
 from agent.feedback.tallies import score_in_words
 from agent.fleet.formatting import one_line
-from agent.host import service
 from agent.ipc.frames import Request
 from agent.settings import run as settings
 from model_contracts.errors import suggest
@@ -43,16 +41,7 @@ def run(
     Give `--store` with `--root`, or `--model`. SIGTERM stops it once running requests finish. SIGHUP is `reload`.
     A flag overrides its FIELDMODEL_* variable, which overrides the file.
     """
-    from agent.daemon import daemon
-    from agent.daemon.configuration import Configuration
-
-    configuration = Configuration(flags, config)
-    start_logging(logging.DEBUG if configuration.settings.verbose else logging.INFO)
-    daemon.run(configuration)
-    # Everything is on disk by now. A normal exit would abort if one of gRPC's threads outlived the interpreter.
-    logging.shutdown()
-    service.report_stopped()
-    os._exit(0)
+    run_daemon(flags, config)
 
 
 def reload(socket: Socket = None) -> None:

@@ -1,10 +1,15 @@
 """The entry point. It imports as little as it can, since builders and workers start here too."""
 
+import gc
 import sys
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["_builder"], ["_worker"], ["_offload"], ["_probe"]):
+    if sys.argv[1:2] in (["run"], ["_worker"]):
+        # Importing makes objects that stay, and collections would walk them again and again. Each of the two
+        # freezes those and turns the collector on again.
+        gc.disable()
+    if sys.argv[1:2] in (["_builder"], ["_worker"], ["_offload"], ["_probe"], ["_verify"]):
         from agent.cli.hidden import run_child
 
         run_child(*sys.argv[1:])
@@ -31,6 +36,9 @@ def main() -> None:
         from agent.host.spawning import start_early_worker
 
         start_early_worker()
+        from agent.cli.running import run_if_plain
+
+        run_if_plain(sys.argv[2:])
     from agent.cli.app import run
 
     run()

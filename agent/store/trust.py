@@ -12,14 +12,14 @@ module adds three rules to TUF's own:
 - A refresh gives a whole view or none. But a new root that was verified on the way is kept even if the rest fails,
   and the view from before it is no longer taken to be current, since that root may have revoked its keys.
 
-Most polls find nothing new. They cost two small requests, write nothing, and do not import TUF.
+Most polls find nothing new. They cost two small requests, write nothing, and do not run TUF.
 """
 
 import json
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
+from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from agent.errors import StoreError, UsageError
 from agent.host.files import memory_folder
 from agent.store import layout
 from agent.store.backend import Denied, Missing
+from agent.store.chain import ChainJob, ChainVerifier, replayed, verify_chain
 from agent.store.transfer import Downloader
 from model_contracts.channel import Channel, decode_channel
 from model_contracts.errors import ContractError, suggest
@@ -100,7 +101,7 @@ class Verifier:
         view = self.trust.view
         return view if view and view.channel_name == self._channel else None
 
-    def refresh(self, downloader: Downloader, floors: Floors) -> TrustedView:
+    def refresh(self, downloader: Downloader, floors: Floors, verify: ChainVerifier = verify_chain) -> TrustedView:
         """Raises StoreError. Even then `trust` may have moved on, as it must when a key has been revoked."""
         cache = _FetchCache(downloader)
         view = self.view
@@ -113,14 +114,14 @@ class Verifier:
             for name, text in self.trust.files.items():
                 (folder / name).write_bytes(text.encode())
             try:
-                view = self._verify(folder, cache)
+                view = self._verify(folder, cache, verify)
             finally:
                 # TUF makes root.json a link into root_history, of whichever kind the system allows.
                 kept = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.json")}
                 texts = {name: path.read_bytes().decode() for name, path in kept.items() if name != "root.json"}
                 self.trust = replace(self.trust, files=texts)
         if self._is_below(view, floors):
-            raise StoreError(_replayed(downloader))
+            raise replayed(downloader.reader.location)
         self.trust = replace(self.trust, view=view)
         return view
 
@@ -143,44 +144,19 @@ class Verifier:
         is_usable = view.signers != "" and time.time() < view.expires and not self._is_below(view, floors)
         return same and not revoked and is_usable
 
-    def _verify(self, folder: Path, cache: "_FetchCache") -> TrustedView:
-        from tuf.api import exceptions
-        from tuf.ngclient import Updater, UpdaterConfig
-
-        where = cache.downloader.reader.location
+    def _verify(self, folder: Path, cache: "_FetchCache", verify: ChainVerifier) -> TrustedView:
         target = layout.channel_target(self._channel)
-        try:
-            config = UpdaterConfig(targets_max_length=layout.METADATA_LIMIT)
-            updater = Updater(str(folder), "metadata", fetcher=_tuf_fetcher(cache), config=config, bootstrap=self._root)
-            info = updater.get_targetinfo(target)
-        except exceptions.DownloadHTTPError as error:
-            raise StoreError(str(error)) from None
-        except exceptions.ExpiredMetadataError as error:
-            raise StoreError(
-                f"The signatures in {where} have expired ({error}) by this device's clock, which reads "
-                f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC. Correct the clock, or run `fieldmodel store refresh`."
-            ) from None
-        except exceptions.BadVersionNumberError:
-            raise StoreError(_replayed(cache.downloader)) from None
-        except exceptions.UnsignedMetadataError as error:
-            raise StoreError(
-                f"The metadata in {where} has a wrong signature ({error}), and was not used. "
-                "Check that the root file belongs to this store."
-            ) from None
-        except exceptions.RepositoryError as error:
-            raise StoreError(
-                f"The metadata in {where} is damaged ({error}), and was not used. Run `fieldmodel store verify`."
-            ) from None
+        job = ChainJob(str(folder), self._root, target, cache.downloader.reader.location, time.time())
+        root_version, blob = verify(job, cache.get)
         names = {role: f"{role}.json" for role in _ROLES}
-        names["root"] = f"root_history/{updater._trusted_set.root.version}.root.json"
+        names["root"] = f"root_history/{root_version}.root.json"
         signed = {role: json.loads((folder / name).read_bytes())["signed"] for role, name in names.items()}
         try:
             found = signed["root"].get(layout.OURS, {}).get("format", 0)
             if found > layout.FORMAT:
                 raise ContractError(f"The store has format {found}, which this agent lacks. Upgrade fieldmodel.")
             channel = Channel()
-            if info:
-                blob = Blob(info.hashes["sha256"], info.length)
+            if blob:
                 channel = decode_channel(cache.downloader.fetch_signed(layout.target_path(target, blob.sha256), blob))
         except ContractError as error:
             raise StoreError(str(error)) from None
@@ -231,14 +207,6 @@ def long_unchanged(view: TrustedView) -> str | None:
     )
 
 
-def _replayed(downloader: Downloader) -> str:
-    return (
-        f"The metadata in {downloader.reader.location} is older than what this device has already seen, "
-        "and was not used. A cache, a mirror or a stick may be out of date. If the store was restored from a backup, "
-        "its publisher must run `fieldmodel store recover`."
-    )
-
-
 class _FetchCache:
     """Asks for each file once in a refresh."""
 
@@ -265,21 +233,3 @@ class _FetchCache:
             return bool(self.get(path, layout.METADATA_LIMIT))
         except (Missing, Denied):
             return False
-
-
-def _tuf_fetcher(cache: _FetchCache) -> Any:
-    from tuf.api.exceptions import DownloadHTTPError
-    from tuf.ngclient import FetcherInterface
-
-    class Fetcher(FetcherInterface):
-        def _fetch(self, url: str) -> Iterator[bytes]:
-            yield self.download_bytes(url, layout.METADATA_LIMIT)
-
-        # The default goes through a temporary file.
-        def download_bytes(self, url: str, max_length: int) -> bytes:
-            try:
-                return cache.get(url, max_length)
-            except (Missing, Denied) as error:
-                raise DownloadHTTPError(str(error), 404) from None
-
-    return Fetcher()
