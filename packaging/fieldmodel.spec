@@ -65,7 +65,7 @@ options = [(option, None, "OPTION") for option in ("X utf8", "hash_seed=0")]
 # That hook would import multiprocessing into every worker, and our children start by subcommands.
 scripts = [script for script in analysis.scripts if script[0] != "pyi_rth_multiprocessing"]
 modules = PYZ(analysis.pure, given_modules())
-executable = EXE(modules, scripts, options, exclude_binaries=True, name="fieldmodel", icon="NONE" if WINDOWS else None)
+executable = EXE(modules, scripts, options, exclude_binaries=True, name="fieldmodel")
 binaries = [each for each in analysis.binaries if not each[0].lower().startswith(SYSTEM_LIBRARIES)]
 COLLECT(executable, binaries, analysis.datas, strip=not WINDOWS, name="bundle")
 with open(os.path.join(DISTPATH, "libraries.txt"), "w", encoding="utf-8") as origins:
