@@ -38,6 +38,10 @@ async def echo(gateway, request):
     return RpcReply([request.data], 7, ["an-id"])
 
 
+async def name(gateway, request):
+    return RpcReply([], 7, str(request.data, "utf-8").split(","))
+
+
 async def fail(gateway, request):
     raise InvalidInput(str(request.data, "utf-8", "replace"))
 
@@ -55,8 +59,9 @@ class Server:
         self.answered = 0
         self.begun, self.cancelled = threading.Event(), threading.Event()
         self._released = asyncio.Event()
-        methods = {"echo": echo, "fail": fail, "wait": self._wait, "zeros": self._zeros, "timeout": self._timeout}
-        methods |= {f"{name}-stream": RpcStream(method, failure_in_stream) for name, method in methods.items()}
+        methods = {"echo": echo, "name": name, "fail": fail}
+        methods |= {"wait": self._wait, "zeros": self._zeros, "timeout": self._timeout}
+        methods |= {f"{key}-stream": RpcStream(method, failure_in_stream) for key, method in methods.items()}
         self.server = GrpcServer(self.gateway, lambda _: {"s": methods})
         listener = socket.create_server(("127.0.0.1", 0))
         self.address = listener.getsockname()

@@ -119,6 +119,26 @@ def test_a_bad_call_is_explained_and_the_connection_goes_on(connect, method, hea
     assert peer.call("echo", framed(b"a"), {"content-type": "application/grpc+proto"}).body == framed(b"a")
 
 
+def test_a_call_is_answered_whole_though_its_request_never_ends(connect):
+    peer = connect()
+    peer.send(stream := peer.open("zeros"), framed(b"1000000"))
+    peer.until(lambda: peer.responses[stream].reset is not None)
+    response = peer.responses[stream]
+    assert (response.status, len(response.body), response.reset) == (OK, 1_000_005, ErrorCodes.NO_ERROR)
+
+
+def test_replies_that_wait_for_their_windows_keep_their_own_ids(connect):
+    peer = connect()
+    peer.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 0})
+    streams = {name: peer.open("name") for name in ("one", "another", "a,b")}
+    for name, stream in streams.items():
+        peer.send(stream, framed(name.encode()), end=True)
+    peer.until(lambda: len(peer.saw(h2.events.ResponseReceived)) == len(streams))
+    peer.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 100})
+    ids = [peer.response(stream).headers["fieldmodel-prediction-id"] for stream in streams.values()]
+    assert ids == ["one", "another", "b"]
+
+
 def test_a_message_that_claims_too_much_is_refused_before_it_is_sent(connect):
     peer = connect()
     peer.send(stream := peer.open("echo"), b"\0" + (MAX_REQUEST + 1).to_bytes(4))

@@ -20,7 +20,7 @@ from agent.errors import Busy, DeadlineExceeded, FieldmodelError, InvalidInput, 
 from agent.frontends.gateway import Gateway, Share
 from agent.frontends.grpc import connections, nghttp2
 from agent.frontends.grpc.connections import WINDOW, Connection
-from agent.frontends.grpc.nghttp2 import HeaderArray, Headers, header
+from agent.frontends.grpc.nghttp2 import HeaderArray, Headers, Trailers
 from agent.frontends.routes import ID_HEADER, VERSION_HEADER, RpcMethod, RpcReply, RpcRequest, RpcStream
 from model_contracts.tensors import Buffer
 
@@ -45,8 +45,9 @@ _TIMEOUT = re.compile(rb"(\d{1,10})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _ENCODINGS = (b"identity", b"deflate", b"gzip")
 
-_GRPC = header(b"content-type", b"application/grpc") + header(b"grpc-accept-encoding", b",".join(_ENCODINGS))
-_RESPONSE = HeaderArray(header(b":status", b"200") + _GRPC)
+_GRPC = [(b"content-type", b"application/grpc"), (b"grpc-accept-encoding", b",".join(_ENCODINGS))]
+_RESPONSE = HeaderArray([(b":status", b"200"), *_GRPC])
+_OK = (b"grpc-status", b"0")
 _ID_HEADER = ID_HEADER.encode()
 # Clients refuse trailers beyond 8 KiB.
 _MAX_TRAILER_BYTES = 7000
@@ -214,7 +215,7 @@ class Call:
                     raise InvalidInput("The call ended in the middle of a message.")
                 if not self._on_failure:
                     raise InvalidInput("The call ended without a message.")
-                self._end(_succeeded(None))
+                self._end([_OK])
             elif self._on_failure and self.connection.is_going_away and not self._buffer:
                 # It might stay open for ever.
                 raise Unavailable("The daemon is stopping. Open the stream again.")
@@ -296,7 +297,7 @@ class Call:
         if size <= _JOINED_BYTES:
             body = [b"".join(body)]
         headers = None if self._has_replied else _RESPONSE
-        trailers = None if self._on_failure else HeaderArray(_succeeded(reply.version) + _ids(reply.prediction_ids))
+        trailers = None if self._on_failure else _succeeded(reply.version, reply.prediction_ids)
         self.connection.session.send(self._stream, headers, body, trailers)
         self._has_replied = True
         self._progress = None
@@ -312,7 +313,7 @@ class Call:
             session.reset(self._stream, nghttp2.CANCEL)
             return
         if not self._has_replied:
-            trailers = header(b":status", b"%d" % http_status) + _GRPC + trailers
+            trailers = [(b":status", b"%d" % http_status), *_GRPC, *trailers]
         session.end(self._stream, HeaderArray(trailers), has_begun=self._has_replied)
         if not self._has_request_ended:
             self.connection.stop_request(self._stream)
@@ -378,21 +379,29 @@ def _shown(value: bytes) -> str:
     return repr(value[:200].decode(errors="replace"))
 
 
+def _succeeded(version: int | None, prediction_ids: Sequence[str]) -> Trailers:
+    if version is not None and len(prediction_ids) == 1:
+        return _usual_trailers(version), prediction_ids[0].encode()
+    headers = _success_headers(version, prediction_ids)
+    return HeaderArray(headers, unique=[_ID_HEADER]), headers[-1][1]
+
+
 @lru_cache(64)
-def _succeeded(version: int | None) -> Headers:
-    status = header(b"grpc-status", b"0")
-    return status if version is None else status + header(VERSION_HEADER.encode(), b"%d" % version)
+def _usual_trailers(version: int) -> HeaderArray:
+    return HeaderArray(_success_headers(version, [""]), unique=[_ID_HEADER])
 
 
-def _ids(prediction_ids: Sequence[str]) -> Headers:
-    """As many as fit."""
-    headers: Headers = ()
+def _success_headers(version: int | None, prediction_ids: Sequence[str]) -> Headers:
+    """With as many ids as fit."""
+    headers = [_OK]
+    if version is not None:
+        headers.append((VERSION_HEADER.encode(), b"%d" % version))
     size = 0
     for prediction_id in prediction_ids:
         size += len(prediction_id) + _ID_OVERHEAD
         if size > _MAX_TRAILER_BYTES:
             break
-        headers += header(_ID_HEADER, prediction_id.encode(), is_unique=True)
+        headers.append((_ID_HEADER, prediction_id.encode()))
     return headers
 
 
@@ -400,4 +409,4 @@ def _failed(status: int, message: str) -> Headers:
     # A character takes up to twelve bytes, and a value may not end in a space.
     while len(text := quote(message.strip(), _PRINTABLE)) > _MAX_TRAILER_BYTES:
         message = message[: min(len(message) * 3 // 4, _MAX_TRAILER_BYTES)]
-    return header(b"grpc-status", b"%d" % status) + header(b"grpc-message", text.encode(), is_unique=True)
+    return [(b"grpc-status", b"%d" % status), (b"grpc-message", text.encode())]

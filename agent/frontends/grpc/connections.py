@@ -136,7 +136,7 @@ class Connection(asyncio.BufferedProtocol):
         self._blocked_at: float | None = None
         self._finished_at: float | None = None
         # Streams that were answered before their request had ended.
-        self._unwanted: list[int] = []
+        self._unwanted: set[int] = set()
         self._lost = self.loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -161,7 +161,8 @@ class Connection(asyncio.BufferedProtocol):
         except Exception as failure:
             self._fail(failure)
             return
-        self.flush()
+        if self.session.has_output() or self.is_going_away:
+            self.flush()
         if self.session.steps > _BUSY_STEPS:
             self._set_resting(True)
             self.loop.call_later(time.monotonic() - self._read_at, self._set_resting, False)
@@ -202,8 +203,7 @@ class Connection(asyncio.BufferedProtocol):
                         continue
                 if len(output) >= _PIECE:
                     continue
-                if self._unwanted:
-                    self._reset_unwanted()
+                if self._unwanted and self._reset_unwanted():
                     continue
                 if session.is_over():
                     self._finish()
@@ -213,7 +213,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def stop_request(self, stream: int) -> None:
         """Once its response has been written, tell the client to send no more."""
-        self._unwanted.append(stream)
+        self._unwanted.add(stream)
 
     def go_away(self) -> None:
         if self._is_open and not self.is_going_away:
@@ -270,11 +270,14 @@ class Connection(asyncio.BufferedProtocol):
             is_eventful = True
         return is_eventful
 
-    def _reset_unwanted(self) -> None:
-        for stream in self._unwanted:
-            if stream in self.streams:
-                self.session.reset(stream, nghttp2.NO_ERROR)
-        self._unwanted.clear()
+    def _reset_unwanted(self) -> bool:
+        """Whether any was. A response that waits for the client's window must be sent first."""
+        self._unwanted.intersection_update(self.streams)
+        answered = [stream for stream in self._unwanted if self.session.unsent(stream) is None]
+        for stream in answered:
+            self.session.reset(stream, nghttp2.NO_ERROR)
+            self._unwanted.remove(stream)
+        return bool(answered)
 
     def _finish(self) -> None:
         """Let the client hang up. If we did, while it still sends, the kernel would drop what it has yet to read."""

@@ -15,7 +15,7 @@ All that is used here is in nghttp2 1.43, which Ubuntu 22.04 has.
 
 import ctypes
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from ctypes import (
     CFUNCTYPE,
     POINTER,
@@ -29,7 +29,6 @@ from ctypes import (
     c_uint32,
     c_void_p,
 )
-from functools import cache
 from typing import Any
 
 from agent.errors import ProtocolError
@@ -69,32 +68,30 @@ _STREAM_GOES_ON = 2
 _NO_INDEX = 1
 _CALLBACK_FAILURE = -902
 
-# The fields of `nghttp2_nv`, for one header after another. Adding two of these joins them.
-Headers = tuple[bytes | int, ...]
-_HEADER_FIELDS = (c_char_p, c_char_p, c_size_t, c_size_t, c_uint8)
+# Names and values.
+Headers = Sequence[tuple[bytes, bytes]]
 
 
-def header(name: bytes, value: bytes, *, is_unique: bool = False) -> Headers:
-    """A unique one is kept out of the compression table, where it would push out those that do come again."""
-    return name, value, len(name), len(value), _NO_INDEX if is_unique else 0
-
-
-@cache
-def _array_type(fields: int) -> Any:
-    """An array of `nghttp2_nv` as one flat structure, which ctypes fills in a single step."""
-    layout = [(f"field{at}", _HEADER_FIELDS[at % len(_HEADER_FIELDS)]) for at in range(fields)]
-    return type("HeaderArray", (ctypes.Structure,), {"_fields_": layout})
+class _Header(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p), ("value", c_char_p), ("name_size", c_size_t), ("value_size", c_size_t), ("flags", c_uint8),
+    )  # fmt: skip
 
 
 class HeaderArray:
-    """Headers as the library takes them. Make one that is sent often only once."""
+    """Headers as the library takes them. One is slow to make, so keep those that are sent often."""
 
-    __slots__ = ("address", "array", "count")
+    def __init__(self, headers: Headers, unique: Collection[bytes] = ()) -> None:
+        """Those named in `unique` stay out of the compression table, where they would push out the ones that recur."""
+        fields = [(name, value, len(name), len(value), _NO_INDEX * (name in unique)) for name, value in headers]
+        self._array = (_Header * len(headers))(*fields)
+        self.address = ctypes.addressof(self._array)
+        self.count = len(headers)
+        self.last = self._array[-1]
 
-    def __init__(self, headers: Headers) -> None:
-        self.array = _array_type(len(headers))(*headers)
-        self.address = ctypes.addressof(self.array)
-        self.count = len(headers) // len(_HEADER_FIELDS)
+
+# An array, and the value that its last header has this time. So one array serves calls that differ only in that.
+Trailers = tuple[HeaderArray, bytes]
 
 
 class ReceiveBuffer:
@@ -158,8 +155,8 @@ class Session:
         self._headers: dict[bytes, bytes] = {}
         self._header_bytes = 0
         self._unacknowledged = 0
-        # By stream: what is left of the body that is being sent, and its trailers.
-        self._bodies: dict[int, tuple[deque[Buffer], HeaderArray | None]] = {}
+        # By stream: what is left of the body that is being sent, with its next part last, and its trailers.
+        self._bodies: dict[int, tuple[list[Buffer], Trailers | None]] = {}
         self._failure: BaseException | None = None
         self._output = POINTER(c_char)()
         self._output_address = ctypes.addressof(self._output)
@@ -201,11 +198,9 @@ class Session:
         self.steps += len(frames)
         return b"".join(frames)
 
-    def send(
-        self, stream: int, headers: HeaderArray | None, body: Sequence[Buffer], trailers: HeaderArray | None
-    ) -> None:
+    def send(self, stream: int, headers: HeaderArray | None, body: list[Buffer], trailers: Trailers | None) -> None:
         """Only the first body has headers, and only the last has trailers. Each part takes a frame or more."""
-        self._bodies[stream] = deque(body), trailers
+        self._bodies[stream] = body[::-1], trailers
         if headers:
             outcome = _submit_response(self._handle, stream, headers.address, headers.count, _PROVIDER_ADDRESS)
         else:
@@ -235,6 +230,9 @@ class Session:
     def go_away(self) -> None:
         """The streams that have begun go on. The client learns that it may send any later ones elsewhere."""
         self._check(_submit_goaway(self._handle, 0, _last_stream(self._handle), NO_ERROR, None, 0))
+
+    def has_output(self) -> bool:
+        return bool(_wants_to_write(self._handle))
 
     def is_over(self) -> bool:
         return not _wants_to_read(self._handle) and not _wants_to_write(self._handle)
@@ -329,19 +327,23 @@ def _read_body(handle: int, stream: int, address: int, room: int, flags: Any) ->
     session = _sessions[handle]
     try:
         parts, trailers = session._bodies[stream]
-        part = parts.popleft()
+        part = parts.pop()
         if len(part) > room:
             whole = memoryview(part)
             part = whole[:room]
-            parts.appendleft(whole[room:])
+            parts.append(whole[room:])
         _Frame.from_address(address).raw = part
         if not parts:
             del session._bodies[stream]
             flags[0] = _END_OF_BODY | _STREAM_GOES_ON
             if trailers is None:
                 session.events.append((SENT, stream, None))
-            elif (outcome := _submit_trailers(handle, stream, trailers.address, trailers.count)) < 0:
-                session._check(outcome)
+            else:
+                array, value = trailers
+                array.last.value = value
+                array.last.value_size = len(value)
+                if (outcome := _submit_trailers(handle, stream, array.address, array.count)) < 0:
+                    session._check(outcome)
         return len(part)
     except BaseException as failure:
         return session._fail(failure)
