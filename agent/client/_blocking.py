@@ -105,7 +105,7 @@ class Client:
                 break
             try:
                 sent = lane.send(call)
-                if sent and not lane.end.socket.wait(call.remaining()):
+                if sent and not lane.wait(call.remaining()):
                     raise call.deadline_error()
             except BaseException:
                 lane.close()

@@ -11,6 +11,7 @@ from agent.client._buffers import BufferPlaces, SharedBuffer
 from agent.client._predictions import IdSource, LaneKey, PredictCall, Prediction, to_arrays
 from agent.errors import FieldmodelError, ProtocolError, from_code
 from agent.host import transport
+from agent.host.spinning import SPIN_SECONDS, Spinner
 from agent.ipc.frames import MAX_BODY, Frame, Reply, Request, size_of
 from agent.ipc.lane import FORMAT, IDLE_SECONDS, LaneEnd, Places, are_plain
 from model_contracts.predictions import Issuer, ScoredOutput, is_scorable
@@ -49,6 +50,8 @@ class Lane:
         self._empty: Tensor | None = None
         self._values: Buffer = b""
         self.end = LaneEnd(descriptor, Reply, MAX_BODY)
+        # Blocks for up to so many seconds, and says whether the answer has come.
+        self.wait = Spinner(self.end.socket.wait, SPIN_SECONDS).wait
         self.used_at = 0.0
         # The number of each buffer that the worker has, the least recently used first, and the numbers that are left.
         self._shared: dict[SharedBuffer, int] = {}

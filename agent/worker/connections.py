@@ -24,6 +24,7 @@ from time import monotonic
 
 from agent.errors import DeadlineExceeded, FieldmodelError, ModelFailure, OutOfMemory, ProtocolError
 from agent.host.memory import GrowthLimit
+from agent.host.spinning import Spinner
 from agent.host.transport import READABLE, WRITABLE, Connection, Poller
 from agent.ipc.frames import Decoder, Frame, Reply, Request, Tensors, encode
 from agent.ipc.lane import IDLE_SECONDS, SHARE, LaneEnd, LaneGrant, are_plain, join_observed, layout_of, receive_grant
@@ -37,6 +38,8 @@ from model_contracts.tensors import Tensor
 
 _READ_BYTES = 1 << 18
 _MAX_EVENTS = 64
+# After a longer run the worker does not spin, since what that saves is nothing beside the run.
+_LONG_RUN_SECONDS = 0.02
 # Copies of requests are dropped while this much is waiting for the supervisor to read it.
 _MAX_BACKLOG = 16 << 20
 
@@ -75,11 +78,13 @@ class WorkerLoop:
         """Raises ConnectionError when the supervisor has hung up."""
         lanes = self.lanes
         drains = self._narrow.drains
+        poll = self.poller.poll
+        spinner = Spinner(lambda seconds: poll(seconds, _MAX_EVENTS), _LONG_RUN_SECONDS)
         sweep_at = 0.0
         has_work = False
         while True:
             idle_timeout = IDLE_SECONDS / 2 if lanes else -1
-            for descriptor, events in self.poller.poll(0 if has_work else idle_timeout, _MAX_EVENTS):
+            for descriptor, events in poll(0, _MAX_EVENTS) if has_work else spinner.wait(idle_timeout):
                 if descriptor in lanes:
                     lanes[descriptor].on_ready(events)
                 elif descriptor in self._streams:
