@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,6 +37,7 @@ DEFAULT_SIGNATURE = "serving_default"
 
 _NAMES = {f"{'<' if size > 1 else '|'}{name[0]}{size}": name for name, size in ITEM_SIZES.items()}
 _LENGTH = struct.Struct("<I")
+_FEW_VALUES = 4096
 
 Holds = Literal["scores", "classes"]
 Fit = Literal["stretch", "crop", "letterbox"]
@@ -99,10 +101,24 @@ class Quantization(msgspec.Struct, frozen=True):
             return steps.clip(limits.min, limits.max, steps).astype(self.dtype)
 
     def decode(self, stored: Array) -> Array:
+        if stored.ndim and stored.size <= _FEW_VALUES and stored.itemsize == 1:
+            # Just after an engine has run, each call of numpy costs more than this many values do.
+            return _decoded_bytes(self, stored.dtype).take(stored)
+        return self._work_out(stored)
+
+    def _work_out(self, stored: Array) -> Array:
         real = stored.astype("float32")
         real -= self.zero_point
         real *= self.scale
         return real
+
+
+@functools.lru_cache(256)
+def _decoded_bytes(quantization: Quantization, dtype: Any) -> Array:
+    """Negative integers come last, which is where they index."""
+    import numpy as np
+
+    return quantization._work_out(np.arange(256, dtype=np.uint8).view(dtype))
 
 
 class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):

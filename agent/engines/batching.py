@@ -137,16 +137,16 @@ class Batcher:
         return join_rows(pieces)
 
     def run(self, run: Run) -> Arrays:
-        """Every request comes through here, so the usual case calls nothing but the engine."""
+        """Every request comes through here, so the usual case calls little but the engine."""
+        started = time.perf_counter()
+        if run.padded_rows == run.rows:
+            outputs = self.engine.run(run.signature, run.inputs)
+        else:
+            outputs = self._padded(run.signature, run.inputs, run.rows)
         pace = run.pace
         if pace is not None and pace.rows == run.rows:
-            started = time.perf_counter()
-            outputs = self._padded(run.signature, run.inputs, run.rows)
             pace.note(run.rows, time.perf_counter() - started)
-            return outputs
-        if run.padded_rows == run.rows:
-            return self.engine.run(run.signature, run.inputs)
-        return self._padded(run.signature, run.inputs, run.rows)
+        return outputs
 
     def run_merged(self, runs: Sequence[Run]) -> list[Arrays]:
         """They are mergeable, and have one pace. If this raises, run each alone."""
