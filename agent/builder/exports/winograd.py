@@ -10,8 +10,8 @@ _CHANNEL_GROUP = 16
 _LEAST_SIDE = 7
 # What a free height or width is taken to be.
 _USUAL_SIDE = 64
-# The delegate keeps the 9 weights, and 36 that it makes of them.
-_BYTES_PER_CHANNEL_PAIR = (9 + 36) * 4
+# By the kernel's side. The delegate keeps its weights, and one for each point of a window.
+_BYTES_PER_CHANNEL_PAIR = {3: (9 + 36) * 4, 5: (25 + 64) * 4}
 _MOST_BYTES = 32 << 20
 # Below these, a device's trial would be a waste of its time.
 _LEAST_PRODUCTS = 2e6
@@ -39,7 +39,7 @@ def winograd_layers(model: bytes | mmap.mmap) -> list[int]:
         room = _MOST_BYTES
         # The more pixels, the more each byte of weights saves.
         for layer in sorted(suited, key=lambda layer: -layer.pixels):
-            size = layer.weights[0] * layer.weights[3] * _BYTES_PER_CHANNEL_PAIR
+            size = layer.weights[0] * layer.weights[3] * _BYTES_PER_CHANNEL_PAIR[layer.weights[1]]
             if size <= room:
                 chosen.append(layer)
                 room -= size
@@ -79,7 +79,8 @@ def _suits(schema: Any, model: Any, convolution: Any) -> bool:
     options.Init(table.Bytes, table.Pos)
     outputs, height, width, inputs = _shape(weights)
     return (
-        (height, width, inputs % _CHANNEL_GROUP, outputs % _CHANNEL_GROUP) == (3, 3, 0, 0)
+        height in _BYTES_PER_CHANNEL_PAIR
+        and (width, inputs % _CHANNEL_GROUP, outputs % _CHANNEL_GROUP) == (height, 0, 0)
         # In a grouped convolution they differ.
         and _shape(pictures, free=0)[3:] == [inputs]
         and {options.StrideH(), options.StrideW(), options.DilationHFactor(), options.DilationWFactor()} == {1}

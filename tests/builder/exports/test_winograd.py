@@ -17,7 +17,8 @@ from keras import Input, Model, layers
 x = pictures = Input((None, None, 3))
 for filters, more in [
     (16, {}), (32, {"activation": "relu6"}), (48, {"strides": 2}), (64, {"dilation_rate": 2}), (96, {"groups": 2}),
-    (80, {"padding": "valid", "use_bias": False}), (24, {}), (16, {}), (16, {"kernel_size": 5}),
+    (80, {"padding": "valid", "use_bias": False}), (24, {}), (16, {}), (16, {"kernel_size": 7}),
+    (128, {"kernel_size": 5}), (16, {"kernel_size": (5, 3)}),
     (112, {"activation": "tanh"}),
 ]:
     x = layers.Conv2D(filters, **{"kernel_size": 3, "padding": "same"} | more)(x)
@@ -61,7 +62,7 @@ def test_only_suitable_layers_are_taken_and_any_size_still_works(rig, tmp_path):
     plain, nodes = Interpreter(str(file)), json.loads(file.with_suffix(".winograd").read_text())
     ends = [plain._get_op_details(node)["outputs"][0] for node in nodes]
     # The dilated one reaches LiteRT as a plain convolution between two rearrangements.
-    assert [plain._get_tensor_details(end, 0)["shape"][3] for end in ends] == [32, 64, 80, 112]
+    assert [plain._get_tensor_details(end, 0)["shape"][3] for end in ends] == [32, 64, 80, 128, 112]
     for shape in [(1, 33, 47, 3), (3, 6, 5, 3), (2, 64, 20, 3)]:
         assert_same_with_delegate(file, np.random.default_rng(0).random(shape, "f"))
 
