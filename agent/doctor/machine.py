@@ -17,7 +17,7 @@ from model_contracts.engines import AUTO, ENGINES, WINOGRAD
 _MB = 10**6
 _LEAST_DISK = 5 * _MB
 _SPARE_DISK = 100 * _MB
-_FOR_BUILDER = 700 * _MB
+_FOR_BUILDER = 600 * _MB
 _FOR_WORKER = 100 * _MB
 # What to import, where importing the package itself would load no native code.
 _MODULES = {"ai_edge_litert": "ai_edge_litert.interpreter"}
@@ -61,13 +61,14 @@ def memory(context: CheckContext) -> Iterator[Finding]:
     text = f"{available // _MB} MB are available"
     cap = context.settings.build_memory
     slim = "Use fieldmodel-slim, with releases that were published with --prebuild."
+    needs = f"{_FOR_BUILDER // _MB} MB plus four times its weights"
     if available < _FOR_WORKER:
         fix = 'Free some, or set `swap = "stop-first"`.'
         yield Finding("failed", f"{text}, and a swap starts a second worker of some {_FOR_WORKER // _MB} MB.", fix)
     elif runtimes.can_build() and available < _FOR_BUILDER:
-        yield Finding("warning", f"{text}, and a build needs {_FOR_BUILDER // _MB} MB or more.", f"Free some. {slim}")
+        yield Finding("warning", f"{text}, and a build needs {needs}.", f"Free some. {slim}")
     elif runtimes.can_build() and cap and cap < _FOR_BUILDER:
-        yield Finding("warning", f"A build needs {_FOR_BUILDER // _MB} MB or more.", "Raise `build_memory`.")
+        yield Finding("warning", f"A build needs {needs}.", "Raise `build_memory`.")
     else:
         yield Finding("ok", f"{text}.")
 

@@ -48,7 +48,7 @@ def test_state_in_memory_or_on_a_read_only_disk(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("available", "words"),
-    [(None, "Mount /proc"), (99 * MB, "stop-first"), (699 * MB, "--prebuild"), (700 * MB, "ok: ")],
+    [(None, "Mount /proc"), (99 * MB, "stop-first"), (599 * MB, "--prebuild"), (600 * MB, "ok: ")],
 )
 def test_memory_for_a_swap_and_for_a_build(monkeypatch, available, words):
     monkeypatch.setattr(usage, "available_memory", answering(available))
