@@ -39,7 +39,7 @@ has_other_threads = _system.has_other_threads
 
 
 def enter(setup: ChildSetup) -> None:
-    os.chdir(setup.folder)
+    _system.go_to(setup.folder)
     os.environ.update(setup.variables)
     # Otherwise Python tests the folder by writing to it, and libraries cannot even be imported on a full disk.
     tempfile.tempdir = setup.folder

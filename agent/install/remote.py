@@ -1,6 +1,8 @@
 """Releases from a signed store. What it has verified is saved, so a device knows its offers with no network."""
 
+import asyncio
 import copy
+import functools
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -17,6 +19,7 @@ from agent.state.document import Document
 from agent.state.folder import StateFolder
 from agent.state.record import LOCAL, Offer
 from agent.store import layout
+from agent.store.chain import verify_in_child
 from agent.store.folder import FolderStore
 from agent.store.locations import open_reader
 from agent.store.transfer import Downloader, Stopped
@@ -84,8 +87,9 @@ class RemoteSource:
         state_store = self._state_folder.state_store
         # The thread of a poll that is cancelled goes on, and must not undo what a later poll has verified.
         own = copy.copy(verifier)
+        verify = functools.partial(verify_in_child, asyncio.get_running_loop(), confined=self._settings.confined)
         try:
-            view = await in_thread(own.refresh, link, state_store.floors)
+            view = await in_thread(own.refresh, link, state_store.floors, verify)
         except StoreError:
             if link is store and self._settings.credentials:
                 # They may have been renewed in their file.

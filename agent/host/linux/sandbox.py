@@ -55,6 +55,9 @@ _SYSTEM = (
 _ABOUT_DEVICES = ("/sys/bus", "/sys/class", "/sys/devices", "/run/udev/data")
 
 
+go_to = os.chdir
+
+
 def has_other_threads() -> bool:
     return len(os.listdir("/proc/self/task")) > 1  # noqa: PTH208
 

@@ -24,6 +24,8 @@ assert sys.platform == "win32"
 # Nothing needs to be opened for that.
 PROCESS_TABLE: tuple[str, ...] = ()
 
+_LONGEST_WORKING_FOLDER = 248
+
 IF_CONFINING_FAILS = 'Install fieldmodel where every user may read it, or set `confinement = "off"`.'
 _USE_NTFS = "Keep the state and the temporary folder on NTFS. Wine enforces none of this."
 IF_IT_READS_SECRETS = Gap("A model's code can read the daemon's keys and state.", _USE_NTFS)
@@ -45,6 +47,12 @@ def missing_confinement() -> list[str]:
 def has_other_threads() -> bool:
     """The token binds them all."""
     return False
+
+
+def go_to(folder: str) -> None:
+    # With a longer one as the working folder, no program can be started and some libraries do not load.
+    if len(folder) <= _LONGEST_WORKING_FOLDER:
+        os.chdir(folder)
 
 
 def enter(sandbox: Sandbox) -> None:

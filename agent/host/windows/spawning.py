@@ -22,7 +22,7 @@ from typing import NoReturn
 from agent.host.program import own_command as own_command
 from agent.host.sandbox_spec import Sandbox
 from agent.host.windows import api, exits, jobs, tokens, transport, usage
-from agent.host.windows.sandbox import settle_in
+from agent.host.windows.sandbox import go_to, settle_in
 
 assert sys.platform == "win32"
 
@@ -282,7 +282,7 @@ def be_fork() -> NoReturn:
     folder, work = pickle.loads(sys.stdin.buffer.read())
     gc.freeze()
     gc.enable()
-    os.chdir(folder)
+    go_to(folder)
     with pipe:
         work(pipe)
     sys.stdout.flush()
