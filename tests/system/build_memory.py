@@ -27,7 +27,7 @@ async def install(folder, work):
 asyncio.run(install(*map(Path, sys.argv[1:])))
 """
 # Packing works in a fork, beside which the builder itself keeps up to this much that the two do not share.
-_BESIDE_THE_FORK = 100 * _MEGABYTE
+_BESIDE_THE_FORK = 120 * _MEGABYTE
 
 
 def _python(*arguments):
