@@ -171,6 +171,6 @@ def of_confinement(setting: str) -> tuple[str, list[str]]:
     if setting == "off":
         return "off", ["Confinement is switched off, so a model's code can do all that this daemon's user can."]
     if lacking := sandbox.missing_confinement():
-        warning = f"This kernel lacks {' and '.join(lacking)}, so a model's code is not fully confined."
+        warning = f"This system lacks {' and '.join(lacking)}, so a model's code is not fully confined."
         return "partial" if len(lacking) == 1 else "none", [warning]
     return "full", []

@@ -36,7 +36,7 @@ def train(folder: str) -> None:
                 checkpoint = models / _SAVED_AT[step] / "model.ckpt"
                 tf.train.Saver().save(session, str(checkpoint), write_meta_graph=False, write_state=False)
     shutil.copytree(models / "better", models / "broken")
-    (models / "broken/model.py").write_text(shapes.BROKEN_DEFINITION)
+    (models / "broken/model.py").write_bytes(shapes.BROKEN_DEFINITION.encode())
     examples, _ = shapes.draw(len(shapes.LABELS), seed=2)
     for label, picture in zip(shapes.LABELS, examples, strict=True):
         iio.imwrite(Path(folder, f"{label}.png"), (picture[..., 0] * 255).astype(np.uint8))
@@ -44,8 +44,8 @@ def train(folder: str) -> None:
 
 def _write_model_folder(folder: Path) -> None:
     folder.mkdir(parents=True)
-    (folder / "model.py").write_text(shapes.DEFINITION)
-    (folder / "model.toml").write_text(shapes.MODEL_TOML)
-    (folder / "labels.txt").write_text("\n".join(shapes.LABELS) + "\n")
+    (folder / "model.py").write_bytes(shapes.DEFINITION.encode())
+    (folder / "model.toml").write_bytes(shapes.MODEL_TOML.encode())
+    (folder / "labels.txt").write_bytes(("\n".join(shapes.LABELS) + "\n").encode())
     images, truth = shapes.draw(40, seed=1)
     np.savez_compressed(folder / "samples.npz", images=images, truth=truth)

@@ -124,7 +124,7 @@ def engines(context: CheckContext) -> Iterator[Finding]:
     if gpu.is_present() and settings.gpu != "off" and not any(ENGINES[name].gpu for name in usable):
         page = "install" if getattr(sys, "frozen", False) else "engines"
         yield Finding("warning", "There is a GPU, but no engine for it.", f"docs/{page}.md says what to install.")
-    elif gpu.is_present() and context.is_service and not any(Path("/etc/systemd/system").glob("fieldmodel*/gpu.conf")):
+    elif gpu.is_present() and context.is_service and gpu.is_hidden_from_service():
         yield Finding("warning", "The service cannot see the GPU.", "Install the gpu.conf that came with it.")
 
 

@@ -119,7 +119,3 @@ def tree_digest(folder: Path, without: str | None = None) -> str:
     """Changes if any file under `folder` is added, lost or altered, except in its subfolder `without`."""
     lines = (f"{file_digest(p)} {p.relative_to(folder).as_posix()}\n" for p in _tree(folder, without) if p.is_file())
     return hashlib.sha256("".join(lines).encode(errors="surrogateescape")).hexdigest()
-
-
-def path_of(descriptor: int) -> str:
-    return f"/proc/self/fd/{descriptor}"

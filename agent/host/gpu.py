@@ -10,6 +10,9 @@ else:
 
 _VARIABLES = ("CUDA_", "NVIDIA_", "XLA_", "ORT_TENSORRT_")
 
+# Whether the service's own sandbox keeps it from the driver.
+is_hidden_from_service = _system.is_hidden_from_service
+
 
 def is_present() -> bool:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

@@ -44,7 +44,7 @@ def write(signatures: Iterable[Frozen], folder: Path, fp16: bool = False) -> Non
                 context.context().add_function_def(function)
         files = {rows: f"{index}-{rows}.mlir" for rows in _batch_sizes(frozen)}
         for rows, name in files.items():
-            (folder / name).write_text(_program(frozen, weights, rows))
+            (folder / name).write_bytes(_program(frozen, weights, rows).encode())
         stored = []
         for number, array in enumerate(weights.values()):
             name = f"{index}.{number}"

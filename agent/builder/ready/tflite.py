@@ -153,7 +153,7 @@ def join(weights: Weights, folder: Path, name: str) -> ReadyModel:
     (folder / litert_file(0)).write_bytes(_in_full_precision(data, model))
     layers = winograd_layers(data)
     if layers:
-        (folder / litert_file(0)).with_suffix(WINOGRAD_SUFFIX).write_text(str(layers))
+        (folder / litert_file(0)).with_suffix(WINOGRAD_SUFFIX).write_text(str(layers), "utf-8")
     for number in range(len(weights.shapes)):
         if _TWIN.format(number) + REST in weights.shapes:
             (folder / twin_folder(number)).mkdir()

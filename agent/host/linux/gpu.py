@@ -25,3 +25,7 @@ def readable() -> list[Path]:
 def writable() -> list[Path]:
     # The driver names its threads through /proc, and gives up if it may not.
     return [*(path for pattern in _DEVICES for path in Path("/dev").glob(pattern)), Path("/proc/self/task")]
+
+
+def is_hidden_from_service() -> bool:
+    return not any(Path("/etc/systemd/system").glob("fieldmodel*/gpu.conf"))
