@@ -9,7 +9,8 @@ because the runtime has no way to do them cheaply:
 - `lift` takes the values of tensors out of a large message before it is parsed. The runtime would copy them in and
   out again, and hold each small whole number in four bytes or more, and each string as an object.
 - `take_out` does the same at the top of a message of any size, so that the rest can be known again by its bytes.
-- `bytes_field` appends a tensor to a serialized reply with one copy. Through the runtime, 6 MB take 11 ms and not 0.2.
+- `bytes_field` and `strings_field` append a tensor to a serialized reply with one copy.
+  Through the runtime, 6 MB take 11 ms and not 0.2.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ from agent.frontends.gateway import Gateway
 from agent.frontends.offload import INLINE_EFFORT
 from agent.host import usage
 from agent.protos import tfserving_pb2
-from model_contracts.tensors import ITEM_SIZES, Buffer, Tensor
+from model_contracts.tensors import ITEM_SIZES, Buffer, Tensor, unpack_strings
 
 # In one message. A byte can stand for eight, and protobuf's parser dies if memory runs out.
 MAX_VARINT_BYTES = 64 << 20
@@ -114,6 +115,17 @@ def bytes_field(number: int, *content: Buffer) -> list[Buffer]:
 
 def field_start(number: int, size: int) -> bytes:
     return _write_varint(number << 3 | _DELIMITED) + _write_varint(size)
+
+
+async def strings_field(number: int, packed: Buffer) -> bytearray:
+    """A repeated field, from a string tensor's bytes."""
+    field = bytearray()
+    for count, string in enumerate(unpack_strings(packed), 1):
+        field += field_start(number, len(string))
+        field += string
+        if count % _STRINGS_AT_ONCE == 0:
+            await asyncio.sleep(0)
+    return field
 
 
 def whole_fields(start: Buffer) -> Buffer:

@@ -314,6 +314,11 @@ SCENARIOS = [
         "frontends/grpc: many_idle_connections_lock_nobody_out",
     ),
     Scenario(
+        "A gRPC client floods its connection with resets, pings or headers",
+        "Others are served, and nothing is left behind",
+        "frontends/grpc_server: a_flood_leaves_nothing_behind_and_others_are_answered",
+    ),
+    Scenario(
         "Silent gRPC streams fill the limit on calls",
         "The one that has been idle longest makes room",
         "frontends/grpc: idle_streams_and_calls_whose_message_never_comes_make_room",

@@ -15,7 +15,7 @@ All that is used here is in nghttp2 1.43, which Ubuntu 22.04 has.
 
 import ctypes
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from ctypes import (
     CFUNCTYPE,
     POINTER,
@@ -83,7 +83,7 @@ class HeaderArray:
 
     def __init__(self, headers: Headers, unique: Collection[bytes] = ()) -> None:
         """Those named in `unique` stay out of the compression table, where they would push out the ones that recur."""
-        fields = [(name, value, len(name), len(value), _NO_INDEX * (name in unique)) for name, value in headers]
+        fields = [_Header(name, value, len(name), len(value), _NO_INDEX * (name in unique)) for name, value in headers]
         self._array = (_Header * len(headers))(*fields)
         self.address = ctypes.addressof(self._array)
         self.count = len(headers)
@@ -118,6 +118,10 @@ def _function(name: str, result: Any, *arguments: Any) -> Any:
     function.restype = result
     function.argtypes = arguments
     return function
+
+
+def _callback(result: Any, *arguments: Any) -> Callable[[Callable[..., int]], Any]:
+    return CFUNCTYPE(result, *arguments)
 
 
 _new_session = _function("session_server_new2", c_int, c_void_p, c_void_p, c_void_p, c_void_p)
@@ -253,7 +257,7 @@ class Session:
         return self._fail(ProtocolError(f"The client sent more than {MAX_STEPS} frames and headers at once."))
 
 
-@CFUNCTYPE(c_int, c_void_p)
+@_callback(c_int, c_void_p)
 def _on_begin_headers(handle: int) -> int:
     session = _sessions[handle]
     try:
@@ -266,7 +270,7 @@ def _on_begin_headers(handle: int) -> int:
 
 
 # The library ends both strings with a NUL, and lets none through that has one inside.
-@CFUNCTYPE(c_int, c_void_p, c_void_p, c_char_p, c_size_t, c_char_p)
+@_callback(c_int, c_void_p, c_void_p, c_char_p, c_size_t, c_char_p)
 def _on_header(handle: int, _: int, name: bytes, name_size: int, value: bytes) -> int:
     session = _sessions[handle]
     try:
@@ -279,7 +283,7 @@ def _on_header(handle: int, _: int, name: bytes, name_size: int, value: bytes) -
         return session._fail(failure)
 
 
-@CFUNCTYPE(c_int, c_void_p, c_void_p)
+@_callback(c_int, c_void_p, c_void_p)
 def _on_frame(handle: int, address: int) -> int:
     session = _sessions[handle]
     try:
@@ -299,7 +303,7 @@ def _on_frame(handle: int, address: int) -> int:
         return session._fail(failure)
 
 
-@CFUNCTYPE(c_int, c_void_p, c_uint8, c_int32, c_void_p, c_size_t)
+@_callback(c_int, c_void_p, c_uint8, c_int32, c_void_p, c_size_t)
 def _on_data(handle: int, _: int, stream: int, address: int, size: int) -> int:
     session = _sessions[handle]
     try:
@@ -311,7 +315,7 @@ def _on_data(handle: int, _: int, stream: int, address: int, size: int) -> int:
         return session._fail(failure)
 
 
-@CFUNCTYPE(c_int, c_void_p, c_int32)
+@_callback(c_int, c_void_p, c_int32)
 def _on_stream_close(handle: int, stream: int) -> int:
     session = _sessions[handle]
     try:
@@ -322,7 +326,7 @@ def _on_stream_close(handle: int, stream: int) -> int:
         return session._fail(failure)
 
 
-@CFUNCTYPE(c_ssize_t, c_void_p, c_int32, c_void_p, c_size_t, POINTER(c_uint32))
+@_callback(c_ssize_t, c_void_p, c_int32, c_void_p, c_size_t, POINTER(c_uint32))
 def _read_body(handle: int, stream: int, address: int, room: int, flags: Any) -> int:
     session = _sessions[handle]
     try:
@@ -332,7 +336,7 @@ def _read_body(handle: int, stream: int, address: int, room: int, flags: Any) ->
             whole = memoryview(part)
             part = whole[:room]
             parts.append(whole[room:])
-        _Frame.from_address(address).raw = part
+        _Frame.from_address(address).raw = part  # type: ignore[assignment]
         if not parts:
             del session._bodies[stream]
             flags[0] = _END_OF_BODY | _STREAM_GOES_ON

@@ -230,9 +230,11 @@ async def write_tensor(gateway: Gateway, tensor: Tensor) -> list[Buffer]:
     shape = {"dim": [{"size": size} for size in tensor.shape]}
     proto = pb.TensorProto(dtype=calls.DATA_TYPES[tensor.dtype], tensor_shape=shape)
     parts: list[Buffer] = [proto.SerializeToString()]
+    number = proto.DESCRIPTOR.fields_by_name[TYPED_FIELDS[tensor.dtype]].number
     if tensor.dtype in _PACKED_AS_IS:
-        number = proto.DESCRIPTOR.fields_by_name[TYPED_FIELDS[tensor.dtype]].number
         return parts + protobuf.bytes_field(number, tensor.data)
+    if tensor.dtype == STRING:
+        return [*parts, await protobuf.strings_field(number, tensor.data)]
     # A repeated field that comes several times is read as one.
     flat = Tensor(tensor.dtype, (math.prod(tensor.shape),), tensor.data)
     for piece in values.split(flat, max(effort.rows_within(_PIECE, [flat]), 1)):
