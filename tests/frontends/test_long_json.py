@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from agent.errors import InvalidInput, TooLarge
 from agent.frontends import json_writer, values
+from agent.frontends.tfserving import examples
 from agent.frontends.tfserving import rest as tfserving_rest
 from agent.frontends.tfserving.examples import ExampleResults
 from agent.media import base64 as lenient
@@ -186,7 +187,7 @@ def test_many_results_are_printed_alike_in_pieces(has_classes):
     classes = Tensor.from_array(np.arange(60).reshape(30, 2)) if has_classes else None
     results = ExampleResults("classify", scores, classes, ["a", "b"])
     whole = printed(tfserving_rest._results(GATEWAY, results))
-    with mock.patch.object(json_writer, "PIECE", 70):
+    with mock.patch.object(json_writer, "PIECE", 1), mock.patch.object(examples, "_PIECE", 9):
         assert printed(tfserving_rest._results(GATEWAY, results)) == whole
     assert json.loads(whole)["results"][-1][1] == ["59" if has_classes else "b", 59]
 

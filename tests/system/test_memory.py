@@ -157,12 +157,8 @@ def many_examples(x):
     return regress([{"x": row[0], "unused": row * 2} for row in x.astype(np.float64).round(3).reshape(-1, 50).tolist()])
 
 
-def example_with_a_file(x):
-    return regress([{"x": 1.0, "unused": b64(2 * x.tobytes())}])
-
-
-def example_with_pixels(x):
-    return regress([{"x": 1.0, "unused": (x.view(np.uint8) | 128).tolist()}])
+def examples_with_files(x):
+    return regress([{"x": 1.0, "unused": b64(2 * part.tobytes())} for part in np.split(x, 8)])
 
 
 def inference_binary(x):
@@ -189,7 +185,7 @@ def serving_grpc(x):
 
 FORMS = [
     inference_binary, inference_grpc, serving_grpc, serving_json, inference_json, pixels_json,
-    float16_json, inference_float16_json, file_json, many_examples, example_with_a_file, example_with_pixels,
+    float16_json, inference_float16_json, file_json, many_examples, examples_with_files,
 ]  # fmt: skip
 
 

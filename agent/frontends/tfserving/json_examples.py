@@ -15,6 +15,7 @@ from agent.frontends.gateway import Gateway, Share
 from agent.frontends.json_reader import JsonBody, Outline, PackedPiece, Place
 from agent.frontends.protobuf import bytes_field
 from agent.frontends.tfserving import calls
+from agent.frontends.tfserving.examples import check_count
 from agent.frontends.values import Block, LongString, Part, Rows
 from agent.host import usage
 from agent.protos import example_pb2
@@ -54,12 +55,8 @@ async def read(gateway: Gateway, share: Share, pieces: AsyncIterator[bytes]) -> 
     outline = await body.read(pieces)
     call = await gateway.convert(_COST * effort.of_json(outline.text), read_outline, outline)
     count = sum(each.count if isinstance(each, Run) else 1 for each in call.examples)
-    if not count:
-        raise InvalidInput("The request holds no examples.")
-    limit = gateway.max_request
-    context = b"".join(await _serialize_long(gateway, body, call.context, limit))
-    if len(context) * count > limit:
-        raise TooLarge(f"With the context in each, the examples pass {limit} bytes. Send fewer at once.")
+    context = b"".join(await _serialize_long(gateway, body, call.context, gateway.max_request))
+    check_count(count, len(context), gateway.max_request)
     data = await _join(gateway, body, context, call.examples)
     if len(data) > _TRIM_BYTES:
         usage.trim_heap()

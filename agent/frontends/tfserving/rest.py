@@ -74,17 +74,14 @@ async def _classify_or_regress(gateway: Gateway, request: HttpRequest) -> HttpRe
 
 
 async def _results(gateway: Gateway, results: examples.ExampleResults) -> bytes | AsyncIterator[bytes]:
-    # A score comes in a list of its own, with its label.
-    rows = max(json_writer.rows_in_piece(results.tensors) // 4, 1)
-    if rows >= results.tensors[0].shape[0]:
+    if results.effort <= json_writer.PIECE:
         return b'{"results":[%b]}' % await gateway.convert(results.effort, write_results, results)
     for tensor in results.tensors:
         values.check_json_count(tensor)
 
     async def text() -> AsyncIterator[bytes]:
         before = b'{"results":['
-        for some in zip(*(values.split(tensor, rows) for tensor in results.tensors), strict=True):
-            piece = results._replace(scores=results.scores and some[0], classes=results.classes and some[-1])
+        for piece in results.pieces():
             yield before + await gateway.convert(piece.effort, write_results, piece)
             before = b","
         yield b"]}"
