@@ -116,7 +116,8 @@ class HttpConnection(asyncio.BufferedProtocol):
         self.active_at = monotonic()
         self._patience = patience or self._connections.stall_seconds
         self._arrival = self._connections.loop.create_future()
-        self._resume()
+        if self._is_paused:
+            self._resume()
         return self._arrival
 
     def take(self, most: int) -> bytes:
@@ -184,7 +185,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._task = None
 
     def _resume(self) -> None:
-        if self._is_paused and not self._transport.is_closing():
+        if not self._transport.is_closing():
             self._is_paused = False
             self._transport.resume_reading()
 

@@ -30,6 +30,7 @@ from agent.frontends.gateway import Gateway, Share
 from agent.frontends.json_strings import StringReader
 from agent.frontends.values import Block, LongString, Part, Rows
 from agent.host import usage
+from agent.ipc.tensor_buffer import TensorBuffer
 from agent.media import base64
 from model_contracts.tensors import ITEM_SIZES, MAX_RANK, STRING, Buffer, Signature, Tensor, TensorSpec
 
@@ -210,7 +211,7 @@ class JsonBody:
     async def join(self, tensors: dict[str, TensorParts]) -> dict[str, Tensor]:
         if self._blocks:
             # A short text can stand for large tensors.
-            size = sum(self._size_of(part, each.dtype) for each in tensors.values() for part in each.parts)
+            size = sum(self._size_of(each.dtype, each.parts) for each in tensors.values())
             limit = self._gateway.max_request
             if size > limit:
                 raise TooLarge(f"The tensors pass {limit} bytes. Send fewer rows at once, or raise max_request.")
@@ -219,30 +220,34 @@ class JsonBody:
             if len(parts) == 1 and isinstance(parts[0], bytes):
                 joined[name] = Tensor(dtype, shape, parts[0])
             else:
-                data = bytearray()
-                for part in parts:
-                    await self._move(name[:100], dtype, part, data)
-                joined[name] = Tensor(dtype, shape, data)
+                joined[name] = Tensor(dtype, shape, await self.take(name[:100], dtype, parts))
         self._blocks.clear()
         self._strings.clear()
         return joined
 
-    async def take(self, name: str, dtype: str, part: Part) -> bytearray:
-        """One part by itself, as a tensor of that type holds it."""
-        data = bytearray()
-        await self._move(name, dtype, part, data)
-        return data
+    async def take(self, name: str, dtype: str, parts: list[Part]) -> memoryview:
+        """The parts joined, as a tensor of that type holds them."""
+        data = TensorBuffer(self._size_of(dtype, parts))
+        for part in parts:
+            await self._move(name, dtype, part, data)
+        return data.finish()
 
-    def _size_of(self, part: Part, dtype: str) -> int:
-        if isinstance(part, Block):
-            return len(self._blocks[part.number]) if dtype == STRING else part.count * ITEM_SIZES[dtype]
-        # A long string is no longer than its text.
-        return len(part) if isinstance(part, bytes) else 0
+    def _size_of(self, dtype: str, parts: list[Part]) -> int:
+        """At most, since base64 is counted as text."""
+        size = 0
+        for part in parts:
+            if isinstance(part, Block):
+                size += len(self._blocks[part.number]) if dtype == STRING else part.count * ITEM_SIZES[dtype]
+            elif isinstance(part, LongString):
+                size += 4 + sum(map(len, self._strings[part.number]))
+            else:
+                size += len(part)
+        return size
 
-    async def _move(self, name: str, dtype: str, part: Part, data: bytearray) -> None:
-        """What is held is given up as `data` grows, so that the two are never both whole."""
+    async def _move(self, name: str, dtype: str, part: Part, data: TensorBuffer) -> None:
+        """What is held is given up as `data` fills, so that the two are never both whole."""
         if isinstance(part, bytes):
-            data += part
+            data.add(part)
         elif isinstance(part, LongString):
             await self._move_string(name, part, data)
         else:
@@ -252,24 +257,24 @@ class JsonBody:
             if is_halved and dtype != "float16":
                 raise InvalidInput(f"Input {name!r} is {dtype}, but had to be float16 when it began to arrive.")
             if is_halved or part.dtype == dtype:
-                data += held
+                data.add(held)
             else:
-                data += await self._gateway.convert(part.count, values.repack, name, part.dtype, dtype, held)
+                data.add(await self._gateway.convert(part.count, values.repack, name, part.dtype, dtype, held))
             await self._note_freed(len(held))
 
-    async def _move_string(self, name: str, string: LongString, data: bytearray) -> None:
+    async def _move_string(self, name: str, string: LongString, data: TensorBuffer) -> None:
         held = self._strings[string.number]
         held.reverse()
         text = (held.pop() for _ in range(len(held)))
-        start = len(data)
-        data += bytes(4)
+        start = data.size
+        data.add(bytes(4))
         try:
             for piece in base64.decode_pieces(text) if string.is_base64 else text:
-                data += piece
+                data.add(piece)
                 await self._note_freed(len(piece))
         except binascii.Error:
             raise values.not_base64(name, string.index) from None
-        data[start : start + 4] = (len(data) - start - 4).to_bytes(4, "little")
+        data.memory[start : start + 4] = (data.size - start - 4).to_bytes(4, "little")
 
     async def _note_freed(self, size: int) -> None:
         self._freed += size

@@ -7,6 +7,7 @@ import tracemalloc
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,12 +17,16 @@ from agent.frontends import json_writer, values
 from agent.frontends.tfserving import examples
 from agent.frontends.tfserving import rest as tfserving_rest
 from agent.frontends.tfserving.examples import ExampleResults
+from agent.host import transport
+from agent.ipc import tensor_buffer
+from agent.ipc.tensor_buffer import SHARED_FROM, TensorBuffer, descriptor_of
 from agent.media import base64 as lenient
 from agent.protos.example_pb2 import Example
 from model_contracts.tensors import Signature, Tensor, TensorSpec
 from tests.frontends.callers import b64
 from tests.frontends.decoding import GATEWAY, ROOM, finish, in_pieces, read_examples, read_infer, read_predict
 from tests.frontends.test_long_bodies import PIECES, both_ways, taking
+from tests.support.processes import wait_for
 
 TEXTS = st.lists(st.sampled_from([*'a"\\u[}\n\0é€😀', "\ud83d", "\ude00", "long" * 9]), max_size=30).map("".join)
 STRINGS = TEXTS | st.binary(max_size=90).map(b64)
@@ -196,3 +201,28 @@ def test_many_results_are_printed_alike_in_pieces(has_classes):
 def test_the_quick_parser_agrees_with_pythons(value):
     text = json.dumps([value])
     assert repr(values.load(text.encode())) == repr(json.loads(text))
+
+
+@pytest.mark.linux
+def test_large_tensors_reach_the_worker_in_shared_memory_that_is_then_freed(http, daemon):
+    def shared():
+        processes = (daemon.process.pid, daemon.model("toolbox")["worker_pid"])
+        maps = [region for pid in processes for region in psutil.Process(pid).memory_maps(grouped=False)]
+        return {region.addr for region in maps if "memfd" in region.path and region.size >= SHARED_FROM}
+
+    before = shared()
+    for letter in "ab":
+        text = letter * SHARED_FROM
+        assert http.predict("one_text", inputs=b64(text.encode())).json == {"outputs": text}
+    wait_for(lambda: shared() <= before)
+
+
+def test_a_buffer_is_known_only_while_its_tensor_lasts():
+    buffer = TensorBuffer(SHARED_FROM)
+    buffer.add(b"one")
+    data = buffer.finish()
+    del buffer
+    assert bytes(transport.attach_region(descriptor_of(data))[:3]) == data == b"one"
+    assert descriptor_of(data[1:]) is None
+    del data
+    assert not tensor_buffer._DESCRIPTORS

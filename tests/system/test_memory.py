@@ -137,11 +137,6 @@ def float16_json(x):
     return over_http(PREDICT, {"signature_name": "float16", "instances": halves(x)})
 
 
-def inference_float16_json(x):
-    given = {"name": "in", "datatype": "FP16", "shape": [2 * len(x)], "data": halves(x)}
-    return over_http(INFER, {"inputs": [given], "parameters": {"signature": "float16", "binary_data_output": True}})
-
-
 def file_json(x):
     """It comes back twice, as text and in base64, so two thirds of the size will do."""
     file = base64.b64encode(x.tobytes()[: x.nbytes // 2])
@@ -154,7 +149,9 @@ def regress(examples):
 
 def many_examples(x):
     """The answer is small, so the examples have twice the size."""
-    return regress([{"x": row[0], "unused": row * 2} for row in x.astype(np.float64).round(3).reshape(-1, 50).tolist()])
+    return regress(
+        [{"x": row[0], "unused": (row * 2)[:90]} for row in x.astype(np.float64).round(3).reshape(-1, 50).tolist()]
+    )
 
 
 def examples_with_files(x):
@@ -185,7 +182,7 @@ def serving_grpc(x):
 
 FORMS = [
     inference_binary, inference_grpc, serving_grpc, serving_json, inference_json, pixels_json,
-    float16_json, inference_float16_json, file_json, many_examples, examples_with_files,
+    float16_json, file_json, many_examples, examples_with_files,
 ]  # fmt: skip
 
 

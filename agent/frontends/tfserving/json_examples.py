@@ -18,6 +18,7 @@ from agent.frontends.tfserving import calls
 from agent.frontends.tfserving.examples import check_count
 from agent.frontends.values import Block, LongString, Part, Rows
 from agent.host import usage
+from agent.ipc.tensor_buffer import TensorBuffer
 from agent.protos import example_pb2
 from model_contracts.tensors import STRING, Buffer, Tensor, pack_strings, unpack_strings
 
@@ -63,21 +64,24 @@ async def read(gateway: Gateway, share: Share, pieces: AsyncIterator[bytes]) -> 
     return call.signature_name, Tensor(STRING, (count,), data)
 
 
-async def _join(gateway: Gateway, body: JsonBody, context: bytes, examples: list[Run | Example]) -> bytes:
+async def _join(gateway: Gateway, body: JsonBody, context: bytes, examples: list[Run | Example]) -> memoryview:
     """Joining serialized messages merges them, and the later feature wins."""
     parts: list[Buffer] = []
     room = gateway.max_request
     for each in examples:
         made: list[Buffer]
         if isinstance(each, Run):
-            packed = await body.take("examples", STRING, each.part)
+            packed = await body.take("examples", STRING, [each.part])
             made = [await gateway.convert(4 * each.count, with_context, packed, context) if context else packed]
         else:
             example = [context, *await _serialize_long(gateway, body, each, room)]
             made = [sum(map(len, example)).to_bytes(4, "little"), *example]
         room = _room_after(room, sum(map(len, made)))
         parts += made
-    return b"".join(parts)
+    data = TensorBuffer(gateway.max_request - room)
+    for part in parts:
+        data.add(part)
+    return data.finish()
 
 
 def _room_after(room: int, size: int) -> int:
@@ -87,7 +91,7 @@ def _room_after(room: int, size: int) -> int:
     return room - size
 
 
-def with_context(examples: bytearray, context: bytes) -> bytes:
+def with_context(examples: memoryview, context: bytes) -> bytes:
     parts = []
     for example in unpack_strings(examples):
         parts += [(len(context) + len(example)).to_bytes(4, "little"), context, example]
@@ -99,9 +103,9 @@ async def _serialize_long(gateway: Gateway, body: JsonBody, example: Example, ro
     for name, (dtype, parts) in example.long.items():
         listed: list[Buffer] = []
         for part in parts:
-            packed = await body.take(name[:100], dtype, part)
+            packed = await body.take(name[:100], dtype, [part])
             if isinstance(part, LongString):
-                listed += bytes_field(1, memoryview(packed)[4:])
+                listed += bytes_field(1, packed[4:])
             elif dtype == "float32":
                 listed.append(packed)
             else:
@@ -113,7 +117,7 @@ async def _serialize_long(gateway: Gateway, body: JsonBody, example: Example, ro
     return serialized
 
 
-def serialize_values(dtype: str, packed: bytearray) -> bytes:
+def serialize_values(dtype: str, packed: memoryview) -> bytes:
     """Strings as fields. Whole numbers as the content of one, since TensorFlow reads no more than one."""
     items = values.unpack(dtype, packed)
     if dtype == STRING:
