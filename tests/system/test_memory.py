@@ -14,7 +14,7 @@ from PIL import Image
 
 from agent.errors import TooLarge
 from agent.protos import inference_pb2, tfserving_pb2
-from tests.frontends.callers import INFER, PREDICT, Grpc, Http, b64
+from tests.frontends.callers import INFER, PREDICT, Grpc, Http, b64, example
 from tests.frontends.conftest import daemon  # noqa: F401
 from tests.frontends.test_grpc import spec, tensor
 from tests.support.processes import wait_for
@@ -180,10 +180,34 @@ def serving_grpc(x):
     return over_grpc("/tensorflow.serving.PredictionService/Predict", message)
 
 
+def pixels_grpc(x):
+    given = tensor("uint8", [x.nbytes], int_val=x.view(np.uint8).tolist())
+    message = tfserving_pb2.PredictRequest(model_spec=spec("uint8"), inputs={"in": given})
+    return over_grpc("/tensorflow.serving.PredictionService/Predict", message)
+
+
+def examples_grpc(x):
+    """The answer is small, so the examples have twice the size."""
+    listed = {"examples": [example(x=1.0, unused=2 * row.tobytes()) for row in x.reshape(-1, 250)]}
+    given = tfserving_pb2.Input(example_list=listed).SerializeToString()
+    message = tfserving_pb2.ExamplesRequest(model_spec=spec("regress"), input=given)
+    return over_grpc("/tensorflow.serving.PredictionService/Regress", message)
+
+
+def strings_grpc(x):
+    strings = [row.tobytes() for row in x.reshape(-1, 250)]
+    given = tensor("string", [len(strings)], string_val=strings)
+    message = tfserving_pb2.PredictRequest(model_spec=spec("string"), inputs={"in": given})
+    return over_grpc("/tensorflow.serving.PredictionService/Predict", message)
+
+
 FORMS = [
     inference_binary, inference_grpc, serving_grpc, serving_json, inference_json, pixels_json,
     float16_json, file_json, many_examples, examples_with_files,
+    pixels_grpc, examples_grpc, strings_grpc,
 ]  # fmt: skip
+# The engine's own need: TensorFlow takes and gives strings as objects, and has a copy of each besides.
+ENGINE_COPIES = {examples_grpc: 2, strings_grpc: 2}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -202,7 +226,7 @@ def test_a_request_takes_at_most_three_times_its_tensors(daemon, devices, form):
         assert form(x[:70_000])(ports)
         growth = cap.growth_during(lambda: call(ports) or pytest.fail("It was refused."))
         print(f"{form.__name__}: {growth / (2 * x.nbytes):.1f} times its tensors")
-        assert x.nbytes < growth < 3 * (2 * x.nbytes)
+        assert x.nbytes < growth < (3 + ENGINE_COPIES.get(form, 0)) * (2 * x.nbytes)
     finally:
         device.kill()
         cap.remove()
