@@ -31,7 +31,7 @@ from agent.host import transport
 from agent.host.sockets import allow_descriptors
 from agent.ipc.frames import Decoder, Reply, Request, encode
 from model_contracts.tensors import Tensor
-from tests.support.processes import WINDOWS, fieldmodel, wait_for
+from tests.support.processes import PATIENCE, WINDOWS, fieldmodel, wait_for
 from tests.support.releases import X, ask_line
 
 
@@ -174,7 +174,10 @@ def descriptors_open():
     return psutil.Process().num_fds()
 
 
-def test_the_async_client_is_a_twin(device):
+def test_the_async_client_is_a_twin(device, monkeypatch):
+    # A busy machine may be slow to restart the daemon.
+    monkeypatch.setattr("agent.client._connections._RESTART_SECONDS", PATIENCE)
+
     async def use():
         before = descriptors_open()
         async with AsyncClient(device.socket) as client:

@@ -1,7 +1,6 @@
 """A worker is told what to do in frames, whether or not it was started early."""
 
 import asyncio
-import os
 
 import pytest
 
@@ -10,6 +9,9 @@ from agent.host.sandbox import Sandbox
 from agent.ipc.children import start_worker
 from agent.ipc.frames import Decoder, Reply
 from agent.ipc.workers import WorkerSpec
+
+# Windows starts no worker early.
+pytestmark = pytest.mark.linux
 
 HOOK = """
 import sys, threading
@@ -20,15 +22,13 @@ if {with_thread} and "--early" in sys.orig_argv:
 """
 
 
-@pytest.mark.parametrize(
-    ("with_thread", "starts"), [(False, ["True"]), pytest.param(True, ["True", "False"], marks=pytest.mark.linux)]
-)
+@pytest.mark.parametrize(("with_thread", "starts"), [(False, ["True"]), (True, ["True", "False"])])
 def test_an_early_worker_begins_again_only_if_confinement_would_miss_a_thread(
     tmp_path, monkeypatch, with_thread, starts
 ):
     log = tmp_path / "starts"
     (tmp_path / "sitecustomize.py").write_text(HOOK.format(log=str(log), with_thread=with_thread))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
 
     async def first_reply():
         spawning.start_early_worker()

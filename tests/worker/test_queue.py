@@ -259,6 +259,8 @@ def test_a_request_that_runs_out_of_memory_is_tried_once_more_after_room_is_made
     assert (at.finish(), len(made_room)) == ({1: outcome}, tidyings)
 
 
+# Wine ignores a job's limit on memory.
+@pytest.mark.linux
 def test_memory_is_limited_while_a_request_runs_and_not_while_its_answer_leaves(bench):
     at = bench()
     at.queue = RequestQueue(at.model, at.status, GrowthLimit(64 << 20))
