@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agent import engines
 from agent.errors import DeviceFault
-from agent.host import memory, transport, usage
+from agent.host import huge_pages, memory, transport, usage
 from agent.ipc import frames
 from agent.ipc.frames import Reply
 from agent.ipc.worker_status import WorkerStatus
@@ -37,6 +37,8 @@ def main(spec: WorkerSpec, channel: transport.Connection, passed: list[int]) -> 
     usage.give_back_memory()
     # What is loaded stays, so no collection need spend a caller's time on it.
     gc.freeze()
+    if not proof.accelerated:
+        huge_pages.gather_in_background()
     # A GPU's driver allocates address space that says nothing about memory.
     share = None if proof.accelerated else spec.request_memory
     limit = memory.GrowthLimit(memory.for_worker(share)) if share else None
