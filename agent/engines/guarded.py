@@ -164,7 +164,12 @@ def _is_moderate(array: Array) -> bool:
             return True
     elif float(np.vdot(array, array)) <= _LARGEST_SQUARES:
         return True
-    return float(np.abs(array).max()) <= MODERATE
+    return largest_size(array) <= MODERATE
+
+
+def largest_size(array: Array) -> float:
+    """The largest absolute value, or NaN if there is one. Unlike `np.abs`, it takes no memory."""
+    return max(float(array.max()), -float(array.min()))
 
 
 def _refusal(guard: Guard) -> InvalidInput:

@@ -42,7 +42,7 @@ def load(spec: EngineSpec, delegates: Delegates = lambda file: [], instead: Path
     def open_programs(folder: Path, build: Build) -> Engine:
         # A fallback is for odd values and empty tensors, which the built-in kernels treat alike on every processor.
         if folder != spec.export:
-            return LiteRtEngine(folder, build.signatures, spec.threads, None)
+            return LiteRtEngine(folder, build.signatures, spec.threads, None, lends=True)
         folder = instead or folder
         # An accelerator's delegate may remember an input's address from one run to the next.
         lends = spec.name != DELEGATE

@@ -18,6 +18,7 @@ import numpy as np
 
 from agent.engines import Engine
 from agent.engines.batching import Arrays, Batcher, Run
+from agent.engines.guarded import largest_size
 from agent.engines.layout import MODERATE
 from agent.errors import DeviceFault, FieldmodelError, InvalidInput, Refused
 from agent.ipc.frames import Tensors, size_of
@@ -34,8 +35,6 @@ from model_contracts.views import View, complete
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
 
-# What overflows beyond this is no fault of a model's.
-_LARGEST_REASONABLE = np.float64(MODERATE)
 _FEW_BYTES = 4096
 _MODEST_BYTES = 1 << 16
 _FLOAT32 = np.dtype("float32")
@@ -286,4 +285,5 @@ def _with_blame(error: Exception, inputs: Mapping[str, Array]) -> Exception:
 
 
 def _is_reasonable(inputs: Mapping[str, Array]) -> bool:
-    return all(a.size and (a.dtype.kind != "f" or np.abs(a).max() < _LARGEST_REASONABLE) for a in inputs.values())
+    """What overflows from larger values is no fault of a model's."""
+    return all(a.size and (a.dtype.kind != "f" or largest_size(a) < MODERATE) for a in inputs.values())

@@ -100,7 +100,9 @@ class Meter(ABC):
             array = array[row % len(array), ...]
         if self._places is None or self._places[0] != array.shape:
             self._places = array.shape, self._places_in(array.shape)
-        values: Array = array.take(self._places[1])
+        places = self._places[1]
+        # `take` is quicker, but first copies all of an array that is not aligned, as the body of a frame may not be.
+        values: Array = array.take(places) if array.flags.aligned else array.flat[places]
         quantization = self._spec.quantization
         return quantization.decode(values) if quantization and values.dtype == quantization.dtype else values
 
