@@ -23,10 +23,10 @@ from agent.host import conventions, sockets
 from agent.host.transport import Connection, offer_lane
 from agent.ipc import lane
 from agent.ipc.frames import Decoder, Frame, Reply, Request, Tensors, encode
+from agent.serving.lanes import lane_serial
 from agent.serving.leases import GrantedLease
 from agent.serving.plane import DataPlane
 from agent.serving.streams import Streams, StreamStep
-from agent.serving.version import lane_serial
 from model_contracts.interface import describe
 from model_contracts.tensors import Buffer
 
