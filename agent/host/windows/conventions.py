@@ -10,7 +10,23 @@ import winreg  # noqa: E402
 
 _PIPES = "\\\\.\\pipe\\"
 _DRIVE = os.environ.get("SYSTEMDRIVE", "C:")
-SERVICE_FOLDER = Path(os.environ.get("PROGRAMDATA") or rf"{_DRIVE}\ProgramData", "fieldmodel")
+
+
+def _program_data() -> str:
+    """Not from the environment, in which the service and its installer may differ."""
+    try:
+        return os.path.expandvars(_setting(r"Windows NT\CurrentVersion\ProfileList", "ProgramData"))
+    except OSError:
+        # A confined child, which has no use for it.
+        return rf"{_DRIVE}\ProgramData"
+
+
+def _setting(key: str, name: str) -> str:
+    with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, rf"SOFTWARE\Microsoft\{key}") as opened:
+        return str(winreg.QueryValueEx(opened, name)[0])
+
+
+SERVICE_FOLDER = Path(_program_data(), "fieldmodel")
 SERVICE_LOG = SERVICE_FOLDER / "logs/fieldmodel.log"
 
 SERVICE_SOCKET = Path(f"{_PIPES}fieldmodel")
@@ -62,8 +78,7 @@ def _local_data() -> Path:
 
 
 def machine_id() -> str:
-    with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"SOFTWARE\Microsoft\Cryptography") as key:
-        return str(winreg.QueryValueEx(key, "MachineGuid")[0])
+    return _setting("Cryptography", "MachineGuid")
 
 
 def script(folder: Path, program: Path, daemon: str, commands: list[str]) -> tuple[str, list[str]]:
