@@ -41,8 +41,8 @@ def run(configuration: Configuration) -> None:
     lacking = sandbox.missing_confinement() if configuration.settings.confinement == "require" else ()
     if lacking:
         raise FieldmodelError(
-            f"This kernel lacks {' and '.join(lacking)}, and confinement is set to 'require'. "
-            "Use a kernel that has them, or set it to 'auto'."
+            f"This system lacks {' and '.join(lacking)}, and confinement is set to 'require'. "
+            "Use a Linux kernel with Landlock and seccomp, or set it to 'auto'."
         )
     with asyncio.Runner(loop_factory=threads.new_event_loop) as runner:
         runner.run(Daemon(configuration).run())
