@@ -7,6 +7,7 @@ of reach, holds up the first answer.
 
 import asyncio
 import logging
+import sys
 from typing import Any
 
 from agent.daemon import control, notes, status
@@ -44,6 +45,8 @@ def run(configuration: Configuration) -> None:
             f"This system lacks {' and '.join(lacking)}, and confinement is set to 'require'. "
             "Use a Linux kernel with Landlock and seccomp, or set it to 'auto'."
         )
+    # A thread that downloads or unpacks may keep the event loop, and so callers on the ports, waiting this long.
+    sys.setswitchinterval(0.0005)
     with asyncio.Runner(loop_factory=threads.new_event_loop) as runner:
         runner.run(Daemon(configuration).run())
 
