@@ -14,6 +14,7 @@ import re
 import struct
 import zlib
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -148,35 +149,40 @@ def check_of(*texts: str | bytes) -> int:
 
 def spread(count: int, most: int) -> list[int]:
     """The rows to look at: all of a few, or an even sample of many."""
-    taken = min(count, most)
-    return [at * count // taken for at in range(taken)]
+    if count <= most:
+        return list(range(count))
+    return [at * count // most for at in range(most)]
 
 
-def _row_shape(scored: ScoredOutput, output: Tensor) -> tuple[int, bool]:
-    """The numbers in a row, and whether they lie along one axis."""
-    sizes = output.shape[1:] if scored.batched else output.shape
+@lru_cache(maxsize=64)
+def _outline(scored: ScoredOutput, dtype: str, shape: tuple[int, ...]) -> tuple[Summary, bool] | None:
+    """A summary with no values yet, and whether a row's numbers lie along one axis. None if it cannot be scored."""
+    sizes = shape[1:] if scored.batched else shape
     width = math.prod(sizes)
-    return width, width == max(sizes, default=1)
+    is_line = width == max(sizes, default=1)
+    if scored.reading == "ranking":
+        fits = True
+    elif scored.reading == "classes" or dtype == STRING:
+        fits = width == 1
+    else:
+        fits = (is_line and width <= _MAX_SCORES) or (scored.reading == "numbers" and width <= MAX_VALUES)
+    if not fits or not math.prod(shape):
+        return None
+    count = shape[0] if scored.batched and shape else 1
+    return Summary(count, width, class_count=scored.labels), is_line
 
 
 def is_scorable(scored: ScoredOutput, output: Tensor) -> bool:
     """Whether one class or a few numbers can be the truth of a row, as they cannot of a mask."""
-    width, is_line = _row_shape(scored, output)
-    if not math.prod(output.shape):
-        return False
-    if scored.reading == "ranking":
-        return True
-    if scored.reading == "classes" or output.dtype == STRING:
-        return width == 1
-    return (is_line and width <= _MAX_SCORES) or (scored.reading == "numbers" and width <= MAX_VALUES)
+    return _outline(scored, output.dtype, output.shape) is not None
 
 
 def summarise(scored: ScoredOutput, output: Tensor) -> Summary | None:
-    if not is_scorable(scored, output):
+    outline = _outline(scored, output.dtype, output.shape)
+    if outline is None:
         return None
-    count = output.shape[0] if scored.batched and output.shape else 1
-    width, is_line = _row_shape(scored, output)
-    summary = Summary(count, width, class_count=scored.labels)
+    summary, is_line = outline
+    width = summary.width
     if scored.reading in ("classes", "ranking") or output.dtype == STRING:
         return _first_classes(summary, output)
     if scored.reading != "numbers" or _are_shares(_numbers(output, 0, width) if is_line else ()):
@@ -185,7 +191,7 @@ def summarise(scored: ScoredOutput, output: Tensor) -> Summary | None:
         summary = _first_classes(summary, output)
     elif is_line:
         summary = _top_classes(summary, output, 0.5)
-    rows = spread(count, MAX_VALUES // width)
+    rows = spread(summary.rows, MAX_VALUES // width)
     values = [value for at in rows for value in _numbers(output, at, width)]
     bounded = [value if abs(value) < _LARGEST_VALUE else math.nan for value in values]
     return replace(summary, values=struct.pack(f"<{len(bounded)}f", *bounded))

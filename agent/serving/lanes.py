@@ -12,7 +12,7 @@ import time
 
 from agent.errors import FieldmodelError, ProtocolError, from_code
 from agent.host import transport
-from agent.ipc.frames import MAX_BODY, Frame, Reply, Request, Tensors, size_of
+from agent.ipc.frames import MAX_BODY, Reply, Request, Tensors, size_of
 from agent.ipc.lane import LaneEnd
 from agent.pool.pool import WorkerPool
 from model_contracts.tensors import Tensor
@@ -144,21 +144,26 @@ class SupervisorLane:
         except (OSError, FieldmodelError):
             self.close()
             return
-        if frame.header.error:
-            self.close(_error_of(frame))
+        error = frame.header.error
+        if error and error.code == ProtocolError.code:
+            # Such as a worker with no descriptor left for our memory. The pool's stream needs none.
+            self.close()
             return
         lanes = self._lanes
         self.held_bytes = max(self.held_bytes, self._request_bytes + size_of(frame.tensors))
         if lanes.idle_bytes + self.held_bytes > MAX_IDLE_BYTES:
             # Nothing will write over the answer, so it needs no copy.
-            self.close(frame.tensors)
+            self.close(from_code(error.code, error.message) if error else frame.tensors)
+            return
+        self._outcome = None
+        lanes.idle.append(self)
+        lanes.idle_bytes += self.held_bytes
+        if error:
+            waiting.set_exception(from_code(error.code, error.message))
             return
         outputs = {}
         for name, tensor in frame.tensors.items():
             outputs[name] = Tensor(tensor.dtype, tensor.shape, bytes(tensor.data))
-        self._outcome = None
-        lanes.idle.append(self)
-        lanes.idle_bytes += self.held_bytes
         waiting.set_result(outputs)
 
     def _set_timer(self) -> None:
@@ -175,10 +180,3 @@ class SupervisorLane:
             self._set_timer()
         else:
             self.close(TimeoutError())
-
-
-def _error_of(frame: Frame[Reply]) -> FieldmodelError | None:
-    error = frame.header.error
-    assert error is not None
-    # Such as a worker with no descriptor left for our memory. The pool's stream needs none.
-    return None if error.code == ProtocolError.code else from_code(error.code, error.message)

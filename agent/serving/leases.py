@@ -22,7 +22,10 @@ from agent.host.transport import Connection
 from agent.ipc.frames import Tensors
 from agent.ipc.workers import Proof
 from agent.pool.pool import NoWorker, WorkerPool
+from agent.serving.inputs import check_inputs
 from agent.serving.version import Outputs, Retired, ServedVersion
+from model_contracts.predictions import Issuer
+from model_contracts.tensors import Signature
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ class LeasedVersion:
         self.version = live.version
         self.build = live.build
         self.served = live
+        self.issuer: Issuer | None = None
         if live.start_spare:
             pool = WorkerPool(live.start_spare, size=_spare_workers(live.pool.proof))
             self.served = ServedVersion(live.name, live.version, live.build, pool)
@@ -73,14 +77,17 @@ class LeasedVersion:
         if self.workers < pool.size:
             log.warning("A job on %s has %d workers of %d. %s", self.live.name, self.workers, pool.size, pool.problem)
 
-    async def predict(self, signature: str, tensors: Tensors, deadline: float, lane: int | None) -> tuple[Outputs, int]:
+    async def predict(
+        self, signature: Signature, tensors: Tensors, deadline: float, lane: int | None
+    ) -> tuple[Outputs, int]:
         """As `ServedVersion.predict`."""
         self._require_running()
+        inputs = check_inputs(signature, tensors)
         serial = random.getrandbits(64)
         self._calls += 1
         try:
             outputs = await self.served.run(
-                signature, tensors, deadline=deadline, bulk=self._shares_live, lane=lane, serial=serial
+                signature.name, inputs, deadline=deadline, bulk=self._shares_live, lane=lane, serial=serial
             )
             return outputs, serial
         finally:

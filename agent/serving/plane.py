@@ -1,8 +1,8 @@
 """The data plane: where every request enters, whichever protocol brought it.
 
-A request has one path. A front end decodes it and calls `DataPlane.predict`, which picks the version, checks the inputs
-against its signature and counts the outcome. `ServedVersion.predict` sends it on a lane to the worker, which has the
-one queue. `Client` holds lanes of its own, and so comes to that queue directly.
+A request has one path. A front end decodes it and calls `DataPlane.predict`, which picks the version and counts the
+outcome. `ServedVersion.predict` sends it on a lane to the worker, which checks the inputs and has the one queue.
+`Client` holds lanes of its own, and so comes to that queue directly.
 
 The version is the model's live one, or the one that the request's lease or stream holds. If it is retired before it
 answers, the request starts again from here, and so reaches the version that has taken its place. While a version that
@@ -26,7 +26,7 @@ from agent.feedback.ledger import Ledger
 from agent.host.transport import Connection
 from agent.ipc.frames import Tensors
 from agent.ipc.worker_status import RequestCounts
-from agent.serving.inputs import check_inputs, find_signature
+from agent.serving.inputs import find_signature
 from agent.serving.leases import GrantedLease, LeasedVersion, Leases
 from agent.serving.streams import Stream, Streams, StreamStep
 from agent.serving.version import Outputs, Retired, ServedVersion
@@ -113,7 +113,7 @@ class DataPlane:
         started = time.monotonic()
         code = "abandoned"
         try:
-            seconds = _timeout_seconds(timeout)
+            seconds = DEFAULT_TIMEOUT if timeout is None else _timeout_seconds(timeout)
             deadline = started + seconds
             if step:
                 answer = await self._step(model, version, step, signature, tensors, seconds)
@@ -126,8 +126,7 @@ class DataPlane:
                         async with asyncio.timeout(deadline - time.monotonic()):
                             served = await self._wait_for_live(model, version)
                     chosen = find_signature(served.build.signatures, signature)
-                    inputs = check_inputs(chosen, tensors)
-                    outputs, serial = await served.predict(chosen.name, inputs, deadline, lane)
+                    outputs, serial = await served.predict(chosen, tensors, deadline, lane)
                 except Retired:
                     # Lets whoever retired it put another version in its place.
                     await asyncio.sleep(0)
@@ -172,16 +171,15 @@ class DataPlane:
     def _answer(
         self, served: ServedVersion | LeasedVersion, signature: str | None, serial: int, outputs: Outputs
     ) -> Answer:
-        issuer = self._issuer_of(served)
+        issuer = served.issuer or self._issuer_of(served)
         scored = issuer.scored.get(signature or "")
         prediction_id = issuer.id_of(serial, scored, outputs.get(scored.output) if scored else None)
         return Answer(served.version, outputs, prediction_id, scored)
 
     def _issuer_of(self, served: ServedVersion | LeasedVersion) -> Issuer:
         live = served.live if isinstance(served, LeasedVersion) else served
-        if live.issuer is None:
-            live.issuer = live.scored_outputs.issuer(live.name, live.version, self.device_id, live.release)
-        return live.issuer
+        served.issuer = live.scored_outputs.issuer(live.name, live.version, self.device_id, live.release)
+        return served.issuer
 
     def streams_of(self, model: str) -> Streams:
         return self._slot(model).streams

@@ -33,6 +33,7 @@ from agent.ipc.worker_status import RequestCounts
 from agent.pool.calls import CallOutcome, WorkerCall
 from agent.pool.pool import PoolListener, StartWorker, WorkerPool
 from agent.pool.worker import WorkerLost
+from agent.serving.inputs import check_inputs
 from agent.serving.lanes import SupervisorLanes, lane_serial
 from agent.serving.observers import (
     ObservedRequest,
@@ -45,7 +46,7 @@ from agent.serving.observers import (
 from model_contracts.build import Build
 from model_contracts.predictions import Issuer
 from model_contracts.state import split_state
-from model_contracts.tensors import Tensor
+from model_contracts.tensors import Signature, Tensor
 
 log = logging.getLogger(__name__)
 
@@ -119,13 +120,15 @@ class ServedVersion(PoolListener):
 
     # Requests
 
-    async def predict(self, signature: str, tensors: Tensors, deadline: float, lane: int | None) -> tuple[Outputs, int]:
+    async def predict(
+        self, signature: Signature, tensors: Tensors, deadline: float, lane: int | None
+    ) -> tuple[Outputs, int]:
         """The outputs, and the serial for their id. `lane` is a client's, on which the request got no answer."""
         if lane is None and (own := self.lanes.take()):
             started = time.monotonic()
             serial = own.serial + 1
             try:
-                outputs = await own.ask(signature, tensors, deadline)
+                outputs = await own.ask(signature.name, tensors, deadline)
             except BaseException as error:
                 own.close_if_cancelled()
                 self._counts.count(error.code if isinstance(error, FieldmodelError) else "abandoned", 0)
@@ -134,8 +137,9 @@ class ServedVersion(PoolListener):
                 self._counts.count("ok", time.monotonic() - started)
                 return outputs, serial
             lane = own.ticket
+        inputs = check_inputs(signature, tensors)
         serial = random.getrandbits(64)
-        return await self.run(signature, tensors, deadline=deadline, lane=lane, serial=serial), serial
+        return await self.run(signature.name, inputs, deadline=deadline, lane=lane, serial=serial), serial
 
     async def run(
         self,

@@ -14,11 +14,12 @@ from agent.ipc.lane import LaneGrant, grant_lane
 from agent.pool.pool import WorkerPool
 from agent.serving import lanes
 from agent.serving.version import Retired, ServedVersion
-from model_contracts.tensors import Tensor
+from model_contracts.tensors import Signature, Tensor, TensorSpec
 from tests.support.fake_workers import BUILD, FakeWorker, Starter, in_event_loop, until
 from tests.worker.test_connections import PATIENCE, Worker, tensors_of
 
 BY_THE_POOL = "by the pool"
+SIGNATURE = Signature("s", (TensorSpec("x", "float32"),), (TensorSpec("y"),))
 
 
 class Rig:
@@ -45,7 +46,7 @@ class Rig:
         return go_on
 
     async def outputs(self, x, seconds=PATIENCE):
-        return (await self.served.predict("s", tensors_of(x), time.monotonic() + seconds, None))[0]["y"]
+        return (await self.served.predict(SIGNATURE, tensors_of(x), time.monotonic() + seconds, None))[0]["y"]
 
     async def ask(self, x, seconds=PATIENCE):
         y = await self.outputs(x, seconds)
@@ -92,8 +93,9 @@ async def test_requests_beyond_the_lanes_go_to_the_pool(stack, monkeypatch):
 async def test_the_workers_error_is_raised(stack):
     rig = Rig(stack)
     with pytest.raises(InvalidInput, match="float32"):
-        await rig.served.predict("s", {"x": Tensor("uint8", (1,), b"1")}, time.monotonic() + PATIENCE, None)
-    assert rig.served.counts().codes == {"invalid_input": 1}
+        await rig.served.predict(SIGNATURE, {"x": Tensor("uint8", (1,), b"1")}, time.monotonic() + PATIENCE, None)
+    assert await rig.ask([4]) == [2]
+    assert (rig.opened, rig.served.counts().codes) == (1, {"invalid_input": 1, "ok": 1})
 
 
 @in_event_loop
@@ -149,6 +151,6 @@ async def test_an_observer_sees_the_serial_that_is_in_the_id(stack):
     rig = Rig(stack)
     rig.served.pool.set_sampling(1, None)
     for _ in range(2):
-        _, serial = await rig.served.predict("s", tensors_of([4]), time.monotonic() + PATIENCE, None)
+        _, serial = await rig.served.predict(SIGNATURE, tensors_of([4]), time.monotonic() + PATIENCE, None)
         copy, _ = Decoder(Reply).read(rig.real.wide.recv)
         assert lanes.lane_serial(copy.lane, copy.count) == serial

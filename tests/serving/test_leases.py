@@ -10,7 +10,7 @@ import pytest
 from agent.errors import Busy, DeviceFault, NotFound, ReleaseFault
 from agent.ipc.worker_status import IDLE, REVOKED
 from agent.serving import leases
-from tests.support.fake_workers import Starter, hold, in_event_loop, inputs, plane_of, serve, settle, until
+from tests.support.fake_workers import SIGNATURE, Starter, hold, in_event_loop, inputs, plane_of, serve, settle, until
 
 
 @pytest.fixture(autouse=True)
@@ -160,7 +160,7 @@ async def test_a_lease_lasts_while_it_is_used_and_no_longer(monkeypatch, use):
     lease = await held.take(serve(Starter(), start_spare=spares))
     worker = spares.started[0]
     if use == "one long call":
-        call = asyncio.create_task(lease.leased.predict("serve", inputs(), time.monotonic() + 60, None))
+        call = asyncio.create_task(lease.leased.predict(SIGNATURE, inputs(), time.monotonic() + 60, None))
         await until(lambda: worker.pending)
     worker.status.ticket = 7 if use == "one long call on a lane" else IDLE
     for _ in range(3):
