@@ -8,11 +8,14 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
+
+import msgspec
 
 from agent.errors import Busy, FieldmodelError, InvalidInput, NotFound, TooLarge
 from agent.frontends.offload import Offload
-from agent.ipc.frames import Tensors, size_of
+from agent.ipc.frames import Tensors
 from agent.serving.inputs import find_signature
 from agent.serving.plane import Answer, DataPlane
 from agent.serving.streams import StreamStep
@@ -88,12 +91,11 @@ class MemoryBudget:
     held: int = 0
 
 
-class Share:
+class Share(msgspec.Struct, eq=False):
     """One request's part of the budget."""
 
-    def __init__(self, budget: MemoryBudget) -> None:
-        self._budget = budget
-        self.size = 0
+    _budget: MemoryBudget
+    size: int = 0
 
     def __enter__(self) -> "Share":
         return self
@@ -119,6 +121,7 @@ class Gateway:
         self.errors: Counter[tuple[str, str]] = Counter()
         self._labels = labels
         self._budget = MemoryBudget(4 * max_request + _SMALL)
+        self.budget = partial(Share, self._budget)
 
     async def find(self, target: Target) -> ServedVersion:
         if target.label is not None and target.label not in self._labels:
@@ -133,9 +136,13 @@ class Gateway:
     async def on_one_version(self, target: Target, work: Callable[[Target, Build], Awaitable[_R]]) -> _R:
         """For work that must not mix two versions, such as one's scores and another's labels. A swap restarts it."""
         while True:
-            live = await self.find(target)
+            model, version, label, timeout, step = target
+            live = self.plane.slots[model].live if model in self.plane.slots else None
+            # Most requests ask for no more than the live version, and `find` takes three calls to say so.
+            if live is None or version is not None or label is not None or step:
+                live = await self.find(target)
             try:
-                return await work(target._replace(version=live.version), live.build)
+                return await work(Target(model, live.version, label, timeout, step), live.build)
             except NotFound:
                 keeps_version = target.step and not target.step.start
                 if keeps_version or self.live_version(target.model) == live.version:
@@ -143,7 +150,9 @@ class Gateway:
 
     async def predict(self, target: Target, signature: Signature, tensors: Tensors) -> Answer:
         # A small message can stand for large tensors.
-        size = size_of(tensors)
+        size = 0
+        for tensor in tensors.values():
+            size += len(tensor.data)
         if size > self.max_request:
             raise TooLarge(f"The tensors pass {self.max_request} bytes. Send fewer rows at once, or raise max_request.")
         with self.budget() as share:
@@ -168,9 +177,6 @@ class Gateway:
     def all_are_ready(self) -> bool:
         expected = [slot for slot in self.plane.slots.values() if slot.expected]
         return bool(expected) and all(slot.live for slot in expected)
-
-    def budget(self) -> Share:
-        return Share(self._budget)
 
     def explain(self, frontend: str, error: Exception) -> tuple[str, str]:
         """Count a failed request, and give its code and message. The error itself would keep the request in memory."""

@@ -13,7 +13,8 @@ import time
 from agent.errors import FieldmodelError, ProtocolError, from_code
 from agent.host import transport
 from agent.ipc.frames import MAX_BODY, Reply, Request, Tensors, size_of
-from agent.ipc.lane import LaneEnd
+from agent.ipc.lane import MAX_BUFFERS, LaneEnd, Places
+from agent.ipc.tensor_buffer import SHARED_FROM, descriptor_of
 from agent.pool.pool import WorkerPool
 from model_contracts.tensors import Tensor
 
@@ -93,7 +94,9 @@ class SupervisorLane:
             size += len(data)
         outcome = self._outcome = self._loop.create_future()
         try:
-            if layout == self._end.sent_layout:
+            if size >= SHARED_FROM and (places := self._share_buffers(tensors)):
+                self._end.send(Request("predict", signature=signature), tensors, None, places)
+            elif layout == self._end.sent_layout:
                 self._end.send_again(values)
             else:
                 self._end.send(Request("predict", signature=signature), tensors, layout)
@@ -132,6 +135,18 @@ class SupervisorLane:
             waiting.set_exception(outcome)
         else:
             waiting.set_result(outcome)
+
+    def _share_buffers(self, tensors: Tensors) -> Places:
+        """Give the worker those that lie in shared memory already."""
+        places: dict[str, tuple[int, int]] = {}
+        for name, tensor in tensors.items():
+            descriptor = descriptor_of(tensor.data)
+            if descriptor is not None and len(places) < MAX_BUFFERS:
+                self._end.share(len(places), descriptor)
+                places[name] = len(places), 0
+                # The worker holds them until the lane closes, which it therefore does with its answer.
+                self.held_bytes = MAX_IDLE_BYTES + 1
+        return places
 
     def _on_message(self) -> None:
         waiting = self._outcome
