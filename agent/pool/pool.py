@@ -22,7 +22,6 @@ that leads straight to a worker needs only to be handed over as `open_lane` does
 
 import asyncio
 import logging
-import socket
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -30,6 +29,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from agent.errors import DeviceFault, FieldmodelError, ReleaseFault
+from agent.host.transport import Connection
 from agent.ipc.frames import Frame, Reply, Request
 from agent.ipc.worker_status import CLOSING, IDLE, OPEN, REVOKED, RequestCounts
 from agent.ipc.workers import Proof
@@ -390,7 +390,7 @@ class WorkerPool:
 
     # Lanes
 
-    def open_lane(self, max_request: int, *, is_counted: bool = True) -> tuple[int, socket.socket] | None:
+    def open_lane(self, max_request: int, *, is_counted: bool = True) -> tuple[int, Connection] | None:
         """Its ticket and the client's end, if there is one to be had now."""
         if self._access != OPEN or self._isolating:
             return None

@@ -10,7 +10,6 @@ ticket on its status page says whose input was running.
 
 import asyncio
 import itertools
-import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -21,6 +20,7 @@ from agent.errors import DeadlineExceeded, DeviceFault, ModelFailure, ReleaseFau
 from agent.host import usage
 from agent.host.children import Child
 from agent.host.sockets import attach_protocol
+from agent.host.transport import Connection
 from agent.ipc.frames import Frame, Reply, Request, Tensors, size_of
 from agent.ipc.lane import MAX_LANES, LaneGrant, grant_lane
 from agent.ipc.worker_status import IDLE, RequestCounts, WorkerStatus
@@ -81,7 +81,7 @@ class Worker:
 
     proof: Proof
 
-    def __init__(self, child: Child, status: WorkerStatus, grants: socket.socket, hang_seconds: float) -> None:
+    def __init__(self, child: Child, status: WorkerStatus, grants: Connection, hang_seconds: float) -> None:
         self.pid = child.pid
         self.status = status
         self.lost: WorkerLost | None = None
@@ -190,7 +190,7 @@ class Worker:
         while self._pending:
             await asyncio.sleep(_LAST_REPLIES_SECONDS)
 
-    def open_lane(self, max_request: int, *, is_counted: bool = True) -> tuple[int, socket.socket] | None:
+    def open_lane(self, max_request: int, *, is_counted: bool = True) -> tuple[int, Connection] | None:
         """Its ticket and the client's end, unless the worker has no room for one."""
         if self.lost or self.lanes >= MAX_LANES:
             return None
