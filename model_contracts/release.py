@@ -13,7 +13,7 @@ from model_contracts.drift import Profile
 from model_contracts.errors import ContractError, suggest
 from model_contracts.notes import ReleaseNotes
 from model_contracts.shadow import ShadowConfig
-from model_contracts.tensors import Signature
+from model_contracts.tensors import FREE, Signature, TensorSpec
 
 FORMAT = 1
 # Readers skip fields that they do not know. A field that changes what a release means must come with a new
@@ -107,6 +107,20 @@ class Contents(msgspec.Struct, frozen=True):
         except (zlib.error, msgspec.DecodeError):
             return None
 
+    @property
+    def was_run(self) -> bool:
+        """By its publisher. Only that gives a ready file allowances, or another model's outputs their types."""
+        if READY_FILES in self.requires:
+            return any(samples.allowances is not None for samples in self.samples)
+        return bool(self.signatures) and all(spec.dtype for spec in self.signatures[0].outputs)
+
+    @property
+    def widest_signatures(self) -> tuple[Signature, ...]:
+        """The most that its build may serve. Only running a model tells whether a fixed batch size can be freed."""
+        if self.was_run:
+            return self.signatures
+        return tuple(replace(each, inputs=tuple(map(_with_free_batch, each.inputs))) for each in self.signatures)
+
     def with_profile(self, profile: Profile | None) -> "Contents":
         return replace(self, packed_profile=zlib.compress(msgspec.json.encode(profile), 9) if profile else b"")
 
@@ -117,6 +131,10 @@ class Contents(msgspec.Struct, frozen=True):
         """Each blob once."""
         blobs = [file.blob for file in self.files] + [tensor.blob for tensor in self.tensors()]
         return list(dict.fromkeys(blobs))
+
+
+def _with_free_batch(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, shape=(FREE, *spec.shape[1:])) if spec.shape else spec
 
 
 class Encoding(msgspec.Struct, frozen=True, omit_defaults=True):

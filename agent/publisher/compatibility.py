@@ -37,7 +37,7 @@ def changes_between(
         # An earlier fieldmodel took any lines, such as two with the same number.
         old_labels = None
     new_labels = None if new_files is None else labels(new_files, new_specs)
-    return breaking_changes(old.signatures, new.signatures, old_labels, new_labels)
+    return breaking_changes(old.signatures, new.widest_signatures, old_labels, new_labels)
 
 
 def read_label_files(contents: Contents, folder: Path) -> LabelFiles:

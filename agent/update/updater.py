@@ -265,7 +265,7 @@ class ModelUpdater:
             is_rebuild = offer == self.state.serving_offer
             protected = live_build if not is_rebuild and policy.protects_callers(self.state, manifest) else None
             if protected:
-                protect_callers(protected, manifest.contents.signatures)
+                protect_callers(protected, manifest.contents.widest_signatures)
             built = await source.fetch(manifest, offer, is_over)
 
             self.build_stage = None

@@ -10,6 +10,7 @@ from PIL import Image
 
 from agent.builder.blobs import Blobs
 from agent.errors import InvalidInput
+from agent.publisher.compatibility import changes_between
 from model_contracts.errors import ContractError
 from model_contracts.folder import read_config
 from tests.support.ready_files import LABELS, WEIGHTS, Tflite, classifier, detector, interpret, one_operator
@@ -35,6 +36,16 @@ def test_a_file_alone_is_a_model_and_is_put_together_byte_for_byte(serve, folder
     assert read_config(file).name == "My_Net"
     shutil.make_archive(folder, "zip", folder)
     assert serve(path=folder.with_suffix(".zip")).contents.config.graph.file == file.name
+
+
+def test_a_fixed_batch_that_was_not_run_is_not_taken_to_break_callers(serve, folder):
+    classifier().write(folder / "net.tflite")
+    checked = serve().contents
+    unchecked = serve(check=False).contents
+    assert [each.signatures[0].inputs[0].shape[0] for each in (checked, unchecked)] == [-1, 1]
+    assert changes_between(checked, None, unchecked, None) == []
+    # One that was run, and still takes only one row, does break them.
+    assert changes_between(checked, None, replace(checked, signatures=unchecked.signatures), None)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
