@@ -26,6 +26,7 @@ from agent.frontends import values
 from agent.frontends.gateway import Gateway
 from agent.frontends.offload import INLINE_EFFORT
 from agent.host import usage
+from agent.ipc.tensor_buffer import TensorBuffer
 from agent.protos import tfserving_pb2
 from model_contracts.tensors import ITEM_SIZES, Buffer, Tensor, unpack_strings
 
@@ -58,25 +59,31 @@ _Field = tuple[int, memoryview | None, memoryview]
 
 
 class Strings:
-    """A string tensor's bytes, put together one string at a time. They may come to `room`."""
+    """A string tensor's bytes, put together one string at a time. They may come to `most`."""
 
-    def __init__(self, room: int, strings: Iterable[Buffer] = ()) -> None:
-        self._room = room
-        self.data = bytearray()
+    def __init__(self, most: int = 0) -> None:
+        self._most = most
+        self.buffer = TensorBuffer(most)
         self.count = 0
         # Where the last string starts, with its length.
         self.last_at = 0
-        for string in strings:
-            self.add(string)
+
+    @classmethod
+    def of(cls, given: Sequence[bytes], room: int) -> "Strings":
+        strings = cls(min(4 * len(given) + sum(map(len, given)), room))
+        for string in given:
+            strings.add(string)
+        return strings
 
     def add(self, string: Buffer, prefix: Buffer = b"") -> None:
         size = len(prefix) + len(string)
-        self.last_at = len(self.data)
-        if self.last_at + 4 + size > self._room:
+        self.last_at = self.buffer.size
+        if self.last_at + 4 + size > self._most:
             raise TooLarge("With its strings the tensors pass the limit. Send fewer at once, or raise max_request.")
-        self.data += size.to_bytes(4, "little")
-        self.data += prefix
-        self.data += string
+        self.buffer.add(size.to_bytes(4, "little"))
+        if prefix:
+            self.buffer.add(prefix)
+        self.buffer.add(string)
         self.count += 1
 
 
@@ -139,11 +146,14 @@ def whole_fields(start: Buffer) -> Buffer:
 
 def let_go(message: Buffer, tensors: Iterable[Tensor]) -> None:
     """Free a message now, and not when its call ends, unless the tensors that were read from it are views."""
-    if isinstance(message, memoryview) and not any(isinstance(tensor.data, memoryview) for tensor in tensors):
-        size = len(message)
-        message.release()
-        if size > _TRIM_BYTES:
-            usage.trim_heap()
+    if not isinstance(message, memoryview):
+        return
+    if any(isinstance(tensor.data, memoryview) and tensor.data.obj is message.obj for tensor in tensors):
+        return
+    size = len(message)
+    message.release()
+    if size > _TRIM_BYTES:
+        usage.trim_heap()
 
 
 def take_out(data: Buffer, taken: Mapping[int, list[memoryview]]) -> bytes | None:
@@ -222,7 +232,10 @@ class _Lifter:
             if content is None or field is None or not (is_wanted or field.message_type):
                 rest.append(whole)
             elif is_wanted and field.name in _STRING_FIELDS:
-                strings = self.strings.setdefault((*path, field.name), Strings(self._room))
+                if (*path, field.name) in self.strings:
+                    raise ValueError
+                # A string's tag and length take two bytes or more here, and its length takes four in a tensor.
+                strings = self.strings[(*path, field.name)] = Strings(min(2 * len(data), self._room))
                 strings_number = number
                 strings.add(content)
             elif is_wanted:

@@ -157,8 +157,8 @@ async def read_infer(gateway: Gateway, data: Buffer) -> tuple[Target, InferCall]
     for index, (name, empty) in enumerate(call.tensors.items()):
         path = ("inputs", index, "contents", _typed_field(name, empty.dtype))
         if empty.dtype == STRING:
-            strings = lifted.strings.get(path, protobuf.Strings(room))
-            content: Buffer = strings.data
+            strings = lifted.strings.get(path, protobuf.Strings())
+            content: Buffer = strings.buffer.finish()
             count = strings.count
         else:
             content = await protobuf.read_values(gateway, name[:100], empty.dtype, lifted.contents.get(path, []), room)

@@ -159,7 +159,7 @@ async def read_predict(gateway: Gateway, data: Buffer) -> PredictMessage:
         tensor = _read_raw(name[:100], proto, raw)
         field = (*path, TYPED_FIELDS[tensor.dtype])
         if tensor.dtype == STRING:
-            tensor = _filled(name[:100], tensor, lifted.strings.get(field, protobuf.Strings(room)), room)
+            tensor = _filled(name[:100], tensor, lifted.strings.get(field, protobuf.Strings()), room)
         elif not raw:
             contents = lifted.contents.get(field, [])
             given = await protobuf.read_values(gateway, name[:100], _held_as(tensor.dtype), contents, room)
@@ -176,7 +176,7 @@ def read_whole(data: memoryview, room: int) -> PredictMessage:
     for name, proto in message.inputs.items():
         tensor = _read_raw(name[:100], proto, proto.tensor_content)
         if tensor.dtype == STRING:
-            tensor = _filled(name[:100], tensor, protobuf.Strings(room, proto.string_val), room)
+            tensor = _filled(name[:100], tensor, protobuf.Strings.of(proto.string_val, room), room)
         elif not tensor.data:
             flat = getattr(proto, TYPED_FIELDS[tensor.dtype])
             tensor = _filled(name[:100], tensor, values.pack(name[:100], _held_as(tensor.dtype), flat), room)
@@ -211,8 +211,9 @@ def _filled(name: str, empty: Tensor, given: Buffer | protobuf.Strings, room: in
     last: Buffer
     if isinstance(given, protobuf.Strings):
         count = given.count
-        last = memoryview(given.data)[given.last_at :] or pack_strings([b""])
-        given = given.data
+        last_at = given.last_at
+        given = given.buffer.finish()
+        last = given[last_at:] or pack_strings([b""])
     else:
         size = ITEM_SIZES[empty.dtype]
         count = len(given) // size
@@ -300,16 +301,19 @@ async def read_examples(data: memoryview, max_bytes: int) -> Tensor:
     # The context follows the examples.
     context: Buffer = b""
     count = 0
+    size = 0
     async for number, content in _entries(parts or []):
         if number == pb.Input.ExampleList.CONTEXT_FIELD_NUMBER:
             context = content
-        count += number == _EXAMPLE
+        elif number == _EXAMPLE:
+            count += 1
+            size += 4 + len(content)
     examples.check_count(count, len(context), max_bytes)
-    strings = protobuf.Strings(max_bytes)
+    strings = protobuf.Strings(min(size + count * len(context), max_bytes))
     async for number, content in _entries(parts or []):
         if number == _EXAMPLE:
             strings.add(content, context)
-    return Tensor(STRING, (count,), strings.data)
+    return Tensor(STRING, (count,), strings.buffer.finish())
 
 
 async def _entries(lists: Sequence[memoryview]) -> AsyncIterator[tuple[int, memoryview]]:
