@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from agent.cli.command import as_command
 from agent.cli.terminal import start_logging
-from agent.host import service
+from agent.host import mapped_pages, service
 from agent.settings import run as settings
 
 _CONFIG = "config"
@@ -64,6 +64,7 @@ def run_daemon(flags: dict[str, Any], config: Path | None) -> NoReturn:
     # `main` turned the collector off. No collection need spend a caller's time on what has been loaded.
     gc.freeze()
     gc.enable()
+    mapped_pages.release_pages()
     configuration = Configuration(flags, config)
     start_logging(logging.DEBUG if configuration.settings.verbose else logging.INFO)
     daemon.run(configuration)
