@@ -7,7 +7,6 @@ it is first needed and ends when it is idle, which gives its memory back.
 import asyncio
 import gc
 import importlib
-import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, TypeVarTuple, cast, get_type_hints
@@ -20,6 +19,7 @@ from agent.host import memory
 from agent.host.children import Child
 from agent.host.sandbox import Sandbox
 from agent.host.sockets import open_stream
+from agent.host.transport import Connection
 from agent.ipc import frames
 from agent.ipc.children import start_child
 from agent.ipc.frames import Decoder, Frame, Reply, TensorHeader, Tensors
@@ -133,7 +133,7 @@ class _OffloadProcess:
         raise ConnectionResetError
 
 
-def main(spec: OffloadSpec, channel: socket.socket) -> None:
+def main(spec: OffloadSpec, channel: Connection) -> None:
     """The child's main loop."""
     limit = memory.GrowthLimit(spec.memory)
     # The collector would spend most of a large parse walking lists that are all in use.

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _TAIL_BYTES = 2000
 
+can_leave_idle = _system.can_leave_idle
+
 
 class Child:
     """A process with its descendants, and a channel to it. `agent.ipc.children` starts one and sends it `setup`."""
@@ -37,6 +39,10 @@ class Child:
         self.pid = process.pid
         self._group = _system.Group(process, sandbox, self._on_output)
         self.ended = asyncio.create_task(self._reap())
+
+    def leave_idle(self) -> None:
+        """Give a child that began at idle priority the normal one. Only where `can_leave_idle` says so."""
+        self._group.leave_idle()
 
     def kill(self) -> None:
         self._group.kill()

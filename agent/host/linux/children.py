@@ -7,7 +7,9 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 
 from agent.host.linux import usage
 from agent.host.linux.spawning import Process
@@ -18,6 +20,8 @@ assert sys.platform == "linux"
 # Where libraries look for a home and for temporary files.
 SCRATCH_VARIABLES = ("HOME", "TMPDIR")
 
+# A killed child in the idle class has this long to end without taking a CPU from anyone.
+_IDLE_EXIT_SECONDS = 0.25
 _PIDFD_OPEN = 434
 _PROCESS_MRELEASE = 448
 
@@ -28,17 +32,28 @@ class Group:
         self._on_output = on_output
         self._oom_kills = usage.oom_kills()
         self._is_idle = sandbox.priority == "idle"
+        self._loop = asyncio.get_running_loop()
+        if self._is_idle:
+            # From here, so that Python's own start is idle too.
+            with suppress(OSError):
+                _set_policy(process.pid, os.SCHED_IDLE)
         assert process.stdout is not None
         self._output = process.stdout.fileno()
         os.set_blocking(self._output, False)
-        asyncio.get_running_loop().add_reader(self._output, self._read_output)
+        self._loop.add_reader(self._output, self._read_output)
+
+    def leave_idle(self) -> None:
+        if self._process.returncode is None:
+            with suppress(FileNotFoundError):
+                _set_policy(self._process.pid, os.SCHED_OTHER)
+            self._is_idle = False
 
     def kill(self) -> None:
         if self._process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             if self._is_idle:
-                _speed_up_exit(self._process.pid)
+                self._loop.call_later(_IDLE_EXIT_SECONDS, self._speed_up_exit)
 
     def wait(self) -> None:
         # Not reaped yet, so the group's id cannot have gone to another process when we kill what is left of it.
@@ -47,7 +62,7 @@ class Group:
     def close(self) -> None:
         self.kill()
         self._read_output()
-        asyncio.get_running_loop().remove_reader(self._output)
+        self._loop.remove_reader(self._output)
         self._process.__exit__(None, None, None)
 
     def was_killed(self) -> bool:
@@ -62,24 +77,46 @@ class Group:
             return f"was killed (signal {-code})"
         return f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
+    def _speed_up_exit(self) -> None:
+        try:
+            self.leave_idle()
+        except PermissionError:
+            # From Linux 5.15 anyone may free a killed child's memory, which is most of the work.
+            if (process := _syscall(_PIDFD_OPEN, self._process.pid)) >= 0:
+                threading.Thread(target=_free_memory, args=(process,), daemon=True).start()
+
     def _read_output(self) -> None:
         with suppress(BlockingIOError):
             if not (data := os.read(self._output, 65536)):
-                asyncio.get_running_loop().remove_reader(self._output)
+                self._loop.remove_reader(self._output)
             self._on_output(data)
 
 
-def _speed_up_exit(pid: int) -> None:
-    """For a child that has been killed, and not reaped."""
-    with suppress(OSError):
+@cache
+def can_leave_idle() -> bool:
+    """Root and the service can. The kernel asks the same right of a thread that takes back one step of nice."""
+
+    def step_down_and_up() -> bool:
         try:
-            for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208
-                with suppress(ProcessLookupError):
-                    os.sched_setscheduler(int(thread), os.SCHED_OTHER, os.sched_param(0))
+            os.nice(1)
+            os.nice(-1)
         except PermissionError:
-            # That is for root and the service. From Linux 5.15 anyone may free its memory, which is most of the work.
-            if (process := _syscall(_PIDFD_OPEN, pid)) >= 0:
-                threading.Thread(target=_free_memory, args=(process,), daemon=True).start()
+            return False
+        return True
+
+    # On Linux each thread has its own nice value, so a refusal costs the process nothing.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(step_down_and_up).result()
+
+
+def _set_policy(pid: int, policy: int) -> None:
+    """Of every thread, also of one that is started meanwhile."""
+    done: set[str] = set()
+    while threads := set(os.listdir(f"/proc/{pid}/task")) - done:  # noqa: PTH208
+        for thread in threads:
+            with suppress(ProcessLookupError):
+                os.sched_setscheduler(int(thread), policy, os.sched_param(0))
+        done |= threads
 
 
 def _free_memory(process: int) -> None:

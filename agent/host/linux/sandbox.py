@@ -67,10 +67,9 @@ def enter(sandbox: Sandbox) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text(str(sandbox.oom_score))
-    with suppress(OSError):
-        if sandbox.priority == "idle":
-            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-        elif sandbox.priority == "low":
+    # The parent puts a child in the idle class, since only it may take one out again.
+    if sandbox.priority == "low":
+        with suppress(OSError):
             os.nice(5)
     if sandbox.confined:
         readable = [*map(Path, (*_SYSTEM, *sandbox.readable)), *_python_installation()]

@@ -33,6 +33,10 @@ _next_message = api.declare(
 _set_priority = api.declare(api.kernel32, "SetPriorityClass", BOOL, HANDLE, DWORD, checked=False)
 
 
+def can_leave_idle() -> bool:
+    return True
+
+
 class Group:
     def __init__(self, process: Process, sandbox: Sandbox, on_output: Callable[[bytes], None]) -> None:
         self._process = process
@@ -45,6 +49,11 @@ class Group:
         loop = asyncio.get_running_loop()
         self._reader = threading.Thread(target=self._read_output, args=(loop, on_output), daemon=True)
         self._reader.start()
+
+    def leave_idle(self) -> None:
+        with self._lock:
+            if not self._has_ended:
+                _set_priority(self._process.handle, subprocess.NORMAL_PRIORITY_CLASS)
 
     def kill(self) -> None:
         with self._lock:
