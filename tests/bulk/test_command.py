@@ -17,6 +17,8 @@ from agent.client import NotFound
 from tests.support.processes import COMMAND, environment, fieldmodel, wait_for
 from tests.support.releases import Team
 
+pytestmark = pytest.mark.linux
+
 ROWS = np.random.default_rng(0).random((4000, 2), np.float32)
 
 

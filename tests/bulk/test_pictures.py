@@ -77,6 +77,7 @@ def test_a_mistyped_input_leaves_the_earlier_output_alone(model, tmp_path, name)
     assert (tmp_path / name).read_text() == "earlier"
 
 
+@pytest.mark.linux
 def test_a_pipe_among_the_pictures_is_reported_and_not_waited_for(model, tmp_path):
     save(tmp_path / "1.png", PIXELS[0])
     os.mkfifo(tmp_path / "2.png")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from agent.bulk._outputs import OutputPath, is_mask
+from agent.bulk._outputs import OutputPath, is_mask, staging
 from agent.errors import FieldmodelError, ModelFailure, UsageError
 from model_contracts.tensors import STRING, TensorSpec
 from tests.support.predictors import FunctionPredictor
@@ -126,3 +126,13 @@ def test_an_output_that_cannot_be_written_is_refused_at_once(tmp_path, monkeypat
     (tmp_path / "file").touch()
     with pytest.raises(FieldmodelError, match=words):
         OutputPath.named(name)
+
+
+def test_staging_clears_what_a_dead_job_left_but_not_what_a_live_one_has(tmp_path):
+    with staging(tmp_path) as live:
+        dead = live.with_name(live.name[:-1] + "x")
+        dead.mkdir()
+        (dead / "partial").touch()
+        with staging(tmp_path) as second:
+            assert set(tmp_path.iterdir()) == {live, second}
+    assert not list(tmp_path.iterdir())

@@ -8,7 +8,7 @@ from agent.doctor import checks, machine, probe
 from agent.doctor.findings import CheckContext
 from agent.doctor.probe import ProbeResult
 from agent.errors import DeviceFault
-from agent.host import files, gpu, usage
+from agent.host import conventions, files, gpu, sandbox, usage
 from agent.install import runtimes
 from agent.settings.run import Settings
 
@@ -60,8 +60,10 @@ def test_memory_for_a_swap_and_for_a_build(monkeypatch, available, words):
     [
         ("off", None, "warning: It is switched off"),
         ("auto", ProbeResult(), "ok"),
-        ("auto", ProbeResult(reads_outside=True), "warning: Landlock"),
-        ("require", ProbeResult(opens_sockets=True), "failed: seccomp"),
+        ("auto", ProbeResult(reads_outside=True), f"warning: {sandbox.IF_IT_READS.text}"),
+        ("auto", ProbeResult(reads_secrets=True), f"warning: {sandbox.IF_IT_READS_SECRETS.text}"),
+        ("auto", ProbeResult(writes_outside=True), f"warning: {sandbox.IF_IT_WRITES.text}"),
+        ("require", ProbeResult(opens_sockets=True), f"failed: {sandbox.IF_IT_OPENS_SOCKETS.text}"),
         ("auto", DeviceFault("was killed"), "failed: A confined process was killed"),
     ],
 )
@@ -107,4 +109,4 @@ def test_a_check_that_breaks_does_not_stop_the_next(tmp_path, monkeypatch):
     found = dict(
         checks.run_checks({"store": "store", "root": "root.json", "state": str(tmp_path)}, None, ["disk", "memory"])
     )
-    assert (found["disk"].fix, "memory" in found) == ("Try again with sudo.", True)
+    assert (found["disk"].fix, "memory" in found) == (f"Try again {conventions.AS_ADMINISTRATOR}.", True)

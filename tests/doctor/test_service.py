@@ -8,6 +8,8 @@ from agent.host import users
 from agent.settings import paths
 from agent.settings.run import Settings
 
+pytestmark = pytest.mark.linux
+
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):

@@ -4,6 +4,8 @@ import json
 import os
 import re
 
+import pytest
+
 from agent.fleet import page
 from agent.fleet.overview import summarise
 from agent.fleet.snapshot import take_snapshot
@@ -42,6 +44,7 @@ def test_it_shows_who_runs_what_and_groups_reasons(tmp_path):
     assert re.search(r"nan .*clock off by -\d+ days", table)
 
 
+@pytest.mark.linux
 def test_broken_reports_are_listed_and_hostile_ones_stay_text(tmp_path):
     write_report(tmp_path, "good", {"line": running(NEW)})
     good = (tmp_path / reports.path_of("good")).read_bytes()

@@ -17,10 +17,10 @@ import msgspec
 import numpy as np
 import pytest
 
-from agent.fleet.snapshot import take_snapshot
 from agent.fleet.overview import summarise
+from agent.fleet.snapshot import take_snapshot
 from agent.ipc.frames import Decoder, Reply, Request
-from agent.publisher import pruning, maintenance, rollouts, roots
+from agent.publisher import pruning, rollouts, roots
 from agent.settings import run as settings
 from agent.store.folder import FolderStore
 from model_contracts import model_toml
@@ -85,6 +85,7 @@ def holds(now, then):
 @pytest.mark.parametrize(
     "written", sorted(state.parent for state in FORMATS.glob("*/state")), ids=lambda folder: folder.name
 )
+@pytest.mark.linux
 def test_a_store_its_keys_and_a_devices_state_still_open(written, tmp_path, devices, shelf):
     team = Team(written / "team").copy_to(tmp_path / "team")
     assert "3 releases" in fieldmodel("store", "verify", team.store, "--root", team.root).stdout

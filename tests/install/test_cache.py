@@ -13,19 +13,27 @@ from tests.support.releases import Team
 from tests.upgrades.write import WRITTEN
 
 
-def test_the_cache_follows_content_and_drops_only_what_is_not_in_use(tmp_path, monkeypatch):
+def test_the_cache_follows_content(tmp_path):
     for name in ("a", "b"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "weights").write_text("1")
     assert cache.fingerprint(tmp_path / "a") == cache.fingerprint(tmp_path / "b")
     (tmp_path / "b/weights").write_text("2")
     assert cache.fingerprint(tmp_path / "a") != cache.fingerprint(tmp_path / "b")
+
+
+@pytest.mark.linux
+def test_the_cache_follows_a_link_to_a_folder(tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
     (tmp_path / "latest").symlink_to("a")
     before = cache.fingerprint(tmp_path)
     (tmp_path / "latest").unlink()
     (tmp_path / "latest").symlink_to("b")
     assert cache.fingerprint(tmp_path) != before
 
+
+def test_the_cache_drops_only_what_is_not_in_use(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BUILDS", 1)
     with ExitStack() as held:
         for age, key in enumerate(["new", "old", "held"]):

@@ -16,7 +16,7 @@ from agent.store.backend import Conflict, Missing
 from agent.store.folder import FolderStore
 from agent.store.transfer import Downloader
 from model_contracts.channel import Entry, Ref
-from tests.support.processes import fieldmodel
+from tests.support.processes import WINDOWS, fieldmodel
 from tests.support.releases import Team, heavy
 
 
@@ -72,7 +72,7 @@ def test_init_destroys_nothing(team, tmp_path):
     before = {path: path.read_bytes() for path in team.folder.rglob("*") if path.is_file()}
     assert "already a store" in fieldmodel("store", "init", team.store, "--keys", team.keys, expect=1).stderr
     assert before == {path: path.read_bytes() for path in team.folder.rglob("*") if path.is_file()}
-    assert (team.keys / "publish.key").stat().st_mode & 0o077 == 0
+    assert WINDOWS or (team.keys / "publish.key").stat().st_mode & 0o077 == 0
     assert "inside the store" in fieldmodel("store", "init", tmp_path, "--keys", tmp_path / "k", expect=1).stderr
 
 

@@ -57,6 +57,7 @@ def test_a_folder_is_refused_if_it_is_in_use_or_holds_someone_elses_files(tmp_pa
         StateFolder(tmp_path)
 
 
+@pytest.mark.linux
 def test_other_users_can_read_nothing_in_it_even_if_they_could_before(tmp_path):
     (tmp_path / "blobs").mkdir(0o755)
     for name in ("state.json", "trust.json"):
