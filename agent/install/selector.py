@@ -29,7 +29,7 @@ from msgspec.structs import replace
 
 from agent.errors import DeviceFault, ReleaseFault
 from agent.host import usage
-from agent.host.children import unless_upgraded
+from agent.host.children import can_leave_idle, unless_upgraded
 from agent.host.sandbox import Priority
 from agent.install import runtimes
 from agent.install.building import open_build
@@ -93,7 +93,7 @@ class EngineSelector:
         priority: Priority | None = None,
         usual_threads: int | None = None,
     ) -> None:
-        """Benchmarks run at `priority`. The worker that serves is another, since none can leave the idle class."""
+        """Benchmarks run at `priority`. The worker that serves is another, since not all can leave the idle class."""
         self._folder = folder
         self._worker_options = worker_options
         self._options = options
@@ -226,7 +226,9 @@ class EngineSelector:
         return worker.proof.timing
 
     async def _serve(self, engine: str, threads: int) -> Worker | None:
-        worker = await self._start(engine, dataclasses.replace(self._worker_options, threads=threads))
+        gives_way = self._priority == "idle" and self._worker_options.priority == "normal"
+        options = dataclasses.replace(self._worker_options, threads=threads, starts_idle=gives_way and can_leave_idle())
+        worker = await self._start(engine, options)
         if worker is None:
             return None
         thorough = self._thorough_proofs.get(engine)

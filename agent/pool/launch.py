@@ -23,6 +23,8 @@ class WorkerOptions:
     # For engine benchmarks: time calls of this many rows, and give up on a start that gets no time on a CPU.
     timed_rows: int = 0
     may_starve: bool = False
+    # It has idle priority until `Worker.leave_idle`, so that its start takes no CPU from the version before it.
+    starts_idle: bool = False
     # What requests may take, beyond what the proof took. With None there is no limit.
     request_memory: int | None = None
     # Only the engine that runs it is given it.
@@ -42,9 +44,8 @@ def launch(folder: Path, engine: str, options: WorkerOptions, *, thorough: bool)
             Path(cache).mkdir(parents=True, exist_ok=True)
     # Short of memory, the worker that answers callers is the last to go.
     score = 100 if options.priority == "normal" else 500
-    sandbox = Sandbox(
-        (str(folder),), str(options.scratch), options.confined, options.priority, score, cache, bool(kind.gpu)
-    )
+    priority = "idle" if options.starts_idle else options.priority
+    sandbox = Sandbox((str(folder),), str(options.scratch), options.confined, priority, score, cache, bool(kind.gpu))
     if delegate:
         # A bare name is found among the system's libraries. Any other may need those beside it.
         library = Path(delegate.library)

@@ -282,6 +282,7 @@ class WorkerPool:
             self._failed_places = 0
 
     def _adopt(self, worker: Worker) -> None:
+        worker.leave_idle()
         self.workers.append(worker)
         self.proof = worker.proof
         worker.on_lost = partial(self._on_lost, worker)

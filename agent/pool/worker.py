@@ -104,6 +104,9 @@ class Worker:
         self._lanes_opened = 0
         self._hang: WorkerLost | None = None
         self._counted = WorkerStatus()
+        # While it has idle priority, and is to get the normal one.
+        self._starvation: usage.StarvationDetector | None = None
+        self._meter = usage.UsageMeter(child.pid)
         child.ended.add_done_callback(self._ended)
 
     @classmethod
@@ -114,6 +117,8 @@ class Worker:
         except OSError as error:
             raise DeviceFault(f"Could not start a worker: {error}.") from None
         worker = cls(child, status, grants, options.hang_seconds)
+        if options.starts_idle:
+            worker._starvation = usage.StarvationDetector(_STARVED_SECONDS)
         async with stopped_on_error(worker):
             await attach_protocol(child.channel, worker._narrow)
             await attach_protocol(wide, worker._wide)
@@ -124,11 +129,10 @@ class Worker:
         return worker
 
     async def _load_unless_starved(self) -> None:
-        meter = usage.UsageMeter(self.pid)
         starvation = usage.StarvationDetector(_STARVED_SECONDS)
         while not self._loaded.done():
-            meter.sample()
-            if starvation.is_starved(meter):
+            self._meter.sample()
+            if starvation.is_starved(self._meter):
                 raise usage.Starved
             await asyncio.wait([self._loaded], timeout=_WATCH_SECONDS)
 
@@ -144,6 +148,12 @@ class Worker:
             raise _FAULTS[result.failure.fault](result.failure.message)
         assert result.proof is not None
         return result.proof
+
+    def leave_idle(self) -> None:
+        """If it was started idle. Its pool calls this before the first call, and on a busy device it comes sooner."""
+        if self._starvation:
+            self._starvation = None
+            self._child.leave_idle()
 
     @property
     def lanes(self) -> int:
@@ -231,6 +241,10 @@ class Worker:
         if self.lost or not (self._pending or self.lanes > 0):
             return
         self._keep_watch()
+        if self._starvation:
+            self._meter.sample()
+            if self._starvation.is_starved(self._meter):
+                self.leave_idle()
         beats = self.status.beats
         if beats != self._beats:
             self._beats = beats

@@ -107,6 +107,9 @@ class FakeWorker:
         if job := self.pending.get(ticket):
             job.cancelled = True
 
+    def leave_idle(self):
+        pass
+
     def open_lane(self, max_request, *, is_counted=True):
         if not is_counted:
             # The supervisor would send on its own lane, and only a real worker answers there.
