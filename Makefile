@@ -10,6 +10,7 @@ WHEELS =
 COMPRESSION = 3
 REVISION = 1
 FUZZ_SECONDS = 600
+PORTABLE_TESTS = $(addprefix tests/,contracts host ipc settings state store)
 
 .PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic soak-builds fuzz test-arm bundle deb lint pin docs protos
 .PHONY: exe test-windows bench bench-gpu bench-int8 bench-drift bench-bulk bench-spark bench-fleet
@@ -85,6 +86,15 @@ bench-drift: $(READY)
 test-arm: $(READY)
 	tests/arm/install
 	TEST_PATIENCE=1200 $(PYTEST) --durations 10 tests/arm
+
+# Needs root and micromamba, for Wine and a Python for Windows.
+test-windows: $(READY) exe
+	tests/windows/install
+	tests/c_client/build windows
+	$(BIN)/python -m tests.windows.stock build/windows-shelf
+	TEST_SHELF=build/windows-shelf tests/windows/python -m pytest -q $(PORTABLE_TESTS) tests/c_client
+	TEST_SHELF=build/windows-shelf tests/windows/python -m pytest -q --timeout 1800 tests/windows
+	TEST_PATIENCE=1200 $(PYTEST) --timeout 1800 tests/windows
 
 # These three use no .venv. docs/install.md explains the variables.
 bundle:

@@ -58,7 +58,7 @@ class Site:
         """The next version of "line", whose slope is that version."""
         self.published += 1
         model = Tflite()
-        x, y = (model.tensor(name, (1, 2)) for name in "xy")
+        x, y = (model.tensor(name, (-1, 2)) for name in "xy")
         slope = model.tensor("slope", value=self.published * np.eye(2, dtype="f"))
         model.add("FULLY_CONNECTED", [x, slope, -1], [y])
         folder = self.folder / "línea 1"
