@@ -2,8 +2,8 @@
 
 import os
 import shlex
-import stat
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from agent.host import conventions, service, users
 from agent.settings import paths, run
 from agent.settings.paths import SERVICE_CONFIG, SERVICE_USER
 from agent.settings.window import UpdateWindows
+from agent.store.locations import folder_at
 
 _TIMEOUT_SECONDS = 5
 
@@ -51,30 +52,29 @@ def configuration(flags: Mapping[str, Any], config: Path | None) -> tuple[CheckC
 
 
 def _access_problems(settings: run.Settings) -> Iterator[Finding]:
-    places = [place.removeprefix("file://") for place in (settings.store, settings.reports) if place]
-    folders = [Path(place) for place in places if "://" not in place]
+    folders = []
+    for place in filter(None, (settings.store, settings.reports)):
+        # The check of the store reports a URL that is not valid.
+        with suppress(UsageError):
+            folders.append(folder_at(place))
     sockets = [address.path for address in (settings.http, settings.grpc) if address]
     passed = [SERVICE_CONFIG.with_name(name) for name in run.PASSED_BY_SYSTEMD]
     own = [path for path in (settings.credentials, settings.reports_credentials) if path not in passed]
     files = (SERVICE_CONFIG, settings.root, settings.model, settings.ca_file, *own)
     for path in passed:
-        if path.exists() and path.stat().st_mode & stat.S_IROTH:
-            yield Finding("warning", f"Every user may read {path}.", f"Run `chmod 600 {path}`.")
+        if path.exists() and service.is_public(path):
+            yield Finding("warning", f"Every user may read {path}.", f"Run `{conventions.to_close(path)}`.")
     if paths.SYSTEM_STATE.is_symlink():
         fix = "Make it a folder again, and mount the other there."
         yield Finding("failed", f"{paths.SYSTEM_STATE} is a link, which systemd refuses.", fix)
     for path in filter(None, (*files, *folders, *sockets)):
         if hidden := paths.hidden_in(path):
-            fix = "Put it in /run/fieldmodel." if path in sockets else "Move it, as to /etc/fieldmodel or /srv."
+            fix = f"Put it under {'/run/fieldmodel' if path in sockets else conventions.SEEN_BY_SERVICE}."
             yield Finding("failed", f"The service cannot see {path}, since it is in {hidden}.", fix)
         elif os.path.exists(path) and not _service_may("-r", path):  # noqa: PTH110
             closed = next((up for up in reversed(path.resolve().parents) if not _service_may("-x", up)), None)
-            what = shlex.quote(str(closed or path))
-            fix = (
-                f"Run `chmod a+x {what}`."
-                if closed
-                else f"Run `chgrp -R {SERVICE_USER} {what} && chmod -R g+rX {what}`."
-            )
+            command = f"chmod a+x {shlex.quote(str(closed))}" if closed else conventions.to_let_service_read(path)
+            fix = f"Run `{command}`."
             yield Finding("failed", f"The service's user may not read {path}.", fix)
 
 

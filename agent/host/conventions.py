@@ -35,6 +35,9 @@ START = _system.START
 RESTART = _system.RESTART
 RELOAD = _system.RELOAD
 JOIN_GROUP = _system.JOIN_GROUP
+# Each gives the command for a path.
+to_close = _system.to_close
+to_let_service_read = _system.to_let_service_read
 # To follow "see", "try again" and "put it under".
 LOG = _system.LOG
 AS_ADMINISTRATOR = _system.AS_ADMINISTRATOR

@@ -29,6 +29,8 @@ report_alive = _system.report_alive
 
 # True only if the service is known to be stopped.
 is_stopped = _manager.is_stopped
+# Whether every user may read this file of the service's.
+is_public = _manager.is_public
 # `install` takes the text of a new configuration file.
 install = _manager.install
 remove = _manager.remove

@@ -22,13 +22,22 @@ def open_reader(location: str, access: Access) -> StoreReader:
     return open_writer(location, access)
 
 
-def open_writer(location: str, access: Access) -> StoreWriter:
+def folder_at(location: str) -> Path | None:
+    """None unless it is a path or a file:// URL."""
     url = urls.parse(location)
-    if url is None or url.parts.scheme == "file":
+    if url and url.parts.scheme != "file":
+        return None
+    folder = names.path_of_url(url.parts.netloc, url.parts.path) if url else Path(location)
+    return folder.expanduser().absolute()
+
+
+def open_writer(location: str, access: Access) -> StoreWriter:
+    if folder := folder_at(location):
         from agent.store.folder import FolderStore
 
-        folder = names.path_of_url(url.parts.netloc, url.parts.path) if url else Path(location)
-        return FolderStore(folder.expanduser().absolute())
+        return FolderStore(folder)
+    url = urls.parse(location)
+    assert url
     scheme = url.parts.scheme
     is_azure_sas_url = scheme in _WEB_SCHEMES and "sig" in parse_qs(url.parts.query)
     if scheme in CLOUD_SCHEMES or is_azure_sas_url:

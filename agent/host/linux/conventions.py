@@ -51,6 +51,15 @@ def machine_id() -> str:
     return Path("/etc/machine-id").read_text().strip()
 
 
+def to_close(path: Path) -> str:
+    return f"chmod 600 {shlex.quote(str(path))}"
+
+
+def to_let_service_read(path: Path) -> str:
+    quoted = shlex.quote(str(path))
+    return f"chgrp -R fieldmodel {quoted} && chmod -R g+rX {quoted}"
+
+
 def script(folder: Path, program: Path, daemon: str, commands: list[str]) -> tuple[str, list[str]]:
     finding = [f"export PATH={shlex.quote(str(program.parent))}:$PATH"] if program.name == "fieldmodel" else []
     return ".sh", [*finding, f"cd {shlex.quote(str(folder))}", f"{daemon} &", *commands, "kill $!"]

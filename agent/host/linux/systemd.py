@@ -3,10 +3,12 @@
 import logging
 import os
 import socket
+import stat
 import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from agent.errors import FieldmodelError, PermissionDenied
 
@@ -98,6 +100,10 @@ def is_stopped() -> bool:
     with suppress(OSError):
         return _systemctl("is-active", _SERVICE).stdout.strip() in ("inactive", "failed")
     return False
+
+
+def is_public(path: Path) -> bool:
+    return bool(path.stat().st_mode & stat.S_IROTH)
 
 
 def install(configuration: str) -> str:

@@ -81,6 +81,15 @@ def machine_id() -> str:
     return _setting("Cryptography", "MachineGuid")
 
 
+def to_close(path: Path) -> str:
+    """In the service's folder, what a file inherits is right."""
+    return f'icacls "{path}" /reset'
+
+
+def to_let_service_read(path: Path) -> str:
+    return rf'icacls "{path}" /grant "NT SERVICE\fieldmodel:{"(OI)(CI)" if path.is_dir() else ""}RX"'
+
+
 def script(folder: Path, program: Path, daemon: str, commands: list[str]) -> tuple[str, list[str]]:
     """The daemon gets a window of its own, and ends when that is closed."""
     finding = [f'set "PATH={program.parent};%PATH%"'] if program.stem == "fieldmodel" else []

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from agent.errors import FieldmodelError, PermissionDenied
 from agent.host.program import own_command
-from agent.host.windows import api, conventions, files, scm, service_folder, service_log, users
+from agent.host.windows import access, api, conventions, files, scm, service_folder, service_log, users
 from agent.host.windows.conventions import CLIENT_GROUP, SERVICE_CONFIG, SERVICE_FOLDER, SERVICE_LOG, SERVICE_STATE
 
 assert sys.platform == "win32"
@@ -41,6 +41,11 @@ def is_stopped() -> bool:
     with suppress(OSError):
         return scm.state() in (None, scm.STOPPED)
     return False
+
+
+def is_public(path: Path) -> bool:
+    # Everyone, Authenticated Users, and Users.
+    return any(map(access.read(path).allows, ("WD", "AU", "BU")))
 
 
 def install(configuration: str) -> str:
@@ -108,7 +113,7 @@ def stop() -> str:
     # It may have ended by itself meanwhile.
     with suppress(OSError):
         scm.stop()
-    if scm.settled_state() != scm.STOPPED:
+    if scm.settled_state() not in (scm.STOPPED, None):
         raise FieldmodelError(f"The service did not stop. See {SERVICE_LOG}.")
     return "The service is stopped."
 
