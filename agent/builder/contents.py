@@ -64,6 +64,15 @@ def named_files(folder: Folder, config: ModelConfig) -> set[str]:
     return names
 
 
+def refuse_other_case(reads: Iterable[str], names: Iterable[str], root: Path) -> None:
+    """On Windows the model's code finds a file by any case of its name. On a Linux device it would not."""
+    spellings = {name.lower(): name for name in names}
+    for read in sorted(reads):
+        name = spellings.get(read.lower(), read)
+        if name != read and (root / read).exists() and (root / read).samefile(root / name):
+            raise ContractError(f"The model reads {read}, which on Linux is not the file {name}. Spell both alike.")
+
+
 def recorded_samples(model: ProbedNetwork) -> dict[str, SampleArrays]:
     """With the model's answers wherever the team gave none."""
     samples = {}

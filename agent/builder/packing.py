@@ -24,7 +24,14 @@ from agent.builder.checks.constant import gives_one_answer
 from agent.builder.checks.network import NetworkSubject
 from agent.builder.checks.probes import probe_model
 from agent.builder.checks.table import check_model
-from agent.builder.contents import ModelNeeds, ignored_files, named_files, recorded_samples, write_contents
+from agent.builder.contents import (
+    ModelNeeds,
+    ignored_files,
+    named_files,
+    recorded_samples,
+    refuse_other_case,
+    write_contents,
+)
 from agent.builder.context import BuildContext, Report, Weights
 from agent.builder.folder import Folder, refuse_pointer
 from agent.builder.forked import in_child
@@ -88,6 +95,7 @@ def _needs_by_running(model: SplitModel) -> ModelNeeds:
         for name in sorted(reads & set(folder.files)):
             refuse_pointer(folder.files[name], name)
         raise
+    refuse_other_case(reads, folder.files, context.root)
     # Before the samples are read, since their file is not published.
     files = (reads & set(folder.files)) | set(network.plan.assets.values())
     given = _samples(model, network.signatures[0])

@@ -93,7 +93,7 @@ LABELS = Kind("NAME", Name, separator=",")
 ADDRESS = Kind("HOST:PORT", _described(Address, "HOST:PORT or unix:PATH"), Address.parse)
 ENGINE = replace(_one_of(*ENGINE_SETTINGS), metavar="NAME")
 CRONS = Kind("CRON", _described(str, "crontab times"), separator=";")
-LIBRARY = Kind("LIBRARY", _described(str, "a library's name or its absolute path", pattern=r"\A(/.+|[^/]+)\Z"))
+LIBRARY = Kind("LIBRARY", _described(str, "a library's name or its absolute path", pattern=r"\A((\w:)?/.+|[^/]+)\Z"))
 PAIRS = Kind("KEY=VALUE", _described(str, "KEY=VALUE", pattern="\\A[^=]+="), separator=";")
 DEVICES = Kind("PATH", _described(str, "an absolute path, which may have *", pattern="\\A/[^/*]"), separator=",")
 

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from agent.builder.contents import refuse_other_case
 from agent.errors import FieldmodelError, StoreError
 from agent.publisher import checking, rollouts
 from agent.publisher.catalog import Catalog
@@ -43,6 +44,14 @@ def test_only_the_names_of_published_files_matter(tmp_path, shelf):
     (folder / "con.py").touch()
     with pytest.raises(ContractError, match=r"'con\.py' is the name of a device on Windows\. Rename"):
         checking.pack(folder, tmp_path, check=False, on_stage=lambda _: None)
+
+
+@pytest.mark.windows
+def test_a_file_that_only_windows_would_find_is_named(tmp_path):
+    (tmp_path / "vocab.txt").touch()
+    refuse_other_case({"vocab.txt", "absent.txt"}, ["vocab.txt"], tmp_path)
+    with pytest.raises(ContractError, match=r"reads Vocab\.txt, which on Linux is not the file vocab\.txt"):
+        refuse_other_case({"Vocab.txt"}, ["vocab.txt"], tmp_path)
 
 
 @pytest.mark.parametrize("path", [r"C:\Users\ann@example.com\store", "d://store", r"\\nas\models", r"\\?\C:\a@b"])

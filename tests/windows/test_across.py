@@ -56,7 +56,7 @@ def test_it_brings_the_libraries_that_only_wine_has_of_its_own(program, request)
     folder = request.getfixturevalue(program)[-1].parent
     libraries = [path for path in folder.rglob("*") if path.suffix.lower() in (".dll", ".pyd")]
     headers = subprocess.check_output(["x86_64-w64-mingw32-objdump", "-p", *libraries], text=True, errors="replace")
-    needed = {name.lower() for name in re.findall(r"DLL Name: ((?:msvcp|vcruntime|vcomp|concrt|lib)\S+)", headers, re.I)}
+    needed = set(re.findall(r"dll name: ((?:msvcp|vcruntime|vcomp|concrt|lib)\S+)", headers.lower()))
     assert "msvcp140.dll" in needed
     assert needed <= {path.name.lower() for path in libraries}
     assert {"python", "openssl", "nghttp2", "numpy"} <= {path.name for path in (folder / "licences").iterdir()}
