@@ -37,7 +37,7 @@
 /* Engines use a tensor in place only if it is aligned, and their kernels read a little past its end. */
 #define ALIGNMENT 64
 #define MAX_SHARED 16
-#define MAX_LANES 64
+#define MAX_LANES 256
 
 #define DEFAULT_SECONDS 60.0
 #define LONGEST_SECONDS (7 * 24 * 3600.0)
@@ -437,7 +437,17 @@ static void add_number_field(bytes *b, const char *name, uint64_t number) {
 
 /* ---- The operating system. Both have the same functions, which Linux's describes. ---- */
 
-typedef enum { IO_DONE, IO_TIMED_OUT, IO_DENIED, IO_UNTRUSTED, IO_CROWDED, IO_ABSENT, IO_CLOSED, IO_BROKEN } io;
+typedef enum {
+    IO_DONE,
+    IO_CUT_SHORT, /* Bytes came, but the rest of their message, or its descriptor, found no room. */
+    IO_TIMED_OUT,
+    IO_DENIED,
+    IO_UNTRUSTED,
+    IO_CROWDED, /* The daemon is there, but takes no caller just now. */
+    IO_ABSENT,
+    IO_CLOSED,
+    IO_BROKEN /* This program is short of something. */
+} io;
 
 /* Shared memory. */
 typedef struct {
@@ -622,7 +632,10 @@ static io receive_bytes(handle h, bytes *b, handle *passed, double deadline) {
     return outcome;
 }
 
-static int has_ended(handle h) { return !PeekNamedPipe(h, NULL, 0, NULL, NULL, NULL); }
+static int has_news(handle h) {
+    DWORD waiting;
+    return !PeekNamedPipe(h, NULL, 0, NULL, &waiting, NULL) || waiting;
+}
 
 static void unmap(region *r) {
     if (r->data) UnmapViewOfFile(r->data);
@@ -676,6 +689,10 @@ static int join_lane(lane_end *end, json grant) {
     return commit(start, PAGE) && commit(start + HALF, PAGE);
 }
 
+static io receive_message(lane_end *end, bytes *b, handle *passed, double deadline) {
+    return receive_bytes(end->connection, b, passed, deadline);
+}
+
 static int make_room(lane_end *end, size_t size, handle *fresh) {
     (void)fresh;
     if (!grow(&end->own, size)) return 0;
@@ -704,6 +721,7 @@ static void shed_large_regions(lane_end *end) {
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -862,12 +880,12 @@ static io receive_bytes(handle h, bytes *b, handle *passed, double deadline) {
         }
     }
     b->size += (size_t)size;
-    if (message.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) return IO_BROKEN;
+    if (message.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) return IO_CUT_SHORT;
     return size ? IO_DONE : IO_CLOSED;
 }
 
-/* Whether an idle lane's other end has gone. */
-static int has_ended(handle h) {
+/* Whether a message has come, or the other end has gone. */
+static int has_news(handle h) {
     struct pollfd wanted = {h, POLLIN, 0};
     return poll(&wanted, 1, 0) > 0;
 }
@@ -899,12 +917,42 @@ typedef struct {
     handle connection;
     region own;
     region workers;
+    /* A wait spins if it begins between these two times. */
+    double paused_until;
+    double brisk_until;
 } lane_end;
 
 /* Whether the lane is ready for use. Here its connection came with the grant. */
 static int join_lane(lane_end *end, json grant) {
+    cpu_set_t cores;
+    /* On one core, spinning does not pay. */
+    end->paused_until = !sched_getaffinity(0, sizeof cores, &cores) && CPU_COUNT(&cores) > 1 ? 0 : HUGE_VAL;
     (void)grant;
     return end->connection != NO_HANDLE;
+}
+
+#define SPIN_SECONDS 0.001
+/* If giving the core away lasted longer than this, somebody took it. */
+#define TAKEN_SECONDS 0.00005
+
+/* Waking from sleep takes as long as a small model does. So while quick calls come back to back, this looks for the
+ * answer again and again, as long as nobody else wants the core. agent/host/spinning.py has the same rules. */
+static io receive_message(lane_end *end, bytes *b, handle *passed, double deadline) {
+    double began = now(), time = began;
+    int spins = end->paused_until <= began && began < end->brisk_until;
+    while (spins && time - began < SPIN_SECONDS && !has_news(end->connection)) {
+        double offered_at = now();
+        sched_yield();
+        time = now();
+        double away = time - offered_at;
+        /* A sleeper would have been woken at once, so such delays must stay rare. */
+        if (away > SPIN_SECONDS) end->paused_until = time + (away < 0.01 ? 100 * away : 1);
+        spins = away <= TAKEN_SECONDS;
+    }
+    io outcome = receive_bytes(end->connection, b, passed, deadline);
+    time = now();
+    end->brisk_until = time - began < SPIN_SECONDS ? time + SPIN_SECONDS : 0;
+    return outcome;
 }
 
 /* Sees that our region has `size` bytes. If that takes a new one, `fresh` is the handle to pass and close. */
@@ -1104,9 +1152,11 @@ typedef struct lane {
 } lane;
 
 /* Where an input's bytes go. */
+typedef enum { IN_BODY, IN_REGION, IN_BUFFER } storage;
+
 typedef struct {
     size_t size;
-    enum { IN_BODY, IN_REGION, IN_BUFFER } where;
+    storage where;
     size_t buffer;
     size_t offset;
 } place;
@@ -1338,7 +1388,8 @@ static io exchange(call *c, handle *passed) {
     /* It grows by what arrives, whatever size the frame claims. */
     while ((reply->size < PREFIX_SIZE || reply->size < frame_size(reply->data, &header_size)) && reserve(reply, 4096)) {
         outcome = receive_bytes(client->connection, reply, passed, c->deadline);
-        if (outcome != IO_DONE) return outcome;
+        /* With no room for a lane's descriptor, we do without the lane. */
+        if (outcome != IO_DONE && outcome != IO_CUT_SHORT) return outcome;
     }
     return IO_DONE;
 }
@@ -1373,7 +1424,6 @@ static fm_status await_reply(call *c, handle *passed) {
         int is_new = !tries || time - failed_at > REACHED_SECONDS;
         if (is_new) away_since = time;
         failed_at = time;
-        /* A full backlog means that the daemon is there. */
         double patience = client->has_connected || outcome == IO_CROWDED ? RESTART_SECONDS : 0;
         double pause = is_new ? 0 : RETRY_SECONDS;
         if (time + pause >= away_since + patience || time + pause >= c->deadline) return unavailable(client, outcome);
@@ -1886,7 +1936,7 @@ static int receive_on_lane(call *c, lane *l, answer *a) {
     handle passed = NO_HANDLE;
     clear(&client->reply);
     if (!reserve(&client->reply, MAX_MESSAGE)) return 0;
-    io outcome = receive_bytes(l->end.connection, &client->reply, &passed, c->deadline);
+    io outcome = receive_message(&l->end, &client->reply, &passed, c->deadline);
     if (outcome == IO_DONE && !find_workers_region(&l->end, passed)) outcome = IO_BROKEN;
     close_handle(&passed);
     if (outcome == IO_TIMED_OUT) {
@@ -1960,7 +2010,7 @@ static int predict_on_lane(call *c, const char *model, answer *a, int64_t *unans
         if (l->end.connection == NO_HANDLE && open_lane(c, l) != FM_OK) return 1;
         if (l->end.connection == NO_HANDLE) return 0;
         int suits = c->input_size <= l->max_request && (!c->options.version || c->options.version == l->version);
-        if (!suits && !has_ended(l->end.connection)) return 0;
+        if (!suits && !has_news(l->end.connection)) return 0;
         int is_sent = suits && send_on_lane(c, l);
         if (is_sent && receive_on_lane(c, l, a)) return 1;
         close_lane(l);

@@ -13,8 +13,9 @@
 #endif
 
 static size_t best_class(const fm_tensor &scores) {
+    const size_t count = fm_count(&scores);
     size_t best = 0;
-    for (size_t number = 1; number < fm_count(&scores); number++) {
+    for (size_t number = 1; number < count; number++) {
         if (fm_number(&scores, number) > fm_number(&scores, best)) best = number;
     }
     return best;

@@ -53,7 +53,8 @@ def fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("c-client")
     team = Team(folder / "team").init()
     pets = classifier().describe([0], [255], LABELS).write(folder / "pets/pets.tflite")
-    for each in (scale(folder, 1), echo(folder), package(pets), sums(folder)):
+    # LiteRT first: under Wine it crashes in a process that has run ONNX Runtime.
+    for each in (package(pets), scale(folder, 1), echo(folder), sums(folder)):
         team.publish(each)
     # Longer than a socket's address may be.
     socket = folder / ("long" * 20) / "sock"
@@ -267,6 +268,20 @@ def test_a_forked_child_has_its_own_connections(c):
     assert read(c.step(chunk(2))) == (1, 3)
 
 
+@pytest.mark.linux
+@pytest.mark.parametrize("spare", [0, 1])
+def test_with_no_descriptor_for_a_lane_or_a_region_the_daemon_answers(c, spare):
+    c.describe("scale")
+    process = psutil.Process(c.process.pid)
+    limits = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + spare, limits[1]))
+    for x in (X, np.ones((1, 100_000), np.float32)):
+        check_scale(c.predict("scale", x, timeout=20), x)
+    # The sanitizer needs some at the end.
+    process.rlimit(psutil.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.linux
 def test_each_allocation_may_fail(device):
     def use(c):
         c.describe("pets")
@@ -306,6 +321,9 @@ def test_the_example_builds_by_cmake_and_by_pkg_config_and_classifies(device, tm
     assert not (tmp_path / "example/fieldmodel").exists()
     flags = run("pkg-config", "--cflags", "--libs", "fieldmodel").split()
     run("c++", "-std=c++11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", REPO / "examples/cpp/classify.cpp", *flags)
+
+    # `c++ program.cpp fieldmodel.c` takes it for C++.
+    run("c++", "-fsyntax-only", "-Wall", "-Werror", REPO / "clients/c/fieldmodel.c")
 
     frames = [picture(seed, 120, 200) // (seed + 1) for seed in range(4)]
     expected = [LABELS[device.client.predict("pets", frame).outputs["scores"].argmax()] for frame in frames]
