@@ -1,80 +1,233 @@
-"""aarch64, as far as an emulator can show it. It has neither Landlock nor seccomp, and says nothing about speed."""
+"""The arm64 packages, as far as an emulator can show them, and both processors' on Ubuntu 22.04.
 
+The emulator has neither Landlock nor seccomp, and says nothing about speed. No systemd runs here: the daemon is started
+as the service's user.
+"""
+
+import json
+import re
 import runpy
+import shutil
 import subprocess
 import sys
 import tomllib
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.c_client.driver import Driver, Input
+from tests.frontends.callers import Grpc
 from tests.support import mobilenet
 from tests.support.processes import REPO, fieldmodel
-from tests.support.releases import MODELS
+from tests.support.ready_files import WEIGHTS, dense_onnx, interpret
+from tests.support.releases import MODELS, Team
+from tests.system.needs import binaries_in, documented_needs, newest_symbols
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = pytest.mark.timeout(3600)
 
-PYTHON = REPO / ".tools/arm-python/bin/emulated"
-# Debian 12 and older.
-PLATFORMS = ["manylinux2014_aarch64", *(f"manylinux_2_{minor}_aarch64" for minor in range(17, 37))]
-recipe = runpy.run_path(str(REPO / "packaging/wheels.py"))
+ROOTS = REPO / ".tools/arm64"
+EMULATE = REPO / "packaging/arm64/emulate"
+FULL, SLIM = "fieldmodel", "fieldmodel-slim"
+PREBUILT = ["digits", "segment_slim", "sensor_tf2"]
+# All that a bundle may leave to the system, by the package that has it.
+SYSTEM_LIBRARIES = {
+    "libc6": r"(ld-linux.*|lib(c|dl|m|mvec|pthread|rt|util))\.so\.\d",
+    "libstdc++6": r"libstdc\+\+\.so\.6",
+    "libgcc-s1": r"libgcc_s\.so\.1",
+    "libexpat1": r"libexpat\.so\.1",
+}
 
 
-def wheels(slim):
-    flags = ["--python-version=3.11", *(f"--platform={platform}" for platform in PLATFORMS)]
-    return recipe["download"](recipe["requirements"](slim, (), "aarch64"), flags)
+def output_of(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-3000:]
+    return done.stdout
 
 
 @pytest.fixture(scope="module")
-def slim_install(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("packages")
-    for wheel in wheels(slim=True):
-        recipe["unpack"](wheel, folder)
-    recipe["compile_in_place"](folder)
-    return {"PYTHONPATH": f"{REPO}:{folder}"}
+def made(tmp_path_factory):
+    """Gives the .deb, which lies beside its bundle. These are the two commands of `make deb`."""
+    folder = tmp_path_factory.mktemp("dist")
+
+    @cache
+    def make(name, arch):
+        dist = f"--dist={folder / arch}"
+        assert "no licence" not in output_of(sys.executable, REPO / "packaging/bundle.py", dist, f"--arch={arch}", name)
+        output_of(sys.executable, REPO / "packaging/package.py", dist, "--only=deb", "--compression=0", name)
+        (deb,) = folder.glob(f"{arch}/{name}_*_{arch}.deb")
+        return deb
+
+    yield make
+    shutil.rmtree(folder)
 
 
-def test_the_pins_of_the_full_bundle_resolve():
-    names = [wheel.name for wheel in wheels(slim=False)]
-    assert any(name.startswith("tensorflow-") for name in names)
-    assert all("aarch64" in name or name.endswith("-any.whl") for name in names)
+@pytest.fixture(scope="module")
+def published(shelf):
+    """Releases that this machine has built, or for the ready files taken its answers from."""
+    with shelf.once("for-arm") as (folder, fresh):
+        team = Team(folder / "team")
+        if fresh:
+            to_store = ("--store", team.init().store, "--keys", team.keys)
+            for name in PREBUILT:
+                fieldmodel("publish", MODELS / name, *to_store, "--prebuild")
+            output_of(sys.executable, "-m", mobilenet.__name__, folder, cwd=REPO)
+            fieldmodel("publish", folder / "1/mobilenet", *to_store)
+            fieldmodel("publish", dense_onnx(folder / "dense.onnx"), *to_store)
+    return team
 
 
-def test_winograd_convolutions_agree_with_plain_arithmetic(slim_install, tmp_path):
-    compile_into = runpy.run_path(str(REPO / "packaging/delegate.py"))["compile_into"]
-    (library,) = compile_into(tmp_path, "aarch64-linux-gnu-gcc")
-    command = [PYTHON, "-P", "-m", "tests.support.convolutions", library]
-    assert subprocess.check_output(command, env=slim_install, text=True) == f"{library} is right\n"
+class Machine:
+    """A copy of a root that holds no Python."""
+
+    def __init__(self, name, folder, devices):
+        self.root = folder / "root"
+        self._devices = devices
+        # The only folder that both sides see. The service's user must be able to write there.
+        self.shared = folder / "shared"
+        self.shared.mkdir()
+        self.shared.chmod(0o777)
+        output_of("cp", "-a", ROOTS / name, self.root)
+        assert [path for path in self.root.glob("**/bin/python*") if path.is_file()] == []
+
+    def launcher(self, *folders):
+        return [EMULATE, self.root, self.shared, *folders, "--"]
+
+    def install(self, deb):
+        output_of(*self.launcher(deb.parent), "dpkg", "--force-unsafe-io", "--install", deb)
+
+    def follow(self, team, web, **settings):
+        shutil.copyfile(team.root, self.root / "etc/root.json")
+        user = ["setpriv", "--reuid=fieldmodel", "--regid=fieldmodel-clients", "--init-groups"]
+        # An emulated worker takes longer over the samples than a real one may.
+        terms = {"store": web.url, "root": "/etc/root.json", "hang_timeout": 600, "threads": 1, "poll": 60}
+        terms |= {"state": self.shared / "state", "socket": self.shared / "sock"}
+        terms |= {port: f"unix:{self.shared / port}" for port in ("http", "grpc")}
+        return self._devices(program=[*self.launcher(), *user, "/usr/bin/fieldmodel"], **terms | settings).start()
+
+    def answers_on_its_ports(self):
+        """Their libraries are loaded only when a port is opened."""
+        curl = ["curl", "--silent", "--noproxy", "*", "--unix-socket", self.shared / "http"]
+        assert json.loads(output_of(*curl, "http://localhost/v2/models/digits"))["name"] == "digits"
+        rpc = Grpc(f"unix:{self.shared / 'grpc'}")
+        assert rpc.call("/inference.GRPCInferenceService/ServerLive", b"") == b"\x08\x01"
+        rpc.channel.close()
 
 
-@pytest.mark.parametrize("name", ["digits", "segment_slim", "sensor_tf2"])
-def test_the_slim_daemon_gives_the_samples_answers(slim_install, team, web, devices, name):
-    machine = subprocess.check_output([PYTHON, "-c", "import platform; print(platform.machine())"], text=True)
-    assert machine == "aarch64\n"
-    fieldmodel("publish", MODELS / name, "--store", team.store, "--keys", team.keys, "--prebuild")
-    # An emulated worker takes longer over the samples than a real one may.
-    terms = {"store": web.url, "root": team.root, "hang_timeout": 600, "threads": 1}
-    device = devices(env=slim_install, program=[PYTHON, "-P", "-m", "agent"], **terms).start()
-    (served,) = device.wait(lambda: device.status()["models"])
-    model = device.wait_live(served, 1)
+@pytest.fixture
+def machines(tmp_path, devices):
+    yield lambda name: Machine(name, tmp_path, devices)
+    shutil.rmtree(tmp_path / "root", ignore_errors=True)
+
+
+@pytest.fixture
+def team(published, tmp_path):
+    return published.copy_to(tmp_path / "team")
+
+
+def gives_the_trainers_answers(device, name, *, emulated=True):
+    config = tomllib.loads((MODELS / name / "model.toml").read_text())
+    model = device.wait_live(config["name"], 1)
     assert model["engine"] == "litert"
-    assert Path(f"/proc/{model['worker_pid']}/exe").resolve().name == "qemu-aarch64"
-
-    config, samples = tomllib.loads((MODELS / name / "model.toml").read_text()), np.load(MODELS / name / "samples.npz")
+    assert (Path(f"/proc/{model['worker_pid']}/exe").resolve().name == "qemu") == emulated
+    samples = np.load(MODELS / name / "samples.npz")
     # The worker has replayed them all.
-    outputs = device.client.predict(served, {key: samples[key][:8] for key in config["inputs"]}, timeout=600).outputs
+    inputs = {key: samples[key][:8] for key in config["inputs"]}
+    outputs = device.client.predict(config["name"], inputs, timeout=600).outputs
     assert list(outputs) == list(config["outputs"])
     for key, answer in outputs.items():
         np.testing.assert_allclose(answer, samples[key][:8], atol=1e-4 * max(1, np.abs(samples[key]).max()))
-    device.stop()
 
 
-def test_an_int8_file_from_x86_passes_its_proof(slim_install, team, devices, tmp_path):
-    subprocess.run([sys.executable, "-m", mobilenet.__name__, tmp_path], check=True, capture_output=True, cwd=REPO)
-    fieldmodel("publish", tmp_path / "1/mobilenet", "--store", team.store, "--keys", team.keys)
-    program = [PYTHON, "-P", "-m", "agent"]
-    # The emulator hides other processes in /proc, so the daemon takes a busy builder for a blocked one.
-    device = devices(team, env=slim_install, program=program, hang_timeout=600, build_stall=1200, threads=1).start()
+def gives_onnx_answers(device):
+    assert device.wait_live("dense", 1)["engine"] == "onnx"
+    x = np.random.default_rng(0).random((2, 768), np.float32)
+    np.testing.assert_allclose(device.client.predict("dense", x, timeout=600).outputs["y"], x @ WEIGHTS.T, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "arch"), [(SLIM, "arm64"), (SLIM, "amd64"), (FULL, "arm64")])
+def test_a_package_depends_on_what_its_files_need_and_ubuntu_has_that(made, name, arch):
+    deb = made(name, arch)
+    bundle = deb.with_name(name)
+    needed = newest_symbols(bundle)
+    assert all(needed[kind] <= promised for kind, promised in documented_needs().items())
+    assert needed == documented_needs() or arch == "amd64"
+
+    depends = dict(re.findall(r"([\w+-]+)(?: \(>= (.+?)\))?", output_of("dpkg-deb", "--field", deb, "Depends")))
+    assert depends["libc6"] == ".".join(map(str, needed["GLIBC"]))
+    assert depends["libstdc++6"] == {28: "10", 29: "11", 30: "12"}[max(needed["GLIBCXX"][2], 28)]
+    for package in ("libc6", "libstdc++6"):
+        query = ["dpkg-query", f"--admindir={ROOTS}/ubuntu-root/var/lib/dpkg", "--show", "--showformat=${Version}"]
+        ubuntus = output_of(*query, package if arch == "amd64" else f"{package}-arm64-cross")
+        output_of("dpkg", "--compare-versions", ubuntus, "ge", depends[package])
+
+    headers = output_of("readelf", "--file-header", "--dynamic", *binaries_in(bundle))
+    assert set(re.findall(r"Machine:.* (\S+)", headers)) == {"AArch64" if arch == "arm64" else "X86-64"}
+    held = {path.name for path in bundle.rglob("*")}
+    assert "libnghttp2.so.14" in held
+    provided = "|".join(pattern for package, pattern in SYSTEM_LIBRARIES.items() if package in depends)
+    assert {each for each in re.findall(r"NEEDED.*\[(.+)\]", headers) if not re.fullmatch(provided, each)} <= held
+
+
+def test_the_slim_package_proves_and_serves_releases_from_x86(made, machines, published, team, web, tmp_path):
+    machine = machines("debian-root")
+    machine.install(made(SLIM, "arm64"))
+    device = machine.follow(team, web)
+    for name in PREBUILT:
+        gives_the_trainers_answers(device, name)
+    gives_onnx_answers(device)
+    machine.answers_on_its_ports()
+
     assert device.wait_live("mobilenet", 1)["engine"] == "litert"
+    raw = (mobilenet.pictures(1, seed=1).astype(int) - 128).astype(np.int8)
+    (own,) = interpret(published.folder.parent / "1/mobilenet" / mobilenet.FILE, raw)
+    (got,) = device.client.predict("mobilenet", raw, timeout=600).outputs.values()
+    # The two processors' kernels round differently.
+    np.testing.assert_allclose(got * 256 - 128, own, atol=3)
+
+    sources = machine.root / "usr/share/fieldmodel/c"
+    compiler = ["aarch64-linux-gnu-gcc", "-std=c99", "-Wall", "-Wextra", "-Wconversion", "-Werror", f"-I{sources}"]
+    output_of(*compiler, "-c", sources / "fieldmodel.c", cwd=tmp_path)
+    output_of(*compiler, "fieldmodel.o", REPO / "tests/c_client/driver.c", "-o", machine.root / "driver", cwd=tmp_path)
+    with Driver(device.socket, program=[*machine.launcher(), "/driver"]) as c:
+        c.new_buffer(0, raw.nbytes)
+        np.testing.assert_array_equal(*c.predict("mobilenet", Input(raw, buffer=0), timeout=600).outputs.values(), got)
     device.stop()
+
+
+@pytest.mark.parametrize("arch", ["amd64", "arm64"])
+def test_the_slim_package_serves_on_ubuntu_22_04(made, machines, team, web, arch):
+    machine = machines("ubuntu-root")
+    assert 'VERSION_ID="22.04"' in (machine.root / "usr/lib/os-release").read_text()
+    if arch == "arm64":
+        # Its libraries for arm64 are in packages for amd64, which dpkg would not count.
+        (machine.root / "etc/dpkg/dpkg.cfg.d/foreign").write_text("force-architecture\nforce-depends\n")
+    machine.install(made(SLIM, arch))
+    device = machine.follow(team, web, env={"FIELDMODEL_FOLLOW": "digits,dense"})
+    gives_the_trainers_answers(device, "digits", emulated=arch == "arm64")
+    gives_onnx_answers(device)
+    machine.answers_on_its_ports()
+    device.stop()
+
+
+def test_the_full_package_builds_a_model_from_its_checkpoint(made, machines, web, tmp_path):
+    team = Team(tmp_path / "team").init()
+    fieldmodel("publish", MODELS / "digits", "--store", team.store, "--keys", team.keys)
+    machine = machines("debian-root")
+    machine.install(made(FULL, "arm64"))
+    device = machine.follow(team, web)
+    gives_the_trainers_answers(device, "digits")
+    device.stop()
+
+
+def test_winograd_convolutions_agree_with_plain_arithmetic(made, tmp_path):
+    (library,) = made(SLIM, "arm64").with_name(SLIM).glob("_internal/agent/engines/winograd/delegate-*")
+    recipe = runpy.run_path(str(REPO / "packaging/wheels.py"))
+    target = runpy.run_path(str(REPO / "packaging/targets.py"))["EMULATED_ARM64"]
+    for wheel in recipe["download"](recipe["requirements"](True, (), target.machine), target.pip_flags):
+        if wheel.name.startswith(("ai_edge_litert", "backports", "flatbuffers", "numpy", "typing_extensions")):
+            recipe["unpack"](wheel, tmp_path)
+    recipe["compile_in_place"](tmp_path)
+    command = [*target.launcher(tmp_path, library.parent), target.python, "-B", "-m", "tests.support.convolutions"]
+    assert output_of(*command, library, env={"PYTHONPATH": f"{REPO}:{tmp_path}"}) == f"{library} is right\n"

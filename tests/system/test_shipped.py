@@ -20,6 +20,7 @@ from tests.support.processes import REPO, Traffic, fieldmodel, wait_for
 from tests.support.ready_files import dense_onnx, interpret
 from tests.support.releases import MODELS, X, ask_line
 from tests.system.debian import Debian
+from tests.system.needs import documented_needs, newest_symbols
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -71,6 +72,12 @@ def test_the_bundles_keep_to_their_sizes_and_carry_their_licences(dist):
         licensed = {path.name for path in (dist / name / "licences").iterdir()}
         assert licensed >= {"python", "pyinstaller", "numpy", "ai-edge-litert"}
     assert not (dist / "fieldmodel-slim/_internal/tensorflow").exists()
+
+
+@pytest.mark.parametrize("name", ["fieldmodel", "fieldmodel-slim"])
+def test_the_bundles_need_no_newer_libraries_than_the_manual_says(dist, name):
+    promised = documented_needs()
+    assert {kind: needed for kind, needed in newest_symbols(dist / name).items() if needed > promised[kind]} == {}
 
 
 def test_the_slim_bundle_publishes_updates_and_serves_ready_files(dist, team, devices, tmp_path):
