@@ -63,7 +63,7 @@ async def _stream(connection: HttpConnection, parts: Sequence[Buffer | AsyncIter
     async for part in _printed(parts):
         for at in range(0, len(part), _PIECE):
             piece = memoryview(part)[at : at + _PIECE]
-            connection.write(b"%x\r\n%b\r\n" % (len(piece), piece) if is_chunked else piece)
+            connection.write(b"".join((b"%x\r\n" % len(piece), piece, b"\r\n")) if is_chunked else piece)
             await connection.drain()
             # A caller that reads as fast as we write must not keep the others out.
             await asyncio.sleep(0)

@@ -336,7 +336,7 @@ def pack_with(
             start, end = scan.skip_items()
             if is_tensor(here) and end - start >= _LEAST_RUN:
                 with suppress(InvalidInput, ValueError, RecursionError):
-                    if items := values.load(b"[%b]" % text[start:end]):
+                    if items := values.load(b"[" + text[start:end] + b"]"):
                         run, blocks = pack(here[:-1], items, first_block + len(packed.blocks))
                         packed.blocks += blocks
                         packed.text += text[packed.used : start]

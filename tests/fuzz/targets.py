@@ -5,6 +5,7 @@ import gzip
 import json
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from agent.fleet import page
 from agent.fleet.accepted import decode_accepted
 from agent.fleet.overview import summarise
 from agent.fleet.snapshot import FleetDevice, FleetSnapshot
+from agent.frontends import http_body
 from agent.frontends.inference import rpc as inference_rpc
 from agent.frontends.tfserving import rpc as tfserving_rpc
 from agent.ipc import frames
@@ -83,10 +85,15 @@ def _canonical(example):
 
 def http_connections(data):
     """However the bytes are cut into reads, the same requests must be found in them."""
-    whole, cut = (asyncio.run(http_wire.converse(data, size))[0] for size in (1 << 20, 1 + len(data) % 11))
+    with mock.patch.object(http_body, "in_thread", _at_once):
+        whole, cut = (asyncio.run(http_wire.converse(data, size))[0] for size in (1 << 20, 1 + len(data) % 11))
     # A caller is told to continue only if its body is not here yet, and a refusal's length depends on its words.
     if b"expect" not in data.lower() and b"HEAD" not in data:
         assert http_wire.responses(whole) == http_wire.responses(cut)
+
+
+async def _at_once(work, *arguments):
+    return work(*arguments)
 
 
 def grpc_bodies(data):

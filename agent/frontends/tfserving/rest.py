@@ -127,7 +127,7 @@ def float16_values(signatures: Sequence[Signature], document: dict[str, Any]) ->
     specs = [spec for signature in signatures for spec in signature.inputs]
     given = document.get("instances", document.get("inputs"))
     for row in given if isinstance(given, list) else [given]:
-        if values.is_named(row):
+        if isinstance(row, dict | values.Rows) and values.is_named(row):
             for name, nested in (row.columns if isinstance(row, values.Rows) else row).items():
                 if json_reader.take_only_float16(spec for spec in specs if spec.name == name):
                     yield nested
