@@ -23,7 +23,7 @@ from agent.frontends.http_connection import HttpConnection, HttpConnections
 from agent.frontends.http_head import END, MAX_HEAD, Head
 from agent.frontends.http_reply import send
 from agent.frontends.routes import HttpHandler, HttpRequest, HttpResponse, HttpRoute
-from agent.host.sockets import serve
+from agent.host.sockets import Listener, serve
 
 STALL_SECONDS = 30
 # Longer than a proxy in front is likely to keep a connection.
@@ -75,8 +75,8 @@ class HttpServer:
     def new_connection(self) -> HttpConnection:
         return HttpConnection(self._connections)
 
-    async def start(self, listener: socket.socket) -> None:
-        if listener.family in (socket.AF_INET, socket.AF_INET6):
+    async def start(self, listener: Listener) -> None:
+        if isinstance(listener, socket.socket) and listener.family in (socket.AF_INET, socket.AF_INET6):
             # Connections inherit both. The first finds callers that have vanished.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -28,7 +28,7 @@ _SERVERS = {"http": "agent.frontends.http_server", "grpc": "agent.frontends.grpc
 
 
 class _Server(Protocol):
-    async def start(self, listener: socket.socket) -> None: ...
+    async def start(self, listener: sockets.Listener) -> None: ...
 
     async def stop(self, seconds: float) -> None: ...
 
@@ -124,13 +124,16 @@ class Listeners:
 
     async def _serve(self, server: _Server, address: Address) -> Address:
         listener = _listen(address)
-        bound = address if address.path else replace(address, port=listener.getsockname()[1])
+        bound = address
+        if not address.path:
+            assert isinstance(listener, socket.socket)
+            bound = replace(address, port=listener.getsockname()[1])
         await server.start(listener)
         self._stops.append(server.stop)
         return bound
 
 
-def _listen(address: Address) -> socket.socket:
+def _listen(address: Address) -> sockets.Listener:
     if passed := sockets.inherited_at(address):
         return passed
     if address.path:

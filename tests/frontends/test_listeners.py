@@ -3,8 +3,6 @@
 import asyncio
 import gzip
 import json
-import os
-import signal
 import socket
 import stat
 import subprocess
@@ -15,6 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -174,14 +173,14 @@ def test_too_many_large_requests_get_busy(http, daemon):
     body, headers = text + bytes(size), {"Inference_Header_Content_Length": str(len(text))}
     worker = daemon.model("toolbox")["worker_pid"]
     with ThreadPoolExecutor() as pool:
-        os.kill(worker, signal.SIGSTOP)
+        psutil.Process(worker).suspend()
         try:
             calls = [pool.submit(http.post, "/v2/models/toolbox/infer", body, **headers) for _ in range(3)]
             refused = wait_for(lambda: [call for call in calls if call.done()])
             assert "Try again" in refused[0].result().error(429)
             assert http.get("/healthz").status == 200
         finally:
-            os.kill(worker, signal.SIGCONT)
+            psutil.Process(worker).resume()
         assert {call.result().status for call in calls} == {200, 429}
 
 
@@ -207,6 +206,7 @@ def test_metrics_count_every_front_end(http, daemon):
     assert metrics(http)["fieldmodel_downloaded_bytes_total",] > 0
 
 
+@pytest.mark.linux
 def test_the_supervisor_loads_neither_tensorflow_nor_numpy(http, rpc, daemon):
     ask(http)
     loaded = Path(f"/proc/{daemon.process.pid}/maps").read_text()
@@ -220,6 +220,7 @@ def test_the_libraries_are_not_imported_until_they_are_configured():
     assert not {"httptools", "grpc", "google.protobuf"} & set(loaded)
 
 
+@pytest.mark.linux
 def test_unix_sockets_and_a_device_with_nothing_to_serve(team, devices, tmp_path):
     paths = {name: tmp_path / name for name in ("http", "grpc")}
     device = devices(team, **{name: f"unix:{path}" for name, path in paths.items()}).start()
