@@ -206,8 +206,8 @@ FORMS = [
     float16_json, file_json, many_examples, examples_with_files,
     pixels_grpc, examples_grpc, strings_grpc,
 ]  # fmt: skip
-# The engine's own need: TensorFlow takes and gives strings as objects, and has a copy of each besides.
-ENGINE_COPIES = {examples_grpc: 2, strings_grpc: 2}
+# The engine's own need: TensorFlow makes a copy of each string. With it, these come to 2.9.
+ENGINE_COPIES = {examples_grpc: 1}
 
 
 @pytest.mark.parametrize("form", FORMS)
