@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -41,6 +42,9 @@ async def add_to_build(folder: Path, published: Profile | None, proved: ProvedBu
     profile = published if published and published.format == drift.FORMAT else await of_samples(proved)
     if profile:
         (folder / drift.PROFILE_FILE).write_bytes(msgspec.json.encode(profile))
+    # Whatever fails here fails again when the worker is live, and is reported then.
+    with suppress(FieldmodelError):
+        await _ask(proved.worker, "rehearse", {})
 
 
 async def _ask(worker: Worker, op: str, tensors: Tensors) -> Frame[Reply]:

@@ -1,6 +1,7 @@
 """Answers the supervisor's requests about drift. The rest of the package is imported only when one comes.
 
 watch     begin to watch the traffic. Its tensor is the state that an earlier worker left, or is empty
+rehearse  load what `watch` needs, so that no caller waits for that at the switch
 refer     add a request to the reference
 profile   give the profile of what was added, or else of the samples
 """
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class DriftRequests:
-    OPS = ("watch", "refer", "profile")
+    OPS = ("watch", "rehearse", "refer", "profile")
 
     def __init__(self, model: Model, folder: Path, queue: RequestQueue, send: Callable[[Reply, Tensors], None]) -> None:
         self._model = model
@@ -37,6 +38,8 @@ class DriftRequests:
         try:
             if request.op == "watch":
                 self._watch(tensors[""].data)
+            elif request.op == "rehearse":
+                self._rehearse()
             elif request.op == "refer":
                 self._recording().add(tensors)
             else:
@@ -54,6 +57,11 @@ class DriftRequests:
             self._queue.watcher = watcher.DriftWatcher(self._model, profile, saved, self._send_reading)
         except Exception as error:
             self._send_reading(watcher.failed(error), b"")
+
+    def _rehearse(self) -> None:
+        from agent.worker.drift import watcher
+
+        watcher.DriftWatcher(self._model, watcher.read_profile(self._folder), b"", lambda *_: None)
 
     def _send_reading(self, reading: DriftReading, state: Buffer) -> None:
         self._send(Reply(ticket=DRIFT_TICKET, result=reading), {"": Tensor("uint8", (len(state),), state)})
