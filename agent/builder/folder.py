@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from agent.builder.faults import listed
 from agent.host.files import link_or_copy
+from agent.host.names import fault_in
 from model_contracts.errors import ContractError, suggest
 from model_contracts.folder import is_ready_file, open_zip
 
@@ -37,7 +38,7 @@ class Folder:
             self._walk(self.path, "", (self.path, work.parent))
 
     def _walk(self, folder: Path, prefix: str, above: tuple[Path, ...]) -> None:
-        for path in sorted(folder.iterdir()):
+        for path in sorted(folder.iterdir(), key=lambda path: path.name):
             name = prefix + path.name
             target = Path(os.path.realpath(path))
             if not target.is_relative_to(self.path):
@@ -105,6 +106,8 @@ def _is_hidden(path: Path) -> bool:
 def _unzip(path: Path, folder: Path) -> Path:
     folder.mkdir()
     with open_zip(path) as (archive, _, members):
+        if fault := fault_in(members):
+            raise ContractError(f"{path} cannot be unpacked here: {fault}. Rename that, and zip the folder again.")
         for name, member in members.items():
             if not stat.S_ISLNK(member.external_attr >> 16):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
