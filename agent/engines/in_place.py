@@ -160,8 +160,10 @@ def _end_of_memory(array: Array) -> int:
     while isinstance(array.base, np.ndarray) and array.base.flags.c_contiguous:
         array = array.base
     owner: Any = array.base
-    if isinstance(owner, memoryview) and memoryview(owner.obj).c_contiguous:
-        array = np.frombuffer(owner.obj, np.uint8)
+    if isinstance(owner, memoryview):
+        whole = memoryview(owner.obj)
+        if whole.c_contiguous:
+            array = np.frombuffer(whole, np.uint8)
     return _address_of(array) + array.nbytes
 
 
