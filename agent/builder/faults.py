@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 
 from agent.errors import DeviceFault, FieldmodelError
+from agent.host import files
 from agent.ipc.jobs import JobFailed
 from model_contracts.errors import ContractError
 
@@ -13,11 +14,11 @@ _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EMFILE,
 
 def is_device_fault(error: BaseException) -> bool:
     if isinstance(error, OSError):
-        return error.errno in _SHORTAGES
+        return error.errno in _SHORTAGES or files.tells_of_passing_trouble(str(error))
     # By name, since this must work where TensorFlow cannot be imported.
     name = type(error).__name__
     if name in ("UnknownError", "InternalError", "UnavailableError"):
-        return any(os.strerror(code) in str(error) for code in _SHORTAGES)
+        return any(os.strerror(code) in str(error) for code in _SHORTAGES) or files.tells_of_passing_trouble(str(error))
     return isinstance(error, MemoryError | DeviceFault) or name == "ResourceExhaustedError"
 
 

@@ -37,7 +37,7 @@ _CUDA: Provider = (
         "arena_extend_strategy": "kSameAsRequested",
     },
 )
-_SHORTAGES = ("bad_alloc", "Failed to allocate memory", "out of memory")
+_SHORTAGES = ("bad_alloc", "bad allocation", "Failed to allocate memory", "out of memory")
 _OWN_FAULTS = ("EPFail", "EngineError", "NotImplemented", "InvalidGraph", "ModelLoaded", "NoModel")
 _GPU_FAULT = re.compile(r"\b(CU[A-Z_]+|NCCL) (failure|error)|cudaError|CU[A-Z]+_STATUS_|TensorRT EP")
 

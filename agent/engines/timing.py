@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from agent.host.usage import seconds_waited_for_cpu
+from agent.host.usage import CPU_CLOCK_STEP, seconds_waited_for_cpu
 from model_contracts.engines import Timing
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _FEWEST = 3
 _MOST = 200
 _SECONDS = 0.2
+_FEWEST_STEPS = 8
 # Of the time taken, the share that may be spent waiting for a CPU.
 _QUIET = 0.2
 _LARGEST_BYTES = 64 << 20
@@ -36,8 +37,12 @@ def measure(call: Callable[[], object], threads: int, spells: int = 1) -> Timing
         wall.append(time.perf_counter() - before)
         cpu.append(time.process_time() - cpu_before)
     disturbed = seconds_waited_for_cpu() - waited > _QUIET * (time.perf_counter() - began)
+    fast = sorted(wall)[len(wall) // 10]
+    if sum(wall) < _FEWEST_STEPS * CPU_CLOCK_STEP:
+        # The clock may not have moved at all, so take every thread to have been busy.
+        return Timing(threads, fast, threads * fast, disturbed)
     # The kernel adds up the time of other threads only now and then, so for CPU time only the mean is sound.
-    return Timing(threads, sorted(wall)[len(wall) // 10], sum(cpu) / len(cpu), disturbed)
+    return Timing(threads, fast, sum(cpu) / len(cpu), disturbed)
 
 
 def with_rows(inputs: Mapping[str, Array], rows: int) -> dict[str, Array]:

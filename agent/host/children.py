@@ -21,6 +21,8 @@ else:
 log = logging.getLogger(__name__)
 
 _TAIL_BYTES = 2000
+# As GCC's library puts it, and Microsoft's.
+_BAD_ALLOC = (b"std::bad_alloc", b"bad allocation")
 
 can_leave_idle = _system.can_leave_idle
 
@@ -57,7 +59,7 @@ class Child:
 
     @property
     def ran_out_of_memory(self) -> bool:
-        return self._group.lacked_memory() or b"std::bad_alloc" in self._tail
+        return self._group.lacked_memory() or any(words in self._tail for words in _BAD_ALLOC)
 
     def describe_exit(self, *, with_output: bool = True) -> str:
         """How it ended, to follow "The worker"."""

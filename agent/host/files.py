@@ -32,6 +32,8 @@ make_private = _system.make_private
 protect_folder = _system.protect_folder
 # Calls a function that opens a file, and again for a while if that is refused because the file is in use.
 patiently = _system.patiently
+# Whether an error's text is this system's for a file that is in use, or for a shortage that has no errno.
+tells_of_passing_trouble = _system.tells_of_passing_trouble
 # Moves a file or a folder in one step. A file at the target is replaced.
 replace = _system.replace
 # It is no error if the file is missing.

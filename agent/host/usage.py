@@ -11,6 +11,9 @@ else:
 
 _STARVED_SHARE = 0.15
 
+# The seconds by which `time.process_time` moves at once, if that is enough to matter.
+CPU_CLOCK_STEP = _system.CPU_CLOCK_STEP
+
 # The machine's memory in bytes. `total_memory` and `free_memory` heed a container's or a service's limit too.
 available_memory = _system.available_memory
 total_memory = _system.total_memory

@@ -74,7 +74,8 @@ class StateFolder:
                     raise FieldmodelError(f"{root} holds someone else's {name}/. Give --state a folder of its own.")
             # A folder that holds other things too is not ours to close.
             if not any(root.iterdir()):
-                files.protect_folder(root)
+                with suppress(OSError):
+                    files.protect_folder(root)
             (root / _MARKER).touch(0o600)
         self.make_folders()
         for document in root.glob("*.json"):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from agent.builder.faults import is_device_fault
 from agent.host import files
 
 
@@ -47,6 +48,9 @@ def test_a_file_that_stays_in_use_keeps_what_it_held(tmp_path, monkeypatch):
     with path.open("rb"):
         with pytest.raises(PermissionError, match="state"):
             files.write(path, b"new")
+        with pytest.raises(PermissionError) as refused:
+            files.delete(path)
+        assert is_device_fault(refused.value)
         files.remove_tree(tmp_path)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"old"]
 

@@ -1,4 +1,4 @@
-"""Children, access lists and requests to stop, on Windows. Wine runs all of it, but enforces no token, limit or priority."""
+"""Children, access lists and requests to stop, on Windows. Wine enforces no token, limit or priority."""
 
 import _winapi
 import asyncio
@@ -12,6 +12,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from agent.engines.timing import measure
 from agent.host import files, signals, spawning, usage
 from agent.host.children import Child
 from agent.host.sandbox import Sandbox
@@ -106,6 +107,7 @@ from agent.host.memory import GrowthLimit
 with GrowthLimit(1 << 30):
     bytes(1000)
 assert not ctypes.windll.kernel32.GetConsoleWindow(), "console"
+assert time.monotonic is time.perf_counter
 assert "AWS_SECRET_ACCESS_KEY" not in os.environ
 channel.send(b".")
 channel.recv(1)
@@ -231,3 +233,7 @@ def test_a_stop_that_comes_early_is_kept_and_each_reload_is_heard():
             assert await heard.get() == "reload"
 
     asyncio.run(asyncio.wait_for(main(), 30))
+
+
+def test_a_call_that_is_shorter_than_the_cpu_clocks_step_still_costs_time():
+    assert 0 < measure(lambda: sum(range(100)), threads=1).cpu_seconds < usage.CPU_CLOCK_STEP / 200

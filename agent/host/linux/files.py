@@ -39,6 +39,10 @@ def patiently(attempt: Callable[[], _T]) -> _T:
     return attempt()
 
 
+def tells_of_passing_trouble(message: str) -> bool:
+    return False
+
+
 def replace(source: Path, target: Path) -> None:
     source.replace(target)
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 assert sys.platform == "linux"
 
+CPU_CLOCK_STEP = 0.0
+
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 # Fields of /proc/PID/stat, counted from the one after the name.

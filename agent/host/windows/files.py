@@ -40,6 +40,8 @@ _EXCLUSIVE = 2
 _READ_ONLY_VOLUME = 0x80000
 _LOCK_VIOLATION = 33
 _USER_MAPPED_FILE = 1224
+# In use, in three ways; a full disk; a failing one, in two; and lack of memory, in three.
+_PASSING = (32, _LOCK_VIOLATION, _USER_MAPPED_FILE, 112, 23, 1117, 8, 1450, 1455)
 # A lock on Windows keeps others from the bytes that it covers, so ours is on one that no file reaches.
 _LOCKED_BYTE = 1 << 62
 
@@ -70,6 +72,11 @@ def patiently(attempt: Callable[[], _T]) -> _T:
                 raise
         time.sleep(pause)
         pause = min(2 * pause, 0.1)
+
+
+def tells_of_passing_trouble(message: str) -> bool:
+    # By text, in the machine's language, since that is all that TensorFlow passes on.
+    return any(ctypes.FormatError(code).rstrip(".") in message for code in _PASSING)
 
 
 def create(path: Path, mode: int) -> int:

@@ -16,6 +16,7 @@ import os
 import sys
 from typing import Any
 
+from agent.host.program import use_fine_clock
 from agent.host.sandbox_spec import Gap, Sandbox
 from agent.host.windows import api, exits
 
@@ -61,6 +62,7 @@ def enter(sandbox: Sandbox) -> None:
 
 def settle_in() -> None:
     exits.mark_running()
+    use_fine_clock()
     api.allow_long_paths()
     # A folder with mode 700, such as any temporary one, gets an access list of its own. That lacks the SID by which we
     # may write in it. So the mode does nothing here, as chmod does nothing on Linux.

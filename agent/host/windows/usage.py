@@ -11,6 +11,8 @@ from agent.host.windows import api
 
 assert sys.platform == "win32"
 
+CPU_CLOCK_STEP = 1 / 64
+
 _SYSTEM_PROCESSES = 5
 _LENGTH_MISMATCH = 0xC0000004
 _TICKS = 10_000_000
