@@ -33,9 +33,11 @@ def main() -> None:
         service.host(main)
         return
     if sys.argv[1:2] == ["run"]:
+        from agent.host.program import use_fine_clock
         from agent.host.spawning import start_early_worker
 
         start_early_worker()
+        use_fine_clock()
         from agent.cli.running import run_if_plain
 
         run_if_plain(sys.argv[2:])

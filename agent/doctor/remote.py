@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from agent.doctor.findings import CheckContext, Finding, from_error
 from agent.errors import FieldmodelError, StoreError
+from agent.host import conventions
 from agent.host.threads import in_thread
 from agent.state.document import Document
 from agent.state.store import StateStore
@@ -26,7 +27,7 @@ _T = TypeVar("_T")
 _TIMEOUT_SECONDS = 40
 _DAY = 86400
 _EXPIRY_NOTICE = 14 * _DAY
-_SET_CLOCK = "Set it, as with `timedatectl set-ntp true`. TLS, expiry and update windows depend on it."
+_SET_CLOCK = f"Set it, as with `{conventions.SET_CLOCK}`. TLS, expiry and update windows depend on it."
 
 
 def _with_timeout(work: Callable[[], _T]) -> _T:

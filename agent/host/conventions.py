@@ -35,6 +35,7 @@ START = _system.START
 RESTART = _system.RESTART
 RELOAD = _system.RELOAD
 JOIN_GROUP = _system.JOIN_GROUP
+SET_CLOCK = _system.SET_CLOCK
 # Each gives the command for a path.
 to_close = _system.to_close
 to_let_service_read = _system.to_let_service_read

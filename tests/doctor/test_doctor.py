@@ -5,6 +5,7 @@ import time
 import pytest
 
 from agent.doctor.checks import run_checks
+from agent.host import conventions
 from agent.settings import run as settings
 from agent.settings.template import commented
 from tests.support.processes import fieldmodel
@@ -50,7 +51,9 @@ def test_each_fault_is_named_with_its_fix(team, tmp_path, change, topic, words):
     assert re.match(words, problems(flags | {key: text.format(tmp=tmp_path) for key, text in change.items()})[topic])
 
 
-@pytest.mark.parametrize(("days", "topic", "words"), [(-400, "clock", "timedatectl"), (25, "trust", "store refresh")])
+@pytest.mark.parametrize(
+    ("days", "topic", "words"), [(-400, "clock", conventions.SET_CLOCK), (25, "trust", "store refresh")]
+)
 def test_a_clock_that_is_behind_and_signatures_that_run_out(tmp_path, monkeypatch, days, topic, words):
     team = Team(tmp_path / "team").init(expires_days=30)
     moment = time.time() + days * 86400

@@ -39,6 +39,7 @@ LIBRARY_SUFFIX = ".dll"
 START = "fieldmodel service start"
 RESTART = "fieldmodel service restart"
 RELOAD = "fieldmodel reload"
+SET_CLOCK = "w32tm /resync"
 JOIN_GROUP = f"net localgroup {CLIENT_GROUP} USER /add"
 LOG = str(SERVICE_LOG)
 AS_ADMINISTRATOR = 'in a terminal that was opened with "Run as administrator"'
