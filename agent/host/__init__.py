@@ -6,11 +6,13 @@ mypy checks each under its own `--platform`. The rest of the code uses only the 
 which system it is on. tests/host/test_boundary.py holds it to that.
 
     transport   sockets, passed descriptors, shared memory, and waiting on them
+    spinning    waiting without sleeping, while calls come back to back
     sockets     listening, and who is calling
     spawning    starting a process
     children    watching and ending one
     sandbox     confining one; `gpu` lists what a GPU's worker must still reach
     usage       processor time and memory
+    huge_pages  quicker memory for a worker's weights
     files       durable writes, and locks
     signals     requests to stop or reload
     users       the service's account
