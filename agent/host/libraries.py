@@ -10,7 +10,7 @@ def load_nghttp2() -> ctypes.PyDLL:
     """Its functions keep the interpreter's lock. None of them waits, and their callbacks would only take it again."""
     if sys.platform == "win32":
         name = "nghttp2.dll"
-        fix = "Put the one from conda-forge's package libnghttp2 beside python.exe."
+        fix = "Use the packaged fieldmodel.exe, or put a build of libnghttp2 beside python.exe."
     else:
         name = "libnghttp2.so.14"
         fix = "Install the package libnghttp2-14 (Debian, Ubuntu) or libnghttp2 (others)."
