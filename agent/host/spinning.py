@@ -6,8 +6,8 @@ whose last wait was short looks again and again before it sleeps. These hold:
 - A spin lasts at most `SPIN_SECONDS`, and follows only a wait that was shorter. So an idle process spends nothing, and
   neither does one that is called at a camera's pace.
 - It uses only a core that nobody wants. It offers the core at every turn, and ends once an offer has been taken.
-- The taker may keep the core for milliseconds, where a sleeper would have been woken at once. Then there is no spinning
-  for many times as long, so that such delays stay rare.
+- The taker may keep the core for milliseconds, where a sleeper would have been woken at once. If that keeps happening,
+  spinning pauses, so that such delays take at most `_LOST_SHARE` of the time.
 """
 
 import ctypes
@@ -22,8 +22,9 @@ from agent.host import usage
 SPIN_SECONDS = 0.001
 # An offer that lasts longer than this was taken.
 _TAKEN_SECONDS = 0.00005
-_PAUSE_FACTOR = 100
-_LONGEST_PAUSE = 1.0
+_LOST_SHARE = 0.01
+# This much may be lost before there is a pause, since any machine has stray delays. No one delay counts for more.
+_SPARE_SECONDS = 0.01
 
 _T = TypeVar("_T")
 
@@ -71,7 +72,8 @@ class Spinner(Generic[_T]):
             now = perf_counter()
             away = now - offered_at
             if away > SPIN_SECONDS:
-                self._paused_until = now + min(away * _PAUSE_FACTOR, _LONGEST_PAUSE)
+                earliest = now - _SPARE_SECONDS / _LOST_SHARE
+                self._paused_until = max(self._paused_until, earliest) + min(away, _SPARE_SECONDS) / _LOST_SHARE
             if away > _TAKEN_SECONDS:
                 break
         return None

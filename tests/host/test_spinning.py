@@ -58,7 +58,15 @@ def test_it_sleeps_once_another_has_taken_the_core(waiter):
     assert [waiter.wait(SHORT), waiter.wait(SHORT)] == [1, 1]
 
 
+def test_a_stray_delay_does_not_stop_it(waiter):
+    waiter.wait(SHORT)
+    waiter.away = 5
+    waiter.wait(SHORT)
+    waiter.away = 1e-5
+    assert [waiter.wait(SHORT) > 0 for _ in range(2)] == [False, True]
+
+
 def test_beside_a_program_that_keeps_the_core_few_waits_are_delayed(waiter):
     waiter.away = 0.003
     delayed = sum(waiter.wait(SHORT) for _ in range(5000))
-    assert 1 < delayed < 10
+    assert 4 < delayed < 12
