@@ -4,7 +4,6 @@ All three are read as a MetaGraphDef, and published as one. Its large constants 
 may be weights, which deltas work on one by one, or a training set, which must not be published.
 """
 
-import copy
 import functools
 import math
 import posixpath
@@ -92,21 +91,26 @@ def graph_path(root: Path, file: str) -> Path:
 
 def read_graph(path: Path) -> MetaGraph:
     if path.name in SAVED_MODEL_FILES:
-        found = _parse(path, saved_model_pb2.SavedModel, "SavedModel").meta_graphs
+        found = _parse(path, saved_model_pb2.SavedModel(), "SavedModel").meta_graphs
         meta = min(found, key=lambda each: list(each.meta_info_def.tags) != ["serve"], default=None)
     elif path.name.endswith(".meta"):
-        meta = _parse(path, meta_graph_pb2.MetaGraphDef, ".meta graph")
+        meta = _parse(path, meta_graph_pb2.MetaGraphDef(), ".meta graph")
     else:
-        meta = meta_graph_pb2.MetaGraphDef(graph_def=_parse(path, tf.compat.v1.GraphDef, "frozen graph"))
+        # In place, since putting one message into another takes several times its size.
+        meta = meta_graph_pb2.MetaGraphDef()
+        _parse(path, meta.graph_def, "frozen graph")
     if meta is None or not meta.graph_def.node:
         raise ContractError(f"{path.name} holds no graph. Copy it again from where it was saved.")
     return meta
 
 
-def _parse(path: Path, kind: Any, label: str) -> Any:
+def _parse(path: Path, into: Any, label: str) -> Any:
     data = path.read_bytes()
     try:
-        return text_format.Parse(data.decode(), kind()) if path.suffix == ".pbtxt" else kind.FromString(data)
+        if path.suffix == ".pbtxt":
+            return text_format.Parse(data.decode(), into)
+        into.ParseFromString(data)
+        return into
     except (message.DecodeError, text_format.ParseError, UnicodeDecodeError):
         raise ContractError(
             f"{path.name} is truncated, damaged or not a {label}. Copy it again from where it was saved."
@@ -155,7 +159,9 @@ def _lift(constant: Node, weights: Weights) -> Node:
     shape = graphdef.constant_shape(constant)
     weights.add(CONSTANT + constant.name, shape, functools.partial(graphdef.constant_value, constant))
     tensor = constant.attr["value"].tensor
-    node = copy.deepcopy(constant)
+    node = type(constant)(**{part.name: value for part, value in constant.ListFields() if part.name != "attr"})
+    for key in set(constant.attr) - {"value"}:
+        node.attr[key].CopyFrom(constant.attr[key])
     node.attr["value"].tensor.CopyFrom(type(tensor)(dtype=tensor.dtype, tensor_shape=tensor.tensor_shape))
     node.attr[LIFTED].b = True
     return node
