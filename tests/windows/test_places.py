@@ -1,6 +1,7 @@
 """Each runtime builds and answers from a state folder whose path is long, has spaces and is in other scripts."""
 
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -19,11 +20,14 @@ def serve(tmp_path):
     place = tmp_path / "мои модели 模型"
     (tmp_path / "hook").mkdir()
     (tmp_path / "hook/sitecustomize.py").write_text(_FOR_WINE)
-    device = Device(tmp_path, with_hook(tmp_path / "hook"), state=place.joinpath(*["long " + "x" * 75] * 3, "state"))
+    device = Device(tmp_path, with_hook(tmp_path / "hook"), state=place.joinpath(*["long " + "x" * 75] * 3, "state"), poll=60)
 
     def start(folder, **settings):
         device.start(model=shutil.copytree(REPO / folder, place / "model"), **settings)
         [name] = device.wait(lambda: device.status()["models"])
+        # Under Wine, asking as often as `wait_live` does would take more of the processor than the build.
+        while device.model(name)["update"]:
+            time.sleep(2)
         device.wait_live(name, 1)
         return device, name
 
@@ -44,7 +48,7 @@ def test_a_ready_file_is_served_and_again_after_a_kill(serve, folder, engine):
 
 @pytest.mark.timeout(1800)
 def test_digits_is_built_from_its_checkpoint_and_module(serve):
-    device, name = serve("tests/models/digits")
+    device, name = serve("tests/models/digits", verbose=True)
     assert device.model(name)["engine"] == "litert"
     samples = np.load(REPO / "tests/models/digits/samples.npz")
     answers = device.client.predict(name, {"images": samples["images"]})
