@@ -207,7 +207,7 @@ FORMS = [
     pixels_grpc, examples_grpc, strings_grpc,
 ]  # fmt: skip
 # The engine's own need: TensorFlow makes a copy of each string. With it, these come to 2.9.
-ENGINE_COPIES = {examples_grpc: 1}
+ENGINE_COPIES = {examples_grpc: 1, examples_with_files: 1}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -221,7 +221,9 @@ def test_a_request_takes_at_most_three_times_its_tensors(daemon, devices, form):
     cap = MemoryCap(2 * CAP)
     device.wrapper = cap.wrapper
     try:
-        ports = device.start().status()["listeners"]
+        # Or the offload process could end for idleness while the first request waits for the worker.
+        device.start().wait_live("toolbox", 1)
+        ports = device.status()["listeners"]
         # What is the same for any request is not counted, such as the offload process itself.
         assert form(x[:70_000])(ports)
         growth = cap.growth_during(lambda: call(ports) or pytest.fail("It was refused."))
