@@ -239,6 +239,19 @@ def _is_absurd(shape: tuple[int, ...]) -> bool:
     return math.prod(filter(None, shape)) >= 1 << 48
 
 
+def as_array(value: object) -> Array:
+    """Like `np.asarray`, but strings stay objects, since numpy's own string types drop the NULs at their end."""
+    import numpy as np
+
+    array = np.asarray(value)
+    return np.array(value, object) if array.dtype.kind in "SU" else array
+
+
+def ends_in_nul(array: Array) -> bool:
+    """Whether it has a string that a .npy file would cut short."""
+    return array.dtype.hasobject and any(item.endswith(b"\0") for item in array.flat)
+
+
 def pack_strings(items: Iterable[object]) -> bytes:
     parts: list[bytes] = []
     for item in items:

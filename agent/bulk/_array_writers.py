@@ -19,7 +19,7 @@ from agent.bulk._outputs import replacing
 from agent.bulk._types import Arrays, BulkTask, Span
 from agent.errors import FieldmodelError
 from model_contracts.detections import NO_CLASS, detections_in
-from model_contracts.tensors import STRING, TensorSpec
+from model_contracts.tensors import STRING, TensorSpec, ends_in_nul
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -133,12 +133,17 @@ class _NpyWriter:
 
     def __init__(self, spec: TensorSpec, task: BulkTask, file: IO[bytes], folder: Path, stack: ExitStack) -> None:
         self.rows = _rows_of(spec, task, self._store)
+        self._name = spec.name
         self._file = file
         # Strings are padded to the longest, so they have to wait for it.
         self._strings = stack.enter_context(tempfile.SpooledTemporaryFile(_BLOCK_BYTES, dir=str(folder)))  # noqa: SIM115
         self._longest = 1
 
     def _store(self, array: Array) -> None:
+        if ends_in_nul(array):
+            raise FieldmodelError(
+                f"Output {self._name!r} has a string that ends in a zero byte, which numpy would drop. Use .jsonl."
+            )
         if not self._file.tell():
             self._write_header()
         if array.dtype == object:

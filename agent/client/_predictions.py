@@ -16,7 +16,7 @@ from agent.ipc.lane import layout_of
 from model_contracts.detections import PLAIN_NAMES, Detection
 from model_contracts.errors import ContractError
 from model_contracts.predictions import Issuer, ParsedId, ScoredOutput, parse_id
-from model_contracts.tensors import Tensor
+from model_contracts.tensors import Tensor, as_array
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -153,7 +153,7 @@ def _to_tensor(name: object, value: Any) -> Tensor:
         value = [bytes(value)]
     try:
         if not isinstance(value, list | tuple):
-            return Tensor.from_array(np.asarray(value))
+            return Tensor.from_array(as_array(value))
         first = value
         while isinstance(first, list | tuple) and first:
             first = first[0]
@@ -161,7 +161,7 @@ def _to_tensor(name: object, value: Any) -> Tensor:
             # numpy's own bytes type would drop trailing zeros, and it would take a bytearray for a row of numbers.
             flat = isinstance(value[0], bytes | bytearray | memoryview)
             return Tensor.from_array(np.fromiter(value, object) if flat else np.array(value, object))
-        array = np.asarray(value)
+        array = as_array(value)
         if isinstance(first, int | float) and array.dtype == float:
             array = array.astype(np.float32)
         return Tensor.from_array(array)

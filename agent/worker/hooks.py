@@ -18,10 +18,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from agent.errors import InvalidInput, TooLarge
 from model_contracts.errors import ContractError
+from model_contracts.tensors import as_array
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -60,15 +59,14 @@ class Hook:
 
     def _array(self, name: str, value: Any) -> Array:
         try:
-            array = np.asarray(value)
+            array = as_array(value)
         except ValueError:
             raise self._error(ContractError, f"gave {name!r} rows that differ in shape, so it is no array.") from None
         if array.dtype == object and array.ndim:
             for each in array.flat:
                 if not isinstance(each, str | bytes | bytearray | memoryview):
                     raise self._error(ContractError, f"gave {name!r} a {type(each).__name__}. Give numbers or text.")
-        # numpy's own bytes type drops trailing zeros.
-        return np.array(value, object) if array.dtype.kind in "SU" else array
+        return array
 
     @contextmanager
     def answering_for_its_result(self) -> Iterator[None]:
