@@ -2,6 +2,7 @@
 
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from agent.store import blobs, layout
 from agent.store.transfer import Damaged, Downloader
 from model_contracts.release import StoredTensor, UnsupportedRelease
+from tests.support.processes import wait_for
 from tests.support.releases import heavy
 
 
@@ -38,13 +40,31 @@ def test_a_device_takes_a_delta_if_it_can_and_updates_anyway(team, shelf, tmp_pa
     assert link.received < wanted.size * most
 
 
-def test_installs_that_share_blobs_download_each_once(team, shelf, tmp_path):
+def test_installs_that_share_blobs_download_each_once(team, shelf, tmp_path, monkeypatch):
     manifest = team.publish(heavy(shelf, 1)).manifest
     needed = list(manifest.contents.blobs())
     link = Downloader(team.repository.store)
+    download = link.download
+    downloads = []
+    looks = [0] * 8
+
+    def look_whether_to_stop(install):
+        looks[install] += 1
+        return False
+
+    def download_once_all_have_met(path, blob, file, stop):
+        """An install looks once as it begins, and again here or while it waits for another."""
+        downloads.append(path)
+        stop()
+        wait_for(lambda: min(looks) > 1)
+        download(path, blob, file, stop)
+
+    monkeypatch.setattr(link, "download", download_once_all_have_met)
+    obtain = partial(blobs.obtain, link, manifest, needed, tmp_path, tmp_path)
     with ThreadPoolExecutor(8) as pool:
-        installs = [pool.submit(blobs.obtain, link, manifest, needed, tmp_path, tmp_path) for _ in range(8)]
+        installs = [pool.submit(obtain, partial(look_whether_to_stop, install)) for install in range(8)]
     assert [install.exception() for install in installs] == [None] * 8
+    assert len(downloads) == len(set(downloads))
     assert all(blobs.is_whole(tmp_path, blob.sha256) for blob in needed)
     assert link.received == sum(encoding.stored.size for encoding in manifest.encodings)
 

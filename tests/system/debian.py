@@ -45,7 +45,7 @@ def _own_cgroup():
 class Debian:
     def __init__(self, root):
         self.root, self._process = root, None
-        subprocess.run(["cp", "-a", REPO / ".tools/debian-root", root], check=True)
+        subprocess.run(["cp", "-aH", REPO / ".tools/debian-root", root], check=True)
         # Nothing starts but the journal, and what the test installs.
         for units in ("etc/systemd/system", "lib/systemd/system"):
             for link in (root / units).glob("*.target.wants/*"):
