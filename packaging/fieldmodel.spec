@@ -19,7 +19,10 @@ if WINDOWS:
     SYSTEM_LIBRARIES = ("ucrtbase.dll", "api-ms-win-")
     EXTENSIONS = os.path.join(sys.base_prefix, "DLLs")
     # The wheels are laid in later, so PyInstaller does not see that they need the others. A bare Windows lacks them.
-    ADDED_LIBRARIES = ("nghttp2.dll", "python3.dll", "msvcp140.dll", "msvcp140_1.dll", "vcruntime140_1.dll")
+    ADDED_LIBRARIES = (
+        "nghttp2.dll", "python3.dll",
+        "msvcp140.dll", "msvcp140_1.dll", "vcruntime140_1.dll", "vcruntime140_threads.dll",
+    )
 else:
     EXTENSIONS = sysconfig.get_config_var("DESTSHARED")
     # It is loaded by its name.
