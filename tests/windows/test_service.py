@@ -8,21 +8,24 @@ import subprocess
 import time
 import urllib.request
 import winreg
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import grpc
+import msgspec
 import numpy as np
 import psutil
 import pytest
 
+from agent.builder.ready import pipeline
 from agent.client import Client, FieldmodelError
 from agent.host import files
 from agent.host.windows import scm
 from agent.host.windows.conventions import SERVICE_CONFIG, SERVICE_FOLDER, SERVICE_LOG, SERVICE_STATE
+from model_contracts.release import Contents
 from tests.support.processes import COMMAND, Traffic, fieldmodel, wait_for
 from tests.support.ready_files import Tflite
-from tests.support.releases import X, ask_line
+from tests.support.releases import Package, Team, X, ask_line
 
 pytestmark = pytest.mark.windows
 
@@ -54,8 +57,8 @@ class Site:
         SERVICE_CONFIG.write_text(settings + "http = '127.0.0.1:0'\ngrpc = '127.0.0.1:0'\n", "utf-8-sig")
         self.service("restart")
 
-    def publish(self, *, broken=False):
-        """The next version of "line", whose slope is that version."""
+    def next_model(self, *, broken=False):
+        """The folder of the next version of "line", whose slope is that version."""
         self.published += 1
         model = Tflite()
         x, y = (model.tensor(name, (-1, 2)) for name in "xy")
@@ -65,7 +68,21 @@ class Site:
         model.ends([x], [y]).write(folder / "net.tflite")
         np.savez(folder / "samples.npz", x=X, y=X * (-1 if broken else self.published))
         (folder / "model.toml").write_text('name = "line"\n[acceptance]\nsamples = "samples.npz"\n')
-        self.run("publish", folder, "--store", self.store.as_uri(), "--keys", self.folder / "keys", "--no-check")
+        return folder
+
+    def publish(self, *, broken=False):
+        places = ["--store", self.store.as_uri(), "--keys", self.folder / "keys"]
+        self.run("publish", self.next_model(broken=broken), *places, *["--no-check"] * broken)
+        return self.published
+
+    def publish_from_here(self):
+        """Without starting the program and its builder, which takes seconds under Wine."""
+        folder = self.next_model()
+        out = self.folder / f"packed-{self.published}"
+        (out / "work").mkdir(parents=True)
+        pipeline.pack(folder, out, out / "work", True, lambda _: None)
+        contents = msgspec.json.decode((out / "contents.json").read_bytes(), type=Contents)
+        Team(self.folder, self.store).publish(Package(contents, out / "blobs"))
         return self.published
 
     def wait(self, condition):
@@ -97,11 +114,11 @@ def system_path():
         return winreg.QueryValueEx(opened, "Path")[0].split(";")
 
 
-@pytest.fixture
-def site(slim, tmp_path):
+@contextmanager
+def new_site(program, folder):
     assert scm.state() is None, "A fieldmodel service is installed here, and these tests would remove it."
     assert not SERVICE_FOLDER.exists(), f"These tests would delete {SERVICE_FOLDER}."
-    made = Site(slim, tmp_path)
+    made = Site(program, folder)
     yield made
     made.client.close()
     made.service("remove")
@@ -109,6 +126,21 @@ def site(slim, tmp_path):
     files.remove_tree(SERVICE_FOLDER)
     files.remove_tree(made.store.parent)
     assert "Traceback" not in logged, logged
+
+
+@pytest.fixture
+def site(slim, tmp_path):
+    with new_site(slim, tmp_path) as made:
+        yield made
+
+
+@pytest.fixture(scope="class")
+def serving(slim, tmp_path_factory):
+    with new_site(slim, tmp_path_factory.mktemp("serving")) as made:
+        made.service("install")
+        made.follow_store()
+        made.wait_live(made.publish_from_here())
+        yield made
 
 
 def test_each_command_says_what_it_did_also_when_there_was_nothing_to_do(site):
@@ -144,55 +176,53 @@ def test_each_command_says_what_it_did_also_when_there_was_nothing_to_do(site):
     assert "not installed" in site.service("remove")
 
 
-def test_it_is_updated_under_traffic_and_rejects_a_broken_release(site):
-    site.service("install")
-    site.follow_store()
-    site.wait_live(site.publish())
-    with Traffic(lambda: ask_line(site.client)) as traffic:
-        traffic.wait_answer_from(site.publish())
-        broken = site.publish(broken=True)
-        site.wait(lambda model: [each["version"] for each in model["rejected"]] == [broken])
-        traffic.wait_answer_from(2)
-    assert set(traffic.versions) == {1, 2}
-    assert "version 3" in site.run("status").stdout
+class TestServing:
+    def test_it_is_updated_under_traffic_and_rejects_a_broken_release(self, serving):
+        site = serving
+        with Traffic(lambda: ask_line(site.client)) as traffic:
+            traffic.wait_answer_from(site.publish())
+            broken = site.publish(broken=True)
+            site.wait(lambda model: [each["version"] for each in model["rejected"]] == [broken])
+            traffic.wait_answer_from(2)
+        assert set(traffic.versions) == {1, 2}
+        assert "version 3" in site.run("status").stdout
 
-    np.save(site.folder / "one.npy", X)
-    np.save(site.folder / "línea 1/two.npy", X)
-    # cmd.exe expands no patterns.
-    command = subprocess.list2cmdline([*map(str, site.program), "predict", "line", r".\**\*.npy", "--output", "-"])
-    printed = subprocess.check_output(command, shell=True, cwd=site.folder, encoding="utf-8")
-    assert len(printed.splitlines()) == 2
-    assert "línea 1" in printed or "l\\u00ednea 1" in printed
+        np.save(site.folder / "one.npy", X)
+        np.save(site.folder / "línea 1/two.npy", X)
+        # cmd.exe expands no patterns.
+        command = subprocess.list2cmdline([*map(str, site.program), "predict", "line", r".\**\*.npy", "--output", "-"])
+        printed = subprocess.check_output(command, shell=True, cwd=site.folder, encoding="utf-8")
+        assert len(printed.splitlines()) == 2
+        assert "línea 1" in printed or "l\\u00ednea 1" in printed
 
-    listeners = site.client.status()["listeners"]
-    request = urllib.request.Request(f"http://{listeners['http']}/v1/models/line:predict", b'{"instances": [[1, 2]]}')
-    with urllib.request.urlopen(request) as answer:
-        assert json.load(answer) == {"predictions": [[2, 4]]}
-    with grpc.insecure_channel(listeners["grpc"]) as channel:
-        # The message says `live: true`.
-        assert channel.unary_unary("/inference.GRPCInferenceService/ServerLive")(b"", timeout=30) == b"\x08\x01"
+        listeners = site.client.status()["listeners"]
+        url = f"http://{listeners['http']}/v1/models/line:predict"
+        with urllib.request.urlopen(url, b'{"instances": [[1, 2]]}') as answer:
+            assert json.load(answer) == {"predictions": [[2, 4]]}
+        with grpc.insecure_channel(listeners["grpc"]) as channel:
+            # The message says `live: true`.
+            assert channel.unary_unary("/inference.GRPCInferenceService/ServerLive")(b"", timeout=30) == b"\x08\x01"
 
-
-def test_it_survives_twenty_kills_in_the_midst_of_updates(site):
-    site.service("install")
-    site.follow_store()
-    site.wait_live(site.publish())
-    chance = random.Random(0)
-    newest = 1
-    for kill in range(20):
-        if kill % 2 == 0:
-            site.publish()
-        # Not a wait for anything: it spreads the kills over the steps of an update.
-        time.sleep(chance.uniform(0, 2))
-        (daemon,) = processes("_service")
-        children = processes("_worker") + processes("_builder")
-        daemon.kill()
-        assert not psutil.wait_procs([daemon, *children], 30)[1]
-        # Windows would start it again by itself, but Wine has no recovery actions.
-        wait_for(lambda daemon=daemon: scm.state() == scm.STOPPED or processes("_service") not in ([], [daemon]))
-        site.service("start")
-        answered = ask_line(site.client)
-        assert answered >= newest
-        newest = answered
-    site.wait_live(site.published)
-    assert not site.client.status()["models"]["line"]["rejected"]
+    def test_it_survives_twenty_kills_in_the_midst_of_updates(self, serving):
+        site = serving
+        chance = random.Random(0)
+        newest = ask_line(site.client)
+        rejected = site.client.status()["models"]["line"]["rejected"]
+        for kill in range(20):
+            if kill % 2 == 0:
+                site.publish_from_here()
+            # Not a wait for anything: it spreads the kills over the steps of an update.
+            time.sleep(chance.uniform(0, 2))
+            (daemon,) = processes("_service")
+            children = processes("_worker") + processes("_builder")
+            daemon.kill()
+            assert not psutil.wait_procs([daemon, *children], 30)[1]
+            # Windows starts it again by itself, and may be first. Wine does not even notice that it has died.
+            with suppress(OSError):
+                scm.start()
+            wait_for(lambda: scm.settled_state() == scm.RUNNING, log)
+            answered = ask_line(site.client)
+            assert answered >= newest
+            newest = answered
+        site.wait_live(site.published)
+        assert all(each in rejected for each in site.client.status()["models"]["line"]["rejected"])
