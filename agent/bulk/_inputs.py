@@ -25,6 +25,7 @@ from agent.bulk._types import BulkTask, Item, Kind
 from agent.errors import InvalidInput
 from agent.host.files import temporary_file
 from agent.media import dataframes, frames
+from model_contracts.tensors import as_array
 
 _ARRAYS = (".npy", ".npz")
 # We cannot decode the formats on the last line. They are listed so that such a file is reported, and not skipped.
@@ -275,6 +276,6 @@ def _files(value: Any, index: int, finder: FileFinder) -> list[Item]:
 def _as_source(value: Any) -> MemoryArray:
     is_bytes = isinstance(value, list | tuple) and value and isinstance(value[0], bytes)
     try:
-        return MemoryArray(np.array(value, object) if is_bytes else np.asarray(value))
+        return MemoryArray(np.array(value, object) if is_bytes else as_array(value))
     except ValueError:
         raise InvalidInput("The rows differ in shape, so they make no one array. Give one shape at a time.") from None

@@ -21,7 +21,7 @@ from agent.host import files
 from agent.media.images import Pictures, as_pictures, to_pixels
 from model_contracts.errors import ContractError
 from model_contracts.model_toml import TRUTH
-from model_contracts.tensors import TensorSpec
+from model_contracts.tensors import TensorSpec, ends_in_nul
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -153,6 +153,8 @@ def _graph_inputs(row: CapturedRow, specs: dict[str, TensorSpec]) -> dict[str, A
             array = pictures.join([pictures.read(at)[0] for at in range(pictures.count)])
         elif spec and spec.quantization and array.dtype == spec.quantization.dtype:
             array = spec.quantization.decode(array)
+        if ends_in_nul(array):
+            raise InvalidInput(f"Input {name!r} ends in a zero byte, which numpy would drop.")
         inputs[spec.name if spec else name] = array if row.is_batched or not array.ndim else array[None]
     if TRUTH in inputs:
         raise InvalidInput(f"An input is named {TRUTH!r}.")
