@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 # Enough for the connection limits of all three listeners.
 _DESCRIPTORS = 8192
 _TRY_AGAIN_SECONDS = 5
-_SERVERS = {"http": "agent.frontends.http_server", "grpc": "agent.frontends.grpc.server"}
+_SERVERS = {"http": "agent.frontends.http.server", "grpc": "agent.frontends.grpc.server"}
 
 
 class _Server(Protocol):
@@ -100,7 +100,7 @@ class Listeners:
 
     async def _start_http(self, address: Address) -> Address:
         from agent.frontends import feedback
-        from agent.frontends.http_server import HostRule, HttpServer
+        from agent.frontends.http.server import HostRule, HttpServer
         from agent.frontends.inference import rest as inference
         from agent.frontends.monitoring import Monitor
         from agent.frontends.tfserving import rest as tfserving
@@ -128,6 +128,9 @@ class Listeners:
         if not address.path:
             assert isinstance(listener, socket.socket)
             bound = replace(address, port=listener.getsockname()[1])
+            # Connections inherit both. The first finds callers that have vanished, as with a stream still open.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         await server.start(listener)
         self._stops.append(server.stop)
         return bound

@@ -10,7 +10,7 @@ from agent.frontends.gateway import Gateway, Share
 from model_contracts.tensors import Buffer
 
 if TYPE_CHECKING:
-    from agent.frontends.http_body import HttpBody
+    from agent.frontends.http.body import HttpBody
 
 # The version that answered and the prediction's id, as HTTP headers and as gRPC trailing metadata.
 VERSION_HEADER = "fieldmodel-version"

@@ -235,7 +235,7 @@ async def converse(data, size):
     methods = {"echo": echo, "fail": fail, "echo-stream": RpcStream(echo, failure_in_stream)}
     server = GrpcServer(gateway, lambda _: {"s": methods})
     sessions = len(nghttp2._sessions)
-    connection, transport = server.connection(), _Transport()
+    connection, transport = server.new_connection(), _Transport()
     with mock.patch.object(connections, "log") as log:
         connection.connection_made(transport)
         for at in range(0, len(data), size):

@@ -5,7 +5,7 @@ import re
 
 from agent.errors import InvalidInput
 from agent.frontends.gateway import Gateway
-from agent.frontends.http_server import HttpServer
+from agent.frontends.http.server import HttpServer
 from agent.frontends.offload import Offload
 from agent.frontends.routes import HttpResponse, HttpRoute
 from agent.serving.plane import DataPlane

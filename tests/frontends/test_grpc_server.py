@@ -364,5 +364,5 @@ def test_an_exception_in_a_callback_is_logged_and_costs_only_its_connection(conn
 
 def test_a_missing_library_names_its_package(monkeypatch):
     monkeypatch.setattr(ctypes, "PyDLL", lambda name: ctypes.CDLL(f"no-{name}"))
-    with pytest.raises(DeviceFault, match="gRPC needs the library .* libnghttp2"):
+    with pytest.raises(DeviceFault, match=r"gRPC needs the library .* libnghttp2"):
         load_nghttp2()

@@ -47,7 +47,7 @@ def test_any_text_can_be_a_metrics_label():
 
 
 def test_the_port_opens_without_large_libraries():
-    modules = ("http_server", "monitoring", "feedback", "inference.rest", "tfserving.rest")
+    modules = ("http.server", "monitoring", "feedback", "inference.rest", "tfserving.rest")
     program = "".join(f"import agent.frontends.{name};" for name in modules) + "import sys; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert not {"google.protobuf", "numpy", "PIL", "prometheus_client", "importlib.metadata"} & set(loaded)

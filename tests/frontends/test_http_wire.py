@@ -10,11 +10,12 @@ from contextlib import asynccontextmanager, suppress
 import psutil
 import pytest
 
-from agent.frontends import http_connection, http_server
-from agent.frontends.http_head import MAX_HEAD, MAX_HEADERS, MAX_LINE
+from agent.frontends.http import connections as http_connections
+from agent.frontends.http import server as http_server
+from agent.frontends.http.head import MAX_HEAD, MAX_HEADERS, MAX_LINE
 from agent.frontends.routes import HttpResponse, HttpRoute
 from agent.host.threads import new_event_loop
-from tests.frontends.http_wire import LIMIT, chunked, converse, get, post, responses, toy_server
+from tests.frontends.http.wire import LIMIT, chunked, converse, get, post, responses, toy_server
 
 A = b"a?"
 CHUNKS = b"2\r\nhe\r\n3;note=1\r\nllo\r\n0\r\n\r\n"
@@ -301,7 +302,7 @@ def test_a_claimed_length_takes_no_memory(on_port):
 
 
 def test_at_the_limit_the_idle_make_room_and_the_busy_do_not(on_port, monkeypatch):
-    monkeypatch.setattr(http_connection, "MAX_CONNECTIONS", 2)
+    monkeypatch.setattr(http_connections, "MAX_CONNECTIONS", 2)
 
     async def test(port):
         first, _ = await port.begin()

@@ -18,8 +18,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from agent.errors import PermissionDenied
-from agent.frontends import http_server
 from agent.frontends.gateway import MAX_CONNECTIONS, Gateway
+from agent.frontends.http import server as http_server
 from agent.frontends.offload import Offload
 from agent.frontends.routes import HttpResponse, HttpRoute
 from agent.frontends.values import MAX_JSON_DEPTH

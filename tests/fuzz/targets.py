@@ -14,7 +14,7 @@ from agent.fleet import page
 from agent.fleet.accepted import decode_accepted
 from agent.fleet.overview import summarise
 from agent.fleet.snapshot import FleetDevice, FleetSnapshot
-from agent.frontends import http_body
+from agent.frontends.http import body as http_body
 from agent.frontends.inference import rpc as inference_rpc
 from agent.frontends.tfserving import rpc as tfserving_rpc
 from agent.ipc import frames

@@ -1,6 +1,5 @@
 """The gRPC listener, and the services that it offers."""
 
-import socket
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -35,18 +34,14 @@ class GrpcServer:
         self._connections = Connections(partial(Call, Calls(gateway, self._find_method)))
 
     async def start(self, listener: sockets.Listener) -> None:
-        if isinstance(listener, socket.socket) and listener.family in (socket.AF_INET, socket.AF_INET6):
-            # Connections inherit both. The first finds a client that has vanished with a stream open.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._server = await sockets.serve(listener, self.connection)
+        self._server = await sockets.serve(listener, self.new_connection)
 
     async def stop(self, seconds: float) -> None:
         """Take no more calls, and finish those under way."""
         self._server.close()
         await self._connections.stop(seconds)
 
-    def connection(self) -> Connection:
+    def new_connection(self) -> Connection:
         return Connection(self._connections)
 
     def _find_method(self, path: bytes) -> RpcMethod | RpcStream | None:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import httptools
 
 from agent.errors import DeadlineExceeded, InvalidInput
-from agent.frontends.http_connection import HttpConnection
+from agent.frontends.http.connections import HttpConnection
 
 MAX_HEAD = 1 << 16
 MAX_LINE = 8190

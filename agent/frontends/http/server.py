@@ -1,14 +1,12 @@
 """The HTTP listener: who may call, one request after another on each connection, and errors as status codes.
 
-A request's head is read by `http_head`, its body by `http_body`, and its response is sent by `http_reply`. All of them
-go through an `http_connection`. The model's run empties the processor's caches, so each Python call on this path costs
-about a microsecond: what follows from a head alone is worked out once, and remembered.
+The model's run empties the processor's caches, so each Python call on this path costs about a microsecond. What
+follows from a head alone is therefore worked out once, and remembered.
 """
 
 import asyncio
 import ipaddress
 import re
-import socket
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,12 +14,19 @@ from functools import lru_cache
 from typing import Any
 
 from agent.errors import FieldmodelError, InvalidInput, NotFound, PermissionDenied
-from agent.frontends import http_body, http_head
 from agent.frontends.gateway import Gateway
-from agent.frontends.http_body import ArrivingBody, ChunkedBody, HttpBody, InflatedBody, SizedBody
-from agent.frontends.http_connection import HttpConnection, HttpConnections
-from agent.frontends.http_head import END, MAX_HEAD, Head
-from agent.frontends.http_reply import send
+from agent.frontends.http.body import (
+    ENCODINGS,
+    ArrivingBody,
+    ChunkedBody,
+    HttpBody,
+    InflatedBody,
+    SizedBody,
+    check_size,
+)
+from agent.frontends.http.connections import HttpConnection, HttpConnections
+from agent.frontends.http.head import END, MAX_HEAD, REMEMBERED, Head, parse_head, receive_head
+from agent.frontends.http.reply import send
 from agent.frontends.routes import HttpHandler, HttpRequest, HttpResponse, HttpRoute
 from agent.host.sockets import Listener, serve
 
@@ -69,17 +74,13 @@ class HttpServer:
         self._gateway = gateway
         self._rule = rule
         self._routes = [(route.method, re.compile(route.pattern), route.handle) for route in routes]
-        self._route = lru_cache(http_head.REMEMBERED)(self._find_route)
+        self._route = lru_cache(REMEMBERED)(self._find_route)
         self._connections = HttpConnections(self._serve, STALL_SECONDS)
 
     def new_connection(self) -> HttpConnection:
         return HttpConnection(self._connections)
 
     async def start(self, listener: Listener) -> None:
-        if isinstance(listener, socket.socket) and listener.family in (socket.AF_INET, socket.AF_INET6):
-            # Connections inherit both. The first finds callers that have vanished.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._server = await serve(listener, self.new_connection)
 
     async def stop(self, seconds: float) -> None:
@@ -113,10 +114,10 @@ class HttpServer:
         size = held.find(END, 0, MAX_HEAD) + len(END)
         try:
             if size < len(END) or held[0] in END:
-                size = await http_head.receive_head(connection)
+                size = await receive_head(connection)
                 if not size:
                     return True
-            head = http_head.parse_head(connection.take(size))
+            head = parse_head(connection.take(size))
         except FieldmodelError as failure:
             await send(connection, self._explain(failure), b"1.1", keep_alive=False)
             return await self._finish(connection, None, keep_alive=False)
@@ -169,8 +170,8 @@ class HttpServer:
         wanted = "GET" if head.method == "HEAD" else head.method
         for method, pattern, handle in self._routes:
             if method == wanted and (found := pattern.fullmatch(head.path)):
-                http_body.check_size(head.length or 0, self._gateway.max_request)
-                if head.encoding not in http_body.ENCODINGS:
+                check_size(head.length or 0, self._gateway.max_request)
+                if head.encoding not in ENCODINGS:
                     unknown = head.encoding[:40]
                     raise InvalidInput(f"Content-Encoding {unknown!r} is not supported. Use gzip or deflate.")
                 return handle, found.groupdict()

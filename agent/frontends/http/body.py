@@ -13,8 +13,8 @@ import httptools
 
 from agent.errors import Busy, DeadlineExceeded, InvalidInput, TooLarge
 from agent.frontends.gateway import Share
-from agent.frontends.http_connection import HttpConnection
-from agent.frontends.http_head import MAX_HEAD, Head
+from agent.frontends.http.connections import HttpConnection
+from agent.frontends.http.head import MAX_HEAD, Head
 from agent.host.threads import in_thread
 
 ENCODINGS = ("identity", "gzip", "x-gzip", "deflate")

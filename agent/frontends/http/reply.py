@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 
-from agent.frontends.http_connection import HttpConnection
+from agent.frontends.http.connections import HttpConnection
 from agent.frontends.routes import ID_HEADER, VERSION_HEADER, HttpResponse
 from model_contracts.tensors import Buffer
 
