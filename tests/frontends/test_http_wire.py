@@ -15,7 +15,7 @@ from agent.frontends.http import server as http_server
 from agent.frontends.http.head import MAX_HEAD, MAX_HEADERS, MAX_LINE
 from agent.frontends.routes import HttpResponse, HttpRoute
 from agent.host.threads import new_event_loop
-from tests.frontends.http.wire import LIMIT, chunked, converse, get, post, responses, toy_server
+from tests.frontends.http_wire import LIMIT, chunked, converse, get, post, responses, toy_server
 
 A = b"a?"
 CHUNKS = b"2\r\nhe\r\n3;note=1\r\nllo\r\n0\r\n\r\n"
