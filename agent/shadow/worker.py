@@ -110,9 +110,9 @@ class ShadowWorker:
                 return await asyncio.wait_for(step(), _STARVED_SECONDS + _STARVED_FACTOR * live_seconds)
             except TimeoutError:
                 await self._leave_idle_priority()
-        started = time.monotonic()
+        started = time.perf_counter()
         result = await step()
-        worked = time.monotonic() - started
+        worked = time.perf_counter() - started
         await asyncio.sleep(min(_REST_FACTOR * worked, 1 + _REST_FACTOR * live_seconds))
         return result
 

@@ -20,7 +20,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 from random import random
-from time import monotonic
+from time import perf_counter
 
 from agent.errors import DeadlineExceeded, FieldmodelError, ModelFailure, OutOfMemory, ProtocolError
 from agent.host.memory import GrowthLimit
@@ -96,8 +96,8 @@ class WorkerLoop:
                 self._close_lanes_idle_for(0)
                 while drains and not lanes:
                     self._narrow.send(Reply(ticket=drains.pop()))
-            elif lanes and monotonic() > sweep_at:
-                sweep_at = monotonic() + IDLE_SECONDS / 4
+            elif lanes and perf_counter() > sweep_at:
+                sweep_at = perf_counter() + IDLE_SECONDS / 4
                 self._close_lanes_idle_for(IDLE_SECONDS)
 
     def send_observed(self, header: Reply, tensors: Tensors) -> None:
@@ -114,7 +114,7 @@ class WorkerLoop:
         self.poller.register(descriptor, READABLE)
 
     def _close_lanes_idle_for(self, seconds: float) -> None:
-        since = monotonic() - seconds
+        since = perf_counter() - seconds
         for lane in list(self.lanes.values()):
             if not lane.is_busy and lane.asked_at <= since:
                 lane.close()
@@ -209,14 +209,14 @@ class _WorkerLane:
         self._job: QueueJob | None = None
         self._frame: Frame[Request] | None = None
         self.is_busy = False
-        self.asked_at = monotonic()
+        self.asked_at = perf_counter()
 
     def on_ready(self, events: int) -> None:
         # News on a busy lane means that its client has gone, or does not wait for its turn.
         if self.is_busy or events != READABLE or self._status.access != OPEN:
             self.close()
             return
-        self.asked_at = monotonic()
+        self.asked_at = perf_counter()
         self._count += 1
         try:
             frame = self._end.receive()
@@ -281,7 +281,7 @@ class _WorkerLane:
                 reply, outputs = _to_reply(outcome)
                 self._send(reply, outputs, layout if are_plain(outcome.outputs) else None)
                 return
-            self._counts.count("ok", monotonic() - self.asked_at)
+            self._counts.count("ok", perf_counter() - self.asked_at)
             try:
                 self._end.send_again(outcome.outputs.values())
             except OSError:
@@ -309,7 +309,7 @@ class _WorkerLane:
 
     def _send(self, reply: Reply, outputs: Tensors, layout: object = None) -> None:
         code = reply.error.code if reply.error else "ok"
-        self._counts.count(code, monotonic() - self.asked_at)
+        self._counts.count(code, perf_counter() - self.asked_at)
         try:
             self._end.send(reply, outputs, None if reply.error else layout)
         except OSError:

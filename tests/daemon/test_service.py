@@ -13,6 +13,8 @@ from agent.client import Client
 from tests.support.processes import COMMAND, Traffic, environment, fieldmodel, wait_for
 from tests.support.releases import ask_line
 
+pytestmark = pytest.mark.linux
+
 # As systemd passes a socket: at descriptor 3, with the id of the process that it is meant for.
 _ACTIVATE = """
 import os, sys

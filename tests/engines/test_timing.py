@@ -1,8 +1,12 @@
 """Timing a call on a device that has other work to do."""
 
+import pytest
+
 from agent.engines import timing
 
 
+# On Windows these calls are too short for the clock of CPU time.
+@pytest.mark.linux
 def test_a_slow_call_now_and_then_does_not_count():
     calls = iter(range(10**6))
     measured = timing.measure(lambda: next(calls) % 3 or sum(range(50_000)), 1)

@@ -25,7 +25,7 @@ class Mirror:
         config = parse_config((text + more).encode(), "mirror")
         outputs = TensorSpec("y", dtype, shape), TensorSpec("means", "float64", (-1, 3)), TensorSpec("first", dtype)
         graph = (Signature(DEFAULT_SIGNATURE, (TensorSpec("x", dtype, shape, config.inputs[0].image),), outputs),)
-        sources = {str(path.relative_to(folder)): path for path in folder.rglob("*.py")} if folder else {}
+        sources = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.py")} if folder else {}
         files = tuple(File(name, Blob("", 0)) for name in sorted(hook_files(config, sources)))
         self.contents = with_views(Contents(config, files, signatures=graph))
         findings = {DEFAULT_SIGNATURE: Findings(rows_independent=independent)}

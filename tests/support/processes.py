@@ -50,7 +50,8 @@ def wait_for(condition, explain=lambda: "", seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"Gave up waiting. {explain()}"
-        time.sleep(0.03)
+        # A call under Wine costs much more, and would take the time of what we wait for.
+        time.sleep(0.3 if WINDOWS else 0.03)
     return result
 
 
