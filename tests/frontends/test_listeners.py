@@ -28,7 +28,7 @@ from agent.serving.plane import DataPlane
 from agent.settings.address import Address
 from tests.frontends.callers import PREDICT, Grpc
 from tests.frontends.conftest import MAX_REQUEST
-from tests.support.processes import fieldmodel, flags, wait_for
+from tests.support.processes import WINDOWS, fieldmodel, flags, wait_for
 
 
 def ask(http):
@@ -242,7 +242,10 @@ def test_unix_sockets_and_a_device_with_nothing_to_serve(team, devices, tmp_path
 def test_an_address_that_is_taken_or_public_is_explained(daemon, team, tmp_path, name):
     settings = {"store": team.store, "root": team.root, "state": tmp_path / "state", "socket": tmp_path / "sock"}
     taken = daemon.status()["listeners"][name]
-    assert "Address already in use" in fieldmodel("run", *flags(**settings, **{name: taken}), expect=1).stderr
+    # Wine has no words for it.
+    reason = "" if WINDOWS else "Address already in use"
+    refusal = fieldmodel("run", *flags(**settings, **{name: taken}), expect=1).stderr
+    assert f"Cannot listen at {taken}: {reason}" in refusal
     assert "--allow-remote" in fieldmodel("run", *flags(**settings, **{name: "0.0.0.0:0"}), expect=2).stderr
 
 
@@ -252,7 +255,7 @@ def test_an_address_that_is_taken_or_public_is_explained(daemon, team, tmp_path,
         ("8501", "127.0.0.1:8501", True),
         ("localhost:1", "127.0.0.1:1", True),
         ("[::1]:1", "[::1]:1", True),
-        ("unix:///run/a", "unix:/run/a", True),
+        ("unix:///run/a", f"unix:{Path('/run/a').absolute()}", True),
         ("[::]:1", "[::]:1", False),
         ("kiosk.example:1", "kiosk.example:1", False),
     ],
