@@ -48,3 +48,18 @@ print(psutil.Process().memory_info().shared / before, numpy.linalg.det(2 * numpy
     share, determinant = map(float, in_python(code))
     assert share < 0.75
     assert determinant == pytest.approx(8)
+
+
+@pytest.mark.linux
+def test_a_library_keeps_the_pages_that_the_loader_changed_even_when_they_are_swapped_out():
+    from agent.host.linux.mapped_pages import unchanged_spans
+
+    def mapping(page, anonymous=0, swapped=0):
+        return (
+            f"{page}000-{page + 1}000 r--p 00000000 08:01 42    /usr/lib/libz.so.1\n"
+            f"Rss:    4 kB\nAnonymous:    {anonymous} kB\nLazyFree:    0 kB\n"
+            f"Swap:    {swapped} kB\nSwapPss:    {swapped} kB\nVmFlags: rd mr mw me\n"
+        )
+
+    smaps = mapping(1) + mapping(2, swapped=4) + mapping(3, anonymous=4) + mapping(4)
+    assert unchanged_spans(smaps.encode()) == [range(0x1000, 0x2000), range(0x4000, 0x5000)]
