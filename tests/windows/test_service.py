@@ -205,6 +205,9 @@ class TestServing:
 
     def test_it_survives_twenty_kills_in_the_midst_of_updates(self, serving):
         site = serving
+        began = time.monotonic()
+        site.wait_live(site.publish_from_here())
+        update_seconds = time.monotonic() - began
         chance = random.Random(0)
         newest = ask_line(site.client)
         rejected = site.client.status()["models"]["line"]["rejected"]
@@ -212,7 +215,7 @@ class TestServing:
             if kill % 2 == 0:
                 site.publish_from_here()
             # Not a wait for anything: it spreads the kills over the steps of an update.
-            time.sleep(chance.uniform(0, 2))
+            time.sleep(chance.uniform(0, update_seconds))
             (daemon,) = processes("_service")
             children = processes("_worker") + processes("_builder")
             daemon.kill()
