@@ -12,7 +12,7 @@ from agent.host.conventions import LIBRARY_SUFFIX
 from agent.host.usage import cpu_features
 from tests.support.convolutions import CHECKS, Convolution
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the delegate needs a C compiler")
+pytestmark = pytest.mark.skipif(not (shutil.which("cc") or winograd.libraries()), reason="it needs a C compiler")
 
 FOLDER = Path(winograd.__file__).parent
 PRESENT = [feature for feature in winograd.FEATURES if feature in cpu_features().split()]
@@ -29,6 +29,7 @@ def test_each_library_agrees_with_plain_arithmetic(feature, check):
     check(FOLDER / f"delegate-{feature}{LIBRARY_SUFFIX}")
 
 
+@pytest.mark.linux
 @pytest.mark.skipif("avx512f" in PRESENT, reason="this processor runs the real one")
 def test_the_layout_for_avx512_agrees_on_any_processor(tmp_path):
     """The compiler splits vectors that are wider than the registers."""
