@@ -24,7 +24,7 @@ typedef struct {
 bool convolution_open(Convolution *layer, const float *weights);
 void convolution_close(Convolution *layer);
 
-// Room for `convolve` to work in, for layers of up to this many input channels. NULL if memory is short. Use `free`.
+// Room for `convolve` to work in, for layers of up to this many input channels. NULL if memory is short.
 float *scratch_for(int channels_in);
 void scratch_free(float *scratch);
 

@@ -179,16 +179,26 @@ def _replace_program(bundle: Path) -> None:
         if was_running:
             stop()
         try:
-            with suppress(FileNotFoundError):
-                _PROGRAM.rename(old)
+            _swap_in(new, old)
         except PermissionError:
             if was_running:
                 start()
             raise FieldmodelError(f"A program is using {_PROGRAM}. Close it, and install again.") from None
-        new.rename(_PROGRAM)
     finally:
         _discard(new)
     _discard(old)
+
+
+def _swap_in(new: Path, old: Path) -> None:
+    """A scanner reads a program that has just been copied and run, and its folder cannot be moved meanwhile."""
+    with suppress(FileNotFoundError):
+        files.patiently(lambda: _PROGRAM.rename(old))
+    try:
+        files.patiently(lambda: new.rename(_PROGRAM))
+    except OSError:
+        with suppress(FileNotFoundError):
+            old.rename(_PROGRAM)
+        raise
 
 
 def _discard(folder: Path) -> None:
