@@ -72,7 +72,7 @@ def load(text: Buffer) -> Any:
     """As `json.loads`, which is several times slower, and so is asked only about NaN, Infinity and mistakes."""
     try:
         return msgspec.json.decode(text)
-    except ValueError:
+    except (msgspec.DecodeError, ValueError):
         return json.loads(str(text, "utf-8-sig"))
 
 
