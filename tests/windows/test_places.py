@@ -22,8 +22,8 @@ def serve(tmp_path):
     (tmp_path / "hook/sitecustomize.py").write_text(_FOR_WINE)
     device = Device(tmp_path, with_hook(tmp_path / "hook"), state=place.joinpath(*["long " + "x" * 75] * 3, "state"), poll=60)
 
-    def start(folder, **settings):
-        device.start(model=shutil.copytree(REPO / folder, place / "model"), **settings)
+    def start(folder):
+        device.start(model=shutil.copytree(REPO / folder, place / "model"))
         [name] = device.wait(lambda: device.status()["models"])
         # Under Wine, asking as often as `wait_live` does would take more of the processor than the build.
         while device.model(name)["update"]:
@@ -48,8 +48,8 @@ def test_a_ready_file_is_served_and_again_after_a_kill(serve, folder, engine):
 
 @pytest.mark.timeout(1800)
 def test_digits_is_built_from_its_checkpoint_and_module(serve):
-    device, name = serve("tests/models/digits", verbose=True)
+    device, name = serve("tests/models/digits")
     assert device.model(name)["engine"] == "litert"
     samples = np.load(REPO / "tests/models/digits/samples.npz")
     answers = device.client.predict(name, {"images": samples["images"]})
-    np.testing.assert_allclose(answers["scores"], samples["scores"], atol=1e-3)
+    np.testing.assert_allclose(answers.outputs["scores"], samples["scores"], atol=1e-3)

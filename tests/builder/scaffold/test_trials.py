@@ -15,9 +15,13 @@ NUISANCES = {
     "waits.py": "import time; time.sleep(1000)",
 }
 SCAFFOLD = """
+import pickle
 from pathlib import Path
 from agent.builder.scaffold import choosing, trials
 trials._LIMITS["import"], trials._BLOCKED_SECONDS = 0.5, 1
+# As on Windows, which has to send each trial to a new process.
+fork = trials.Fork
+trials.Fork = lambda work: fork(pickle.loads(pickle.dumps(work)))
 Path("work").mkdir()
 choosing.scaffold(Path("scaffold_entry"), Path.cwd(), Path("work").absolute(), lambda event: None)
 """
