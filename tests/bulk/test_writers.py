@@ -87,7 +87,7 @@ def test_a_mask_holds_shades_or_class_numbers(tmp_path, answer, pixels):
 
 def test_several_masks_of_an_array_are_numbered_in_a_folder_each(tmp_path):
     giving(lambda _: np.ones((2, 2)), TensorSpec("z")).run(ROWS, tmp_path / "masks")
-    found = sorted(str(path.relative_to(tmp_path / "masks")) for path in tmp_path.rglob("*.png"))
+    found = sorted(path.relative_to(tmp_path / "masks").as_posix() for path in tmp_path.rglob("*.png"))
     assert found == ["y/array/1.png", "y/array/2.png", "z/array/1.png", "z/array/2.png"]
 
 

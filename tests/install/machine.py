@@ -2,6 +2,7 @@
 
 from agent.host import usage
 from agent.install import runtimes
+from agent.ipc.frames import Frame, Reply
 from agent.ipc.workers import Proof
 from agent.pool.launch import WorkerOptions
 from agent.pool.worker import Worker
@@ -20,6 +21,9 @@ class ScriptedWorker:
         self.options = options
         self.thorough = thorough
         self.running = False
+
+    def submit(self, request, tensors, done):
+        done(Frame(Reply(), {}))
 
     async def stop(self):
         self.running = False
