@@ -125,7 +125,7 @@ class WorkerPool:
     def submit(self, call: WorkerCall, on_outcome: Callable[[WorkerCall, CallOutcome], None]) -> None:
         """`on_outcome` is called at most once, and always unless the call is withdrawn."""
         call.on_outcome = on_outcome
-        call.submitted_at = time.monotonic()
+        call.submitted_at = time.perf_counter()
         for lost in self._recent_losses if call.lane else ():
             if lost.ticket == call.lane:
                 self._retry(call, lost, was_running=True)

@@ -110,11 +110,12 @@ class DataPlane:
         step: StreamStep | None = None,
     ) -> Answer:
         """`lane` is the one on which this request was sent first, and got no answer."""
-        started = time.monotonic()
+        # On Windows, the monotonic clock moves in steps of 16 ms.
+        started = time.perf_counter()
         code = "abandoned"
         try:
             seconds = DEFAULT_TIMEOUT if timeout is None else _timeout_seconds(timeout)
-            deadline = started + seconds
+            deadline = time.monotonic() + seconds
             if step:
                 answer = await self._step(model, version, step, signature, tensors, seconds)
                 code = "ok"
@@ -142,7 +143,7 @@ class DataPlane:
             raise
         finally:
             counts = self.slots[model].counts if model in self.slots else self._unknown_models
-            counts.count(code, time.monotonic() - started)
+            counts.count(code, time.perf_counter() - started)
 
     async def _step(
         self, model: str, version: int | None, step: StreamStep, signature: str | None, tensors: Tensors, seconds: float

@@ -125,7 +125,7 @@ class ServedVersion(PoolListener):
     ) -> tuple[Outputs, int]:
         """The outputs, and the serial for their id. `lane` is a client's, on which the request got no answer."""
         if lane is None and (own := self.lanes.take()):
-            started = time.monotonic()
+            started = time.perf_counter()
             serial = own.serial + 1
             try:
                 outputs = await own.ask(signature.name, tensors, deadline)
@@ -134,7 +134,7 @@ class ServedVersion(PoolListener):
                 self._counts.count(error.code if isinstance(error, FieldmodelError) else "abandoned", 0)
                 raise
             if outputs is not None:
-                self._counts.count("ok", time.monotonic() - started)
+                self._counts.count("ok", time.perf_counter() - started)
                 return outputs, serial
             lane = own.ticket
         inputs = check_inputs(signature, tensors)
@@ -165,7 +165,7 @@ class ServedVersion(PoolListener):
             self._samples[call] = sample
         self.pool.submit(call, self._on_outcome)
         # Set after sending, so that the worker need not wait for this.
-        timer = None if deadline is None else loop.call_later(deadline - call.submitted_at, self._time_out, call)
+        timer = None if deadline is None else loop.call_later(deadline - time.monotonic(), self._time_out, call)
         try:
             return await self._answers[call]
         except BaseException:
@@ -223,7 +223,7 @@ class ServedVersion(PoolListener):
     def _deliver(self, call: WorkerCall, result: Outputs | FieldmodelError) -> None:
         code = result.code if isinstance(result, FieldmodelError) else "ok"
         delivered = self._settle(call, result)
-        self._counts.count(code if delivered else "abandoned", time.monotonic() - call.submitted_at)
+        self._counts.count(code if delivered else "abandoned", time.perf_counter() - call.submitted_at)
 
     def _time_out(self, call: WorkerCall) -> None:
         self._settle(call, TimeoutError())
