@@ -14,7 +14,7 @@ from agent.frontends.tfserving import examples
 from agent.frontends.tfserving import rpc as tfserving
 from agent.protos import inference_pb2, tfserving_pb2
 from agent.serving.plane import Answer
-from model_contracts.tensors import Tensor, pack_strings
+from model_contracts.tensors import STRING, Tensor, pack_strings
 from tests.frontends.decoding import GATEWAY, ROOM, finish
 from tests.frontends.test_decoders import SPLICES, spliced
 
@@ -68,7 +68,8 @@ def test_examples_are_read_as_protobuf_merges_them(parts):
     data = b"".join(tfserving_pb2.Input(**{name: given}).SerializeToString() for name, given in parts)
     message = tfserving_pb2.Input.FromString(data)
     whole = message.example_list_with_context if message.example_list_with_context.examples else message.example_list
-    expected = examples.as_tensor(whole.examples, whole.context, ROOM)
+    joined = [whole.context + example for example in whole.examples]
+    expected = Tensor(STRING, (len(joined),), pack_strings(joined))
     assert finish(tfserving.read_examples(memoryview(data), ROOM)) == expected
 
 

@@ -1,6 +1,6 @@
 """Classify and regress, for both REST and gRPC: tf.train.Examples in, and one result for each out."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import repeat
 from typing import Any, Literal, NamedTuple
@@ -9,7 +9,7 @@ from agent.errors import InvalidInput, TooLarge
 from agent.frontends import effort, values
 from agent.frontends.gateway import Gateway, Target, signature_named
 from model_contracts.build import Build
-from model_contracts.tensors import STRING, Signature, Tensor, pack_strings
+from model_contracts.tensors import STRING, Signature, Tensor
 
 Method = Literal["classify", "regress"]
 # As Python objects, results take a hundred times their size. So about this many values are written at a time.
@@ -45,13 +45,6 @@ def check_count(count: int, context_size: int, max_bytes: int) -> None:
         raise InvalidInput("The request holds no examples.")
     if context_size * count > max_bytes:
         raise TooLarge(f"With the context in each, the examples pass {max_bytes} bytes. Send fewer at once.")
-
-
-def as_tensor(examples: Sequence[bytes], context: bytes, max_bytes: int) -> Tensor:
-    """Serialized Examples, each with the features of the context."""
-    check_count(len(examples), len(context), max_bytes)
-    # Joining serialized messages merges them, and the later feature wins.
-    return Tensor(STRING, (len(examples),), pack_strings(context + example for example in examples))
 
 
 async def infer(
