@@ -38,6 +38,7 @@ GOES_ON = {
     "websocket": (get(more="Connection: Upgrade\r\nUpgrade: websocket\r\n"), [A]),
     "gzip": (post("/echo", gzip.compress(b"one"), GZIP), [b"one"]),
     "deflate": (post("/pieces", zlib.compress(b"one"), "content-encoding: DEFLATE\r\n"), [b"one"]),
+    "gzip in members": (post("/echo", b"".join(map(gzip.compress, (b"one", b"", b"two"))), GZIP), [b"onetwo"]),
     "bytes after the gzip": (post("/echo", gzip.compress(b"one") + b"GET /", GZIP), [b"one"]),
     "an encoding with no body": (get(more="Content-Encoding: br\r\n"), [A]),
     "an unknown encoding": (post("/echo", b"one", "Content-Encoding: br\r\n"), [400]),

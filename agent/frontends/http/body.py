@@ -19,6 +19,9 @@ from agent.host.threads import in_thread
 
 ENCODINGS = ("identity", "gzip", "x-gzip", "deflate")
 _INFLATED_PIECE = 1 << 18
+# zlib then tells the two apart by their headers.
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_GZIP_MAGIC = b"\x1f\x8b"
 # A body that is read whole counts against the budget in steps of this size.
 _STEP = 1 << 20
 _STALLED = "No more of the body came, for too long."
@@ -229,22 +232,30 @@ class InflatedBody(_BodyInPieces):
         self._share = share
         self._limit = limit
         self._size = 0
-        # This tells a gzip header from a zlib one.
-        self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
 
     async def _next_piece(self) -> bytes:
-        inflater = self._inflater
-        while not inflater.eof:
-            data = inflater.unconsumed_tail or await self._packed._next_piece()
+        packed = self._packed
+        while not self._inflater.eof or await self._start_next_member():
+            inflater = self._inflater
+            data = inflater.unconsumed_tail or packed._held or await packed._next_piece()
             try:
                 piece = await in_thread(inflater.decompress, data, _INFLATED_PIECE)
             except zlib.error as error:
                 raise InvalidInput(f"The body is not what its Content-Encoding says: {error}.") from None
             if not data and not piece and not inflater.eof:
                 raise InvalidInput("The compressed body is cut short.")
+            packed._held = inflater.unused_data
             self._size += len(piece)
             check_size(self._size, self._limit, "decompresses to")
             self._share.add(len(piece))
             if piece:
                 return piece
         return b""
+
+    async def _start_next_member(self) -> bool:
+        """Gzip files that are joined end to end are one gzip file. Other bytes after the end are ignored."""
+        if await self._packed.peek(len(_GZIP_MAGIC)) != _GZIP_MAGIC:
+            return False
+        self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+        return True
