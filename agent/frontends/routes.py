@@ -1,7 +1,8 @@
 """What a protocol gives the HTTP and gRPC servers. A protocol needs neither server's library."""
 
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -9,12 +10,40 @@ from agent.frontends import values
 from agent.frontends.gateway import Gateway, Share
 from model_contracts.tensors import Buffer
 
-if TYPE_CHECKING:
-    from agent.frontends.http.body import HttpBody
-
 # The version that answered and the prediction's id, as HTTP headers and as gRPC trailing metadata.
 VERSION_HEADER = "fieldmodel-version"
 ID_HEADER = "fieldmodel-prediction-id"
+
+
+class HttpBody:
+    """A request's, if it is here whole. Its subclasses, in `http.body`, are for those that are still arriving."""
+
+    def __init__(self, held: bytes = b"") -> None:
+        self._held = held
+
+    async def peek(self, size: int) -> bytes:
+        """The next `size` bytes, or all that are left. They are still to be read."""
+        while len(self._held) < size and (piece := await self._next_piece()):
+            self._held += piece
+        return self._held[:size]
+
+    async def pieces(self, most: int = sys.maxsize) -> AsyncIterator[bytes]:
+        """The next `most` bytes, or all that are left."""
+        while most and (self._held or await self.peek(1)):
+            piece = self._held[:most]
+            self._held = self._held[most:]
+            most -= len(piece)
+            yield piece
+
+    async def read(self) -> memoryview:
+        """All that is left."""
+        data = self._held
+        self._held = b""
+        return memoryview(data)
+
+    async def _next_piece(self) -> bytes:
+        """Empty at the end."""
+        return b""
 
 
 class HttpRequest(msgspec.Struct):
@@ -24,7 +53,7 @@ class HttpRequest(msgspec.Struct):
     # By name in lower case.
     headers: Mapping[str, str]
     # Decompressed.
-    body: "HttpBody"
+    body: HttpBody
     share: Share
 
 

@@ -5,9 +5,7 @@ send it. Its bytes count against the limits as they come.
 """
 
 import ctypes
-import sys
 import zlib
-from collections.abc import AsyncIterator
 
 import httptools
 
@@ -15,6 +13,7 @@ from agent.errors import Busy, DeadlineExceeded, InvalidInput, TooLarge
 from agent.frontends.gateway import Share
 from agent.frontends.http.connections import HttpConnection
 from agent.frontends.http.head import MAX_HEAD, Head
+from agent.frontends.routes import HttpBody
 from agent.host.threads import in_thread
 
 ENCODINGS = ("identity", "gzip", "x-gzip", "deflate")
@@ -37,37 +36,6 @@ _unfilled_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctype
 def check_size(size: int, limit: int, verb: str = "is") -> None:
     if size > limit:
         raise TooLarge(f"The body {verb} more than {limit} bytes. Send fewer rows at once, or raise max_request.")
-
-
-class HttpBody:
-    """One that is here whole. Its subclasses are those that are still arriving."""
-
-    def __init__(self, held: bytes = b"") -> None:
-        self._held = held
-
-    async def peek(self, size: int) -> bytes:
-        """The next `size` bytes, or all that are left. They are still to be read."""
-        while len(self._held) < size and (piece := await self._next_piece()):
-            self._held += piece
-        return self._held[:size]
-
-    async def pieces(self, most: int = sys.maxsize) -> AsyncIterator[bytes]:
-        """The next `most` bytes, or all that are left."""
-        while most and (self._held or await self.peek(1)):
-            piece = self._held[:most]
-            self._held = self._held[most:]
-            most -= len(piece)
-            yield piece
-
-    async def read(self) -> memoryview:
-        """All that is left."""
-        data = self._held
-        self._held = b""
-        return memoryview(data)
-
-    async def _next_piece(self) -> bytes:
-        """Empty at the end."""
-        return b""
 
 
 class _BodyInPieces(HttpBody):

@@ -15,19 +15,11 @@ from typing import Any
 
 from agent.errors import FieldmodelError, InvalidInput, NotFound, PermissionDenied
 from agent.frontends.gateway import Gateway
-from agent.frontends.http.body import (
-    ENCODINGS,
-    ArrivingBody,
-    ChunkedBody,
-    HttpBody,
-    InflatedBody,
-    SizedBody,
-    check_size,
-)
+from agent.frontends.http.body import ENCODINGS, ArrivingBody, ChunkedBody, InflatedBody, SizedBody, check_size
 from agent.frontends.http.connections import HttpConnection, HttpConnections
 from agent.frontends.http.head import END, MAX_HEAD, REMEMBERED, Head, parse_head, receive_head
 from agent.frontends.http.reply import send
-from agent.frontends.routes import HttpHandler, HttpRequest, HttpResponse, HttpRoute
+from agent.frontends.routes import HttpBody, HttpHandler, HttpRequest, HttpResponse, HttpRoute
 from agent.host.sockets import Listener, serve
 
 STALL_SECONDS = 30
