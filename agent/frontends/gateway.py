@@ -44,6 +44,8 @@ class Target(NamedTuple):
     label: str | None = None
     timeout: float | None = None
     step: StreamStep | None = None
+    # If `version` has gone, the request starts again, and so has not failed.
+    restarts: bool = False
 
 
 def sequence_step(sequence_id: object, start: object, end: object) -> StreamStep:
@@ -136,16 +138,16 @@ class Gateway:
     async def on_one_version(self, target: Target, work: Callable[[Target, Build], Awaitable[_R]]) -> _R:
         """For work that must not mix two versions, such as one's scores and another's labels. A swap restarts it."""
         while True:
-            model, version, label, timeout, step = target
+            model, version, label, timeout, step, _ = target
             live = self.plane.slots[model].live if model in self.plane.slots else None
             # Most requests ask for no more than the live version, and `find` takes three calls to say so.
             if live is None or version is not None or label is not None or step:
                 live = await self.find(target)
+            restarts = step is None or step.start
             try:
-                return await work(Target(model, live.version, label, timeout, step), live.build)
+                return await work(Target(model, live.version, label, timeout, step, restarts), live.build)
             except NotFound:
-                keeps_version = target.step and not target.step.start
-                if keeps_version or self.live_version(target.model) == live.version:
+                if not restarts or self.live_version(model) == live.version:
                     raise
 
     async def predict(self, target: Target, signature: Signature, tensors: Tensors) -> Answer:
@@ -164,6 +166,7 @@ class Gateway:
                 signature=signature.name,
                 timeout=target.timeout,
                 step=target.step,
+                restarts=target.restarts,
             )
 
     def live_version(self, model: str) -> int | None:

@@ -100,7 +100,8 @@ class SupervisorLane:
                 self._end.send_again(values)
             else:
                 self._end.send(Request("predict", signature=signature), tensors, layout)
-        except OSError:
+        except Exception:
+            # Not only OSError: nothing has checked the request yet, and it may have a name that is not even text.
             self.close()
             return outcome
         self.serial += 1

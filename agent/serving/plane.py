@@ -108,8 +108,12 @@ class DataPlane:
         lease: str | None = None,
         lane: int | None = None,
         step: StreamStep | None = None,
+        restarts: bool = False,
     ) -> Answer:
-        """`lane` is the one on which this request was sent first, and got no answer."""
+        """`lane` is the one on which this request was sent first, and got no answer.
+
+        With `restarts` the front end asks again if `version` has gone, so only that next try is counted.
+        """
         # On Windows, the monotonic clock moves in steps of 16 ms.
         started = time.perf_counter()
         code = "abandoned"
@@ -142,8 +146,9 @@ class DataPlane:
             code = error.code
             raise
         finally:
-            counts = self.slots[model].counts if model in self.slots else self._unknown_models
-            counts.count(code, time.perf_counter() - started)
+            if not (restarts and code == NotFound.code):
+                counts = self.slots[model].counts if model in self.slots else self._unknown_models
+                counts.count(code, time.perf_counter() - started)
 
     async def _step(
         self, model: str, version: int | None, step: StreamStep, signature: str | None, tensors: Tensors, seconds: float

@@ -48,6 +48,12 @@ def test_labels_come_from_the_version_that_answered():
     assert list(unpack_strings(answer.outputs["scores"].data)) == [b"0.000000:0:label 1"]
 
 
+def test_a_request_that_a_swap_restarts_is_counted_once():
+    gateway = rolling_back()
+    asyncio.run(calls.infer(gateway, Target("m"), calls.InferCall({"x": GIVEN}, [], {}, "")))
+    assert gateway.plane.slots["m"].counts.codes == {"ok": 1}
+
+
 def test_tensors_that_can_never_fit_are_too_large_and_not_busy():
     with pytest.raises(TooLarge):
         asyncio.run(rolling_back(max_request=1).predict(Target("m"), SIGNATURE, {"x": GIVEN}))

@@ -99,6 +99,15 @@ async def test_the_workers_error_is_raised(stack):
 
 
 @in_event_loop
+async def test_a_request_that_cannot_be_sent_is_refused_and_keeps_no_lane(stack):
+    rig = Rig(stack)
+    with pytest.raises(InvalidInput, match="takes the inputs 'x'"):
+        await rig.served.predict(SIGNATURE, {"\ud800": tensors_of([4])["x"]}, time.monotonic() + PATIENCE, None)
+    assert not rig.served.lanes.open
+    assert await rig.ask([4]) == [2]
+
+
+@in_event_loop
 async def test_each_request_has_its_own_deadline(stack):
     rig = Rig(stack)
     assert await rig.ask([4]) == [2]
