@@ -934,6 +934,10 @@ static int join_lane(lane_end *end, json grant) {
 #define SPIN_SECONDS 0.001
 /* If giving the core away lasted longer than this, somebody took it. */
 #define TAKEN_SECONDS 0.00005
+/* The taker may keep it for long, where a sleeper would have been woken at once. Such delays may take this share of the
+ * time, and so many seconds besides. */
+#define LOST_SHARE 0.01
+#define SPARE_SECONDS 0.01
 
 /* Waking from sleep takes as long as a small model does. So while quick calls come back to back, this looks for the
  * answer again and again, as long as nobody else wants the core. agent/host/spinning.py has the same rules. */
@@ -945,8 +949,11 @@ static io receive_message(lane_end *end, bytes *b, handle *passed, double deadli
         sched_yield();
         time = now();
         double away = time - offered_at;
-        /* A sleeper would have been woken at once, so such delays must stay rare. */
-        if (away > SPIN_SECONDS) end->paused_until = time + (away < 0.01 ? 100 * away : 1);
+        if (away > SPIN_SECONDS) {
+            double earliest = time - SPARE_SECONDS / LOST_SHARE;
+            if (end->paused_until < earliest) end->paused_until = earliest;
+            end->paused_until += (away < SPARE_SECONDS ? away : SPARE_SECONDS) / LOST_SHARE;
+        }
         spins = away <= TAKEN_SECONDS;
     }
     io outcome = receive_bytes(end->connection, b, passed, deadline);

@@ -10,6 +10,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import time
 import tomllib
 from functools import cache
 from pathlib import Path
@@ -36,6 +37,8 @@ SYSTEM_LIBRARIES = {
     "libc6": r"(ld-linux.*|lib(c|dl|m|mvec|pthread|rt|util))\.so\.\d",
     "libstdc++6": r"libstdc\+\+\.so\.6",
     "libgcc-s1": r"libgcc_s\.so\.1",
+    "libcrypt1": r"libcrypt\.so\.1",
+    "zlib1g": r"libz\.so\.1",
     "libexpat1": r"libexpat\.so\.1",
 }
 
@@ -126,11 +129,22 @@ def team(published, tmp_path):
     return published.copy_to(tmp_path / "team")
 
 
+def wait_live(device, name):
+    """It asks seldom, since answering would take an emulated daemon the processor that its builder needs."""
+
+    def is_decided():
+        model = device.model(name)
+        return model["version"] or model["rejected"] or time.sleep(3)
+
+    device.wait(is_decided)
+    return device.wait_live(name, 1)
+
+
 def gives_the_trainers_answers(device, name, *, emulated=True):
     config = tomllib.loads((MODELS / name / "model.toml").read_text())
-    model = device.wait_live(config["name"], 1)
+    model = wait_live(device, config["name"])
     assert model["engine"] == "litert"
-    assert (Path(f"/proc/{model['worker_pid']}/exe").resolve().name == "qemu") == emulated
+    assert (b"cortex-a72" in Path(f"/proc/{model['worker_pid']}/cmdline").read_bytes()) == emulated
     samples = np.load(MODELS / name / "samples.npz")
     # The worker has replayed them all.
     inputs = {key: samples[key][:8] for key in config["inputs"]}
@@ -141,7 +155,7 @@ def gives_the_trainers_answers(device, name, *, emulated=True):
 
 
 def gives_onnx_answers(device):
-    assert device.wait_live("dense", 1)["engine"] == "onnx"
+    assert wait_live(device, "dense")["engine"] == "onnx"
     x = np.random.default_rng(0).random((2, 768), np.float32)
     np.testing.assert_allclose(device.client.predict("dense", x, timeout=600).outputs["y"], x @ WEIGHTS.T, atol=1e-5)
 
@@ -179,7 +193,7 @@ def test_the_slim_package_proves_and_serves_releases_from_x86(made, machines, pu
     gives_onnx_answers(device)
     machine.answers_on_its_ports()
 
-    assert device.wait_live("mobilenet", 1)["engine"] == "litert"
+    assert wait_live(device, "mobilenet")["engine"] == "litert"
     raw = (mobilenet.pictures(1, seed=1).astype(int) - 128).astype(np.int8)
     (own,) = interpret(published.folder.parent / "1/mobilenet" / mobilenet.FILE, raw)
     (got,) = device.client.predict("mobilenet", raw, timeout=600).outputs.values()
