@@ -735,7 +735,8 @@ typedef int handle;
 #define CAN_SHARE_BUFFERS 1
 
 /* Older C libraries lack these names. */
-enum { MEMFD_FLAGS = 3, ADD_SEALS = 1033, GET_SEALS = 1034, SEAL_SHRINK = 2, ALL_SIZE_SEALS = 7 };
+enum { MEMFD_FLAGS = 3, ADD_SEALS = 1033, GET_SEALS = 1034 };
+enum { SEAL_SHRINK = 2, ALL_SIZE_SEALS = 7, SEAL_FUTURE_WRITE = 16 };
 
 static double now(void) {
     struct timespec time;
@@ -908,8 +909,13 @@ static int map(region *r, handle h, size_t size, int access) {
 static handle create_region(region *r, size_t size) {
     handle h = (int)syscall(SYS_memfd_create, "fieldmodel", MEMFD_FLAGS);
     if (h == NO_HANDLE) return h;
-    if (ftruncate(h, (off_t)size) || fcntl(h, ADD_SEALS, ALL_SIZE_SEALS) || !map(r, h, size, PROT_READ | PROT_WRITE))
-        close_handle(&h);
+    if (!ftruncate(h, (off_t)size) && map(r, h, size, PROT_READ | PROT_WRITE)) {
+        /* So that no model can change what the caller, or another model, reads there. Linux has it from 5.1. */
+        fcntl(h, ADD_SEALS, SEAL_FUTURE_WRITE);
+        if (!fcntl(h, ADD_SEALS, ALL_SIZE_SEALS)) return h;
+        unmap(r);
+    }
+    close_handle(&h);
     return h;
 }
 

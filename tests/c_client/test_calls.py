@@ -172,6 +172,14 @@ def test_the_worker_reads_a_buffer_in_place_until_it_is_freed(c, device):
     wait_for(lambda: buffer not in shared(worker))
 
 
+@pytest.mark.linux
+def test_whoever_is_given_a_buffer_cannot_write_to_it(c):
+    c.new_buffer(0, 100)
+    (link,) = (each for each in Path(f"/proc/{c.process.pid}/fd").iterdir() if "memfd:" in str(each.readlink()))
+    with link.open("r+b", buffering=0) as buffer, pytest.raises(PermissionError):
+        buffer.write(b"x")
+
+
 @pytest.mark.parametrize(
     ("model", "inputs", "options", "words"),
     [
