@@ -74,7 +74,7 @@ def _connect() -> None:
     def dispatch() -> None:
         # It returns when the service has stopped, and fails at once if the manager did not start us.
         with suppress(OSError):
-            scm.dispatch((scm.TableEntry * 2)((scm.NAME, scm.Main(on_start))))
+            scm.dispatch((scm.TableEntry * 2)(scm.TableEntry(scm.NAME, scm.Main(on_start))))
         answered.set()
 
     threading.Thread(target=dispatch, name="service", daemon=True).start()
