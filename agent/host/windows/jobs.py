@@ -1,8 +1,8 @@
 """Job Objects, which hold a child and all that it starts.
 
-A child is in two. The inner one is ours alone: it kills its processes when our handle to it closes, however we die, and
-it caps their memory and keeps them from the desktop. The child has a handle to the outer one, on which it sets its own
-`GrowthLimit`. It could not make that one itself, since Windows nests no job inside one that has limits on the desktop.
+Only we have a handle to a child's job, which kills its processes when that closes, however we die. For its
+`GrowthLimit` the child makes another job inside that one. Neither has limits on the user interface, since Windows nests
+no job that has those, and the daemon may itself be in one.
 """
 
 import ctypes
@@ -15,19 +15,13 @@ from agent.host.windows import api
 
 assert sys.platform == "win32"
 
-# Holds the child's handle to its outer job.
-OUTER_JOB_VARIABLE = "FIELDMODEL_JOB"
-
 _ACCOUNTING = 1
-_DESKTOP_LIMITS = 4
 _COMPLETION_PORT = 7
 _EXTENDED_LIMITS = 9
 _PROCESS_MEMORY = 0x100
 _JOB_MEMORY = 0x200
 _NO_CRASH_DIALOG = 0x400
 _KILL_ON_CLOSE = 0x2000
-# Others' windows, the clipboard, system and display settings, global atoms, desktops, and logging off.
-_ALL_DESKTOP_LIMITS = 0xFF
 
 _create = api.declare(api.kernel32, "CreateJobObjectW", HANDLE, c_void_p, LPCWSTR)
 _set = api.declare(api.kernel32, "SetInformationJobObject", BOOL, HANDLE, DWORD, c_void_p, DWORD)
@@ -58,18 +52,11 @@ def _apply(job: int | HANDLE, kind: int, value: Any) -> None:
     _set(job, kind, byref(value), sizeof(value))
 
 
-def create_outer(port: api.Handle) -> api.Handle:
-    """What happens in it, and in the inner job, is posted to `port`."""
-    job = api.Handle(_create(None, None))
-    _apply(job, _COMPLETION_PORT, (c_void_p * 2)(None, port.value))
-    return job
-
-
-def create_inner(memory: int, *, confined: bool) -> api.Handle:
+def create(memory: int, port: api.Handle) -> api.Handle:
+    """What happens in it, and in any job inside it, is posted to `port`."""
     job = api.Handle(_create(None, None))
     _apply(job, _EXTENDED_LIMITS, Limits(flags=_KILL_ON_CLOSE | _NO_CRASH_DIALOG | _JOB_MEMORY, job_memory=memory))
-    if confined:
-        _apply(job, _DESKTOP_LIMITS, DWORD(_ALL_DESKTOP_LIMITS))
+    _apply(job, _COMPLETION_PORT, (c_void_p * 2)(None, port.value))
     return job
 
 

@@ -1,7 +1,6 @@
 """A limit on what this process commits, by its job."""
 
 import functools
-import os
 import sys
 
 from agent.host.windows import jobs
@@ -9,10 +8,7 @@ from agent.host.windows import jobs
 assert sys.platform == "win32"
 
 
-@functools.cache
-def _own_job() -> int:
-    given = os.environ.get(jobs.OUTER_JOB_VARIABLE)
-    return int(given) if given else jobs.join_new()
+_own_job = functools.cache(jobs.join_new)
 
 
 class AllocationLimit:

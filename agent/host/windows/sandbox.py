@@ -5,7 +5,7 @@ The child runs as our own user, but it and its descendants:
 - have no privilege, and no administrator's rights;
 - have low integrity, so they cannot open the daemon's process or pipe, or read a file that `files` made private;
 - write only where a SID is let in that stands for one of their own folders (a write-restricted token);
-- have a desktop and no console, and cannot reach the user's windows or clipboard;
+- have no console, and a desktop that holds none of the user's windows;
 - cannot leave their job, which kills them when the parent dies.
 
 They can use the network, and read whatever else that user can. Only an AppContainer forbids those, and it could read

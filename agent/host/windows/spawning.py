@@ -1,4 +1,4 @@
-"""Starts a child that is in its jobs, and has its token, from its first instruction.
+"""Starts a child that is in its job, and has its token, from its first instruction.
 
 `subprocess` can give a process neither, so this calls CreateProcess itself.
 """
@@ -38,7 +38,6 @@ _NO_BUSY_CURSOR = 0x80
 _HANDLE_LIST = 0x20002
 _JOB_LIST = 0x2000D
 _NO_ERROR_DIALOGS = 0x8003
-_SET_JOB_LIMITS = 2
 _EVENT_MODIFY_STATE = 2
 
 _create_process = api.declare(
@@ -83,13 +82,12 @@ class _Started(ctypes.Structure):
 
 class Process:
     def __init__(self, command: list[str], variables: dict[str, str], sandbox: Sandbox, channel: int) -> None:
-        """It inherits `channel`, and its own standard handles, outer job and `exits` event. Nothing else."""
+        """It inherits `channel`, and its own standard handles and `exits` event. Nothing else."""
         with ExitStack() as theirs, ExitStack() as ours:
             self.port = ours.enter_context(api.Handle(_create_port(api.INVALID_HANDLE, None, 0, 1)))
-            outer = ours.enter_context(jobs.create_outer(self.port))
             # Past the machine's memory it could only make everything else thrash.
             memory = sandbox.memory or usage.total_memory()
-            self.job = ours.enter_context(jobs.create_inner(memory, confined=sandbox.confined))
+            self.job = ours.enter_context(jobs.create(memory, self.port))
             self.running = ours.enter_context(api.Handle(api.create_event(None, True, False, None)))
             reader, writer = os.pipe()
             # Whoever reads it closes it, since closing a pipe waits for a read that is under way.
@@ -99,19 +97,16 @@ class Process:
                 theirs.callback(os.close, descriptor)
                 os.set_inheritable(descriptor, True)
             stdin, stdout = msvcrt.get_osfhandle(nothing), msvcrt.get_osfhandle(writer)
-            lent = {
-                jobs.OUTER_JOB_VARIABLE: theirs.enter_context(_lend(outer, _SET_JOB_LIMITS)),
-                exits.EVENT_VARIABLE: theirs.enter_context(_lend(self.running, _EVENT_MODIFY_STATE)),
-            }
+            running = theirs.enter_context(_lend(self.running, _EVENT_MODIFY_STATE))
             startup = _Startup(sizeof(_Startup), standard_handles=(stdin, stdout, stdout))
             startup.flags = subprocess.STARTF_USESTDHANDLES | _NO_BUSY_CURSOR
-            inherited = [channel, stdin, stdout, *lent.values()]
-            startup.attributes = theirs.enter_context(_attributes(inherited, [outer.value, self.job.value]))
+            inherited = [channel, stdin, stdout, running]
+            startup.attributes = theirs.enter_context(_attributes(inherited, self.job))
             identity = tokens.identity_for(sandbox) if sandbox.confined else None
             if identity:
                 theirs.enter_context(identity.token)
                 startup.desktop = tokens.desktop()
-            variables = variables | {name: str(handle) for name, handle in lent.items()}
+            variables = variables | {exits.EVENT_VARIABLE: str(running)}
             started = _create(identity, command, variables, _PRIORITIES[sandbox.priority], startup)
             api.close_handle(started.thread)
             self.handle = ours.enter_context(api.Handle(started.process))
@@ -143,11 +138,11 @@ def _lend(handle: api.Handle, rights: int) -> Iterator[int]:
 
 
 @contextmanager
-def _attributes(inherited: list[int], in_jobs: list[int | None]) -> Iterator[int]:
+def _attributes(inherited: list[int], job: api.Handle) -> Iterator[int]:
     # Two attributes take 72 bytes.
     attributes = ctypes.create_string_buffer(256)
     _start_attributes(attributes, 2, 0, byref(c_size_t(len(attributes))))
-    lists = {_HANDLE_LIST: (HANDLE * len(inherited))(*inherited), _JOB_LIST: (HANDLE * len(in_jobs))(*in_jobs)}
+    lists = {_HANDLE_LIST: (HANDLE * len(inherited))(*inherited), _JOB_LIST: (HANDLE * 1)(job.value)}
     try:
         for kind, handles in lists.items():
             _add_attribute(attributes, 0, kind, handles, sizeof(handles), None, None)
@@ -216,14 +211,13 @@ def stop_early_worker() -> None:
 
 
 class Fork:
-    """A new process, in our jobs and with our token, which is sent `work` as a pickle."""
+    """A new process, in our job and with our token, which is sent `work` as a pickle."""
 
     def __init__(self, work: Callable[[BufferedWriter], None]) -> None:
         order = pickle.dumps((os.getcwd(), work))  # noqa: PTH109
         self._running = api.Handle(api.create_event(None, True, False, None))
         with _lend(self._running, _EVENT_MODIFY_STATE) as lent:
             variables = {**os.environ, exits.EVENT_VARIABLE: str(lent)}
-            variables.pop(jobs.OUTER_JOB_VARIABLE, None)
             command, variables = _without_launcher([*own_command(), "_fork"], variables)
             self._process = subprocess.Popen(
                 command,
