@@ -16,7 +16,7 @@ import pytest
 from agent.client import AsyncClient, Client, InvalidInput, NotFound
 from agent.ipc.frames import Request
 from tests.e2e.test_socket import connect, frame, predict_frame
-from tests.support.processes import environment
+from tests.support.processes import WINDOWS, environment
 from tests.support.releases import X, ask_line
 
 LARGE = np.arange(2_000_000, dtype=np.float32).reshape(-1, 2)
@@ -160,8 +160,10 @@ def test_a_lease_keeps_its_version_through_a_swap_and_ends_with_a_rejection(fiel
     device.wait_live("line", 2)
     with device.client.lease("line") as lease:
         assert lease.describe()["independent"] == ["serving_default"]
-        spares = [worker for worker in device.children("_worker") if worker.nice() > psutil.Process().nice()]
+        spares = [worker for worker in device.children("_worker") if worker.pid != device.model("line")["worker_pid"]]
         assert len(spares) == lease.workers >= 1
+        # Under Wine, no priority shows.
+        assert WINDOWS or all(worker.nice() > psutil.Process().nice() for worker in spares)
         assert ask_line(device.client) == 2
         device.run("pin", "line", 1)
         device.wait_live("line", 1)
