@@ -314,6 +314,11 @@ SCENARIOS = [
         "frontends/grpc: many_idle_connections_lock_nobody_out",
     ),
     Scenario(
+        "Idle gRPC connections fill the limit",
+        "The one that has been idle longest makes room",
+        "frontends/grpc_server: the_longest_idle_connection_makes_room",
+    ),
+    Scenario(
         "A gRPC client floods its connection with resets, pings or headers",
         "Others are served, and nothing is left behind",
         "frontends/grpc_server: a_flood_leaves_nothing_behind_and_others_are_answered",
@@ -372,7 +377,16 @@ SCENARIOS = [
     Scenario(
         "A feature is true or false", "It is 1 or 0", "frontends/tfserving_rest: true_and_false_are_features_of_1_and_0"
     ),
-    Scenario("A string ends in NUL", "It keeps it", "frontends/tfserving_rest: a_string_keeps_the_nul_at_its_end"),
+    Scenario(
+        "A string ends in NUL",
+        "It keeps it, by every way in and out",
+        "frontends/trailing_nul: a_string_keeps_the_nul_at_its_end",
+    ),
+    Scenario(
+        "A bulk job's string ends in NUL",
+        "It keeps it, or the job says that the file cannot",
+        "frontends/trailing_nul: a_bulk_job_keeps_it_or_says_that_its_file_cannot",
+    ),
     Scenario(
         "Triton's classification is asked for",
         "It ranks as Triton does",
@@ -403,6 +417,11 @@ SCENARIOS = [
         "Several files' answers go into one array",
         "Each row's file is named",
         "bulk/arrays: an_array_of_several_files_answers_comes_with_their_names",
+    ),
+    Scenario(
+        "`doctor` meets a stopped service whose socket would start it",
+        "It does not call",
+        "doctor/stopped_service: the_socket_of_a_stopped_service_is_not_called",
     ),
     Scenario(
         "A stopped or disabled service meets `doctor` or a change of package",

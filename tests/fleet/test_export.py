@@ -109,3 +109,11 @@ def test_a_regression_exports_its_numbers_and_no_pictures(tmp_path):
     assert "another size" in found.remarks[0]
     with pytest.raises(FieldmodelError, match="no pictures"):
         write_pictures(found, tmp_path / "pictures")
+
+
+def test_a_string_that_a_sample_would_cut_short_is_left_out(tmp_path):
+    capture(tmp_path, "a", np.array([b"ends in\0", b"whole"], object), spec=TensorSpec("text", "string", (-1,)))
+    found = gathered(tmp_path)
+    (written,) = write_samples(found, tmp_path / "s.npz")
+    assert np.load(io.BytesIO(written.path.read_bytes()))["text"].tolist() == [b"whole"]
+    assert "ends in a zero byte" in found.remarks[0]

@@ -173,8 +173,3 @@ def test_an_empty_list_is_a_column_with_no_rows_or_a_feature_of_any_kind(http):
 def test_true_and_false_are_features_of_1_and_0(http):
     body = {"signature_name": "regress", "examples": [{"x": 2.0, "bonus": True}, {"x": 2.0, "bonus": [False]}]}
     assert http.post(f"{MODEL}:regress", body).json == {"results": [4, 3]}
-
-
-def test_a_string_keeps_the_nul_at_its_end(http):
-    assert http.predict("string", inputs=["a\0", "\0\0"]).json == {"outputs": ["a\0", "\0\0"]}
-    assert http.predict("one_text", inputs="a\0").json == {"outputs": "a\0"}

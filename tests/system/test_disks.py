@@ -26,6 +26,12 @@ os.fsync = fsync
 """
 
 
+def fill(disk, free=0):
+    """Each file of the state gets a second link, so that the daemon gains no room by deleting it."""
+    shutil.copytree(disk / "state", disk / "links", copy_function=os.link)
+    (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - free))
+
+
 def test_a_power_cut_at_every_step_of_an_update(field, shelf, devices, mounted, tmp_path):
     team, device = field(probation=0)
     image, cuts = tmp_path / "disk.img", []
@@ -78,7 +84,7 @@ def test_a_full_disk_fails_the_update_and_nothing_else(field, shelf, mounted, tm
     team, device = field(2)
     with mounted(tmp_path / "disk", "-t", "tmpfs", "-o", "size=4m", "tmpfs") as disk:
         shutil.copytree(device.state, disk / "state")
-        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - free))
+        fill(disk, free)
         team.publish(shelf.line(3))
         device.start(state=disk / "state")
         with Traffic(lambda: ask_line(device.client), threads=1, pause=0.02) as traffic:
@@ -88,6 +94,7 @@ def test_a_full_disk_fails_the_update_and_nothing_else(field, shelf, mounted, tm
                 assert "line: version 1" in device.run("rollback", "line").stdout
                 device.kill()
                 assert ask_line(device.start().client) == 1
+                assert [r["version"] for r in device.model("line")["rejected"]] == [2]
             (disk / "filler").unlink()
             traffic.wait_answer_from(3)
         assert [r["version"] for r in device.model("line")["rejected"]] == ([] if free else [2])
@@ -109,7 +116,7 @@ def test_starting_needs_no_room_on_the_disk(team, shelf, devices, mounted, tmp_p
         if "no scratch" in fault:
             shutil.rmtree(disk / "state/scratch")
         if fault == "full":
-            (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free))
+            fill(disk)
         else:
             subprocess.run(["mount", "-o", "remount,ro", disk], check=True)
         device = devices(store=tmp_path / "gone", root=kept / "root.json", state=disk / "state", engine=engine).start()
