@@ -3,6 +3,7 @@ REQUIRE_PYTHON = $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.ex
 BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -q
+PYTEST_UNDER_WINE := TEST_SHELF="Z:$(CURDIR)/build/windows-shelf" TEST_PATIENCE=900 tests/windows/python -m pytest -q --timeout 1800
 BUNDLES = fieldmodel fieldmodel-slim
 ARCH =
 EXTRAS =
@@ -10,7 +11,11 @@ WHEELS =
 COMPRESSION = 3
 REVISION = 1
 FUZZ_SECONDS = 600
-PORTABLE_TESTS = $(addprefix tests/,contracts host ipc settings state store)
+# What `make test-windows` runs of the ordinary tests. In the others, what needs Linux is not all marked.
+PORTABLE_TESTS = $(addprefix tests/,contracts engines frontends host ipc pool serving settings shadow state store worker \
+	bulk/test_writers.py daemon/test_control.py doctor/test_machine.py e2e/test_buffers.py e2e/test_socket.py \
+	install/test_cache.py install/test_device.py install/test_selector.py publisher/test_portable_names.py \
+	update/test_updater.py)
 
 .PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic soak-builds fuzz test-arm bundle deb lint pin docs protos
 .PHONY: exe test-windows bench bench-gpu bench-int8 bench-drift bench-bulk bench-spark bench-fleet
@@ -92,8 +97,8 @@ test-windows: $(READY) exe
 	tests/windows/install
 	tests/c_client/build windows
 	$(BIN)/python -m tests.windows.stock build/windows-shelf
-	TEST_SHELF=build/windows-shelf tests/windows/python -m pytest -q $(PORTABLE_TESTS) tests/c_client
-	TEST_SHELF=build/windows-shelf tests/windows/python -m pytest -q --timeout 1800 tests/windows
+	$(PYTEST_UNDER_WINE) $(PORTABLE_TESTS) tests/c_client
+	$(PYTEST_UNDER_WINE) tests/windows
 	TEST_PATIENCE=1200 $(PYTEST) --timeout 1800 tests/windows
 
 # These three use no .venv. docs/install.md explains the variables.
