@@ -100,7 +100,7 @@ def test_prebuilt_exports_are_compared_and_a_setting_changes_the_engine(team, de
 
     device = devices(team, env=without(tmp_path / "slim", "tensorflow"), probation=0, threads=1).start()
     model = device.wait_live("digits", 1)
-    assert [trial["engine"] for trial in model["engines"]] == ["litert", "onnx", "xla"]
+    assert [trial["engine"] for trial in model["engines"] if not trial["winograd"]] == ["litert", "onnx", "xla"]
     assert all(trial["latency_ms"] > 0 and trial["max_error"] < 1e-4 for trial in model["engines"])
     for engine, tolerance in (("xla-fp16", 1e-2), ("onnx", 1e-4)):
         device.stop()
