@@ -18,7 +18,7 @@ PORTABLE_TESTS = $(addprefix tests/,contracts engines frontends host ipc pool se
 	update/test_updater.py)
 
 .PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic soak-builds fuzz test-arm bundle deb lint pin docs protos
-.PHONY: exe test-windows bench bench-gpu bench-int8 bench-drift bench-bulk bench-spark bench-fleet
+.PHONY: exe test-windows bench bench-gpu bench-int8 bench-c bench-drift bench-bulk bench-spark bench-fleet
 
 demo: $(READY)
 	$(BIN)/fieldmodel demo
@@ -83,6 +83,9 @@ bench-gpu: $(READY)
 
 bench-int8: $(READY)
 	$(BIN)/python -m benchmarks.int8 $(BENCH)
+
+bench-c: $(READY)
+	$(BIN)/python -m benchmarks.c_client
 
 bench-drift: $(READY)
 	$(BIN)/python -m benchmarks.drift $(BENCH)

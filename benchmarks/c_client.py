@@ -1,4 +1,4 @@
-"""`python -m benchmarks.c_client`: the C client beside `Client`, on a model that only returns its input's first byte.
+"""`make bench-c`: the C client beside `Client`, on a model that only returns its input's first byte.
 
 They take turns, with one daemon. A call's time includes the worker's, which is the same for both.
 """
