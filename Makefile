@@ -12,10 +12,10 @@ COMPRESSION = 3
 REVISION = 1
 FUZZ_SECONDS = 600
 # What `make test-windows` runs of the ordinary tests. In the others, what needs Linux is not all marked.
-PORTABLE_TESTS = $(addprefix tests/,contracts engines frontends host ipc pool serving settings shadow state store worker \
+PORTABLE_TESTS = $(addprefix tests/,contracts engines frontends host ipc pool serving settings shadow state worker \
 	bulk/test_writers.py daemon/test_control.py doctor/test_machine.py e2e/test_buffers.py e2e/test_socket.py \
 	install/test_cache.py install/test_device.py install/test_selector.py publisher/test_portable_names.py \
-	update/test_updater.py)
+	store/test_blobs.py store/test_locations.py store/test_transfer.py store/test_urls.py update/test_updater.py)
 
 .PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic soak-builds fuzz test-arm bundle deb lint pin docs protos
 .PHONY: exe test-windows bench bench-gpu bench-int8 bench-c bench-drift bench-bulk bench-spark bench-fleet

@@ -33,7 +33,7 @@ def test_a_folder_has_conditional_writes_and_explains_its_errors(tmp_path):
         store.create("file", b"two")
     with pytest.raises(Conflict):
         store.swap("file", b"two", b"three")
-    with pytest.raises(StoreError, match=r"Cannot write .*file/below"):
+    with pytest.raises(StoreError, match=r"Cannot write .*file.below"):
         store.put("file/below", b"")
     assert (tmp_path / "a store/file").read_bytes() == b"one"
 

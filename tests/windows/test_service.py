@@ -100,11 +100,14 @@ def log():
     return SERVICE_LOG.read_text("utf-8")
 
 
-def processes(subcommand):
+def processes(program, subcommand):
+    """Those of the service, which runs its own copy of a bundle."""
+    start = COMMAND[0] if program == COMMAND else str(INSTALLED)
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            found += [process] if subcommand in process.cmdline() else []
+            words = process.cmdline()
+            found += [process] if subcommand in words and words[0].startswith(start) else []
     return found
 
 
@@ -216,8 +219,8 @@ class TestServing:
                 site.publish_from_here()
             # Not a wait for anything: it spreads the kills over the steps of an update.
             time.sleep(chance.uniform(0, update_seconds))
-            (daemon,) = processes("_service")
-            children = processes("_worker") + processes("_builder")
+            (daemon,) = processes(site.program, "_service")
+            children = processes(site.program, "_worker") + processes(site.program, "_builder")
             daemon.kill()
             assert not psutil.wait_procs([daemon, *children], 30)[1]
             # Windows starts it again by itself, and may be first. Wine does not even notice that it has died.
