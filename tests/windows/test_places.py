@@ -20,7 +20,9 @@ def serve(tmp_path):
     place = tmp_path / "мои модели 模型"
     (tmp_path / "hook").mkdir()
     (tmp_path / "hook/sitecustomize.py").write_text(_FOR_WINE)
-    device = Device(tmp_path, with_hook(tmp_path / "hook"), state=place.joinpath(*["long " + "x" * 75] * 3, "state"), poll=60)
+    device = Device(
+        tmp_path, with_hook(tmp_path / "hook"), state=place.joinpath(*["long " + "x" * 75] * 3, "state"), poll=60
+    )
 
     def start(folder):
         device.start(model=shutil.copytree(REPO / folder, place / "model"))
