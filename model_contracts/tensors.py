@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import io
 import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import msgspec
@@ -253,13 +255,16 @@ def ends_in_nul(array: Array) -> bool:
 
 
 def pack_strings(items: Iterable[object]) -> bytes:
-    parts: list[bytes] = []
+    # `join` would take 200 bytes for each, however short.
+    packed = io.BytesIO()
+    write = packed.write
     for item in items:
         if not isinstance(item, str | bytes | bytearray | memoryview):
             raise ContractError(f"A string tensor holds str or bytes, not {type(item).__name__}.")
         data = item.encode() if isinstance(item, str) else bytes(item)
-        parts += _LENGTH.pack(len(data)), data
-    return b"".join(parts)
+        write(_LENGTH.pack(len(data)))
+        write(data)
+    return packed.getvalue()
 
 
 def unpack_strings(data: Buffer) -> Iterator[bytes]:
@@ -272,6 +277,17 @@ def unpack_strings(data: Buffer) -> Iterator[bytes]:
         if at > len(view):
             raise ContractError("A string's length runs past the end of its tensor.")
         yield bytes(view[start:at])
+
+
+def bytes_of_first(dtype: str, count: int, data: memoryview) -> int:
+    """How many of a tensor's bytes hold its first `count` values."""
+    if dtype != STRING:
+        return count * ITEM_SIZES[dtype]
+    size = 0
+    with suppress(struct.error):
+        for _ in range(count):
+            size += _LENGTH.size + _LENGTH.unpack_from(data, size)[0]
+    return size
 
 
 class Layout(NamedTuple):

@@ -15,7 +15,7 @@ import msgspec
 
 from agent.errors import InvalidInput, TooLarge
 from agent.media import base64
-from model_contracts.tensors import ITEM_SIZES, MAX_RANK, STRING, Buffer, Tensor, pack_strings, unpack_strings
+from model_contracts.tensors import MAX_RANK, STRING, Buffer, Tensor, bytes_of_first, pack_strings, unpack_strings
 
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 16_000_000
@@ -301,19 +301,9 @@ def split(tensor: Tensor, rows: int) -> Iterator[Tensor]:
     rest = memoryview(tensor.data)
     for start in range(0, count, rows):
         shape = (min(rows, count - start), *row)
-        size = _size_of(tensor.dtype, math.prod(shape), rest)
+        size = bytes_of_first(tensor.dtype, math.prod(shape), rest)
         yield Tensor(tensor.dtype, shape, rest[:size])
         rest = rest[size:]
-
-
-def _size_of(dtype: str, count: int, data: memoryview) -> int:
-    """The bytes of its first `count` values."""
-    if dtype != STRING:
-        return count * ITEM_SIZES[dtype]
-    size = 0
-    for _ in range(count):
-        size += 4 + int.from_bytes(data[size : size + 4], "little")
-    return size
 
 
 def check_json_count(tensor: Tensor) -> None:

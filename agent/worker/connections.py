@@ -319,7 +319,7 @@ class _WorkerLane:
 def _to_reply(outcome: Outcome) -> tuple[Reply, Tensors]:
     if isinstance(outcome, ModelAnswer):
         try:
-            tensors = {name: Tensor.from_array(array) for name, array in outcome.outputs.items()}
+            tensors = outcome.tensors()
             return Reply(suspect="Its answer held NaN or infinity." if outcome.suspect else ""), tensors
         except Exception as error:
             outcome = error

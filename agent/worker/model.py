@@ -29,7 +29,7 @@ from model_contracts import acceptance, sequences
 from model_contracts.build import HOOKS_FOLDER, Build
 from model_contracts.errors import ContractError
 from model_contracts.state import as_called, split_state
-from model_contracts.tensors import STRING
+from model_contracts.tensors import STRING, Tensor
 from model_contracts.views import View, complete
 
 if TYPE_CHECKING:
@@ -54,12 +54,18 @@ class Suspect(Exception):
 
 
 class ModelAnswer(msgspec.Struct, frozen=True):
-    outputs: dict[str, Array]
+    # Very many strings are packed already.
+    outputs: Mapping[str, Array | Tensor]
     # The graph gave NaN or infinity for an input that looks reasonable.
     suspect: bool
     # Of its last run, for measuring drift.
     graph_inputs: Mapping[str, Array] | None = None
     graph_outputs: Mapping[str, Array] | None = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            name: each if isinstance(each, Tensor) else Tensor.from_array(each) for name, each in self.outputs.items()
+        }
 
 
 # Yields a run and is sent its outputs, or yields None as a chance to do something else.
@@ -211,6 +217,8 @@ class Model:
                 results = self._postprocess(view, outputs, piece)
                 with using_result_of(self._after.get(view.name)):
                     postprocessor.add(results, outputs)
+                if piece.part:
+                    postprocessor.pack_strings()
             except Exception as error:
                 raise _with_blame(error, judged) from None
         return ModelAnswer(postprocessor.finish() | state, suspect, inputs, outputs)

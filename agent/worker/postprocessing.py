@@ -12,10 +12,10 @@ from agent.ipc.frames import Tensors
 from agent.media import boxes, detections, results
 from agent.media.geometry import Picture
 from agent.media.results import Canvas
-from agent.worker import preprocessing
+from agent.worker import preprocessing, strings
 from model_contracts.detections import Detector
 from model_contracts.errors import ContractError
-from model_contracts.tensors import STRING, TensorSpec, layout_of
+from model_contracts.tensors import STRING, Tensor, TensorSpec, layout_of
 from model_contracts.views import MODEL_SIZE, PICTURE_SIZE, RANKINGS, Result, View
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 MAX_MASK_PIXELS = 100_000_000
 MAX_TOTAL_MASK_PIXELS = 400_000_000
 _MAX_MASK_SIDE = 1 << 20
+_MANY_STRINGS = 1000
 
 
 class Postprocessor:
@@ -39,6 +40,8 @@ class Postprocessor:
         self._canvases: dict[str, list[Canvas]] = {}
         self._pixels = 0
         self._parts: dict[str, list[Array]] = {result.name: [] for result in view.results if not result.detector}
+        # Of a result with very many strings, those that came before its parts.
+        self._packed: dict[str, strings.PackedRows] = {}
         # By result, each picture's detections.
         self._found: dict[str, list[boxes.Found]] = {name: [] for name in view.detections}
         # Of the piece in hand, with their EXIF orientations.
@@ -75,14 +78,25 @@ class Postprocessor:
             as_graph = original is not None and original.shape == output.shape
             self._parts[result.name] += self._shape(result, output, as_graph)
 
-    def finish(self) -> dict[str, Array]:
-        outputs: dict[str, Array] = {}
+    def pack_strings(self) -> None:
+        """Between the pieces of a request."""
+        for name, parts in self._parts.items():
+            if parts and parts[-1].dtype == object and sum(part.size for part in parts) > _MANY_STRINGS:
+                joined = preprocessing.join(name, parts)
+                self._packed.setdefault(name, strings.PackedRows()).add(joined)
+                # With no rows, it still has the shape that the next must have.
+                parts[:] = [joined[:0].copy()]
+
+    def finish(self) -> dict[str, Array | Tensor]:
+        outputs: dict[str, Array | Tensor] = {}
         for result in self._view.results:
             if result.detector:
                 labels = self._labels.get(self._view.labels_key(result), ())
                 outputs |= detections.as_outputs(self._view.detections[result.name], self._found[result.name], labels)
             else:
                 outputs[result.name] = preprocessing.join(result.name, self._parts[result.name])
+        for name, packed in self._packed.items():
+            outputs[name] = packed.followed_by(preprocessing.join(name, self._parts[name]))
         return outputs
 
     def _detect(self, detector: Detector, outputs: Mapping[str, Array]) -> Iterator[boxes.Found]:

@@ -12,7 +12,7 @@ from agent.errors import InvalidInput, TooLarge
 from agent.ipc.frames import Tensors
 from agent.media import images
 from agent.media.geometry import Picture
-from model_contracts.errors import ContractError
+from agent.worker import strings
 from model_contracts.tensors import STRING, ImageSpec, Tensor
 from model_contracts.views import View, ViewInput
 
@@ -43,12 +43,22 @@ def split(view: View, tensors: Tensors, may_split: bool) -> Iterator[Piece | Non
         if shape and shape[0] > 1:
             images.check_count(first.name, shape)
             return _one_by_one(view, tensors, shape[0])
+    rows = strings.rows_to_cut(view, tensors) if may_split else None
+    # Pictures are cut up as they are decoded, and a hook sees the whole request.
+    if rows and not view.hooks and not any(each.image for each in view.inputs):
+        return _few_strings_at_a_time(view, tensors, rows)
     return _split(view, tensors, may_split)
+
+
+def _few_strings_at_a_time(view: View, tensors: Tensors, rows: int) -> Iterator[Piece]:
+    for some, piece in strings.cut(view, tensors, rows):
+        inputs = {each.to: strings.unpacked(each.name, piece[each.name], tensors[each.name]) for each in view.inputs}
+        yield Piece(inputs, None, (some, rows))
 
 
 def _one_by_one(view: View, tensors: Tensors, count: int) -> Iterator[Piece | None]:
     """For a graph that takes one picture, or may mix its rows up. An input with no row for each goes with all."""
-    arrays = {name: _array(name, tensor) for name, tensor in tensors.items() if tensor.shape[:1] == (count,)}
+    arrays = {name: strings.unpacked(name, tensor) for name, tensor in tensors.items() if tensor.shape[:1] == (count,)}
     for index in range(count):
         row = {name: Tensor.from_array(array[index : index + 1]) for name, array in arrays.items()}
         try:
@@ -64,14 +74,14 @@ def _split(view: View, tensors: Tensors, may_split: bool) -> Iterator[Piece | No
     for each in view.inputs:
         tensor = tensors[each.name]
         if each.image is None or passes_as_it_is(each, tensor):
-            arrays[each.to] = _array(each.name, tensor)
+            arrays[each.to] = strings.unpacked(each.name, tensor)
         elif _needs_no_fitting(each, tensor) and _has_a_step_for_each_level(each):
             arrays[each.to] = (tensor.to_array() ^ np.uint8(128)).view(np.int8)
         elif _needs_no_fitting(each, tensor):
             arrays[each.to] = images.from_pixels(tensor.to_array(), each.decoded)
         else:
             images.check_count(each.name, tensor.shape)
-            image_inputs[each.to] = images.Pictures(_array(each.name, tensor), each.decoded)
+            image_inputs[each.to] = images.Pictures(strings.unpacked(each.name, tensor), each.decoded)
     if not image_inputs:
         return iter([Piece(arrays, None)])
     counts = {pictures.count for pictures in image_inputs.values()}
@@ -87,13 +97,6 @@ def passes_as_it_is(each: ViewInput, tensor: Tensor) -> bool:
         return True
     is_raw = each.quantization is not None and tensor.dtype == each.quantization.dtype
     return (is_raw or tensor.dtype == each.dtype) and each.decoded.fits(tensor.shape)
-
-
-def _array(name: str, tensor: Tensor) -> Array:
-    try:
-        return tensor.to_array()
-    except (ContractError, ValueError):
-        raise InvalidInput(f"The bytes of input {name!r} do not make {list(tensor.shape)} strings.") from None
 
 
 def _has_a_step_for_each_level(each: ViewInput) -> bool:

@@ -188,9 +188,7 @@ def rehearse(model: Model, folder: Path) -> None:
         arrays = {each.name: _input(each, samples, rows) for each in view.inputs}
         arrays |= {name: np.array([_MADE_UP_SIDE, _MADE_UP_SIDE], np.int32) for name in view.size_inputs}
         try:
-            answer = model.answer(view.name, {name: Tensor.from_array(array) for name, array in arrays.items()})
-            for output in answer.outputs.values():
-                Tensor.from_array(output)
+            model.answer(view.name, {name: Tensor.from_array(array) for name, array in arrays.items()}).tensors()
         except (Suspect, InvalidInput, ContractError) as error:
             raise ContractError(f"Signature {view.name!r} fails on a trial request. {error}") from None
 
