@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from model_contracts.release import StoredTensor
-from model_contracts.tensors import STRING, Quantization, Signature, TensorSpec
+from model_contracts.tensors import STRING, Quantization, Signature, TensorSpec, as_array
 
 if TYPE_CHECKING:
     from model_contracts.tensors import Array
@@ -95,11 +95,14 @@ class Port(msgspec.Struct, frozen=True, omit_defaults=True):
         """Raises ValueError or TypeError if the input's type cannot hold the constant."""
         import numpy as np
 
-        given = np.array(self.constant)
-        is_text = given.dtype.kind == "U"
+        given = as_array(self.constant)
+        is_text = any(isinstance(each, str) for each in given.flat)
         if is_text != (self.dtype == STRING):
             raise TypeError("Text and numbers do not stand for each other.")
-        array = np.char.encode(given).astype(object) if is_text else given.astype(self.dtype)
+        if is_text:
+            array = np.array([str.encode(text) for text in given.flat], object).reshape(given.shape)
+        else:
+            array = given.astype(self.dtype)
         if array.dtype.kind in "biu" and (array != given).any():
             raise ValueError("It would be cut off or wrapped round.")
         return array if self.shape is None else np.full(self.shape, array)

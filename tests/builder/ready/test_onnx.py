@@ -81,6 +81,7 @@ def test_a_constant_is_taken_if_its_input_can_hold_it_and_is_never_wrapped_round
 
     assert served("uint8", "200") == [200]
     assert served(object, '"café"') == ["café".encode()]
+    assert served(object, r'"end\u0000"') == served(object, r'["end\u0000"]') == [b"end\0"]
     for dtype, written in (("int8", "200"), ("uint8", "-1"), ("float32", '"1"'), ("bool", "2"), (object, "1")):
         with pytest.raises(ContractError, match=r"graph\.constants\.k is"):
             served(dtype, written)
