@@ -16,7 +16,7 @@ in this process, or else given to a client: `offer_lane` adds to the reply that 
 that, and the client reads it with `receive_reply` and calls `claim_lane`. Each side then makes a `MessageSocket`.
 
 **A region** is shared memory that cannot shrink. One from `MessageSocket.create_region` goes with that socket's next
-message. One from `create_region` can go to a child, and on a lane only where `offer_lane` leaves it its `buffers`.
+message. One from `create_region` can go to a child, and on a lane only where `LANES_TAKE_BUFFERS`.
 
 **Waiting** is by level: a `Poller`, or `watch` on any event loop, reports a connection for as long as it is ready. Call
 `unregister` or `unwatch` before closing it. A connection is waited on by only one of the two in its life.
@@ -44,6 +44,7 @@ send_with_descriptors = _system.send_with_descriptors
 receive_with_descriptors = _system.receive_with_descriptors
 
 MessageSocket = _system.MessageSocket
+LANES_TAKE_BUFFERS = _system.LANES_TAKE_BUFFERS
 lane_pair = _system.lane_pair
 offer_lane = _system.offer_lane
 receive_reply = _system.receive_reply

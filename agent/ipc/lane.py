@@ -30,7 +30,7 @@ MAX_MESSAGE = 1 << 16
 # To one worker. Each holds up to three of its 1024 descriptors, and one for each buffer.
 MAX_LANES = 256
 # On one lane.
-MAX_BUFFERS = 16
+MAX_BUFFERS = 16 if transport.LANES_TAKE_BUFFERS else 0
 SHARE = "share"
 # The worker closes a lane that is unused for this long.
 IDLE_SECONDS = 60

@@ -74,7 +74,7 @@ class Rig:
     def __init__(self, scratch):
         self._scratch, self._count = scratch, itertools.count()
         self._server = subprocess.Popen(
-            [sys.executable, "-m", "tests.builder.server"],
+            [sys.executable, "-c", "from tests.builder.server import serve; serve()"],
             cwd=REPO,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -93,9 +93,9 @@ class Rig:
     def _ask(self, **request):
         log = self._scratch / "log"
         print(json.dumps({**request, "log": log}, default=str), file=self._server.stdin, flush=True)
-        assert self._server.stdout.readline().strip() == "0", log.read_text()
+        assert self._server.stdout.readline().strip() == "exit status 0", log.read_text("utf-8", "replace")
         # Shown by pytest when the test fails.
-        print(log.read_text()[-6000:])
+        print(log.read_text("utf-8", "replace")[-6000:])
 
     def python(self, folder, code):
         """Run `code` in `folder`, as a training team would."""
@@ -139,7 +139,7 @@ class Rig:
     def scaffold(self, folder):
         outcome = self.try_scaffold(folder)
         assert outcome.done
-        return (outcome.out / "model.toml").read_text()
+        return (outcome.out / "model.toml").read_text("utf-8")
 
     def answers(self, outcome, engine, inputs, signature=None):
         """Move the build, prove `engine` on every case as a worker does, and then ask it about `inputs`."""

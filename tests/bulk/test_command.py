@@ -2,8 +2,6 @@
 
 import json
 import os
-import pty
-import resource
 import signal
 import subprocess
 from contextlib import ExitStack, suppress
@@ -14,10 +12,8 @@ import pytest
 
 from agent.bulk import LocalModel
 from agent.client import NotFound
-from tests.support.processes import COMMAND, environment, fieldmodel, wait_for
+from tests.support.processes import COMMAND, WINDOWS, environment, fieldmodel, wait_for
 from tests.support.releases import Team
-
-pytestmark = pytest.mark.linux
 
 ROWS = np.random.default_rng(0).random((4000, 2), np.float32)
 
@@ -30,7 +26,8 @@ def start(tmp_path):
 
         def started(*arguments, stderr=subprocess.PIPE):
             # A shell has its background jobs ignore Ctrl-C, and so would their children.
-            command = ["env", "--default-signal=INT", *COMMAND, "predict", *map(str, arguments)]
+            reset = [] if WINDOWS else ["env", "--default-signal=INT"]
+            command = [*reset, *COMMAND, "predict", *map(str, arguments)]
             job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, cwd=tmp_path, env=environment())
             stack.enter_context(job)
             stack.callback(job.kill)
@@ -52,8 +49,9 @@ def test_a_job_keeps_its_version_through_a_swap(field, start, tmp_path):
     assert len(device.children("_worker")) > 1
     # The job's workers yield to the one that serves other callers.
     serving = device.model("line")["worker_pid"]
-    ours = os.getpriority(os.PRIO_PROCESS, serving)
-    device.wait(lambda: all(w.nice() > ours for w in device.children("_worker") if w.pid != serving))
+    ours = psutil.Process(serving).nice()
+    # Under Wine, no priority shows.
+    device.wait(lambda: WINDOWS or all(w.nice() > ours for w in device.children("_worker") if w.pid != serving))
     device.run("pin", "line", 1)
     assert device.model("line")["version"] == 1
     records = [json.loads(line) for line in [*lines, *job.stdout]]
@@ -85,7 +83,7 @@ def stalled(model, kit_folder, start, tmp_path):
     return started
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, "pipe"])
+@pytest.mark.parametrize("ending", ["pipe"] if WINDOWS else [signal.SIGINT, signal.SIGTERM, "pipe"])
 def test_a_job_that_is_cut_off_leaves_nothing(stalled, tmp_path, ending):
     (tmp_path / "out.npz").write_text("earlier")
     job, workers = stalled()
@@ -110,10 +108,13 @@ def test_the_next_job_clears_what_a_killed_one_left_but_not_what_a_live_one_has(
     (tmp_path / "out.npz").chmod(0o600)
     model.predict(np.zeros(1, np.int32), signature="lookup", output=tmp_path / "out.npz")
     assert not list(tmp_path.glob(".*"))
-    assert (tmp_path / "out.npz").stat().st_mode & 0o777 == 0o600
+    assert WINDOWS or (tmp_path / "out.npz").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.linux
 def test_a_disk_that_fills_up_is_named(predict, tmp_path):
+    import resource
+
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
@@ -123,9 +124,10 @@ def test_a_disk_that_fills_up_is_named(predict, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["in.npy"]
 
 
+@pytest.mark.linux
 def test_a_terminal_shows_progress(model, kit_folder, start, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     job = start(kit_folder, "rows.npy", "--signature", "centred", "--batch", 400, "--output", "o.npz", stderr=theirs)
     os.close(theirs)
     shown = b""

@@ -84,6 +84,7 @@ def run_in_shell(script, folder):
     return log.read_text()
 
 
+@pytest.mark.linux
 @pytest.mark.skipif(not shutil.which("curl"), reason="The second guide calls curl.")
 def test_the_guides_run_and_print_what_they_show(tmp_path):
     for name in ("tests", "examples"):

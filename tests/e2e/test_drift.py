@@ -1,10 +1,9 @@
 """Drift on a real daemon: from `publish` to `fleet`, through a crash, a restart and a swap."""
 
 import json
-import os
-import signal
 
 import numpy as np
+import psutil
 import urllib3
 
 from agent.fleet.snapshot import take_snapshot
@@ -58,7 +57,7 @@ def test_darkened_pictures_raise_an_alarm_that_lasts_until_a_version_for_them_is
     shown = json.loads(fieldmodel("fleet", "--reports", tmp_path / "field", "--check", "--json", expect=1).stdout)
     assert "much darker than the reference, on 1 of 1 device" in shown["models"][0]["drift"]["alarms"][0]["text"]
 
-    os.kill(device.model("digits")["worker_pid"], signal.SIGKILL)
+    psutil.Process(device.model("digits")["worker_pid"]).kill()
     device.wait(lambda: device.model("digits")["worker_restarts"])
     on_a_lane(DARK[:10])
     assert (drift()["state"], drift()["since"]) == ("drifted", since)

@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-import signal
 
 import imageio.v3 as iio
 import numpy as np
@@ -121,7 +120,7 @@ def test_a_dead_worker_is_replaced_and_no_request_is_lost(site):
     with Traffic(lambda: ask_digits(device.client)) as traffic:
         before = device.model("digits")
         traffic.wait_answer_from(before["version"])
-        psutil.Process(before["worker_pid"]).send_signal(signal.SIGKILL)
+        psutil.Process(before["worker_pid"]).kill()
         device.wait(lambda: device.model("digits")["worker_pid"] not in (None, before["worker_pid"]))
         traffic.wait_answer_from(before["version"])
     assert device.model("digits")["worker_restarts"] == 1

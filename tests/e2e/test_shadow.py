@@ -5,12 +5,11 @@ import os
 from datetime import datetime, timedelta
 
 import numpy as np
-import psutil
 
 from agent.fleet.snapshot import take_snapshot
 from agent.publisher import rollouts
 from agent.store.folder import FolderStore
-from tests.support.processes import Traffic, with_hook
+from tests.support.processes import WINDOWS, Traffic, with_hook
 from tests.support.trials import DIFFERENT, SAME, asker, shadow, start, trying
 
 
@@ -22,9 +21,9 @@ def test_a_trial_waits_for_traffic_outlives_a_restart_and_then_switches_in_its_w
     assert [ask() for _ in range(4)] == [1] * 4
     device.wait(lambda: shadow(device)["requests"] == 4)
     second = [w for w in device.children("_worker") if w.pid != device.model("line")["worker_pid"]]
-    assert [os.sched_getscheduler(w.pid) == os.SCHED_IDLE or w.nice() > psutil.Process().nice() for w in second] == [
-        True
-    ]
+    assert len(second) == 1
+    # Under Wine, no priority shows.
+    assert WINDOWS or os.sched_getscheduler(second[0].pid) == os.SCHED_IDLE or second[0].nice() > os.nice(0)
     device.stop()
 
     assert shadow(start(device))["requests"] == 4
@@ -36,7 +35,7 @@ def test_a_trial_waits_for_traffic_outlives_a_restart_and_then_switches_in_its_w
     model = device.model("line")
     assert (model["state"], model["shadow"]["agreement"], model["shadow"]["against"]) == ("probation", 1, 1)
     assert min(model["shadow"]["live_ms"], model["shadow"]["shadow_ms"]) > 0
-    assert os.sched_getscheduler(model["worker_pid"]) == os.SCHED_OTHER
+    assert WINDOWS or os.sched_getscheduler(model["worker_pid"]) == os.SCHED_OTHER
 
 
 def test_one_that_disagrees_never_answers_and_the_fleet_hears_of_it(field, tmp_path):

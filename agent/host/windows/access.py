@@ -34,7 +34,6 @@ SCRATCH_SID_PREFIX = "S-1-0-1-"
 
 _get = api.declare(api.advapi32, "GetNamedSecurityInfoW", DWORD, LPCWSTR, DWORD, DWORD, *[c_void_p] * 5)
 _set = api.declare(api.advapi32, "SetSecurityInfo", DWORD, HANDLE, DWORD, DWORD, *[c_void_p] * 4)
-_owner_in = api.declare(api.advapi32, "GetSecurityDescriptorOwner", BOOL, *[c_void_p] * 3)
 _list_in = api.declare(api.advapi32, "GetSecurityDescriptorDacl", BOOL, *[c_void_p] * 4)
 _label_in = api.declare(api.advapi32, "GetSecurityDescriptorSacl", BOOL, *[c_void_p] * 4)
 
@@ -82,10 +81,9 @@ def write(path: Path, sddl: str) -> None:
     """Replace the parts that `sddl` has. What lies below a folder inherits them."""
     descriptor = api.descriptor_of(sddl)
     entries = list_in(descriptor)
-    owner = c_void_p()
+    owner = api.owner_in(descriptor)
     label = c_void_p()
     unused = byref(BOOL())
-    _owner_in(descriptor, byref(owner), unused)
     _label_in(descriptor, unused, byref(label), unused)
     inheritance = _PROTECTED if "D:P" in sddl else _UNPROTECTED
     # One at a time, since the access list gives the right to change the other two.

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from ctypes import byref, c_void_p
+from ctypes import byref, c_size_t, c_void_p
 from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPWSTR
 from pathlib import Path
 from typing import Any, Self
@@ -55,6 +55,8 @@ close_handle = declare(kernel32, "CloseHandle", BOOL, HANDLE, checked=False)
 local_free = declare(kernel32, "LocalFree", None, c_void_p)
 create_event = declare(kernel32, "CreateEventW", HANDLE, c_void_p, BOOL, BOOL, LPCWSTR)
 create_file = declare(kernel32, "CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, c_void_p, DWORD, DWORD, HANDLE)
+create_port = declare(kernel32, "CreateIoCompletionPort", HANDLE, HANDLE, HANDLE, c_size_t, DWORD)
+duplicate_handle = declare(kernel32, "DuplicateHandle", BOOL, HANDLE, HANDLE, HANDLE, c_void_p, DWORD, BOOL, DWORD)
 set_event = declare(kernel32, "SetEvent", BOOL, HANDLE)
 _wait = declare(kernel32, "WaitForSingleObject", DWORD, HANDLE, DWORD)
 _open_token = declare(advapi32, "OpenProcessToken", BOOL, HANDLE, DWORD, c_void_p)
@@ -62,6 +64,7 @@ _token_information = declare(advapi32, "GetTokenInformation", BOOL, HANDLE, DWOR
 _sid_to_text = declare(advapi32, "ConvertSidToStringSidW", BOOL, c_void_p, c_void_p)
 _text_to_sid = declare(advapi32, "ConvertStringSidToSidW", BOOL, LPCWSTR, c_void_p)
 _is_member = declare(advapi32, "CheckTokenMembership", BOOL, HANDLE, c_void_p, c_void_p)
+_owner_in = declare(advapi32, "GetSecurityDescriptorOwner", BOOL, c_void_p, c_void_p, c_void_p)
 _from_sddl = declare(
     advapi32, "ConvertStringSecurityDescriptorToSecurityDescriptorW", BOOL, LPCWSTR, DWORD, c_void_p, c_void_p
 )
@@ -131,6 +134,13 @@ def sddl_of(descriptor: c_void_p, parts: int) -> str:
     return ctypes.cast(text, LPWSTR).value or ""
 
 
+def owner_in(descriptor: Any) -> c_void_p:
+    """Its owner's SID, if it has one, which lasts as long as it does."""
+    owner = c_void_p()
+    _owner_in(descriptor, byref(owner), byref(BOOL()))
+    return owner
+
+
 def sid_of(text: str) -> LocalMemory:
     sid = LocalMemory()
     _text_to_sid(text, byref(sid))
@@ -173,10 +183,10 @@ def own_sid() -> str:
         return user_of(token)
 
 
-def is_administrator() -> bool:
-    """With those rights switched on, as after "Run as administrator"."""
+def is_administrator(token: Handle | None = None) -> bool:
+    """We, or the token's user. With those rights switched on, as after "Run as administrator"."""
     is_member = BOOL()
-    _is_member(None, sid_of("BA"), byref(is_member))
+    _is_member(token, sid_of("BA"), byref(is_member))
     return bool(is_member)
 
 

@@ -35,13 +35,11 @@ _ROOM = 256
 
 _get_security = declare(advapi32, "GetKernelObjectSecurity", BOOL, HANDLE, DWORD, c_void_p, DWORD, c_void_p)
 _set_security = declare(advapi32, "SetKernelObjectSecurity", BOOL, HANDLE, DWORD, c_void_p)
-_get_owner = declare(advapi32, "GetSecurityDescriptorOwner", BOOL, c_void_p, c_void_p, c_void_p)
 _look_up = declare(advapi32, "LookupAccountNameW", BOOL, LPCWSTR, LPCWSTR, *[c_void_p] * 5, checked=False)
 _computer_name = declare(kernel32, "GetComputerNameW", BOOL, c_void_p, c_void_p)
 _impersonate = declare(advapi32, "ImpersonateNamedPipeClient", BOOL, HANDLE)
 _revert = declare(advapi32, "RevertToSelf", BOOL)
 _open_thread_token = declare(advapi32, "OpenThreadToken", BOOL, HANDLE, DWORD, BOOL, c_void_p)
-_is_member = declare(advapi32, "CheckTokenMembership", BOOL, HANDLE, c_void_p, c_void_p)
 
 
 def for_us() -> str:
@@ -75,8 +73,7 @@ def local_group(name: str) -> str | None:
 def owner_of(handle: int | Handle) -> str:
     descriptor = ctypes.create_string_buffer(_ROOM)
     _get_security(handle, _OWNER, descriptor, _ROOM, byref(DWORD()))
-    owner = c_void_p()
-    _get_owner(descriptor, byref(owner), byref(BOOL()))
+    owner = api.owner_in(descriptor)
     return api.text_of_sid(owner) if owner else "nobody"
 
 
@@ -101,9 +98,3 @@ def token_of_caller(pipe: pipes.Pipe) -> Handle:
     finally:
         _revert()
     return token
-
-
-def is_administrator(token: Handle) -> bool:
-    is_member = BOOL()
-    _is_member(token, api.sid_of("BA"), byref(is_member))
-    return bool(is_member)

@@ -61,7 +61,6 @@ _CAPACITY = 1 << 18
 _LONGEST_WAIT = 0.1
 
 _create = declare(kernel32, "CreateNamedPipeW", HANDLE, LPCWSTR, *[DWORD] * 6, c_void_p)
-_open = declare(kernel32, "CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, c_void_p, DWORD, DWORD, HANDLE)
 _set_mode = declare(kernel32, "SetNamedPipeHandleState", BOOL, HANDLE, c_void_p, c_void_p, c_void_p)
 _set_flags = declare(kernel32, "SetHandleInformation", BOOL, HANDLE, DWORD, DWORD)
 _set_notifications = declare(kernel32, "SetFileCompletionNotificationModes", BOOL, HANDLE, ctypes.c_ubyte)
@@ -70,7 +69,6 @@ _read = declare(kernel32, "ReadFile", BOOL, HANDLE, c_void_p, DWORD, c_void_p, c
 _write = declare(kernel32, "WriteFile", BOOL, HANDLE, c_void_p, DWORD, c_void_p, c_void_p, checked=False)
 _cancel = declare(kernel32, "CancelIoEx", BOOL, HANDLE, c_void_p, checked=False)
 _result = declare(kernel32, "GetOverlappedResult", BOOL, HANDLE, c_void_p, c_void_p, BOOL, checked=False)
-create_port = declare(kernel32, "CreateIoCompletionPort", HANDLE, HANDLE, HANDLE, c_size_t, DWORD)
 
 # By handle: every open pipe, and those that only their descriptor keeps open.
 by_descriptor: "WeakValueDictionary[int, Pipe]" = WeakValueDictionary()
@@ -175,7 +173,7 @@ class Pipe:
     def report_to(self, port: int) -> None:
         """Whatever does not complete at once sends that port a packet, whose key is our handle. This lasts for good."""
         if self._port != port:
-            create_port(self._handle, port, self._handle, 0)
+            api.create_port(self._handle, port, self._handle, 0)
             _set_notifications(self._handle, _SKIP_PORT_ON_SUCCESS)
             self._port = port
             if self._probing.is_open:
@@ -334,7 +332,7 @@ def create(name: str, sddl: str, *, only: bool, messages: bool = False) -> Pipe:
 
 def open_client(name: str, level: int, *, messages: bool = False) -> Pipe:
     """The client's end. `level` is ANONYMOUS or IDENTIFICATION, so that no server can act in our name."""
-    pipe = Pipe(_open(name, CALLER_ACCESS, 0, None, _OPEN_EXISTING, _OVERLAPPED | level, None))
+    pipe = Pipe(api.create_file(name, CALLER_ACCESS, 0, None, _OPEN_EXISTING, _OVERLAPPED | level, None))
     if messages:
         _set_mode(pipe.fileno(), byref(DWORD(_READ_MESSAGES)), None, None)
     return pipe

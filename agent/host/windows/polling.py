@@ -36,7 +36,7 @@ class _Packet(ctypes.Structure):
 
 class _Port:
     def __init__(self) -> None:
-        self.number: int = pipes.create_port(api.INVALID_HANDLE, None, 0, 0)
+        self.number: int = api.create_port(api.INVALID_HANDLE, None, 0, 0)
         self.handle = api.Handle(self.number)
         self._packets = (_Packet * _PACKETS_AT_ONCE)()
         self._count = DWORD()

@@ -32,8 +32,8 @@ _USE_NTFS = "Keep the state and the temporary folder on NTFS. Wine enforces none
 IF_IT_READS_SECRETS = Gap("A model's code can read the daemon's keys and state.", _USE_NTFS)
 IF_IT_WRITES = Gap("A model's code can write outside its own folder.", _USE_NTFS)
 IF_IT_READS = Gap(
-    "On Windows a model's code can read the ordinary files of the daemon's user.",
-    "Run the daemon as the service, whose account has none.",
+    "On Windows a model's code can read the other models' builds, and the ordinary files of the daemon's user.",
+    "Run the daemon as the service, whose account has no such files. Keep secret models on separate devices.",
 )
 IF_IT_OPENS_SOCKETS = Gap(
     "On Windows a model's code can use the network.",

@@ -193,7 +193,7 @@ def send_lane(transport: asyncio.Transport, end: Pipe, reply: bytes | bytearray 
 def is_operator(connection: Pipe) -> bool:
     """Whether the peer is an administrator, with those rights switched on, or our own account."""
     with suppress(OSError), peers.token_of_caller(connection) as token:
-        return api.user_of(token) == api.own_sid() or peers.is_administrator(token)
+        return api.user_of(token) == api.own_sid() or api.is_administrator(token)
     return False
 
 

@@ -51,8 +51,6 @@ _add_attribute = api.declare(
     api.kernel32, "UpdateProcThreadAttribute", BOOL, c_void_p, DWORD, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p
 )
 _end_attributes = api.declare(api.kernel32, "DeleteProcThreadAttributeList", None, c_void_p)
-_duplicate = api.declare(api.kernel32, "DuplicateHandle", BOOL, HANDLE, HANDLE, HANDLE, c_void_p, DWORD, BOOL, DWORD)
-_create_port = api.declare(api.kernel32, "CreateIoCompletionPort", HANDLE, HANDLE, HANDLE, c_size_t, DWORD)
 _set_error_mode = api.declare(api.kernel32, "SetErrorMode", DWORD, DWORD)
 _exit_code = api.declare(api.kernel32, "GetExitCodeProcess", BOOL, HANDLE, c_void_p)
 
@@ -84,7 +82,7 @@ class Process:
     def __init__(self, command: list[str], variables: dict[str, str], sandbox: Sandbox, channel: int) -> None:
         """It inherits `channel`, and its own standard handles and `exits` event. Nothing else."""
         with ExitStack() as theirs, ExitStack() as ours:
-            self.port = ours.enter_context(api.Handle(_create_port(api.INVALID_HANDLE, None, 0, 1)))
+            self.port = ours.enter_context(api.Handle(api.create_port(api.INVALID_HANDLE, None, 0, 1)))
             # Past the machine's memory it could only make everything else thrash.
             memory = sandbox.memory or usage.total_memory()
             self.job = ours.enter_context(jobs.create(memory, self.port))
@@ -132,7 +130,7 @@ Spawned = tuple[Process, transport.Connection]
 def _lend(handle: api.Handle, rights: int) -> Iterator[int]:
     """A copy with only these rights, which a child can inherit."""
     with api.Handle() as copy:
-        _duplicate(api.CURRENT_PROCESS, handle, api.CURRENT_PROCESS, byref(copy), rights, True, 0)
+        api.duplicate_handle(api.CURRENT_PROCESS, handle, api.CURRENT_PROCESS, byref(copy), rights, True, 0)
         assert copy.value
         yield copy.value
 

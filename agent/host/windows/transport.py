@@ -34,6 +34,7 @@ attach_region = regions.attach_region
 Poller = polling.Poller
 READABLE = polling.READABLE
 WRITABLE = polling.WRITABLE
+LANES_TAKE_BUFFERS = False
 HOW_TO_GET_ACCESS = f"Have an administrator run `{conventions.JOIN_GROUP}`, and sign in again."
 
 _FNV_OFFSET = 0xCBF29CE484222325
@@ -48,7 +49,6 @@ _SAME_ACCESS = 2
 _SERVER_END = 1
 
 _open_process = api.declare(api.kernel32, "OpenProcess", HANDLE, DWORD, BOOL, DWORD)
-_duplicate_handle = api.declare(api.kernel32, "DuplicateHandle", BOOL, *[HANDLE] * 3, c_void_p, DWORD, BOOL, DWORD)
 _pipe_information = api.declare(api.kernel32, "GetNamedPipeInfo", BOOL, HANDLE, *[c_void_p] * 4)
 
 
@@ -120,7 +120,8 @@ def set_peer(connection: Pipe, pid: int) -> None:
 
 def _duplicate(handle: int | Handle, process: Handle | None = None) -> int:
     copy = HANDLE()
-    _duplicate_handle(api.CURRENT_PROCESS, handle, process or api.CURRENT_PROCESS, byref(copy), 0, False, _SAME_ACCESS)
+    target = process or api.CURRENT_PROCESS
+    api.duplicate_handle(api.CURRENT_PROCESS, handle, target, byref(copy), 0, False, _SAME_ACCESS)
     return copy.value or 0
 
 
@@ -180,7 +181,7 @@ def offer_lane(end: Pipe, caller: Pipe) -> dict[str, Any]:
         account = api.user_of(token)
         peers.reserve_for(end.fileno(), account, pipes.CALLER_ACCESS)
         peers.reserve_for(end.section, account, regions.CALLER_ACCESS)
-        return {**end.names, "buffers": 0}
+        return end.names
     return {}
 
 
