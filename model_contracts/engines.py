@@ -56,7 +56,7 @@ class EngineKind(NamedTuple):
     compiles: bool = False
     single_threaded: bool = False
     falls_back_to: str | None = None
-    # A pattern in its module's folder: what must have been compiled when fieldmodel was installed.
+    # A pattern in its module's folder, less the system's suffix: what is compiled when fieldmodel is installed.
     library: str | None = None
     # A pattern in the export: the builder's note that this model would gain. Without a match it is not tried.
     hint: str | None = None
@@ -64,12 +64,12 @@ class EngineKind(NamedTuple):
 
 _litert = partial(EngineKind, module="litert", export="litert", runtime="ai_edge_litert")
 _delegate = partial(_litert, falls_back_to="litert")
-_winograd = partial(_delegate, single_threaded=True, library="delegate-*.so")
+_winograd = partial(_delegate, single_threaded=True, library="delegate-*")
 _onnx = partial(EngineKind, module="onnx", export="onnx", runtime="onnxruntime")
-_tensorrt = partial(_onnx, gpu="onnxruntime/capi/libonnxruntime_providers_tensorrt.so", compiles=True)
+_tensorrt = partial(_onnx, gpu="onnxruntime/capi/*onnxruntime_providers_tensorrt.*", compiles=True)
 _xla = partial(EngineKind, module="xla", export="xla", runtime="jax", extra="xla", compiles=True)
 _xla_fp16 = partial(_xla, export="xla-fp16", fp16=True)
-_ORT_CUDA = "onnxruntime/capi/libonnxruntime_providers_cuda.so"
+_ORT_CUDA = "onnxruntime/capi/*onnxruntime_providers_cuda.*"
 _JAX_CUDA = "jax_plugins/xla_cuda*"
 
 # The lightest first.

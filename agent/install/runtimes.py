@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from agent.errors import DeviceFault
-from agent.host import gpu
+from agent.host import conventions, gpu
 from model_contracts.build import Build
 from model_contracts.engines import AUTO, ENGINES, EXPORTS, EngineOptions
 from model_contracts.folder import is_ready_file, read_config
@@ -54,7 +54,7 @@ def absence(engine: str) -> str | None:
     if not is_installed(kind.runtime):
         fix = how_to_add(kind.extra) if kind.extra else "Install fieldmodel again."
         return f"{kind.runtime} is not installed. {fix}"
-    if kind.library and not any((_ENGINE_MODULES / kind.module).glob(kind.library)):
+    if kind.library and not any((_ENGINE_MODULES / kind.module).glob(kind.library + conventions.LIBRARY_SUFFIX)):
         return "It needs a C compiler (`cc`) at the time that fieldmodel is installed."
     if kind.gpu and not gpu.is_present():
         return "No NVIDIA GPU is visible."

@@ -13,6 +13,9 @@ from benchmarks.calling import Calling, Cases
 from benchmarks.routes import Route
 from benchmarks.server import BenchError, Server
 
+# The benchmarks read /proc, and pin processes to cores.
+pytestmark = pytest.mark.linux
+
 
 def figures(**medians):
     return {key.replace("__", "/").replace("_", "-"): stats.of_rounds([value]) for key, value in medians.items()}

@@ -1,17 +1,16 @@
 """A device uses Winograd convolutions only once they are proved, and answers without them whenever they fail."""
 
-import os
 import shutil
-import signal
-from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
+from agent.engines import winograd
 from tests.support.processes import fieldmodel, with_hook
 from tests.support.releases import MODELS
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the delegate needs a C compiler")
+pytestmark = pytest.mark.skipif(not (shutil.which("cc") or winograd.libraries()), reason="it needs a C compiler")
 
 # A slim device whose plain LiteRT is slow, so that the choice does not depend on this machine's speed.
 HOOK = """
@@ -52,7 +51,7 @@ def device(shelf, team, devices, tmp_path):
 
 
 def has_delegate(pid):
-    return "winograd/delegate-" in Path(f"/proc/{pid}/maps").read_text()
+    return any("delegate-" in part.path for part in psutil.Process(pid).memory_maps())
 
 
 def answers_by_winograd(device):
@@ -92,7 +91,8 @@ def test_a_fault_in_them_costs_only_speed(device, tmp_path, fault):
     builds = list((device.state / "builds").iterdir())
 
     hook(tmp_path / "hook", **spoiling)
-    os.kill(first := device.model("tiles")["worker_pid"], signal.SIGKILL)
+    first = device.model("tiles")["worker_pid"]
+    psutil.Process(first).kill()
     device.wait(lambda: device.model("tiles")["worker_pid"] not in (first, None))
     assert not answers_by_winograd(device)
     device.stop()

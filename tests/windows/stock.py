@@ -3,7 +3,13 @@
 import sys
 from pathlib import Path
 
-from tests.support.releases import Shelf
+from tests.support.releases import MODELS, Shelf
+from tests.support.saved_models import saved_model
 
 if __name__ == "__main__":
-    Shelf(Path(sys.argv[1]).absolute()).line(1)
+    shelf = Shelf(Path(sys.argv[1]).absolute())
+    shelf.line(1)
+    shelf.pack(saved_model(shelf, "toolbox"), check=False)
+    shelf.pack(MODELS / "digits_tuned")
+    for folder in (shelf.line_folder(), MODELS / "tiles_keras", saved_model(shelf, "traps")):
+        shelf.pack(folder, prebuild=["litert"])

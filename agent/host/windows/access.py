@@ -5,7 +5,6 @@ since the child's integrity is low: it writes only where the label is low too, a
 "no read up".
 """
 
-import ctypes
 import functools
 import re
 import sys
@@ -107,7 +106,7 @@ def list_in(descriptor: c_void_p) -> c_void_p:
 
 def _check(code: int, path: Path) -> None:
     if code:
-        raise OSError(0, ctypes.FormatError(code).rstrip("."), str(path), code)
+        raise api.error_of(code, path)
 
 
 @functools.cache

@@ -47,8 +47,13 @@ def declare(
 
 def _raise_on_failure(result: Any, *_: object) -> Any:
     if not result or result == INVALID_HANDLE:
-        raise ctypes.WinError(ctypes.get_last_error())
+        raise error_of(ctypes.get_last_error())
     return result
+
+
+def error_of(code: int, path: Path | None = None) -> OSError:
+    """Its text has no full stop, so that it fits into a sentence as Linux's does."""
+    return OSError(0, ctypes.FormatError(code).rstrip(". "), path and str(path), code)
 
 
 close_handle = declare(kernel32, "CloseHandle", BOOL, HANDLE, checked=False)

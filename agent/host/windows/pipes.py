@@ -217,7 +217,7 @@ class Pipe:
             return 0, False
         if error in (_ERROR_ABORTED, _ERROR_LISTENING):
             raise BlockingIOError(errno.EAGAIN, "the pipe is empty")
-        raise ctypes.WinError(error)
+        raise api.error_of(error)
 
     def write(self, data: bytes) -> None:
         """All of it, as one message. Raises BlockingIOError while the last write is under way."""
@@ -302,7 +302,7 @@ class Pipe:
         if error in _ERRORS_OF_CLOSING:
             raise BrokenPipeError(errno.EPIPE, "the pipe is closed")
         if error:
-            raise ctypes.WinError(error)
+            raise api.error_of(error)
 
 
 class _Reader(io.RawIOBase):
