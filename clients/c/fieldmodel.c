@@ -26,6 +26,7 @@
 #endif
 
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+#define NOT_A_NUMBER ((double)NAN)
 
 #define PREFIX_SIZE 16
 #define MAX_HEADER (1u << 26)
@@ -257,7 +258,8 @@ static json json_parse(const char *text, size_t size) {
 /* Missing, unless it is of the kind that starts with `opener`. */
 static json json_if(json value, char opener) { return value.at && *value.at == opener ? value : NO_JSON; }
 
-/* Takes the next member from what is left of an object, or with no `key` the next item of a list. */
+/* Takes the next member from what is left of an object, or with no `key` the next item of a list. `rest` starts at the
+ * opening bracket or at a comma, and ends with the closing bracket. */
 static int json_next(json *rest, json *key, json *value) {
     if (!rest->at) return 0;
     const char *at = skip_space(rest->at, rest->end);
@@ -792,9 +794,10 @@ static io connect_to(const char *path, handle *connection) {
         folder = parent ? open(parent, O_PATH | O_CLOEXEC) : NO_HANDLE;
         error = folder != NO_HANDLE ? 0 : parent ? errno : ENOENT;
         free(parent);
-        if (!error && snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d%s", folder, name) >=
-                          (int)sizeof address.sun_path)
-            error = ENOENT;
+        if (!error) {
+            int length = snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d%s", folder, name);
+            if (length >= (int)sizeof address.sun_path) error = ENOENT;
+        }
     }
     if (!error) {
         *connection = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
@@ -1049,7 +1052,7 @@ size_t fm_count(const fm_tensor *tensor) {
 static double from_float16(uint16_t bits) {
     int exponent = bits >> 10 & 31, fraction = bits & 1023;
     double size = exponent ? (double)((uint64_t)(fraction + 1024) << (exponent - 1)) : fraction;
-    if (exponent == 31) size = fraction ? NAN : INFINITY;
+    if (exponent == 31) size = fraction ? NOT_A_NUMBER : HUGE_VAL;
     return (bits >> 15 ? -size : size) / (1 << 24);
 }
 
@@ -1057,7 +1060,7 @@ static double number_at(const fm_tensor *tensor, size_t i) {
     const void *data = tensor->data;
     switch (tensor->dtype) {
         case FM_FLOAT16: return from_float16(((const uint16_t *)data)[i]);
-        case FM_FLOAT32: return ((const float *)data)[i];
+        case FM_FLOAT32: return (double)((const float *)data)[i];
         case FM_FLOAT64: return ((const double *)data)[i];
         case FM_INT8: return ((const int8_t *)data)[i];
         case FM_INT16: return ((const int16_t *)data)[i];
@@ -1068,12 +1071,19 @@ static double number_at(const fm_tensor *tensor, size_t i) {
         case FM_UINT32: return ((const uint32_t *)data)[i];
         case FM_UINT64: return (double)((const uint64_t *)data)[i];
         case FM_BOOL: return ((const uint8_t *)data)[i] != 0;
-        default: return NAN;
+        case FM_UNKNOWN:
+        case FM_STRING:
+        default: return NOT_A_NUMBER;
     }
 }
 
 double fm_number(const fm_tensor *tensor, size_t index) {
-    return index < fm_count(tensor) ? number_at(tensor, index) : NAN;
+    return index < fm_count(tensor) ? number_at(tensor, index) : NOT_A_NUMBER;
+}
+
+const char *fm_text(const fm_tensor *tensor, size_t index) {
+    if (index >= fm_count(tensor) || tensor->dtype != FM_STRING) return "";
+    return (const char *)((const fm_bytes *)tensor->data)[index].data;
 }
 
 /* The bytes in one line of a picture. */
@@ -1224,6 +1234,9 @@ const char *fm_last_message(const fm_client *client) {
     return client->message.failed ? "This program has run out of memory." : client->message.data;
 }
 
+#ifdef __GNUC__
+__attribute__((format(printf, 3, 4)))
+#endif
 static fm_status fail(fm_client *client, fm_status status, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
@@ -1337,6 +1350,7 @@ static bytes *begin_request(const call *c, const char *op, const char *model, in
     bytes *b = begin_header(c->client, op);
     add_text_field(b, "model", model);
     if (version) add_number_field(b, "version", (uint64_t)version);
+    /* As whole microseconds with an exponent, which is quicker to write than a fraction. */
     add_number_field(b, "timeout", (uint64_t)(c->options.timeout * 1e6) + 1);
     add_text(b, "e-6");
     return b;
@@ -1476,10 +1490,18 @@ typedef struct {
     uint64_t serial;
 } answer;
 
-fm_result *fm_result_new(void) { return (fm_result *)calloc(1, sizeof(answer)); }
+fm_result *fm_result_new(void) {
+    answer *a = (answer *)calloc(1, sizeof *a);
+    if (!a) return NULL;
+    a->shown.internal = a;
+    return &a->shown;
+}
+
+/* NULL for a result that the caller has declared or copied, since that has none of the rest after it. */
+static answer *answer_of(fm_result *result) { return result && result->internal == result ? (answer *)result : NULL; }
 
 void fm_result_free(fm_result *result) {
-    answer *a = (answer *)result;
+    answer *a = answer_of(result);
     if (!a) return;
     free_blocks(a->memory.latest);
     free_blocks(a->spare.latest);
@@ -1494,8 +1516,7 @@ const fm_tensor *fm_output(const fm_result *result, const char *name) {
 }
 
 /* Points a string tensor at each of the strings in its bytes. Returns whether they are as many as its shape says. */
-static int unpack_strings(fm_tensor *tensor, size_t size, arena *memory) {
-    const char *at = (const char *)tensor->data;
+static int unpack_strings(fm_tensor *tensor, char *at, size_t size, arena *memory) {
     size_t count = fm_count(tensor);
     fm_bytes *items = (fm_bytes *)arena_take(memory, count, sizeof *items);
     if (!items) return 0;
@@ -1504,6 +1525,8 @@ static int unpack_strings(fm_tensor *tensor, size_t size, arena *memory) {
         if (size < 4) return 0;
         memcpy(&length, at, 4);
         if (length > size - 4) return 0;
+        /* This ends the string before it. The last has a zero after it already. */
+        *at = 0;
         items[i].data = at + 4;
         items[i].size = length;
         at += 4 + (size_t)length;
@@ -1538,13 +1561,16 @@ static int read_output(fm_tensor *tensor, json described, call *c, const region 
         c->body_size -= (size_t)size;
     }
     /* Strings are read from the copy, which the worker cannot change meanwhile. */
-    tensor->data = arena_copy(memory, from, (size_t)size);
-    return tensor->data && (tensor->dtype != FM_STRING || unpack_strings(tensor, (size_t)size, memory));
+    char *copy = arena_copy(memory, from, (size_t)size);
+    tensor->data = copy;
+    return copy && (tensor->dtype != FM_STRING || unpack_strings(tensor, copy, (size_t)size, memory));
 }
 
 /* Makes the latest reply the result, or says that it cannot. `l` is the lane that it came on, if any. */
 static int take_answer(answer *a, call *c, const lane *l) {
-    answer next = {{0, 0, NULL}, {NULL, 0}, {NULL, 0}, NULL, {NULL, NULL}, NULL, 0};
+    answer next;
+    memset(&next, 0, sizeof next);
+    next.shown.internal = a;
     arena *memory = &a->spare;
     json list = json_if(json_get(c->header, "tensors"), '['), item;
     arena_clear(memory);
@@ -1574,7 +1600,11 @@ static int take_answer(answer *a, call *c, const lane *l) {
 
 /* So that nobody takes the last answer for this call's. */
 static fm_status end_prediction(fm_result *result, fm_status status) {
-    if (result && status != FM_OK) memset(result, 0, sizeof *result);
+    if (result && status != FM_OK) {
+        result->version = 0;
+        result->output_count = 0;
+        result->outputs = NULL;
+    }
     return status;
 }
 
@@ -1642,7 +1672,8 @@ static void take_top_classes(summary *s, double threshold) {
                 top = at;
             }
         }
-        s->classes[i] = isnan((float)best) ? NO_CLASS : s->width > 1 ? (int64_t)top : best > threshold;
+        if (isnan((float)best)) s->classes[i] = NO_CLASS;
+        else s->classes[i] = s->width > 1 ? (int64_t)top : best > threshold;
     }
 }
 
@@ -1686,7 +1717,8 @@ static int summarise(summary *s, json scored) {
         take_top_classes(s, json_is(reading, "logits") ? 0 : 0.5);
         return 1;
     }
-    if (output->dtype > FM_FLOAT64 && s->width == 1) take_first_classes(s);
+    int is_float = output->dtype <= FM_FLOAT64;
+    if (!is_float && s->width == 1) take_first_classes(s);
     else if (is_line) take_top_classes(s, 0.5);
     take_values(s);
     return 1;
@@ -1759,7 +1791,7 @@ static void write_base32(char *out, const unsigned char *data, size_t size) {
 }
 
 const char *fm_prediction_id(fm_result *result) {
-    answer *a = (answer *)result;
+    answer *a = answer_of(result);
     if (!a || !result->outputs) return NULL;
     if (a->id) return a->id;
     bytes plain = {NULL, 0, 0, 0};
@@ -2038,9 +2070,9 @@ static int predict_on_lane(call *c, const char *model, answer *a, int64_t *unans
 /* ---- Predictions ---- */
 
 /* Refuses what cannot be sent, before the daemon is asked for anything. */
-static fm_status take_inputs(call *c, const fm_tensor *inputs, size_t count, const fm_result *result) {
+static fm_status take_inputs(call *c, const fm_tensor *inputs, size_t count, fm_result *result) {
     fm_client *client = c->client;
-    if (!result) return fail(client, FM_INVALID_INPUT, "The result is NULL. Make one with fm_result_new.");
+    if (!answer_of(result)) return fail(client, FM_INVALID_INPUT, "The result must be one that fm_result_new gave.");
     if (!inputs || !count) return fail(client, FM_INVALID_INPUT, "There are no inputs. Give at least one.");
     clear(&client->places);
     for (size_t i = 0; i < count; i++) {
@@ -2200,7 +2232,7 @@ static fm_status open_stream(call *c, fm_stream *stream) {
     fm_client *client = c->client;
     /* Even if no answer comes, the old state is not to be used again. */
     stream->needs_opening = 1;
-    bytes *b = begin_request(c, "stream", stream->model, stream->version);
+    bytes *b = begin_request(c, "stream", stream->model, stream->version ? stream->version : c->options.version);
     add_text_field(b, "stream", stream->id);
     end_header(b, 0);
     description *described = ask(c) == FM_OK ? take_description(c) : NULL;
@@ -2231,6 +2263,9 @@ static fm_status begin_on_stream(call *c, const fm_stream *stream, const fm_opti
 
 static fm_status step(call *c, fm_stream *stream, answer *a) {
     if (stream->needs_opening && open_stream(c, stream) != FM_OK) return c->client->status;
+    int64_t version = stream->described->shown.version;
+    if (c->options.version && c->options.version != version)
+        return fail(c->client, FM_NOT_FOUND, "The stream is on version %.0f. To move it, reset it.", (double)version);
     bytes *b = begin_request(c, "predict", stream->model, 0);
     add_text_field(b, "stream", stream->id);
     add_number_field(b, "step", ++stream->steps);

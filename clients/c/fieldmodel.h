@@ -77,7 +77,8 @@ typedef struct fm_tensor {
 
 /* These make an input that points at your data, and copy nothing. */
 fm_tensor fm_array(const char *name, fm_dtype dtype, int rank, const int64_t *shape, const void *data);
-/* One picture of any size, for an image input: uint8 [1, height, width, channels], as RGB or grey. */
+/* One picture of any size, for an image input: uint8 [1, height, width, channels], with the model's own number of
+ * channels. `stride` is the bytes from one line to the next, or 0 if the lines are not padded. */
 fm_tensor fm_pixels(const void *pixels, int height, int width, int channels, size_t stride);
 
 /* Such as "float32". */
@@ -86,6 +87,8 @@ const char *fm_dtype_name(fm_dtype dtype);
 size_t fm_count(const fm_tensor *tensor);
 /* An element of an output, whatever its numeric type. NaN past the end. */
 double fm_number(const fm_tensor *tensor, size_t index);
+/* An element of an FM_STRING output, such as a detector's label, with a zero after it. Empty past the end. */
+const char *fm_text(const fm_tensor *tensor, size_t index);
 
 /* Clients */
 
@@ -94,7 +97,7 @@ typedef struct fm_client fm_client;
 /* A call's options. Pass NULL, or leave a field 0, for the default. */
 typedef struct fm_options {
     double timeout;        /* In seconds, for the whole call. The default is 60. */
-    int64_t version;       /* Fail unless this version is live. */
+    int64_t version;       /* Fail unless this version is live, or in a stream's step is the stream's. */
     const char *signature; /* The default is the model's first. */
 } fm_options;
 
@@ -111,12 +114,13 @@ const char *fm_last_message(const fm_client *client);
 
 /* Predictions */
 
-/* Make one and use it for many calls. It holds its own copy of an answer, until it is next used. After a call that
- * failed, it has no outputs. */
+/* Make one with fm_result_new, and use it for many calls. It holds its own copy of an answer, until it is next used.
+ * After a call that failed, it has no outputs. */
 typedef struct fm_result {
     int64_t version; /* The one that answered. */
     size_t output_count;
     const fm_tensor *outputs;
+    void *internal;
 } fm_result;
 
 /* NULL if memory has run out. */
@@ -213,6 +217,8 @@ fm_status fm_feedback_json(fm_client *client, const char *id, const char *truth,
 #ifdef __cplusplus
 }
 
+/* In case this file is itself included in an extern "C". */
+extern "C++" {
 #include <memory>
 
 namespace fm {
@@ -230,6 +236,7 @@ using Description = std::unique_ptr<fm_description, Free>;
 using Stream = std::unique_ptr<fm_stream, Free>;
 
 }  // namespace fm
+}
 #endif
 
 #endif

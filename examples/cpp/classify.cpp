@@ -62,7 +62,9 @@ int main(int argc, char **argv) {
         }
         // A new version may have more labels.
         if (!description || description->version != result->version) {
-            description.reset(fm_describe(client.get(), model, &options));
+            fm_options same_version = options;
+            same_version.version = result->version;
+            description.reset(fm_describe(client.get(), model, &same_version));
         }
         const fm_tensor &scores = result->outputs[0];
         const size_t best = best_class(scores);

@@ -84,7 +84,11 @@ static void put_result(fm_status status) {
         put_text(fm_dtype_name(each->dtype));
         put(each->shape, (size_t)each->rank * 8);
         if (each->dtype != FM_STRING) put(each->data, fm_count(each) * item_sizes[each->dtype]);
-        for (size_t i = 0; each->dtype == FM_STRING && i < fm_count(each); i++) put(strings[i].data, strings[i].size);
+        for (size_t i = 0; each->dtype == FM_STRING && i < fm_count(each); i++) {
+            if (fm_text(each, i)[strings[i].size]) abort();
+            put(fm_text(each, i), strings[i].size);
+        }
+        if (*fm_text(each, each->dtype == FM_STRING ? fm_count(each) : 0)) abort();
     }
 }
 
@@ -175,6 +179,10 @@ static int obey(void) {
         fm_tensor answer = result->outputs[0];
         answer.name = NULL;
         put_result(fm_predict(client, subject, &answer, 1, &options, result));
+    } else if (is("copy")) {
+        fm_result copy = *result;
+        if (fm_prediction_id(&copy)) abort();
+        put_status(fm_predict(client, subject, result->outputs, 1, &options, &copy));
     } else if (is("step")) {
         put_result(fm_stream_predict(stream, inputs, read_inputs(inputs, strings), &options, result));
     } else if (is("describe")) {

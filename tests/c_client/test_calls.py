@@ -203,6 +203,12 @@ def test_a_wrong_request_is_explained_and_the_next_is_answered(c, model, inputs,
     check_scale(c.predict("scale", X), X)
 
 
+def test_a_result_that_the_program_declared_is_refused(c):
+    c.predict("scale", X)
+    with pytest.raises(Failure, match=r"invalid_input.*fm_result_new"):
+        c.call("copy", "scale")
+
+
 def test_a_request_that_the_daemon_hangs_up_on_is_explained(c):
     with pytest.raises(Failure, match=r"too_large.*max_request"):
         c.predict("scale", np.zeros((1, 11_000_000), np.float32))
@@ -246,7 +252,11 @@ def test_a_stream_keeps_its_state_through_a_step_that_fails(c, device):
         c.step(chunk(100), timeout=0.2)
     with pytest.raises(Failure, match="invalid_input"):
         c.step(np.float32([1]))
-    assert read(c.step(chunk(4))) == (1, 7)
+    with pytest.raises(Failure, match="not_found: The stream is on version 1"):
+        c.step(chunk(100), version=2)
+    assert read(c.step(chunk(4), version=1)) == (1, 7)
+    with pytest.raises(Failure, match="not_found"):
+        c.call("reset", version=2)
     c.call("reset")
     assert read(c.step(chunk(4))) == (1, 4)
     with pytest.raises(Failure, match="not_found"):
@@ -332,6 +342,7 @@ def test_the_example_builds_by_cmake_and_by_pkg_config_and_classifies(device, tm
 
     # `c++ program.cpp fieldmodel.c` takes it for C++.
     run("c++", "-fsyntax-only", "-Wall", "-Werror", REPO / "clients/c/fieldmodel.c")
+    run("c++", "-fsyntax-only", "-xc++", "-Iprefix/include", "-", input=b'extern "C" {\n#include <fieldmodel.h>\n}')
 
     frames = [picture(seed, 120, 200) // (seed + 1) for seed in range(4)]
     expected = [LABELS[device.client.predict("pets", frame).outputs["scores"].argmax()] for frame in frames]
