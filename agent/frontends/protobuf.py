@@ -6,16 +6,18 @@ because the runtime has no way to do them cheaply:
 - `effort_of` looks at a message's tags and lengths before it is parsed. The runtime can only parse it whole, with no
   bound on time or memory: 16 MiB of empty fields take it 1.4 s and 700 MB. The look gives up on those after 5 ms, and
   takes 2 microseconds for a raw tensor of any size.
-- `lift` takes the values of tensors out of a large message before it is parsed. The runtime would copy them in and
-  out again, and hold each small whole number in four bytes or more, and each string as an object.
+- `lift` takes the values of tensors out of a large message before it is parsed. The runtime would need the message in
+  one buffer, copy them in and out again, and hold each small whole number in four bytes or more, and each string as an
+  object.
 - `take_out` does the same at the top of a message of any size, so that the rest can be known again by its bytes.
 - `bytes_field` and `strings_field` append a tensor to a serialized reply with one copy.
   Through the runtime, 6 MB take 11 ms and not 0.2.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -24,9 +26,11 @@ from google.protobuf.message import DecodeError
 from agent.errors import InvalidInput, TooLarge
 from agent.frontends import values
 from agent.frontends.gateway import Gateway
+from agent.frontends.message_pieces import MessagePieces
 from agent.frontends.offload import INLINE_EFFORT
+from agent.frontends.routes import LatePart, ReplyPart
 from agent.host import usage
-from agent.ipc.tensor_buffer import TensorBuffer
+from agent.ipc.tensor_buffer import SHARED_FROM, TensorBuffer
 from agent.protos import tfserving_pb2
 from model_contracts.tensors import ITEM_SIZES, Buffer, Tensor, unpack_strings
 
@@ -34,6 +38,13 @@ from model_contracts.tensors import ITEM_SIZES, Buffer, Tensor, unpack_strings
 MAX_VARINT_BYTES = 64 << 20
 _SMALL_MESSAGE = 1 << 15
 _MAX_FIELDS = 2048
+# `lift` looks at this many fields, and one more for each kilobyte. A run of a tensor's values counts as one.
+_MAX_STEPS = 1 << 15
+_STEPS_AT_ONCE = 1 << 8
+# Values that each have a field of their own are read this many bytes at a time.
+_RUN = 1 << 14
+# A reply holds at least this much of what it has written, even if that is more than its tensors.
+_KEPT_BYTES = 1 << 20
 # Memory that is given back takes time to get again, so that is done only for larger messages.
 _TRIM_BYTES = 2 << 20
 # The most that `take_out` leaves.
@@ -44,15 +55,20 @@ _STRING_FIELDS = ("string_val", "bytes_contents")
 # Whole numbers are converted this many bytes at a time.
 _PIECE = 1 << 17
 _LONGEST_VARINT = 10
+_LONGEST_HEAD = 2 * _LONGEST_VARINT
 _VARINT_FIELDS = {"bool": "bool_val", "int64": "int64_val", "uint32": "uint32_val", "uint64": "uint64_val"}
 # Protobuf's wire types, and the sizes of those that have a fixed one.
 _VARINT = 0
 _DELIMITED = 2
-_FIXED_SIZES = {1: 8, 5: 4}
+_FIXED_64 = 1
+_FIXED_32 = 5
+_FIXED_SIZES = {_FIXED_64: 8, _FIXED_32: 4}
 
 _Message = TypeVar("_Message")
+_Part = TypeVar("_Part", bound=ReplyPart)
+_Piece = TypeVar("_Piece")
 
-# The way to a field from the top of a message: the names of fields, each followed by its index or key if it has one.
+# The way to a field from the top of a message: the names of fields, each followed by its index if it has one.
 FieldPath = tuple[str | int, ...]
 # A field's number, its content if it is length-delimited, and all of it with its tag.
 _Field = tuple[int, memoryview | None, memoryview]
@@ -75,8 +91,9 @@ class Strings:
             strings.add(string)
         return strings
 
-    def add(self, string: Buffer, prefix: Buffer = b"") -> None:
-        size = len(prefix) + len(string)
+    def add(self, string: Buffer, prefix: Buffer = b"", more: int = 0) -> None:
+        """The caller may go on to put `more` bytes of it into the buffer."""
+        size = len(prefix) + len(string) + more
         self.last_at = self.buffer.size
         if self.last_at + 4 + size > self._most:
             raise TooLarge("With its strings the tensors pass the limit. Send fewer at once, or raise max_request.")
@@ -90,10 +107,12 @@ class Strings:
 class Lifted(NamedTuple):
     # The message without the fields that were lifted.
     rest: Buffer
-    # For each field, the content of each of its occurrences, as views of the message.
-    contents: dict[FieldPath, list[memoryview]]
+    # For each field, the content of each of its occurrences. Numbers that were not packed are so here.
+    contents: dict[FieldPath, list[MessagePieces]]
     # The fields that hold a tensor's strings.
     strings: dict[FieldPath, Strings]
+    # By a map's path and a key, the index of the entry that counts.
+    entries: dict[FieldPath, int]
 
 
 def parse(kind: type[_Message], data: Buffer) -> _Message:
@@ -115,7 +134,7 @@ def parse_inline(kind: type[_Message], data: Buffer) -> _Message:
     return parse(kind, data)
 
 
-def bytes_field(number: int, *content: Buffer) -> list[Buffer]:
+def bytes_field(number: int, *content: _Part) -> list[bytes | _Part]:
     """One length-delimited field, in parts that are to be joined to a serialized message."""
     return [field_start(number, sum(map(len, content))), *content]
 
@@ -135,13 +154,27 @@ async def strings_field(number: int, packed: Buffer) -> bytearray:
     return field
 
 
+async def written(
+    write: Callable[[_Piece], Awaitable[bytes]], pieces: Iterable[_Piece], tensor_bytes: int
+) -> list[ReplyPart]:
+    """Parts of a reply, which can be many times the tensors that they are made from.
+
+    A message starts with its size, so all must be written first. Those that do not fit beside the tensors are only
+    measured then, and written again when their turn comes.
+    """
+    parts: list[ReplyPart] = []
+    room = max(tensor_bytes, _KEPT_BYTES)
+    for piece in pieces:
+        part = await write(piece)
+        room -= len(part)
+        parts.append(part if room >= 0 else LatePart(len(part), partial(write, piece)))
+    return parts
+
+
 def whole_fields(start: Buffer) -> Buffer:
     """Of a message that may be cut short."""
-    size = 0
-    with suppress(ValueError):
-        for _, _, whole in islice(_fields(memoryview(start)), _MAX_FIELDS):
-            size += len(whole)
-    return memoryview(start)[:size]
+    fields = islice(_whole_fields(memoryview(start)), _MAX_FIELDS)
+    return memoryview(start)[: sum(len(whole) for _, _, whole in fields)]
 
 
 def let_go(message: Buffer, tensors: Iterable[Tensor]) -> None:
@@ -189,104 +222,186 @@ async def each_string(kind: Any, data: memoryview) -> AsyncIterator[tuple[int, m
         raise _malformed(kind) from None
 
 
-async def lift(kind: Any, data: Buffer, names: Collection[str], room: int) -> Lifted | None:
-    """Take the fields of these names out of a message. The strings of one tensor may come to `room`.
+def is_short(data: Buffer) -> bool:
+    """Whether it is best parsed whole."""
+    return len(data) <= _SMALL_MESSAGE
 
-    Nothing is taken from a message that is small, malformed or made of very many other fields.
+
+def needs_converting(kind: Any, start: Buffer, size: int) -> bool:
+    """Of a long message that is arriving. False if its tensors can stay where they are, or nearly all of them."""
+    descriptor = kind.DESCRIPTOR
+    data = memoryview(start)
+    with suppress(ValueError):
+        for _ in range(_MAX_FIELDS):
+            number, _, begin, end = _head(data)
+            field = descriptor.fields_by_number.get(number)
+            if end <= len(data):
+                data = data[end:]
+            elif field and field.message_type:
+                descriptor = field.message_type
+                data = data[begin:]
+            else:
+                is_as_it_lies = field and field.type in (field.TYPE_BYTES, field.TYPE_FLOAT, field.TYPE_DOUBLE)
+                # Raw contents are at the top of their message, and where they are there are no others.
+                return not (is_as_it_lies and (descriptor is kind.DESCRIPTOR or end > size * 3 // 4))
+    return True
+
+
+async def lift(kind: Any, data: Buffer | MessagePieces, names: Collection[str], room: int) -> Lifted:
+    """Take the fields of these names out of a message, which is looked into through the messages of these names.
+
+    The strings of one tensor may come to `room`.
     """
-    if len(data) > _SMALL_MESSAGE:
-        lifter = _Lifter(names, room)
-        with suppress(ValueError):
-            rest = await lifter.rest_of(kind.DESCRIPTOR, memoryview(data), ())
-            if lifter.contents or lifter.strings:
-                return Lifted(b"".join(rest), lifter.contents, lifter.strings)
-    return None
+    lifter = _Lifter(names, room, _MAX_STEPS + len(data) // 1024)
+    message = data if isinstance(data, MessagePieces) else MessagePieces(data)
+    try:
+        rest = await lifter.rest_of(kind.DESCRIPTOR, message, ())
+    except TooLarge:
+        raise
+    except ValueError:
+        raise _malformed(kind) from None
+    return Lifted(rest, lifter.contents, lifter.strings, lifter.entries)
 
 
 class _Lifter:
-    def __init__(self, names: Collection[str], room: int) -> None:
+    def __init__(self, names: Collection[str], room: int, steps: int) -> None:
         self._names = names
         self._room = room
-        self._seen = 0
-        # How many entries each repeated message has had, and how often each key of a map has come.
+        self._steps_left = steps
+        # How many entries each repeated message has had.
         self._counts: dict[FieldPath, int] = {}
-        self.contents: dict[FieldPath, list[memoryview]] = {}
+        # Of the input that is being read.
+        self._entry_size = 0
+        self.contents: dict[FieldPath, list[MessagePieces]] = {}
         self.strings: dict[FieldPath, Strings] = {}
+        self.entries: dict[FieldPath, int] = {}
 
-    async def rest_of(self, descriptor: Any, data: memoryview, path: FieldPath) -> list[Buffer]:
-        rest: list[Buffer] = []
-        strings = None
-        strings_number = None
-        for number, content, whole in _fields(data):
-            if strings and number == strings_number and content is not None:
-                strings.add(content)
-                if strings.count % _STRINGS_AT_ONCE == 0:
-                    await asyncio.sleep(0)
-                continue
-            self._seen += 1
+    async def rest_of(self, descriptor: Any, message: MessagePieces, path: FieldPath) -> bytearray:
+        rest = bytearray()
+        while message:
+            await self._step()
+            number, wire_type, start, end = _head(message.peek(_LONGEST_HEAD))
             field = descriptor.fields_by_number.get(number)
-            is_wanted = field is not None and field.name in self._names
-            # Numbers that are not packed may lie between those that are.
-            if self._seen > _MAX_FIELDS or (is_wanted and content is None):
-                raise ValueError
-            if content is None or field is None or not (is_wanted or field.message_type):
-                rest.append(whole)
-            elif is_wanted and field.name in _STRING_FIELDS:
-                if (*path, field.name) in self.strings:
-                    raise ValueError
-                # A string's tag and length take two bytes or more here, and its length takes four in a tensor.
-                strings = self.strings[(*path, field.name)] = Strings(min(2 * len(data), self._room))
-                strings_number = number
-                strings.add(content)
-            elif is_wanted:
-                self.contents.setdefault((*path, field.name), []).append(content)
+            if field is None or field.name not in self._names or wire_type not in _wire_types(field):
+                for view in message.take(end).drain():
+                    rest += view
+                continue
+            place = (*path, field.name)
+            if field.name in _STRING_FIELDS:
+                await self._take_strings(place, message, number, start, end)
+            elif wire_type != _DELIMITED:
+                await self._take_numbers(place, message, start)
             else:
-                inner = await self.rest_of(field.message_type, content, self._into(path, field, content))
-                rest += bytes_field(number, *inner)
+                message.skip(start)
+                content = message.take(end - start)
+                if field.message_type:
+                    rest += b"".join(bytes_field(number, await self._rest_within(field, content, place)))
+                else:
+                    self.contents.setdefault(place, []).append(content)
         return rest
 
-    def _into(self, path: FieldPath, field: Any, content: memoryview) -> FieldPath:
-        path = (*path, field.name)
+    async def _step(self) -> None:
+        self._steps_left -= 1
+        if not self._steps_left:
+            raise TooLarge("The message has too many fields that hold no tensor's values.")
+        if self._steps_left % _STEPS_AT_ONCE == 0:
+            await asyncio.sleep(0)
+
+    async def _rest_within(self, field: Any, content: MessagePieces, place: FieldPath) -> bytearray:
+        if not field.is_repeated:
+            return await self.rest_of(field.message_type, content, place)
+        self._entry_size = len(content)
+        index = self._counts[place] = self._counts.get(place, -1) + 1
+        rest = await self.rest_of(field.message_type, content, (*place, index))
         if field.message_type.GetOptions().map_entry:
-            keys = [key for number, key, _ in islice(_fields(content), _MAX_FIELDS) if number == 1]
-            if len(keys) != 1 or keys[0] is None:
-                raise ValueError
-            path = (*path, str(keys[0], "utf-8"))
-            if self._count(path):
-                raise ValueError
-            return path
-        return (*path, self._count(path)) if field.is_repeated else path
+            keys = [key for number, key, _ in _fields(memoryview(rest)) if number == 1 and key is not None]
+            self.entries[(*place, str(keys[-1], "utf-8") if keys else "")] = index
+        return rest
 
-    def _count(self, path: FieldPath) -> int:
-        """How often it has been asked for before."""
-        self._counts[path] = self._counts.get(path, -1) + 1
-        return self._counts[path]
+    async def _take_strings(self, place: FieldPath, message: MessagePieces, number: int, start: int, end: int) -> None:
+        """The one at the front of the message, and if it is short some that follow it."""
+        # A string's tag and length take two bytes or more here, and its length takes four in a tensor.
+        if place not in self.strings:
+            self.strings[place] = Strings(min(2 * self._entry_size, self._room))
+        strings = self.strings[place]
+        if end > _RUN:
+            message.skip(start)
+            content = message.take(end - start)
+            strings.add(b"", more=len(content))
+            for view in content.drain():
+                strings.buffer.add(view)
+            return
+        used = 0
+        for each, string, whole in _whole_fields(message.peek(_RUN)):
+            if each != number or string is None:
+                break
+            strings.add(string)
+            used += len(whole)
+        await _pass(message, used)
+
+    async def _take_numbers(self, place: FieldPath, message: MessagePieces, start: int) -> None:
+        """Some that each have a field of their own, as older encoders write them."""
+        window = message.peek(_RUN)
+        tag = window[:start]
+        packed = bytearray()
+        used = 0
+        for _, _, whole in _whole_fields(window):
+            if whole[:start] != tag:
+                break
+            packed += whole[start:]
+            used += len(whole)
+        content = MessagePieces()
+        content.add(packed)
+        self.contents.setdefault(place, []).append(content.finish())
+        await _pass(message, used)
 
 
-async def read_values(gateway: Gateway, name: str, dtype: str, contents: Sequence[memoryview], room: int) -> Buffer:
+def _wire_types(field: Any) -> tuple[int, ...]:
+    """With any other, it counts as an unknown field."""
+    if field.type in (field.TYPE_MESSAGE, field.TYPE_BYTES):
+        return (_DELIMITED,)
+    return _DELIMITED, {field.TYPE_FLOAT: _FIXED_32, field.TYPE_DOUBLE: _FIXED_64}.get(field.type, _VARINT)
+
+
+async def _pass(message: MessagePieces, used: int) -> None:
+    """A run of fields that have been read. There is none if the first is cut short."""
+    if not used:
+        raise ValueError
+    message.skip(used)
+    if used > _RUN // 64:
+        await asyncio.sleep(0)
+
+
+async def read_values(gateway: Gateway, name: str, dtype: str, contents: Sequence[MessagePieces], room: int) -> Buffer:
     """A tensor's bytes from a field of numbers that was lifted. They may come to `room`."""
-    if dtype in ("float32", "float64"):
-        if any(len(content) % ITEM_SIZES[dtype] for content in contents):
-            raise InvalidInput(f"The values of input {name!r} are cut short.")
-        return contents[0] if len(contents) == 1 else b"".join(contents)
-    data = bytearray()
+    are_floats = dtype in ("float32", "float64")
+    if are_floats and any(len(content) % ITEM_SIZES[dtype] for content in contents):
+        raise InvalidInput(f"The values of input {name!r} are cut short.")
+    if are_floats and len(contents) == 1:
+        return contents[0].joined()
+    size = sum(map(len, contents))
+    most = min(size if are_floats else size * ITEM_SIZES[dtype], room)
+    data = TensorBuffer(most)
     for content in contents:
-        for piece in _whole_varints(content):
-            data += await gateway.convert(len(piece) // 4, read_varints, name, dtype, piece)
-            if len(data) > room:
+        for piece in content.drain() if are_floats else _whole_varints(content):
+            packed = piece if are_floats else await gateway.convert(len(piece) // 4, read_varints, name, dtype, piece)
+            if data.size + len(packed) > most:
                 raise TooLarge(
                     f"With input {name!r} the tensors pass the limit. Send fewer rows, or raise max_request."
                 )
-    return data
+            data.add(packed)
+    # A copy gives up the room that was not needed, which may be nine tenths.
+    return data.finish() if data.size >= SHARED_FROM else bytes(data.memory[: data.size])
 
 
-def _whole_varints(content: memoryview) -> Iterator[memoryview]:
+def _whole_varints(content: MessagePieces) -> Iterator[memoryview]:
     while content:
-        end = _PIECE
-        while end < min(len(content), _PIECE + _LONGEST_VARINT) and content[end - 1] >= 0x80:
+        ahead = content.peek(_PIECE + _LONGEST_VARINT)
+        end = min(_PIECE, len(ahead))
+        while end < len(ahead) and ahead[end - 1] >= 0x80:
             end += 1
-        yield content[:end]
-        content = content[end:]
+        yield ahead[:end]
+        content.skip(end)
 
 
 def read_varints(name: str, dtype: str, packed: memoryview) -> bytes:
@@ -308,8 +423,7 @@ def effort_of(kind: Any, data: Buffer) -> int:
         return INLINE_EFFORT + len(data) // 4
     if varints > MAX_VARINT_BYTES:
         raise TooLarge(
-            f"The typed fields hold more than {MAX_VARINT_BYTES} bytes of whole numbers. "
-            "Send them in tensor_content or raw_input_contents."
+            f"Beside its tensors' values, the message holds more than {MAX_VARINT_BYTES} bytes of whole numbers."
         )
     return floats // 16 + varints // 4
 
@@ -360,6 +474,26 @@ def _fields(message: memoryview) -> Iterator[_Field]:
         if end > total:
             raise ValueError
         yield tag >> 3, message[start:end] if wire_type == _DELIMITED else None, message[at:end]
+
+
+def _whole_fields(start: memoryview) -> Iterator[_Field]:
+    with suppress(ValueError):
+        yield from _fields(start)
+
+
+def _head(data: memoryview) -> tuple[int, int, int, int]:
+    """The first field's number and wire type, and where its value starts and ends. That may be beyond `data`."""
+    tag, start = _read_varint(data, 0)
+    wire_type = tag & 7
+    if wire_type == _DELIMITED:
+        size, start = _read_varint(data, start)
+    elif wire_type == _VARINT:
+        size = _read_varint(data, start)[1] - start
+    elif wire_type in _FIXED_SIZES:
+        size = _FIXED_SIZES[wire_type]
+    else:
+        raise ValueError
+    return tag >> 3, wire_type, start, start + size
 
 
 def _read_varint(data: memoryview, at: int) -> tuple[int, int]:

@@ -8,6 +8,7 @@ import msgspec
 
 from agent.frontends import values
 from agent.frontends.gateway import Gateway, Share
+from agent.frontends.message_pieces import MessagePieces
 from model_contracts.tensors import Buffer
 
 # The version that answered and the prediction's id, as HTTP headers and as gRPC trailing metadata.
@@ -86,14 +87,35 @@ class RpcRequest(NamedTuple):
     data: Buffer
     # The seconds until the caller's deadline.
     timeout: float | None
+    # Only for an `RpcConverting`. With these, `data` is only the start of the message.
+    pieces: MessagePieces | None = None
+
+
+class LatePart(msgspec.Struct, frozen=True):
+    """A part of a reply that is not written until those before it have been sent."""
+
+    size: int
+    write: Callable[[], Awaitable[bytes]]
+
+    def __len__(self) -> int:
+        return self.size
+
+
+ReplyPart = Buffer | LatePart
 
 
 class RpcReply(NamedTuple):
     # They are joined only to be sent.
-    parts: list[Buffer]
+    parts: Sequence[ReplyPart]
     version: int | None = None
     # One for each task of a MultiInference.
     prediction_ids: Sequence[str] = ()
+    # Whether any part is a `LatePart`.
+    is_late: bool = False
+
+    @classmethod
+    def of_parts(cls, parts: Sequence[ReplyPart], version: int | None, prediction_ids: Sequence[str]) -> "RpcReply":
+        return cls(parts, version, prediction_ids, LatePart in map(type, parts))
 
     @classmethod
     def of(cls, message: Any, version: int | None = None, prediction_ids: Sequence[str] = ()) -> "RpcReply":
@@ -109,3 +131,14 @@ class RpcStream(NamedTuple):
     method: RpcMethod
     # Takes the serialized request, and what went wrong.
     on_failure: Callable[[Buffer, str], RpcReply]
+
+
+class RpcConverting(NamedTuple):
+    """Takes a long message in pieces if its tensors have to be converted, since those need not lie in one buffer."""
+
+    method: RpcMethod | RpcStream
+    # Takes the start of the message, and its size.
+    needs_converting: Callable[[Buffer, int], bool]
+
+
+RpcEntry = RpcMethod | RpcStream | RpcConverting

@@ -91,9 +91,9 @@ class Grpc:
         self.address = address
         self.channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
 
-    def call(self, method, request):
+    def call(self, method, request, compression=None):
         data = request if isinstance(request, bytes) else request.SerializeToString()
-        return self.channel.unary_unary(method)(data, timeout=60)
+        return self.channel.unary_unary(method)(data, timeout=60, compression=compression)
 
     def refusal(self, method, request):
         """The status code's name, and the message."""

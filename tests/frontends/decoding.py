@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
-from agent.frontends import json_reader, protobuf
+from agent.frontends import json_reader, message_pieces, protobuf
 from agent.frontends.gateway import Gateway
 from agent.frontends.inference import rest as inference_rest
 from agent.frontends.json_reader import JsonBody
+from agent.frontends.message_pieces import MessagePieces
 from agent.frontends.tfserving import json_examples
 from agent.frontends.tfserving import rest as tfserving_rest
 from agent.serving.plane import DataPlane
@@ -39,9 +40,18 @@ def in_pieces(size):
     """Treat every body and message of more than `size` bytes as a long one."""
     with (
         mock.patch.multiple(json_reader, PIECE=size, _LEAST_RUN=0),
-        mock.patch.multiple(protobuf, _SMALL_MESSAGE=size, _PIECE=size),
+        mock.patch.multiple(protobuf, _SMALL_MESSAGE=size, _PIECE=size, _RUN=size + protobuf._LONGEST_HEAD),
     ):
         yield
+
+
+def arrived(data, size):
+    """A message as the gRPC port holds a long one."""
+    pieces = MessagePieces()
+    with mock.patch.object(message_pieces, "_PIECE", size):
+        for at in range(0, len(data), size):
+            pieces.add(data[at : at + size])
+    return pieces.finish()
 
 
 async def _arriving(given):

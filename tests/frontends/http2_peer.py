@@ -21,10 +21,10 @@ from h2.settings import SettingCodes
 
 from agent.errors import InvalidInput
 from agent.frontends.gateway import Gateway
-from agent.frontends.grpc import connections, nghttp2
+from agent.frontends.grpc import calls, connections, nghttp2
 from agent.frontends.grpc.server import GrpcServer
 from agent.frontends.offload import Offload
-from agent.frontends.routes import RpcReply, RpcStream
+from agent.frontends.routes import LatePart, RpcConverting, RpcReply, RpcStream
 from agent.serving.plane import DataPlane
 
 MAX_REQUEST = 3 << 20
@@ -36,6 +36,16 @@ def framed(message, compressed=False):
 
 async def echo(gateway, request):
     return RpcReply([request.data], 7, ["an-id"])
+
+
+async def late(gateway, request):
+    """Gives back a message, all of it in parts that are written late."""
+
+    def part(data):
+        return LatePart(len(data), lambda: asyncio.sleep(0, data))
+
+    views = request.pieces.drain() if request.pieces else [request.data]
+    return RpcReply.of_parts([part(bytes(view)) for view in views], 7, [])
 
 
 async def name(gateway, request):
@@ -50,6 +60,12 @@ def failure_in_stream(request, message):
     return RpcReply([request[:4], message.encode()])
 
 
+IN_PIECES = {
+    "late": RpcConverting(late, lambda start, size: True),
+    "late-stream": RpcConverting(RpcStream(late, failure_in_stream), lambda start, size: True),
+}
+
+
 class Server:
     """Its service is called `s`."""
 
@@ -62,6 +78,7 @@ class Server:
         methods = {"echo": echo, "name": name, "fail": fail}
         methods |= {"wait": self._wait, "zeros": self._zeros, "timeout": self._timeout}
         methods |= {f"{key}-stream": RpcStream(method, failure_in_stream) for key, method in methods.items()}
+        methods |= IN_PIECES
         self.server = GrpcServer(self.gateway, lambda _: {"s": methods})
         listener = socket.create_server(("127.0.0.1", 0))
         self.address = listener.getsockname()
@@ -232,11 +249,11 @@ class _Transport(asyncio.Transport):
 async def converse(data, size):
     """Send `data` in reads of `size` bytes. Whatever it is, nothing may fail on our side, or be left behind."""
     gateway = Gateway(DataPlane(), Offload(None), (), 1 << 16)
-    methods = {"echo": echo, "fail": fail, "echo-stream": RpcStream(echo, failure_in_stream)}
+    methods = {"echo": echo, "fail": fail, "echo-stream": RpcStream(echo, failure_in_stream)} | IN_PIECES
     server = GrpcServer(gateway, lambda _: {"s": methods})
     sessions = len(nghttp2._sessions)
     connection, transport = server.new_connection(), _Transport()
-    with mock.patch.object(connections, "log") as log:
+    with mock.patch.object(connections, "log") as log, mock.patch.multiple(calls, LONG_MESSAGE=9, _KEPT_BYTES=9):
         connection.connection_made(transport)
         for at in range(0, len(data), size):
             piece = data[at : at + size]
@@ -261,6 +278,8 @@ def conversations():
         ("echo", {"grpc-timeout": "5S"}, framed(b"one")),
         ("echo", {"grpc-encoding": "gzip"}, framed(gzip.compress(b"one", mtime=0), compressed=True)),
         ("echo-stream", {}, framed(b"one") + framed(b"") + framed(b"three")),
+        ("late", {}, framed(bytes(20))),
+        ("late-stream", {}, framed(bytes(20)) + framed(b"two")),
         ("fail", {}, framed(b"one")),
         ("none", {}, framed(b"one")),
     ):

@@ -43,10 +43,10 @@ def test_any_message_is_judged(start):
         protobuf.parse_inline(tfserving_pb2.PredictRequest, start + b"".join(protobuf.bytes_field(9, bytes(MANY))))
 
 
-def test_too_many_typed_whole_numbers_are_refused_unparsed():
-    numbers = b"".join(protobuf.bytes_field(10, bytes(protobuf.MAX_VARINT_BYTES + 1)))
-    with pytest.raises(TooLarge, match="tensor_content"):
-        protobuf.effort_of(tfserving_pb2.TensorProto, numbers)
+def test_too_many_whole_numbers_for_protobufs_parser_are_refused_unparsed():
+    shape = b"".join(protobuf.bytes_field(3, bytes(protobuf.MAX_VARINT_BYTES + 1)))
+    with pytest.raises(TooLarge, match="whole numbers"):
+        protobuf.effort_of(inference_pb2.InferInputTensor, shape)
 
 
 def test_a_small_kind_of_message_may_not_be_long():

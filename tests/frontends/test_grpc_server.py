@@ -19,6 +19,7 @@ from hyperframe import frame
 
 from agent.errors import DeviceFault
 from agent.frontends.grpc import connections, nghttp2
+from agent.frontends.message_pieces import LONG_MESSAGE
 from agent.host.libraries import load_nghttp2
 from agent.host.threads import new_event_loop
 from tests.frontends.http2_peer import MAX_REQUEST, Peer, Server, framed
@@ -72,6 +73,22 @@ def test_messages_of_any_size_come_back_whole(channel, compression):
         assert reply == message
         assert dict(call.trailing_metadata()) == {"fieldmodel-version": "7", "fieldmodel-prediction-id": "an-id"}
     assert list(channel.stream_stream("/s/echo-stream")(iter(messages), 60, compression=compression)) == messages
+
+
+@pytest.mark.parametrize("compression", [None, grpc.Compression.Gzip])
+def test_messages_that_are_taken_and_given_in_pieces_come_back_whole(channel, compression):
+    messages = [(LARGE[:999] * 4000)[:size] for size in (MAX_REQUEST, 1, LONG_MESSAGE + 1, LONG_MESSAGE)]
+    assert channel.unary_unary("/s/late")(messages[0], timeout=60, compression=compression) == messages[0]
+    assert list(channel.stream_stream("/s/late-stream")(iter(messages), 60, compression=compression)) == messages
+
+
+def test_a_caller_that_stops_reading_late_parts_is_given_up(monkeypatch, server, connect):
+    peer = connect()
+    peer.opens_windows = False
+    peer.send(stream := peer.open("late"), framed(LARGE), end=True)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.1)
+    assert peer.response(stream).reset == ErrorCodes.CANCEL
+    wait_for(lambda: not server.held)
 
 
 def test_many_calls_share_a_connection(channel):

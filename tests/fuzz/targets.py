@@ -14,6 +14,7 @@ from agent.fleet import page
 from agent.fleet.accepted import decode_accepted
 from agent.fleet.overview import summarise
 from agent.fleet.snapshot import FleetDevice, FleetSnapshot
+from agent.frontends import protobuf
 from agent.frontends.http import body as http_body
 from agent.frontends.inference import rpc as inference_rpc
 from agent.frontends.tfserving import rpc as tfserving_rpc
@@ -25,7 +26,7 @@ from model_contracts import channel, release
 from model_contracts.errors import ContractError
 from model_contracts.tensors import ImageSpec, Signature, Tensor, TensorSpec
 from tests.frontends import http2_peer, http_wire
-from tests.frontends.decoding import GATEWAY, ROOM, finish, in_pieces, read_examples, read_infer, read_predict
+from tests.frontends.decoding import GATEWAY, ROOM, arrived, finish, in_pieces, read_examples, read_infer, read_predict
 
 STORED = Path(__file__).parents[1] / "formats/1"
 SIGNATURES = tuple(
@@ -97,15 +98,25 @@ async def _at_once(work, *arguments):
 
 
 def grpc_bodies(data):
-    for read in (
-        lambda: finish(tfserving_rpc.read_examples(memoryview(data), ROOM)),
-        lambda: use(finish(tfserving_rpc.read_predict(GATEWAY, data)).tensors),
-        lambda: use(finish(inference_rpc.read_infer(GATEWAY, data))[1].tensors),
-    ):
+    size = 1 + len(data) % 17
+
+    def outcome(read, message):
         with refusal():
-            read()
-        with in_pieces(1 + len(data) % 7), refusal():
-            read()
+            return read(message)
+        return None
+
+    with refusal():
+        finish(tfserving_rpc.read_examples(memoryview(data), ROOM))
+    for kind, read in (
+        (tfserving_pb2.PredictRequest, lambda given: finish(tfserving_rpc.read_predict(GATEWAY, given)).tensors),
+        (inference_pb2.ModelInferRequest, lambda given: finish(inference_rpc.read_infer(GATEWAY, given))[1].tensors),
+    ):
+        protobuf.needs_converting(kind, data, len(data) + size)
+        use(outcome(read, data) or {})
+        with in_pieces(0), mock.patch.object(protobuf, "_PIECE", size):
+            lifted = outcome(read, data)
+            assert outcome(read, arrived(data, size)) == lifted
+        use(lifted or {})
     with refusal():
         if usual := inference_rpc.read_raw(data):
             assert usual == inference_rpc.read_whole(data)
@@ -185,7 +196,11 @@ def _protobuf():
         inference_pb2.ModelInferRequest(inputs=[given | {"contents": {"int_contents": [1, 2]}}]),
         inference_pb2.ModelInferRequest(inputs=[given], raw_input_contents=[b"ab"]),
     )
-    return [message.SerializeToString() for message in messages]
+    serialized = [message.SerializeToString() for message in messages]
+    # Two negative numbers that are not packed, among an input's contents.
+    loose = protobuf.bytes_field(5, (b"\x10" + b"\xff" * 9 + b"\x01") * 2)
+    described = inference_pb2.InferInputTensor(**given).SerializeToString()
+    return [*serialized, b"".join(protobuf.bytes_field(5, described, *loose))]
 
 
 def _manifests():

@@ -1,7 +1,8 @@
 """gRPC on an HTTP/2 stream: its headers, its messages, their deadline, and errors as status codes.
 
 A call reads one message, answers it, sends the reply, and only then looks at the next. Until it does, the stream's
-window holds the client back. A message is put together in one buffer, of which its tensors stay views.
+window holds the client back. A message is put together in one buffer, of which its tensors stay views. A long one
+whose tensors have to be converted anyway is kept in `MessagePieces` instead, and the buffer has only its start.
 
 A stream may stay open and silent, and a call's message may never come. So calls are counted, and at the limit the one
 that has kept us waiting longest makes room.
@@ -21,7 +22,18 @@ from agent.frontends.gateway import Gateway, Share
 from agent.frontends.grpc import connections, nghttp2
 from agent.frontends.grpc.connections import WINDOW, Connection
 from agent.frontends.grpc.nghttp2 import HeaderArray, Headers, Trailers
-from agent.frontends.routes import ID_HEADER, VERSION_HEADER, RpcMethod, RpcReply, RpcRequest, RpcStream
+from agent.frontends.message_pieces import LONG_MESSAGE, MessagePieces
+from agent.frontends.routes import (
+    ID_HEADER,
+    VERSION_HEADER,
+    LatePart,
+    RpcConverting,
+    RpcEntry,
+    RpcMethod,
+    RpcReply,
+    RpcRequest,
+    RpcStream,
+)
 from model_contracts.tensors import Buffer
 
 MAX_CALLS = 2048
@@ -61,7 +73,7 @@ _INFLATED_PIECE = 1 << 17
 _KEPT_BYTES = 1 << 12
 
 # Takes a path, as /SERVICE/METHOD.
-FindMethod = Callable[[bytes], RpcMethod | RpcStream | None]
+FindMethod = Callable[[bytes], RpcEntry | None]
 
 
 class _NotServed(Exception):
@@ -95,6 +107,7 @@ class Call:
     _method: RpcMethod
     # Only a stream has it.
     _on_failure: Callable[[Buffer, str], RpcReply] | None = None
+    _needs_converting: Callable[[Buffer, int], bool] | None = None
     _deadline: float | None = None
     _encoding = b"identity"
     _is_open = False
@@ -104,6 +117,11 @@ class Call:
     _task: asyncio.Task[None] | None = None
     # Of the message that is being read or answered.
     _share: Share | None = None
+    # Of the message that is being read, and how many of its bytes have left the buffer for them.
+    _pieces: MessagePieces | None = None
+    _moved = 0
+    # Set while a reply waits for some of its parts to be sent.
+    _parts_sent: asyncio.Event | None = None
     # What is still to come of a message that has been refused.
     _to_skip = 0
     # How far a transfer had come at a sweep, and when it first had.
@@ -145,7 +163,9 @@ class Call:
             self._read()
 
     def body_sent(self) -> None:
-        if self._is_open:
+        if self._parts_sent:
+            self._parts_sent.set()
+        elif self._is_open:
             self._release()
             self._is_reading = True
             self._read()
@@ -193,6 +213,8 @@ class Call:
         method = self._calls.find_method(headers[b":path"])
         if method is None:
             raise _NotServed(f"{_shown(headers[b':path'])} is not served. docs/protocols.md lists what is.")
+        if isinstance(method, RpcConverting):
+            method, self._needs_converting = method
         if isinstance(method, RpcStream):
             self._method, self._on_failure = method
         else:
@@ -231,16 +253,22 @@ class Call:
             raise _too_large("is", gateway.max_request)
         if is_compressed and (is_compressed > 1 or self._encoding == b"identity"):
             raise ProtocolError("A message is marked as compressed, but grpc-encoding does not say how.")
-        end = _PREFIX.size + size
+        end = _PREFIX.size + size - self._moved
         share = self._share = self._share or gateway.budget()
-        new = min(len(buffer), end) - share.size
-        if self._on_failure or end > WINDOW:
+        new = min(len(buffer), end) + self._moved - share.size
+        if self._on_failure or _PREFIX.size + size > WINDOW:
             self.connection.session.consume(self._stream, new)
         try:
             share.add(new)
         except Busy as failure:
             self._skip_message(end, failure)
             return
+        if size > LONG_MESSAGE and self._needs_converting and not is_compressed:
+            if share.size - new < _KEPT_BYTES <= share.size:
+                start = buffer[_PREFIX.size : _KEPT_BYTES]
+                self._pieces = MessagePieces(start) if self._needs_converting(start, size) else None
+            if self._pieces:
+                end -= self._move_to(self._pieces, end)
         if len(buffer) < end:
             return
         # If more has come, the shorter of the two is copied.
@@ -253,6 +281,13 @@ class Call:
         self._is_reading = False
         del self._calls.waiting[self]
         self._task = self.connection.loop.create_task(self._answer(message, is_compressed))
+
+    def _move_to(self, pieces: MessagePieces, end: int) -> int:
+        arrived = self._buffer[_KEPT_BYTES:end]
+        del self._buffer[_KEPT_BYTES:end]
+        pieces.add(arrived)
+        self._moved += len(arrived)
+        return len(arrived)
 
     def _skip_message(self, end: int, failure: Busy) -> None:
         if not self._on_failure:
@@ -273,29 +308,55 @@ class Call:
             try:
                 if is_compressed:
                     assert self._share
-                    message = await _inflate(message, gateway.max_request, self._share)
+                    self._pieces = await _inflate(message, gateway.max_request, self._share)
+                    message = self._pieces.peek(_KEPT_BYTES)
+                    if len(self._pieces) <= LONG_MESSAGE or not self._needs_converting:
+                        message = self._pieces.joined()
+                        self._pieces = None
+                elif self._pieces:
+                    self._pieces.finish()
                 if self._on_failure:
                     # The method may let go of the message.
                     start = bytes(message[:_KEPT_BYTES])
-                reply = await self._method(gateway, RpcRequest(message, timeout))
+                reply = await self._method(gateway, RpcRequest(message, timeout, self._pieces))
             except Exception as failure:
                 if not self._on_failure:
                     raise
                 reply = self._on_failure(start, gateway.explain("grpc", failure)[1])
+            body = await self._send_most(reply) if reply.is_late and self._is_open else None
             self._task = None
             if self._is_open:
-                self._send(reply)
+                self._send(reply, body)
         except Exception as failure:
             self._task = None
             if self._is_open:
                 self.refuse(failure)
         self.connection.flush()
 
-    def _send(self, reply: RpcReply) -> None:
-        size = sum(map(len, reply.parts))
-        body = [_PREFIX.pack(False, size), *reply.parts]
-        if size <= _JOINED_BYTES:
-            body = [b"".join(body)]
+    async def _send_most(self, reply: RpcReply) -> list[Buffer]:
+        """Write each late part when all before it has been sent. Returns the end of the body."""
+        body: list[Buffer] = [_PREFIX.pack(False, sum(map(len, reply.parts)))]
+        for part in reply.parts:
+            if isinstance(part, LatePart):
+                self.connection.session.send(self._stream, None if self._has_replied else _RESPONSE, body, None)
+                self._has_replied = True
+                self._progress = None
+                self._parts_sent = asyncio.Event()
+                self.connection.flush()
+                await self._parts_sent.wait()
+                self._parts_sent = None
+                body = [await part.write()]
+            else:
+                body.append(part)
+        return body
+
+    def _send(self, reply: RpcReply, body: list[Buffer] | None = None) -> None:
+        """`body` is what is left to be sent of a reply that has late parts."""
+        if body is None:
+            size = sum(map(len, reply.parts))
+            body = [_PREFIX.pack(False, size), *reply.parts]  # type: ignore[list-item]
+            if size <= _JOINED_BYTES:
+                body = [b"".join(body)]
         headers = None if self._has_replied else _RESPONSE
         trailers = None if self._on_failure else _succeeded(reply.version, reply.prediction_ids)
         self.connection.session.send(self._stream, headers, body, trailers)
@@ -322,6 +383,8 @@ class Call:
         if self._share:
             self._share.__exit__()
             self._share = None
+            self._pieces = None
+            self._moved = 0
 
     def _is_stalled(self, now: float) -> bool:
         """Whether a transfer holds memory and does not move. A stream's client may take its time with small replies."""
@@ -330,18 +393,18 @@ class Call:
             is_holding = bool(self._buffer)
         else:
             is_holding = unsent is not None and (unsent > WINDOW or not self._on_failure)
-        progress = (len(self._buffer), unsent) if is_holding else None
+        progress = (len(self._buffer) + self._moved, unsent) if is_holding else None
         if progress is None or progress != self._progress:
             self._progress = progress
             self._progressed_at = now
         return now - self._progressed_at > connections.STALL_SECONDS
 
 
-async def _inflate(packed: memoryview, limit: int, share: Share) -> memoryview:
+async def _inflate(packed: memoryview, limit: int, share: Share) -> MessagePieces:
     """A piece at a time, so that others are answered meanwhile, and a small message cannot grow past the limit."""
     # This tells a gzip header from a zlib one.
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-    message = bytearray()
+    message = MessagePieces()
     while True:
         data: Buffer = inflater.unconsumed_tail
         if not data:
@@ -354,11 +417,11 @@ async def _inflate(packed: memoryview, limit: int, share: Share) -> memoryview:
         if len(message) + len(piece) > limit:
             raise _too_large("decompresses to", limit)
         share.add(len(piece))
-        message += piece
+        message.add(piece)
         if inflater.eof:
             if packed or inflater.unused_data:
                 raise InvalidInput("The compressed message goes on past its end.")
-            return memoryview(message)
+            return message.finish()
         if not data and not piece:
             raise InvalidInput("The compressed message is cut short.")
         await asyncio.sleep(0)

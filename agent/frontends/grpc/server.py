@@ -6,11 +6,11 @@ from functools import partial
 from agent.frontends.gateway import Gateway
 from agent.frontends.grpc.calls import Call, Calls
 from agent.frontends.grpc.connections import Connection, Connections
-from agent.frontends.routes import RpcMethod, RpcStream
+from agent.frontends.routes import RpcEntry
 from agent.host import sockets
 
 # By service, and then by method.
-Services = Mapping[str, Mapping[str, RpcMethod | RpcStream]]
+Services = Mapping[str, Mapping[str, RpcEntry]]
 
 
 def services_beside(service: str) -> Services:
@@ -30,7 +30,7 @@ class GrpcServer:
     def __init__(self, gateway: Gateway, services: Callable[[str], Services] = services_beside) -> None:
         self._services = services
         # Those that have been called, by path.
-        self._methods: dict[bytes, RpcMethod | RpcStream] = {}
+        self._methods: dict[bytes, RpcEntry] = {}
         self._connections = Connections(partial(Call, Calls(gateway, self._find_method)))
 
     async def start(self, listener: sockets.Listener) -> None:
@@ -44,7 +44,7 @@ class GrpcServer:
     def new_connection(self) -> Connection:
         return Connection(self._connections)
 
-    def _find_method(self, path: bytes) -> RpcMethod | RpcStream | None:
+    def _find_method(self, path: bytes) -> RpcEntry | None:
         if path not in self._methods:
             service, _, name = path.decode(errors="replace").removeprefix("/").partition("/")
             method = self._services(service).get(service, {}).get(name)

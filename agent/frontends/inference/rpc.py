@@ -6,15 +6,15 @@ remembered. It follows from the arguments alone, and not from any model, so it c
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from agent.errors import InvalidInput
 from agent.frontends import protobuf, values
 from agent.frontends.gateway import MAX_TENSORS, Gateway, Target, parse_version
 from agent.frontends.inference import calls
 from agent.frontends.inference.calls import InferCall
-from agent.frontends.offload import INLINE_EFFORT
-from agent.frontends.routes import RpcMethod, RpcReply, RpcRequest, RpcStream
+from agent.frontends.message_pieces import MessagePieces
+from agent.frontends.routes import RpcConverting, RpcEntry, RpcReply, RpcRequest, RpcStream
 from agent.protos import inference_pb2 as pb
 from agent.serving.plane import Answer
 from model_contracts.tensors import ITEM_SIZES, STRING, Buffer, Tensor
@@ -26,7 +26,7 @@ _TYPED_FIELDS = {
     "uint8": "uint_contents", "uint16": "uint_contents", "uint32": "uint_contents", "uint64": "uint64_contents",
 }  # fmt: skip
 _RAW = "raw_input_contents"
-_LIFTED = {_RAW, *_TYPED_FIELDS.values()}
+_LIFTED = {"inputs", "contents", _RAW, *_TYPED_FIELDS.values()}
 _RAW_NUMBER = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _ID_NUMBER = pb.ModelInferRequest.ID_FIELD_NUMBER
 _REMEMBERED = 128
@@ -36,10 +36,11 @@ _Described = tuple[str, str, tuple[int, ...], int]
 
 
 async def _infer(gateway: Gateway, request: RpcRequest) -> RpcReply:
-    if usual := read_raw(request.data):
+    usual = None if request.pieces else read_raw(request.data)
+    if usual:
         target, call = usual
     else:
-        target, call = await read_infer(gateway, request.data)
+        target, call = await read_infer(gateway, request.pieces or request.data)
         protobuf.let_go(request.data, call.tensors.values())
     if request.timeout:
         target = target._replace(timeout=request.timeout)
@@ -93,10 +94,11 @@ async def _repository_index(gateway: Gateway, request: RpcRequest) -> RpcReply:
     return RpcReply.of(pb.RepositoryIndexResponse(models=calls.repository_index(gateway)))
 
 
-SERVICES: dict[str, dict[str, RpcMethod | RpcStream]] = {
+_needs_converting = partial(protobuf.needs_converting, pb.ModelInferRequest)
+SERVICES: dict[str, dict[str, RpcEntry]] = {
     "inference.GRPCInferenceService": {
-        "ModelInfer": _infer,
-        "ModelStreamInfer": RpcStream(_infer_in_stream, _failure_in_stream),
+        "ModelInfer": RpcConverting(_infer, _needs_converting),
+        "ModelStreamInfer": RpcConverting(RpcStream(_infer_in_stream, _failure_in_stream), _needs_converting),
         "ServerLive": _server_live,
         "ServerReady": _server_ready,
         "ModelReady": _model_ready,
@@ -142,17 +144,19 @@ def _typed_inputs(message: pb.ModelInferRequest) -> set[int]:
     return {index for index, given in enumerate(message.inputs[:MAX_TENSORS]) if given.contents.ListFields()}
 
 
-async def read_infer(gateway: Gateway, data: Buffer) -> tuple[Target, InferCall]:
-    reading = protobuf.effort_of(pb.ModelInferRequest, data)
+async def read_infer(gateway: Gateway, data: Buffer | MessagePieces) -> tuple[Target, InferCall]:
+    if not isinstance(data, MessagePieces) and protobuf.is_short(data):
+        return read_whole(memoryview(data))
     room = gateway.max_request
     lifted = await protobuf.lift(pb.ModelInferRequest, data, _LIFTED, room)
-    if not lifted or protobuf.effort_of(pb.ModelInferRequest, lifted.rest) > INLINE_EFFORT:
-        return await gateway.convert(reading, read_whole, memoryview(data))
-    message = protobuf.parse(pb.ModelInferRequest, lifted.rest)
     raw = lifted.contents.pop((_RAW,), [])
     typed = {path[1] for path, contents in lifted.contents.items() if any(contents)}
-    target, call = _read_call(message, raw, typed | {path[1] for path in lifted.strings})
+    typed |= {path[1] for path in lifted.strings}
+    reading = protobuf.effort_of(pb.ModelInferRequest, lifted.rest)
+    target, call = await gateway.convert(reading, read_lifted, memoryview(lifted.rest), len(raw), typed)
     if raw:
+        for (name, empty), given in zip(call.tensors.items(), raw, strict=True):
+            call.tensors[name] = Tensor(empty.dtype, empty.shape, given.joined())
         return target, call
     for index, (name, empty) in enumerate(call.tensors.items()):
         path = ("inputs", index, "contents", _typed_field(name, empty.dtype))
@@ -167,6 +171,11 @@ async def read_infer(gateway: Gateway, data: Buffer) -> tuple[Target, InferCall]
         call.tensors[name] = Tensor(empty.dtype, empty.shape, content)
         room -= len(content)
     return target, call
+
+
+def read_lifted(rest: memoryview, raw_count: int, typed: set[int | str]) -> tuple[Target, InferCall]:
+    """Its tensors are empty."""
+    return _read_call(protobuf.parse(pb.ModelInferRequest, rest), [b""] * raw_count, typed)
 
 
 def read_whole(data: memoryview) -> tuple[Target, InferCall]:

@@ -10,8 +10,8 @@ from google.protobuf import json_format
 from agent.errors import InvalidInput, TooLarge
 from agent.frontends import effort, protobuf, values
 from agent.frontends.gateway import MAX_TENSORS, Gateway, Target, check_outputs, signature_named
-from agent.frontends.offload import INLINE_EFFORT
-from agent.frontends.routes import RpcMethod, RpcReply, RpcRequest
+from agent.frontends.message_pieces import MessagePieces
+from agent.frontends.routes import ReplyPart, RpcConverting, RpcEntry, RpcReply, RpcRequest
 from agent.frontends.tfserving import calls, examples
 from agent.protos import tfserving_pb2 as pb
 from model_contracts.build import Build
@@ -25,7 +25,7 @@ TYPED_FIELDS = {
 }  # fmt: skip
 # On the wire, the typed fields of these are laid out exactly as our tensors are.
 _PACKED_AS_IS = ("float32", "float64", "bool")
-_LIFTED = {"tensor_content", *TYPED_FIELDS.values()}
+_LIFTED = {"inputs", "value", "tensor_content", *TYPED_FIELDS.values()}
 # Other values are written about this many at a time.
 _PIECE = 1 << 16
 _DTYPES = {pb.DataType.Value(name): dtype for dtype, name in calls.DATA_TYPES.items()}
@@ -51,7 +51,7 @@ class PredictMessage(NamedTuple):
 
 
 async def _predict(gateway: Gateway, request: RpcRequest) -> RpcReply:
-    call = await read_predict(gateway, request.data)
+    call = await read_predict(gateway, request.pieces or request.data)
     protobuf.let_go(request.data, call.tensors.values())
     target = call.target._replace(timeout=request.timeout)
     live = await gateway.find(target)
@@ -61,14 +61,14 @@ async def _predict(gateway: Gateway, request: RpcRequest) -> RpcReply:
     # To make room for the reply.
     call.tensors.clear()
     reply = pb.PredictResponse(model_spec=_answered_by(target.model, call.signature, version))
-    parts: list[Buffer] = [reply.SerializeToString()]
+    parts: list[ReplyPart] = [reply.SerializeToString()]
     for name, tensor in outputs.items():
         if not call.output_filter or name in call.output_filter:
             # An entry of a map is a message whose first field is the key, and whose second is the value.
             key = protobuf.bytes_field(1, name.encode())
             value = protobuf.bytes_field(2, *await write_tensor(gateway, tensor))
             parts += protobuf.bytes_field(pb.PredictResponse.OUTPUTS_FIELD_NUMBER, *key, *value)
-    return RpcReply(parts, version, [prediction_id])
+    return RpcReply.of_parts(parts, version, [prediction_id])
 
 
 async def _classify_or_regress(method: examples.Method, gateway: Gateway, request: RpcRequest) -> RpcReply:
@@ -80,7 +80,7 @@ async def _classify_or_regress(method: examples.Method, gateway: Gateway, reques
     del given
     result = await _result_field(gateway, pb.ExamplesResponse.RESULT_FIELD_NUMBER, results)
     reply = pb.ExamplesResponse(model_spec=_answered_by(spec.name, spec.signature_name, version))
-    return RpcReply([*result, reply.SerializeToString()], version, [prediction_id])
+    return RpcReply.of_parts([*result, reply.SerializeToString()], version, [prediction_id])
 
 
 async def _multi_inference(gateway: Gateway, request: RpcRequest) -> RpcReply:
@@ -90,13 +90,13 @@ async def _multi_inference(gateway: Gateway, request: RpcRequest) -> RpcReply:
     given = await _examples_in(gateway, request, data)
 
     async def run_tasks(pinned: Target, build: Build) -> RpcReply:
-        parts: list[Buffer] = []
+        parts: list[ReplyPart] = []
         ids = []
         for task in message.tasks:
             result, prediction_id = await _run_task(gateway, pinned, task, given)
             parts += protobuf.bytes_field(pb.MultiInferenceResponse.RESULTS_FIELD_NUMBER, *result)
             ids.append(prediction_id)
-        return RpcReply(parts, pinned.version, ids)
+        return RpcReply.of_parts(parts, pinned.version, ids)
 
     return await gateway.on_one_version(target, run_tasks)
 
@@ -122,9 +122,9 @@ async def _status(gateway: Gateway, request: RpcRequest) -> RpcReply:
     return RpcReply.of(pb.GetModelStatusResponse(model_version_status=[status]), live.version)
 
 
-SERVICES: dict[str, dict[str, RpcMethod]] = {
+SERVICES: dict[str, dict[str, RpcEntry]] = {
     "tensorflow.serving.PredictionService": {
-        "Predict": _predict,
+        "Predict": RpcConverting(_predict, partial(protobuf.needs_converting, pb.PredictRequest)),
         "Classify": partial(_classify_or_regress, "classify"),
         "Regress": partial(_classify_or_regress, "regress"),
         "MultiInference": _multi_inference,
@@ -145,27 +145,36 @@ def _answered_by(model: str, signature: str, version: int) -> pb.ModelSpec:
     return pb.ModelSpec(name=model, version={"value": version}, signature_name=signature or DEFAULT_SIGNATURE)
 
 
-async def read_predict(gateway: Gateway, data: Buffer) -> PredictMessage:
+async def read_predict(gateway: Gateway, data: Buffer | MessagePieces) -> PredictMessage:
     room = gateway.max_request
-    reading = protobuf.effort_of(pb.PredictRequest, data)
+    if not isinstance(data, MessagePieces) and protobuf.is_short(data):
+        return read_whole(memoryview(data), room)
     lifted = await protobuf.lift(pb.PredictRequest, data, _LIFTED, room)
-    if not lifted or protobuf.effort_of(pb.PredictRequest, lifted.rest) > INLINE_EFFORT:
-        return await gateway.convert(reading, read_whole, memoryview(data), room)
-    message = protobuf.parse(pb.PredictRequest, lifted.rest)
-    call = _read_call(message)
-    for name, proto in message.inputs.items():
-        path = ("inputs", name, "value")
-        raw = lifted.contents.get((*path, "tensor_content"), [b""])[-1]
-        tensor = _read_raw(name[:100], proto, raw)
-        field = (*path, TYPED_FIELDS[tensor.dtype])
-        if tensor.dtype == STRING:
-            tensor = _filled(name[:100], tensor, lifted.strings.get(field, protobuf.Strings()), room)
-        elif not raw:
+    reading = protobuf.effort_of(pb.PredictRequest, lifted.rest)
+    call = await gateway.convert(reading, read_rest, memoryview(lifted.rest))
+    for name, empty in call.tensors.items():
+        path = ("inputs", lifted.entries["inputs", name], "value")
+        raw = lifted.contents.get((*path, "tensor_content"), [None])[-1]
+        field = (*path, TYPED_FIELDS[empty.dtype])
+        if raw:
+            tensor = _with_content(name[:100], empty, raw.joined())
+        elif empty.dtype == STRING:
+            tensor = _filled(name[:100], empty, lifted.strings.get(field, protobuf.Strings()), room)
+        else:
             contents = lifted.contents.get(field, [])
-            given = await protobuf.read_values(gateway, name[:100], _held_as(tensor.dtype), contents, room)
-            tensor = _filled(name[:100], tensor, given, room)
+            given = await protobuf.read_values(gateway, name[:100], _held_as(empty.dtype), contents, room)
+            tensor = _filled(name[:100], empty, given, room)
         call.tensors[name] = tensor
         room -= len(tensor.data)
+    return call
+
+
+def read_rest(data: memoryview) -> PredictMessage:
+    """Of a message whose values have been lifted. Its tensors are empty."""
+    message = protobuf.parse(pb.PredictRequest, data)
+    call = _read_call(message)
+    for name, proto in message.inputs.items():
+        call.tensors[name] = _read_empty(name[:100], proto)
     return call
 
 
@@ -174,10 +183,12 @@ def read_whole(data: memoryview, room: int) -> PredictMessage:
     message = protobuf.parse(pb.PredictRequest, data)
     call = _read_call(message)
     for name, proto in message.inputs.items():
-        tensor = _read_raw(name[:100], proto, proto.tensor_content)
-        if tensor.dtype == STRING:
+        tensor = _read_empty(name[:100], proto)
+        if raw := proto.tensor_content:
+            tensor = _with_content(name[:100], tensor, raw)
+        elif tensor.dtype == STRING:
             tensor = _filled(name[:100], tensor, protobuf.Strings.of(proto.string_val, room), room)
-        elif not tensor.data:
+        else:
             flat = getattr(proto, TYPED_FIELDS[tensor.dtype])
             tensor = _filled(name[:100], tensor, values.pack(name[:100], _held_as(tensor.dtype), flat), room)
         call.tensors[name] = tensor
@@ -193,7 +204,7 @@ def _read_call(message: pb.PredictRequest) -> PredictMessage:
     return PredictMessage(target, message.model_spec.signature_name, list(message.output_filter), {})
 
 
-def _read_raw(name: str, proto: pb.TensorProto, content: Buffer) -> Tensor:
+def _read_empty(name: str, proto: pb.TensorProto) -> Tensor:
     if proto.dtype not in _DTYPES:
         known = ", ".join(calls.DATA_TYPES.values())
         raise InvalidInput(f"Input {name!r} has TensorFlow's dtype {proto.dtype}. Use one of: {known}.")
@@ -201,9 +212,13 @@ def _read_raw(name: str, proto: pb.TensorProto, content: Buffer) -> Tensor:
     dims = proto.tensor_shape.dim
     if len(dims) > MAX_RANK or proto.tensor_shape.unknown_rank or any(dim.size < 0 for dim in dims):
         raise InvalidInput(f"The shape of input {name!r} must be at most {MAX_RANK} sizes, none unknown.")
-    if content and dtype == STRING:
+    return Tensor(dtype, tuple(dim.size for dim in dims), b"")
+
+
+def _with_content(name: str, empty: Tensor, content: Buffer) -> Tensor:
+    if empty.dtype == STRING:
         raise InvalidInput(f"Input {name!r} holds strings, which go in string_val and not in tensor_content.")
-    return Tensor(dtype, tuple(dim.size for dim in dims), content)
+    return Tensor(empty.dtype, empty.shape, content)
 
 
 def _filled(name: str, empty: Tensor, given: Buffer | protobuf.Strings, room: int) -> Tensor:
@@ -226,11 +241,11 @@ def _filled(name: str, empty: Tensor, given: Buffer | protobuf.Strings, room: in
     return Tensor(empty.dtype, empty.shape, b"".join([given, bytes(last) * left_out]) if left_out else given)
 
 
-async def write_tensor(gateway: Gateway, tensor: Tensor) -> list[Buffer]:
+async def write_tensor(gateway: Gateway, tensor: Tensor) -> list[ReplyPart]:
     """A TensorProto in parts, with its values in the typed field, since clients read that directly."""
     shape = {"dim": [{"size": size} for size in tensor.shape]}
     proto = pb.TensorProto(dtype=calls.DATA_TYPES[tensor.dtype], tensor_shape=shape)
-    parts: list[Buffer] = [proto.SerializeToString()]
+    parts: list[ReplyPart] = [proto.SerializeToString()]
     number = proto.DESCRIPTOR.fields_by_name[TYPED_FIELDS[tensor.dtype]].number
     if tensor.dtype in _PACKED_AS_IS:
         return parts + protobuf.bytes_field(number, tensor.data)
@@ -238,9 +253,12 @@ async def write_tensor(gateway: Gateway, tensor: Tensor) -> list[Buffer]:
         return [*parts, await protobuf.strings_field(number, tensor.data)]
     # A repeated field that comes several times is read as one.
     flat = Tensor(tensor.dtype, (math.prod(tensor.shape),), tensor.data)
-    for piece in values.split(flat, max(effort.rows_within(_PIECE, [flat]), 1)):
-        parts.append(await gateway.convert(effort.of_tensors([piece]) // 4, write_values, piece))
-    return parts
+    pieces = values.split(flat, max(effort.rows_within(_PIECE, [flat]), 1))
+    return parts + await protobuf.written(partial(_write_piece, gateway), pieces, len(tensor.data))
+
+
+async def _write_piece(gateway: Gateway, piece: Tensor) -> bytes:
+    return await gateway.convert(effort.of_tensors([piece]) // 4, write_values, piece)
 
 
 def write_values(tensor: Tensor) -> bytes:
@@ -265,7 +283,7 @@ def _check_tasks(tasks: Sequence[pb.InferenceTask]) -> None:
 
 async def _run_task(
     gateway: Gateway, target: Target, task: pb.InferenceTask, given: Tensor
-) -> tuple[list[Buffer], str]:
+) -> tuple[list[ReplyPart], str]:
     """An InferenceResult in parts, and the prediction's id."""
     spec = task.model_spec
     method = _METHODS[task.method_name]
@@ -276,9 +294,12 @@ async def _run_task(
 
 async def _split_input(gateway: Gateway, kind: type[_WithInput], data: Buffer) -> tuple[_WithInput, memoryview]:
     """The request, and its serialized Input."""
+    if protobuf.is_short(data):
+        message = protobuf.parse(kind, data)
+        return message, memoryview(message.input)
     lifted = await protobuf.lift(kind, data, ("input",), gateway.max_request)
-    message = protobuf.parse_inline(kind, lifted.rest if lifted else data)
-    return message, lifted.contents["input",][-1] if lifted else memoryview(message.input)
+    inputs = lifted.contents.get(("input",), [MessagePieces()])
+    return protobuf.parse_inline(kind, lifted.rest), inputs[-1].joined()
 
 
 async def _examples_in(gateway: Gateway, request: RpcRequest, data: memoryview) -> Tensor:
@@ -322,10 +343,14 @@ async def _entries(lists: Sequence[memoryview]) -> AsyncIterator[tuple[int, memo
             yield entry
 
 
-async def _result_field(gateway: Gateway, number: int, results: examples.ExampleResults) -> list[Buffer]:
+async def _result_field(gateway: Gateway, number: int, results: examples.ExampleResults) -> list[ReplyPart]:
     """A repeated field that comes several times is read as one, so the rows are written a piece at a time."""
-    pieces = [await gateway.convert(results.effort, write_results, piece) for piece in results.pieces()]
-    return protobuf.bytes_field(number, *pieces)
+
+    async def write(piece: examples.ExampleResults) -> bytes:
+        return await gateway.convert(piece.effort, write_results, piece)
+
+    size = sum(len(tensor.data) for tensor in results.tensors)
+    return protobuf.bytes_field(number, *await protobuf.written(write, results.pieces(), size))
 
 
 def write_results(results: examples.ExampleResults) -> bytes:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from random import sample
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 import numpy as np
@@ -95,7 +95,8 @@ class DriftWatcher:
         if answer.graph_inputs is None or time.monotonic() < self._resume_at:
             return
         inputs = answer.graph_inputs
-        outputs = answer.outputs if self._detecting else answer.graph_outputs
+        # Detections are never packed.
+        outputs = cast("Mapping[str, Array]", answer.outputs) if self._detecting else answer.graph_outputs
         try:
             rows = reference.rows_in(self._meters[0], inputs)
             taken = min(rows, _ROWS_OF_A_REQUEST, BLOCK - self._filled)
