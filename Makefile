@@ -152,7 +152,7 @@ protos: $(READY)
 pin:
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
-$(READY): pyproject.toml constraints.txt packaging/delegate.py $(wildcard agent/engines/winograd/*.[ch])
+$(READY): pyproject.toml constraints.txt packaging/delegate.py $(wildcard agent/engines/*/*.[ch])
 	@$(REQUIRE_PYTHON)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'

@@ -31,6 +31,8 @@ HOOKS_FOLDER = "hooks"
 CACHE_FOLDER = "cache"
 # Beside a .tflite file: a list of the operators that would gain from Winograd's method, if there are any.
 WINOGRAD_SUFFIX = ".winograd"
+# Likewise, a list of the operators of each block that would gain from being fused.
+FUSED_SUFFIX = ".fused"
 
 _ALIGNMENT = 64
 

@@ -15,6 +15,7 @@ import msgspec
 
 AUTO = "auto"
 WINOGRAD = "litert+winograd"
+FUSED = "litert+fused"
 DELEGATE = "litert+delegate"
 
 
@@ -64,7 +65,7 @@ class EngineKind(NamedTuple):
 
 _litert = partial(EngineKind, module="litert", export="litert", runtime="ai_edge_litert")
 _delegate = partial(_litert, falls_back_to="litert")
-_winograd = partial(_delegate, single_threaded=True, library="delegate-*")
+_our_delegate = partial(_delegate, library="delegate-*")
 _onnx = partial(EngineKind, module="onnx", export="onnx", runtime="onnxruntime")
 _tensorrt = partial(_onnx, gpu="onnxruntime/capi/*onnxruntime_providers_tensorrt.*", compiles=True)
 _xla = partial(EngineKind, module="xla", export="xla", runtime="jax", extra="xla", compiles=True)
@@ -75,7 +76,8 @@ _JAX_CUDA = "jax_plugins/xla_cuda*"
 # The lightest first.
 ENGINES = {
     "litert": _litert("LiteRT", 1, 0),
-    WINOGRAD: _winograd("Winograd's method", 1.1, 0, module="winograd", hint="*.winograd"),
+    WINOGRAD: _our_delegate("Winograd's method", 1.1, 0, module="winograd", hint="*.winograd", single_threaded=True),
+    FUSED: _our_delegate("Fusing of convolutions", 1.1, 0, module="fused", hint="*.fused"),
     DELEGATE: _delegate("LiteRT's delegate", 1.05, 0, module="delegate"),
     "onnx": _onnx("ONNX Runtime", 1.15, 5e-5),
     "xla": _xla("XLA", 1.4, 5e-4),
@@ -104,12 +106,12 @@ def as_shown(engine: str) -> dict[str, str | bool]:
 
 
 def speed_ups(engine: str | None) -> dict[str, bool]:
-    return {"winograd": engine == WINOGRAD, "delegate": engine == DELEGATE}
+    return {"winograd": engine == WINOGRAD, "fused": engine == FUSED, "delegate": engine == DELEGATE}
 
 
 def excluded_by(*, winograd: str | None) -> tuple[str, ...]:
     """The engines that this setting turns off."""
-    return (WINOGRAD,) if winograd == "off" else ()
+    return (WINOGRAD, FUSED) if winograd == "off" else ()
 
 
 class Delegate(msgspec.Struct, frozen=True):

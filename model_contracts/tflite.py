@@ -13,6 +13,7 @@ _MODEL_BUFFERS = 4
 _CODE_AS_BYTE = 0
 _CODE = 3
 _SUBGRAPH_TENSORS = 0
+_SUBGRAPH_OUTPUTS = 2
 _SUBGRAPH_OPERATORS = 3
 _OPERATOR_CODE = 0
 _OPERATOR_INPUTS = 1
@@ -25,8 +26,7 @@ _TENSOR_SIGNATURE = 7
 _BUFFER_DATA = 0
 _BUFFER_OFFSET = 1
 _BUFFER_SIZE = 2
-_INT32 = 2
-_INT64 = 4
+_DTYPES = {0: "float32", 2: "int32", 4: "int64", 9: "int8"}
 
 
 class FlatTable(NamedTuple):
@@ -80,12 +80,14 @@ class TfliteTensor(NamedTuple):
     id: tuple[int, int]
     # With -1 for each size that depends on the request.
     shape: tuple[int, ...]
-    is_integer: bool
+    # None for the types that nothing here asks about.
+    dtype: str | None
     # Empty unless it is a constant.
     value: memoryview
 
 
 class Operator(NamedTuple):
+    subgraph: int
     # One of the schema's `BuiltinOperator`.
     code: int
     inputs: list[TfliteTensor]
@@ -115,12 +117,18 @@ def operators(data: memoryview) -> Iterator[Operator]:
         ]
         for operator in subgraph.tables(_SUBGRAPH_OPERATORS):
             yield Operator(
+                number,
                 codes[operator.number(_OPERATOR_CODE, "I")],
                 # An optional input that is left out is -1.
                 [tensors[index] for index in operator.numbers(_OPERATOR_INPUTS) if index >= 0],
                 [tensors[index] for index in operator.numbers(_OPERATOR_OUTPUTS)],
                 operator.table(_OPERATOR_OPTIONS),
             )
+
+
+def outputs(data: memoryview) -> list[tuple[int, int]]:
+    """The `id` of each tensor that the main graph gives."""
+    return [(0, index) for index in root(data).tables(_MODEL_SUBGRAPHS)[0].numbers(_SUBGRAPH_OUTPUTS)]
 
 
 def readers(data: memoryview, subgraph: int, tensor: int) -> set[int]:
@@ -145,5 +153,5 @@ def root(data: memoryview) -> FlatTable:
 
 def _tensor(place: tuple[int, int], tensor: FlatTable, values: list[memoryview]) -> TfliteTensor:
     shape = tensor.numbers(_TENSOR_SIGNATURE) or tensor.numbers(_TENSOR_SHAPE)
-    is_integer = tensor.number(_TENSOR_TYPE, "b") in (_INT32, _INT64)
-    return TfliteTensor(place, shape, is_integer, values[tensor.number(_TENSOR_BUFFER, "I")])
+    dtype = _DTYPES.get(tensor.number(_TENSOR_TYPE, "b"))
+    return TfliteTensor(place, shape, dtype, values[tensor.number(_TENSOR_BUFFER, "I")])

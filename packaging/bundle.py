@@ -98,8 +98,8 @@ def ours(environment: Path, scratch: Path, target: Target) -> Path:
     compiler = {"CC": f"{target.tool_prefix}gcc"} if target.tool_prefix or target.is_windows else {}
     run(*build, cwd=REPO, env=_CLEAN | compiler)
     wheels.unpack(next(scratch.glob("fieldmodel-*.whl")), scratch / "ours")
-    if not any(scratch.glob("ours/agent/engines/winograd/delegate-*")):
-        sys.exit("The Winograd delegate did not compile. On Debian: apt install gcc libc6-dev")
+    if not all(any(scratch.glob(f"ours/agent/engines/{name}/delegate-*")) for name in ("winograd", "fused")):
+        sys.exit("Our LiteRT delegates did not compile. On Debian: apt install gcc libc6-dev")
     wheels.compile_in_place(scratch / "ours")
     return scratch / "ours"
 

@@ -100,9 +100,10 @@ def show(report: dict[str, Any]) -> None:
 
 
 def _threads(entry: dict[str, Any]) -> str:
-    if entry["threads"] != 1:
-        return f"{entry['threads']} threads"
-    return "1 thread and Winograd convolutions" if entry["winograd"] else "1 thread"
+    threads = "1 thread" if entry["threads"] == 1 else f"{entry['threads']} threads"
+    if entry["winograd"]:
+        return f"{threads} and Winograd convolutions"
+    return f"{threads} and fused convolutions" if entry["fused"] else threads
 
 
 def _benchmark(entry: dict[str, Any]) -> str:

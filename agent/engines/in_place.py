@@ -2,7 +2,7 @@
 
 LiteRT calls this a custom allocation, but its wheel does not export the function that sets one. That function only
 stores an address and a kind of storage in the tensor, so we do the same, through the C structs that delegates see.
-`winograd/litert.h` declares them too, and LiteRT's version is pinned for both. These hold:
+`compiled/litert.h` declares them too, and LiteRT's version is pinned for both. These hold:
 
 - The memory may be read-only, and its owner may change it in mid-run. So an input is lent only if every operator that
   takes it is known to leave it alone, and to work out no address or size from its values.

@@ -210,12 +210,16 @@ def _doubts_in_operators(operators: list[tflite.Operator], cuts_rows: bool) -> I
             yield _KNOWN_WRONG.get(operator.code, unknown)
         elif operator.code in (Plain.ADD, Plain.SUB) and _subtracts_one(operator, exponentials):
             yield "its EXP is part of an expm1 or a SELU, which loses small values"
-        elif operator.code in _DIVISIONS and not (operator.inputs[1].is_integer and operator.inputs[1].value):
+        elif operator.code in _DIVISIONS and not _is_integer_constant(operator.inputs[1]):
             yield "its FLOOR_DIV or FLOOR_MOD is known to be right only for a fixed, whole divisor"
         elif operator.code in _POOLS and _may_overhang(operator):
             yield "its VALID pooling makes up values for an input that is smaller than the window"
         elif operator.code in _REDUCTIONS and cuts_rows and _reduces_rows(operator):
             yield "it sums up over the rows of a request, which were taken to be independent"
+
+
+def _is_integer_constant(tensor: tflite.TfliteTensor) -> bool:
+    return tensor.dtype in ("int32", "int64") and bool(tensor.value)
 
 
 def _subtracts_one(operator: tflite.Operator, exponentials: set[tuple[int, int]]) -> bool:

@@ -185,10 +185,12 @@ class EngineSelector:
             await self._benchmark_variants(engine, first)
             # With no core to spare, more threads would show nothing, and would only slow the live version.
             if not (self._starved and timing.disturbed):
-                await self._add_threads(engine, _one_thread_seconds(timing), more)
+                for each in self._ranked():
+                    if base_engine(each.engine) == engine and _takes_threads(each.engine):
+                        await self._add_threads(each.engine, more)
 
     def _threads_to_try(self, engine: str) -> list[int]:
-        if ENGINES[engine].gpu or ENGINES[engine].single_threaded:
+        if not _takes_threads(engine):
             return [1]
         return [self._options.threads] if self._options.threads else self._thread_counts
 
@@ -203,10 +205,11 @@ class EngineSelector:
             else:
                 self._drop(engine, f"is not used. {runtimes.absence(engine)}")
 
-    async def _add_threads(self, engine: str, one_thread_seconds: float, counts: list[int]) -> None:
+    async def _add_threads(self, engine: str, counts: list[int]) -> None:
         """For as long as they pay."""
+        first = next(each.timing for each in self._benchmarks if each.engine == engine and each.timing)
         for threads in counts:
-            at_best = _cost(engine, threads, one_thread_seconds / threads)
+            at_best = _cost(engine, threads, _one_thread_seconds(first) / threads)
             if at_best >= self._ranked()[0].cost:
                 continue
             await self._benchmark(engine, threads)
@@ -335,6 +338,10 @@ def explain(choice: EngineChoice) -> str | None:
 
 def _is_accelerator(engine: str) -> bool:
     return engine == DELEGATE or bool(ENGINES[engine].gpu)
+
+
+def _takes_threads(engine: str) -> bool:
+    return not (_is_accelerator(engine) or ENGINES[engine].single_threaded)
 
 
 def thread_counts(cores: int) -> list[int]:

@@ -56,7 +56,7 @@ def test_a_delegate_serves_only_while_it_is_right_and_may_open_only_its_own_devi
     library = tmp_path / "lib/libaccelerator.so"
     library.parent.mkdir()
     source = Path(__file__).with_name("accelerator.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-I", REPO / "agent/engines/winograd", source, "-o", library], check=True)
+    subprocess.run(["cc", "-shared", "-fPIC", "-I", REPO / "agent/engines/compiled", source, "-o", library], check=True)
     (chip := tmp_path / "accelerator0").write_text("2")
     # On the CPU it doubles its input slowly, through a large matrix.
     slow = Tflite()

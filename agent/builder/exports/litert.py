@@ -2,23 +2,20 @@
 
 import itertools
 import math
-import mmap
 import re
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
-import msgspec
 import tensorflow as tf
 
 from agent.builder.exports.deconvolutions import fix_output_shapes
+from agent.builder.exports.hints import write_hints
 from agent.builder.exports.litert_weights import write_with_weights
-from agent.builder.exports.winograd import winograd_layers
 from agent.builder.faults import is_device_fault, listed
 from agent.builder.graph import graphdef
 from agent.builder.graph.frozen import LARGE_CONSTANT, Frozen
 from agent.engines.layout import litert_file
-from model_contracts.build import WINOGRAD_SUFFIX
 from model_contracts.errors import ContractError
 
 # The converter holds a dozen copies of each constant that it is given.
@@ -33,10 +30,7 @@ def write(signatures: Iterable[Frozen], folder: Path) -> None:
             # It runs on LiteRT's own kernels, and what follows is for the delegates.
             continue
         fix_output_shapes(file)
-        with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as model:
-            layers = winograd_layers(model)
-        if layers:
-            file.with_suffix(WINOGRAD_SUFFIX).write_bytes(msgspec.json.encode(layers))
+        write_hints(file)
 
 
 def _write_program(frozen: Frozen, file: Path) -> None:

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from agent.builder.checks.subject import Provenance
 from agent.builder.context import Weights
-from agent.builder.exports.winograd import winograd_layers
+from agent.builder.exports.hints import write_hints
 from agent.builder.faults import listed
 from agent.builder.folder import Folder
 from agent.builder.ready import tflite_metadata, tflite_state, ultralytics
@@ -42,7 +42,6 @@ from agent.engines.litert import LiteRtEngine
 from agent.engines.ready import bound
 from agent.host.usage import default_threads
 from model_contracts import tflite
-from model_contracts.build import WINOGRAD_SUFFIX
 from model_contracts.errors import ContractError
 from model_contracts.folder import twins_of
 from model_contracts.tensors import DEFAULT_SIGNATURE, DTYPES, FREE, Quantization, Signature, State, TensorSpec
@@ -151,9 +150,7 @@ def join(weights: Weights, folder: Path, name: str) -> ReadyModel:
             "from call to call, convert it with stateful=True, or with its state as an input and an output."
         )
     (folder / litert_file(0)).write_bytes(_in_full_precision(data, model))
-    layers = winograd_layers(data)
-    if layers:
-        (folder / litert_file(0)).with_suffix(WINOGRAD_SUFFIX).write_text(str(layers), "utf-8")
+    write_hints(folder / litert_file(0))
     for number in range(len(weights.shapes)):
         if _TWIN.format(number) + REST in weights.shapes:
             (folder / twin_folder(number)).mkdir()

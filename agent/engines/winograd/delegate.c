@@ -1,17 +1,10 @@
 // A LiteRT delegate that takes the convolutions named in its one option, such as "3 4 7", and leaves all else to XNNPACK.
 // Each serves one interpreter.
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "../compiled/litert.h"
 #include "convolve.h"
-#include "litert.h"
-
-#ifdef _WIN32
-#define EXPORTED __declspec(dllexport)
-#else
-#define EXPORTED __attribute__((visibility("default")))
-#endif
 
 typedef struct {
   Delegate delegate;
@@ -28,20 +21,6 @@ typedef struct {
   int input, output;
   const Winograd *owner;
 } Layer;
-
-static Numbers *numbers(int count, const int *values) {
-  Numbers *made = malloc(sizeof *made + count * sizeof *values);
-  if (made) {
-    made->count = count;
-    memcpy(made->at, values, count * sizeof *values);
-  }
-  return made;
-}
-
-static Status refuse(Context *context, const char *why) {
-  context->report(context, "%s", why);
-  return FAILED;
-}
 
 static bool is_constant(const Tensor *tensor, int rank) {
   return tensor->type == FLOAT32 && tensor->storage == CONSTANT && tensor->shape->count == rank;
@@ -63,10 +42,9 @@ static bool describe(Context *context, int index, Layer *layer) {
   const int *sizes = weights->shape->at;
   int taps = sizes[1];
   if ((taps != 3 && taps != 5) || sizes[2] != taps || sizes[0] % GROUP || sizes[3] % GROUP) return false;
-  const float least[] = {-INFINITY, 0, -1, 0}, most[] = {INFINITY, INFINITY, 1, 6};
   layer->convolution = (Convolution){
       .channels_in = sizes[3], .channels_out = sizes[0], .taps = taps, .padding = options->padding == SAME ? taps / 2 : 0,
-      .least = least[options->activation], .most = most[options->activation], .bias = bias->values,
+      .least = least_of(options->activation), .most = most_of(options->activation), .bias = bias->values,
   };
   layer->weights = weights->values;
   layer->input = node->inputs->at[0];

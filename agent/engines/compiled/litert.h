@@ -2,11 +2,22 @@
 // names. Only the members that we use are named, and most structs that LiteRT allocates end with the last of those.
 #pragma once
 
+#include <math.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED __attribute__((visibility("default")))
+#endif
 
 typedef enum { OK, FAILED } Status;
-enum { FLOAT32 = 1, CONSTANT = 1, CONV_2D = 3, ALLOWS_DYNAMIC_TENSORS = 1 };
+enum { CONSTANT = 1, AFFINE = 1, ALLOWS_DYNAMIC_TENSORS = 1 };
+enum { FLOAT32 = 1, INT32 = 2, INT8 = 9 };
+enum { ADD = 0, CONV_2D = 3, DEPTHWISE_CONV_2D = 4 };
 enum { SAME = 1, VALID = 2 };
 enum { LINEAR, RELU, RELU_1, RELU_6 };
 
@@ -18,21 +29,48 @@ typedef struct {
   int count, at[];
 } Numbers;
 
+// TfLiteFloatArray.
+typedef struct {
+  int count;
+  float at[];
+} Reals;
+
+// TfLiteAffineQuantization. It has one scale and zero point, or one for each place along `axis`.
+typedef struct {
+  Reals *scales;
+  Numbers *zeros;
+  int32_t axis;
+} Affine;
+
 // TfLiteTensor.
 typedef struct {
   int type;
-  float *values;
+  void *values;
   Numbers *shape;
-  int32_t unused[2];
+  int32_t unused_0[2];
   int storage;
+  void *unused_1[5];
+  int quantization;
+  const Affine *affine;
+  void *sparsity;
   // Tensors lie in an array, so the size matters.
-  void *rest[9];
+  void *rest;
 } Tensor;
 
 // TfLiteConvParams.
 typedef struct {
   int padding, strides[2], activation, dilations[2];
 } ConvOptions;
+
+// TfLiteDepthwiseConvParams.
+typedef struct {
+  int padding, strides[2], multiplier, activation, dilations[2];
+} DepthwiseOptions;
+
+// TfLiteAddParams.
+typedef struct {
+  int activation;
+} AddOptions;
 
 // TfLiteNode.
 typedef struct {
@@ -43,7 +81,7 @@ typedef struct {
 // TfLiteDelegateParams: what a delegate's kernel is opened with.
 typedef struct {
   Delegate *delegate;
-  Numbers *nodes;
+  Numbers *nodes, *inputs, *outputs;
 } Assignment;
 
 // TfLiteRegistration. It is passed by value, so it has spare zeros for members that LiteRT may add.
@@ -79,3 +117,22 @@ struct Delegate {
   int64_t flags;
   void *spare[16];
 };
+
+// NULL if memory is short.
+static inline Numbers *numbers(int count, const int *values) {
+  Numbers *made = malloc(sizeof *made + count * sizeof *values);
+  if (made) {
+    made->count = count;
+    memcpy(made->at, values, count * sizeof *values);
+  }
+  return made;
+}
+
+static inline Status refuse(Context *context, const char *why) {
+  context->report(context, "%s", why);
+  return FAILED;
+}
+
+// The range to which an activation clamps, for those up to RELU_6.
+static inline float least_of(int activation) { return (float[]){-INFINITY, 0, -1, 0}[activation]; }
+static inline float most_of(int activation) { return (float[]){INFINITY, INFINITY, 1, 6}[activation]; }

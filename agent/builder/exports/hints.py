@@ -1,0 +1,18 @@
+"""Notes, beside a .tflite file, which of its layers would gain from our own delegates."""
+
+import mmap
+from pathlib import Path
+
+import msgspec
+
+from agent.builder.exports.fused import fused_blocks
+from agent.builder.exports.winograd import winograd_layers
+from model_contracts.build import FUSED_SUFFIX, WINOGRAD_SUFFIX
+
+
+def write_hints(file: Path) -> None:
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as model:
+        hints = {WINOGRAD_SUFFIX: winograd_layers(model), FUSED_SUFFIX: fused_blocks(memoryview(model))}
+    for suffix, nodes in hints.items():
+        if nodes:
+            file.with_suffix(suffix).write_bytes(msgspec.json.encode(nodes))

@@ -1,0 +1,21 @@
+// Threads that share out numbered tasks. Each has memory of its own to work in. Only one caller may use a pool at a time.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct Pool Pool;
+typedef void Task(const void *job, int number, char *memory);
+
+// The caller's thread counts as one. NULL if the others cannot be had.
+Pool *pool_open(int threads);
+void pool_close(Pool *pool);
+int pool_threads(const Pool *pool);
+
+// Gives each thread at least this much. False if memory is short.
+bool pool_reserve(Pool *pool, size_t bytes);
+// The caller's.
+char *pool_memory(const Pool *pool);
+
+// Returns when the tasks from 0 to below `count` are done.
+void pool_run(Pool *pool, Task *task, const void *job, int count);
