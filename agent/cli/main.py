@@ -32,8 +32,10 @@ def main() -> None:
 
         service.host(main)
         return
+    from agent.host.program import mend_arguments, use_fine_clock
+
+    mend_arguments()
     if sys.argv[1:2] == ["run"]:
-        from agent.host.program import use_fine_clock
         from agent.host.spawning import start_early_worker
 
         start_early_worker()
