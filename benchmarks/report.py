@@ -66,6 +66,7 @@ def _speed(run: dict) -> list[str]:
     engines = [
         f"{MODELS[name].title} on `{each['engine']}` with "
         + ("1 and Winograd convolutions" if each.get("winograd") else str(each["threads"]))
+        + (" and fused convolutions" if each.get("fused") else "")
         for name, each in run.get("latency", {}).items()
         if each["engine"]
     ]

@@ -49,7 +49,12 @@ def _start_all(rig: Rig, names: list[str], model: str, tunings: tuple[Tuning, ..
 
 def _engine_of(status: dict) -> dict:
     disturbed = any(trial["disturbed"] for trial in status["engines"] if trial["engine"] == status["engine"])
-    engine = {"engine": status["engine"], "threads": status["threads"], "disturbed": disturbed}
+    engine = {
+        "engine": status["engine"],
+        "threads": status["threads"],
+        "fused": status["fused"],
+        "disturbed": disturbed,
+    }
     if status["winograd"]:
         # That uses one thread, and bare LiteRT would be held back by as few.
         engine |= {"winograd": True, "threads": min(CORES, 8)}

@@ -34,7 +34,7 @@ FAULTS = {
     "wrong": ({"with_delegate": "outputs['mask'] += 0.01"}, "differs from"),
     "crashing": ({"with_delegate": "os.abort()"}, "crashed"),
     "killed": ({"with_delegate": "os.kill(os.getpid(), 9)"}, "killed"),
-    "absent": ({"on_start": "winograd.libraries = list"}, "a C compiler"),
+    "absent": ({"on_start": "winograd.compiled.libraries = lambda folder: []"}, "a C compiler"),
 }
 
 

@@ -2,25 +2,25 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from agent.engines import winograd
+from agent.engines import compiled, winograd
 from agent.host.conventions import LIBRARY_SUFFIX
 from agent.host.usage import cpu_features
 from tests.support.convolutions import CHECKS, Convolution
 
-pytestmark = pytest.mark.skipif(not (shutil.which("cc") or winograd.libraries()), reason="it needs a C compiler")
+FOLDER = winograd.FOLDER
 
-FOLDER = Path(winograd.__file__).parent
-PRESENT = [feature for feature in winograd.FEATURES if feature in cpu_features().split()]
+pytestmark = pytest.mark.skipif(not (shutil.which("cc") or compiled.libraries(FOLDER)), reason="it needs a C compiler")
+
+PRESENT = [feature for feature in ("avx512f", "avx2", "asimd") if feature in cpu_features().split()]
 
 
 def test_there_is_a_library_for_each_instruction_set_and_the_widest_comes_first():
     assert PRESENT
-    assert winograd.libraries() == [FOLDER / f"delegate-{feature}{LIBRARY_SUFFIX}" for feature in PRESENT]
+    assert compiled.libraries(FOLDER) == [FOLDER / f"delegate-{feature}{LIBRARY_SUFFIX}" for feature in PRESENT]
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -43,10 +43,10 @@ def test_the_layout_for_avx512_agrees_on_any_processor(tmp_path):
 @pytest.mark.parametrize("terms", [{"side": 7}, {"stride": 2}, {"channels": (8, 16)}, {"node": 1}, {"node": -1}])
 def test_a_layer_that_does_not_suit_is_refused(terms):
     with pytest.raises((RuntimeError, ValueError), match="does not suit"):
-        Convolution(winograd.libraries()[0], **terms)
+        Convolution(compiled.libraries(FOLDER)[0], **terms)
 
 
 @pytest.mark.parametrize(("shape", "words"), [((1, 8, 8, 32), "wrong number"), ((1, 1, 8, 16), "too small")])
 def test_a_picture_that_does_not_fit_is_refused(shape, words):
     with pytest.raises(RuntimeError, match=words):
-        Convolution(winograd.libraries()[0], same=False)(np.zeros(shape, "f"))
+        Convolution(compiled.libraries(FOLDER)[0], same=False)(np.zeros(shape, "f"))

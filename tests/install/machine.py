@@ -8,7 +8,7 @@ from agent.pool.launch import WorkerOptions
 from agent.pool.worker import Worker
 from model_contracts.build import CACHE_FOLDER, FORMAT, Build, Case, Export, Findings, write_build
 from model_contracts.config import Acceptance
-from model_contracts.engines import ENGINES, WINOGRAD, Timing
+from model_contracts.engines import ENGINES, Timing
 from model_contracts.release import Samples
 
 # In the place of a time: the worker gets no time on a CPU.
@@ -52,8 +52,8 @@ class Machine:
             exports.append(Export(name, timing=_timing(1, engines[name]) if was_timed else None))
         if "tensorflow" not in engines:
             exports.append(Export("tensorflow"))
-        if WINOGRAD in engines:
-            (self.folder / "litert/0.winograd").write_text("[0]")
+        for hint in filter(None, (ENGINES[engine].hint for engine in engines)):
+            (self.folder / "litert" / hint.replace("*", "0")).touch()
         cases = (Case("the samples", Samples("serve", ())),)
         write_build(self.folder, Build(FORMAT, (), {"serve": Findings()}, tuple(exports), cases, Acceptance()))
 

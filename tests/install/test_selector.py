@@ -8,7 +8,16 @@ from agent.errors import DeviceFault, ReleaseFault
 from agent.install.selector import EngineSelector, explain, faster_on_one_thread, rank, start_worker, thread_counts
 from agent.pool.launch import WorkerOptions
 from agent.pool.worker import EngineUnusable, HookFault
-from model_contracts.engines import ENGINES, WINOGRAD, EngineBenchmark, EngineChoice, EngineOptions, Timing
+from model_contracts.engines import (
+    ENGINES,
+    FUSED,
+    WINOGRAD,
+    EngineBenchmark,
+    EngineChoice,
+    EngineOptions,
+    Timing,
+    excluded_by,
+)
 from tests.install.machine import STARVES
 
 
@@ -56,9 +65,9 @@ def test_thread_counts():
 @pytest.mark.parametrize(
     ("options", "engines"),
     [
-        (EngineOptions(gpu=False), ["litert", WINOGRAD, "onnx", "xla", "tensorflow"]),
-        (EngineOptions("litert"), ["litert", WINOGRAD]),
-        (EngineOptions("litert", excluded=(WINOGRAD,)), ["litert"]),
+        (EngineOptions(gpu=False), ["litert", WINOGRAD, FUSED, "onnx", "xla", "tensorflow"]),
+        (EngineOptions("litert"), ["litert", WINOGRAD, FUSED]),
+        (EngineOptions("litert", excluded=excluded_by(winograd="off")), ["litert"]),
         (EngineOptions("onnx"), ["onnx", "onnx-cuda", "onnx-tensorrt"]),
         (EngineOptions("xla", fp16=True), ["xla", "xla-fp16", "xla-cuda", "xla-cuda-fp16"]),
         (EngineOptions("xla-cuda-fp16"), ["xla-cuda-fp16"]),
@@ -118,6 +127,20 @@ def test_threads_are_added_only_while_they_pay(machine):
     machine.has({"litert": {1: 100, 2: 55, 4: 54, 8: 1}, "tensorflow": 1000}, cores=8)
     assert select(machine).threads == 2
     assert [worker.options.threads for worker in machine.workers] == [1, 2, 4, 2]
+
+
+def test_fused_convolutions_are_given_threads_too_and_plain_ones_only_if_those_could_still_win(machine):
+    machine.has({"litert": {1: 100, 2: 51}, FUSED: {1: 80, 2: 42}, "tensorflow": 1000}, cores=2)
+    choice = select(machine)
+    assert (choice.engine_for(2), choice.engine_for(1)) == (FUSED, FUSED)
+    tried = [(worker.engine, worker.options.threads) for worker in machine.workers]
+    assert tried == [("litert", 1), (FUSED, 1), (FUSED, 2), (FUSED, 2)]
+
+
+def test_plain_convolutions_win_where_they_gain_more_from_threads(machine):
+    machine.has({"litert": {1: 100, 2: 51}, FUSED: {1: 80, 2: 70}, "tensorflow": 1000}, cores=2)
+    choice = select(machine)
+    assert (choice.engine_for(2), choice.engine_for(1)) == ("litert", FUSED)
 
 
 def test_fixed_threads_are_the_only_ones_tried(machine):

@@ -12,10 +12,12 @@ _CONVOLUTION = 3
 _DEPTHWISE = 4
 _FULLY_CONNECTED = 9
 _TRANSPOSED_CONVOLUTION = 67
+_HEAVY = (_CONVOLUTION, _FULLY_CONNECTED)
 _PADDING = 0
 _STRIDES = (1, 2)
-_ACTIVATION = {_ADD: 0, _CONVOLUTION: 3, _DEPTHWISE: 4}
+_ACTIVATION = {_ADD: 0, _FULLY_CONNECTED: 0, _CONVOLUTION: 3, _DEPTHWISE: 4}
 _DILATIONS = {_CONVOLUTION: (4, 5), _DEPTHWISE: (5, 6)}
+_WEIGHTS_FORMAT = 1
 _SAME = 0
 _RELU6 = 3
 # Of a layer's input, weights, bias and output.
@@ -39,8 +41,8 @@ def fused_blocks(model: memoryview) -> list[list[int]]:
     products = sum(_products(operators[node]) for block in separable for node in block)
     if products < max(_LEAST_PRODUCTS, _LEAST_SHARE * sum(map(_products, operators))):
         return []
-    # Only the delegate has more than one thread, so it takes the other convolutions too.
-    alone = [graph.take_alone(node) for node, each in enumerate(operators) if each.code == _CONVOLUTION]
+    # Only the delegate has more than one thread, so it takes the other heavy layers too.
+    alone = [graph.take_alone(node) for node, each in enumerate(operators) if each.code in _HEAVY]
     return sorted(block for block in separable + alone if block)
 
 
@@ -67,8 +69,10 @@ class _Graph:
         expand = self._free_as(self._previous.get(depthwise), _CONVOLUTION)
         return self._take([depthwise, project] if expand is None else [expand, depthwise, project])
 
-    def take_alone(self, convolution: int) -> list[int]:
-        return self._take([convolution]) if convolution in self._free else []
+    def take_alone(self, node: int) -> list[int]:
+        if node not in self._free:
+            return []
+        return self._take([node]) if self._operators[node].code == _CONVOLUTION else [node]
 
     def _take(self, nodes: list[int]) -> list[int]:
         """These, and the sum of their input and output if that comes next."""
@@ -94,16 +98,17 @@ def _suits(operator: Operator) -> bool:
     if tuple(tensor.dtype for tensor in operator.inputs + operator.outputs) not in _TYPES:
         return False
     pictures, weights, bias = operator.inputs
-    if len(pictures.shape) != 4 or not (weights.value and bias.value):
+    if not (weights.value and bias.value) or math.prod(bias.shape) < _FEWEST_CHANNELS:
         return False
+    # They differ in a grouped convolution, and where a depthwise one multiplies its channels.
+    if len(pictures.shape) != len(weights.shape) or pictures.shape[-1] != weights.shape[-1]:
+        return False
+    if operator.code == _FULLY_CONNECTED:
+        return not operator.options.number(_WEIGHTS_FORMAT, "b")
     if operator.code == _DEPTHWISE and (_taps(operator) not in (3, 5) or _stride(operator) > 2):
         return False
-    _, height, width, channels = weights.shape
     return (
-        height == width
-        # They differ in a grouped convolution, and where a depthwise one multiplies its channels.
-        and channels == pictures.shape[3]
-        and math.prod(bias.shape) >= _FEWEST_CHANNELS
+        weights.shape[1] == weights.shape[2]
         and min(_sides(operator.outputs[0]), default=0) >= _LEAST_WIDTH
         and len({operator.options.number(field, "i") for field in _STRIDES}) == 1
         # A dilation of 1 is left out of the file.

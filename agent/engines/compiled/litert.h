@@ -17,7 +17,7 @@
 typedef enum { OK, FAILED } Status;
 enum { CONSTANT = 1, AFFINE = 1, ALLOWS_DYNAMIC_TENSORS = 1 };
 enum { FLOAT32 = 1, INT32 = 2, INT8 = 9 };
-enum { ADD = 0, CONV_2D = 3, DEPTHWISE_CONV_2D = 4 };
+enum { ADD = 0, CONV_2D = 3, DEPTHWISE_CONV_2D = 4, FULLY_CONNECTED = 9 };
 enum { SAME = 1, VALID = 2 };
 enum { LINEAR, RELU, RELU_1, RELU_6 };
 
@@ -66,6 +66,11 @@ typedef struct {
 typedef struct {
   int padding, strides[2], multiplier, activation, dilations[2];
 } DepthwiseOptions;
+
+// TfLiteFullyConnectedParams.
+typedef struct {
+  int activation, weights_format;
+} DenseOptions;
 
 // TfLiteAddParams.
 typedef struct {

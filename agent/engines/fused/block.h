@@ -2,7 +2,7 @@
 //
 //   [expand: any convolution] -> depthwise -> project: a 1x1 convolution -> [add the block's input]
 //
-// or else one convolution alone. What passes between its layers is several times the size of what goes in and out.
+// or else one layer alone. What passes between its layers is several times the size of what goes in and out.
 // LiteRT writes each of those whole and reads it back. Here they are made a few rows at a time, and stay in the cache.
 //
 // Values are float32 or int8, with channels last. In int8, every layer rounds as LiteRT's does on x86.
@@ -80,6 +80,11 @@ bool block_run(const Block *block, const void *input, void *output, int pictures
 INLINE int value_bytes(bool is_int8) { return is_int8 ? 1 : sizeof(float); }
 INLINE int divide_up(int count, int size) { return (count + size - 1) / size; }
 INLINE int panels_of(const Layer *layer) { return divide_up(layer->channels_out, PANEL * LANES); }
+
+INLINE int channels_into(const Block *block) {
+  if (block->has_expand) return block->expand.channels_in;
+  return block->project.channels_in;
+}
 
 // The first output channel of a vector.
 INLINE int channel_of(const Layer *layer, int vector) {

@@ -35,9 +35,9 @@ static void *open_block(Context *context, const Assignment *assignment, size_t l
   Fused *fused = calloc(1, sizeof *fused);
   if (!fused) return NULL;
   fused->pool = ((Fuser *)assignment->delegate->state)->pool;
+  bool suits = read_block(context, assignment->nodes, &fused->reading);
   // A tensor between the layers is never written, so nothing else may want one.
-  const Numbers *outputs = assignment->outputs;
-  if (!read_block(context, assignment->nodes, &fused->reading) || outputs->count != 1 || outputs->at[0] != fused->reading.output) {
+  if (!suits || assignment->outputs->count != 1 || assignment->outputs->at[0] != fused->reading.output) {
     fused->problem = UNSUITED;
   } else if (!pack(&fused->reading)) {
     fused->problem = NO_MEMORY;
@@ -56,20 +56,31 @@ static Status resize_block(Context *context, Node *node) {
   if (!fused || fused->problem) return refuse(context, fused ? fused->problem : NO_MEMORY);
   const Reading *reading = &fused->reading;
   const Numbers *in = context->tensors[reading->input].shape;
-  if (in->count != 4 || in->at[3] != reading->channels_in) {
-    return refuse(context, "A convolution was given the wrong number of axes or channels.");
+  int last = reading->is_dense ? 1 : 3;
+  if (in->count != last + 1 || in->at[last] != channels_into(&reading->block)) {
+    return refuse(context, "A layer was given the wrong number of axes or channels.");
   }
-  Sides out = block_sides(&reading->block, (Sides){in->at[1], in->at[2]});
-  if (out.height < 1 || out.width < 1) return refuse(context, "A picture is too small for a convolution.");
-  Numbers *shape = numbers(4, (int[]){in->at[0], out.height, out.width, reading->block.project.channels_out});
+  int sizes[4] = {in->at[0]};
+  if (!reading->is_dense) {
+    Sides out = block_sides(&reading->block, (Sides){in->at[1], in->at[2]});
+    if (out.height < 1 || out.width < 1) return refuse(context, "A picture is too small for a convolution.");
+    sizes[1] = out.height;
+    sizes[2] = out.width;
+  }
+  sizes[last] = reading->block.project.channels_out;
+  Numbers *shape = numbers(in->count, sizes);
   return shape ? context->resize_tensor(context, &context->tensors[reading->output], shape) : FAILED;
 }
 
 static Status run_block(Context *context, Node *node) {
   const Fused *fused = node->state;
-  const Tensor *input = &context->tensors[fused->reading.input], *output = &context->tensors[fused->reading.output];
+  const Reading *reading = &fused->reading;
+  const Tensor *input = &context->tensors[reading->input], *output = &context->tensors[reading->output];
   const int *sizes = input->shape->at;
-  bool ran = block_run(&fused->reading.block, input->values, output->values, sizes[0], (Sides){sizes[1], sizes[2]}, fused->pool);
+  if (sizes[0] == 0) return OK;
+  int pictures = reading->is_dense ? 1 : sizes[0];
+  Sides sides = reading->is_dense ? (Sides){1, sizes[0]} : (Sides){sizes[1], sizes[2]};
+  bool ran = block_run(&reading->block, input->values, output->values, pictures, sides, fused->pool);
   return ran ? OK : refuse(context, NO_MEMORY);
 }
 

@@ -10,7 +10,8 @@ typedef struct {
   Constants expand, depthwise, project;
   // Tensors.
   int input, output;
-  int channels_in;
+  // A fully connected layer is run as a 1x1 convolution, whose one line of pixels is its rows.
+  bool is_dense;
 } Reading;
 
 // False unless these nodes, in this order, make a block that this library can run.

@@ -1,5 +1,5 @@
-// A model has dozens of short runs, one straight after another, so a waiting thread spins before it sleeps. It spins only
-// briefly, since the caller who gets the answer needs a core next.
+// A model has dozens of short runs, one straight after another, so a waiting thread spins before it sleeps. It spins
+// only briefly, since the caller who gets the answer needs a core next.
 //
 // A task goes to whichever thread asks first. So a thread that gets no core holds up only a task that it has begun.
 #include "pool.h"

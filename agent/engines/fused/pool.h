@@ -1,4 +1,4 @@
-// Threads that share out numbered tasks. Each has memory of its own to work in. Only one caller may use a pool at a time.
+// Threads that share out numbered tasks, for one caller at a time. Each has memory of its own to work in.
 #pragma once
 
 #include <stdbool.h>

@@ -98,11 +98,7 @@ Sides block_sides(const Block *block, Sides in) { return job_for(block, in).out;
 
 static size_t bytes_in(const Job *job, int channels) { return (size_t)channels * value_bytes(job->block->is_int8); }
 
-static size_t input_pixel(const Job *job) {
-  const Layer *layer = opening_layer(job->block);
-  return bytes_in(job, layer ? layer->channels_in : job->block->depthwise.channels_in);
-}
-
+static size_t input_pixel(const Job *job) { return bytes_in(job, channels_into(job->block)); }
 static size_t input_line(const Job *job) { return job->in.width * input_pixel(job); }
 static size_t output_line(const Job *job) { return job->out.width * bytes_in(job, job->block->project.channels_out); }
 
@@ -129,7 +125,8 @@ static size_t lay_out_memory(Job *job, int rows) {
   const Layer *depthwise = &job->block->depthwise;
   job->ring_cells = job->depthwise.padded_width + TILE * depthwise->stride;
   job->filtered_at = aligned(depthwise->taps * job->ring_cells * sizeof(Cell));
-  job->staged_at = job->filtered_at + aligned(rows * filtered_line(job) + TILE * bytes_in(job, depthwise->channels_out));
+  size_t spare = TILE * bytes_in(job, depthwise->channels_out);
+  job->staged_at = job->filtered_at + aligned(rows * filtered_line(job) + spare);
   // A convolution reads whole words.
   return job->staged_at + staged_bytes(job, rows) + 4;
 }
@@ -149,7 +146,9 @@ static Windows stage(const Job *job, const char *input, int first, int end, char
   const Layer *layer = opening_layer(job->block);
   const Geometry *shape = &job->opening;
   size_t pixel = input_pixel(job), line = input_line(job);
-  if (!is_staged(job->block)) return (Windows){.at = input + first * layer->stride * line, .step = layer->stride * pixel};
+  if (!is_staged(job->block)) {
+    return (Windows){.at = input + first * layer->stride * line, .step = layer->stride * pixel, .line = line};
+  }
   bool is_int8 = job->block->is_int8;
   int zero = is_int8 ? layer->zero_in + INT8_OFFSET : 0;
   size_t padded_line = shape->padded_width * pixel, left = shape->left * pixel;
@@ -238,11 +237,15 @@ static void filter_panel(const Job *job, const Strip *strip, int panel, Cell *ri
   }
 }
 
+static Windows filtered_windows(const Job *job, const Strip *strip, int y) {
+  const char *row = strip->filtered + (y - strip->first) * filtered_line(job);
+  return (Windows){.at = row, .step = bytes_in(job, job->block->project.channels_in)};
+}
+
 static void project_panel(const Job *job, const Strip *strip, int panel, int first, int end) {
   const Block *block = job->block;
   for (int y = first; y < end; y++) {
-    Windows windows = {.at = strip->filtered + (y - strip->first) * filtered_line(job), .step = bytes_in(job, block->project.channels_in)};
-    if (!block->has_depthwise) windows = opening_windows(job, strip, y);
+    Windows windows = block->has_depthwise ? filtered_windows(job, strip, y) : opening_windows(job, strip, y);
     windows = looking_ahead(job, &block->project, panel + job->takers, y, windows);
     size_t place = y * output_line(job);
     project_row(block, panel, windows, job->out.width, strip->input + place, strip->output + place);
@@ -273,7 +276,8 @@ static void project_shared(const void *of, int task, char *memory) {
   (void)memory;
   const Job *job = of;
   int part = task % job->parts, rows = job->out.height;
-  project_panel(job, &job->shared, task / job->parts, part_of(rows, part, job->parts), part_of(rows, part + 1, job->parts));
+  int first = part_of(rows, part, job->parts), end = part_of(rows, part + 1, job->parts);
+  project_panel(job, &job->shared, task / job->parts, first, end);
 }
 
 static bool run_shared(Job *job, int pictures, Pool *pool) {
