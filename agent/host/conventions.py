@@ -19,6 +19,8 @@ CLIENT_GROUP = _system.CLIENT_GROUP
 HIDDEN_FROM_SERVICE = _system.HIDDEN_FROM_SERVICE
 
 LIBRARY_SUFFIX = _system.LIBRARY_SUFFIX
+# One that every machine has, and that knows the case of every letter.
+UNICODE_LOCALE = _system.UNICODE_LOCALE
 
 # Of a daemon that this user runs by hand.
 default_state = _system.default_state

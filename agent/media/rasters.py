@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _WHITE_IS_ZERO = 0
 _BLACK_IS_ZERO = 1
 _RGB = 2
+_ZSTD = 50000
 _PREMULTIPLIED_ALPHA = 1
 _PLAIN_ALPHA = 2
 _PNG_DEPTH_AT = 24
@@ -181,6 +182,9 @@ def _is_beyond_pillow(image: TiffImagePlugin.TiffImageFile) -> bool:
     if photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
         return False
     if max(tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,))) > 8:
+        return True
+    # Pillow for Windows is built without it.
+    if tags.get(TiffImagePlugin.COMPRESSION) == _ZSTD:
         return True
     bands = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
     if photometric != _RGB:

@@ -8,6 +8,7 @@ import asyncio
 import functools
 import logging
 import math
+import os
 import random
 import time
 from collections.abc import Callable
@@ -200,7 +201,8 @@ class Reporter:
 
 
 def _as_prefix(location: str) -> str:
-    return shown(location).rstrip("/") + "/"
+    # On Windows, case and the kind of slash make no difference.
+    return os.path.normcase(shown(location).rstrip("/" + os.sep) + "/")
 
 
 def make_report(settings: Settings, status: dict[str, Any], usage: Callable[[str], tuple[UsageReport, ...]]) -> Report:

@@ -15,9 +15,12 @@ from agent.client import FieldmodelError, InvalidInput
 from model_contracts.tensors import Signature, TensorSpec
 from tests.bulk.kit import LABELS, mask_of
 from tests.bulk.pictures import noise, save
+from tests.support.processes import WINDOWS
 
 # In the order that they are read. None is cut short.
-NAMES = ["0.png", "2.PNG", "10.png", "=cmd.png", "a/x.bmp", "a/x.png", "B/x.png", os.fsdecode(b"caf\xe9.png"), "zz"]
+# On Linux, a name need not be UTF-8.
+ODD_NAME, ODD_NAME_SHOWN = ("café.png",) * 2 if WINDOWS else (os.fsdecode(b"caf\xe9.png"), r"caf\xe9.png")
+NAMES = ["0.png", "2.PNG", "10.png", "=cmd.png", "a/x.bmp", "a/x.png", "B/x.png", ODD_NAME, "zz"]
 BAD = [0, 2]
 
 
@@ -57,10 +60,10 @@ def test_lines_and_tables(model, album, monkeypatch):
     monkeypatch.chdir(album)
     for name in ("out.jsonl", "out.csv"):
         assert model.predict("**/*", output=album.parent / name).files[:3] == NAMES[:3]
-    lines = [json.loads(line) for line in (album.parent / "out.jsonl").read_text().splitlines()]
+    lines = [json.loads(line) for line in (album.parent / "out.jsonl").read_text("utf-8").splitlines()]
     rows = list(csv.DictReader(io.StringIO((album.parent / "out.csv").read_text("utf-8-sig"))))
     assert [line["file"] for line in lines] == NAMES
-    assert [row["file"] for row in rows] == [*NAMES[:3], "'=cmd.png", *NAMES[4:7], r"caf\xe9.png", "zz"]
+    assert [row["file"] for row in rows] == [*NAMES[:3], "'=cmd.png", *NAMES[4:7], ODD_NAME_SHOWN, "zz"]
     for index, (line, row) in enumerate(zip(lines, rows, strict=True)):
         assert ("error" in line) == bool(row["error"]) == (index in BAD)
         if index not in BAD:
@@ -89,7 +92,7 @@ def test_a_pipe_among_the_pictures_is_reported_and_not_waited_for(model, tmp_pat
 
 
 def test_paths_may_start_at_home_and_have_brackets(model, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if WINDOWS else "HOME", str(tmp_path))
     path = save(tmp_path / "scans [2024]/a/1.png", PIXELS[0])
     names = ["~/scans [2024]", "~/scans [2024]/*/[0-9].png", "~/s*/", "~/scans [2024]/a/1.png"]
     assert model.predict(names, output="~/out.npy").files == [str(path)] * 4
@@ -108,7 +111,7 @@ def test_masks_inside_the_input_folder_are_never_read_back(model, album):
     for _ in range(2):
         assert len(model.predict(album, signature="threshold", output=album / "masks").files) == len(NAMES)
     names = ["2", "=cmd", "a/x.bmp", "a/x.png", "B/x", NAMES[7][:-4], "zz"]
-    written = {str(path.relative_to(album / "masks")) for path in (album / "masks").rglob("*") if path.is_file()}
+    written = {path.relative_to(album / "masks").as_posix() for path in (album / "masks").rglob("*") if path.is_file()}
     assert written == {f"{name}.png" for name in names}
     for name, pixels in zip(names, np.delete(PIXELS, BAD, 0), strict=True):
         mask = np.asarray(Image.open(album / f"masks/{name}.png"))

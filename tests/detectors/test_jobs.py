@@ -53,7 +53,7 @@ def test_json_has_no_padding(model, pictures, tmp_path):
     }
     assert "error" in lines[4]
     model.run(np.stack(SCENES), tmp_path / "out.json", batch=3)
-    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    (result,) = json.loads((tmp_path / "out.json").read_text("utf-8"))["results"]
     assert result["outputs"]["labels"] == [[], ["=cat", "hünd"], ["=cat"]]
     assert result["outputs"]["count"] == [0, 2, 1]
 

@@ -62,6 +62,8 @@ def test_the_readmes_comparison_comes_from_the_performance_page():
     assert [figure for figure in figures if f"| {figure}" not in performance] == []
 
 
+# They give Linux's defaults.
+@pytest.mark.linux
 def test_the_generated_pages_are_current():
     for path, text in generate.current_pages().items():
         assert path.read_text() == text, "Run `make docs`."

@@ -1,6 +1,7 @@
 """A store that was restored from a backup is noticed, and mended, before anything is signed on it."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -144,7 +145,7 @@ def test_with_a_read_only_key_folder_the_user_remembers(team, shelf, restore, tm
 def test_a_damaged_memory_is_named(team, restore):
     file = next(team.keys.glob("signed/*.json"))
     file.write_text("rot")
-    with pytest.raises(FieldmodelError, match=f"Cannot read {file}"):
+    with pytest.raises(FieldmodelError, match=re.escape(f"Cannot read {file}")):
         maintenance.refresh(team.repository, None)
 
 

@@ -133,6 +133,8 @@ def self_signed(path, *, is_authority, names):
     return context
 
 
+# Wine 8 refuses the call by which obstore adds a certificate to those that Windows trusts.
+@pytest.mark.linux
 @pytest.mark.parametrize("is_authority", [True, False])
 @pytest.mark.parametrize("names", [[x509.DNSName("localhost")], []], ids=["named", "only a common name"])
 def test_a_self_signed_certificate_is_trusted_and_no_other(bucket, tmp_path, monkeypatch, is_authority, names):

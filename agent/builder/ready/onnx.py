@@ -22,6 +22,7 @@ from agent.engines import Engine
 from agent.engines.layout import Binding, Port, onnx_file
 from agent.engines.onnx import OnnxEngine
 from agent.engines.ready import bound
+from agent.host.conventions import UNICODE_LOCALE
 from agent.host.usage import default_threads
 from agent.protos import onnx_pb2
 from model_contracts.build import Findings
@@ -30,6 +31,8 @@ from model_contracts.tensors import DEFAULT_SIGNATURE, DTYPES, FREE, STRING, Qua
 
 _EXTERNAL = 1
 _STRING_ATTRIBUTE = 3
+# None, and those that change case just as `UNICODE_LOCALE` does.
+_PLAIN_LOCALE = re.compile(rb"|C\.UTF-?8|en[-_]US(\.UTF-?8)?", re.IGNORECASE)
 _TYPES = {
     1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 8: STRING, 9: "bool",
     10: "float16", 11: "float64", 12: "uint32", 13: "uint64",
@@ -96,6 +99,9 @@ def _external(tensor: Any, folder: Folder, name: str) -> tuple[str, Array]:
     try:
         start = int(entries.get("offset", 0))
         length = int(entries.get("length", path.stat().st_size - start))
+        # Windows would call it a lack of memory.
+        if start + length > path.stat().st_size:
+            raise ValueError
         return file, np.memmap(path, np.uint8, "r", start, (length,)) if length else np.empty(0, np.uint8)
     except (ValueError, OverflowError):
         raise damaged(file, f"the weights of {name}", f"it does not hold {tensor.name!r}") from None
@@ -147,11 +153,19 @@ def join(weights: Weights, folder: Path, name: str) -> ReadyModel:
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
     for node in _nodes(model):
-        # Its default is en_US.UTF-8, which few devices have. This one changes case in the same way.
-        if node.op_type == "StringNormalizer" and all(each.name != "locale" for each in node.attribute):
-            node.attribute.add(name="locale", s=b"C.UTF-8", type=_STRING_ATTRIBUTE)
+        if node.op_type == "StringNormalizer":
+            _use_own_locale(node)
     (folder / onnx_file(0)).write_bytes(model.SerializeToString(deterministic=True))
     return _describe(model)
+
+
+def _use_own_locale(node: Any) -> None:
+    """Its default is en_US.UTF-8, which few devices have. Nor does Windows have Linux's, or Linux Windows'."""
+    locale = next((each for each in node.attribute if each.name == "locale"), None)
+    if locale is None:
+        locale = node.attribute.add(name="locale", type=_STRING_ATTRIBUTE)
+    if _PLAIN_LOCALE.fullmatch(locale.s):
+        locale.s = UNICODE_LOCALE.encode()
 
 
 def _describe(model: Any) -> ReadyModel:

@@ -13,6 +13,7 @@ SERVICE_CONFIG = Path("/etc/fieldmodel/fieldmodel.toml")
 CLIENT_GROUP = "fieldmodel-clients"
 HIDDEN_FROM_SERVICE: tuple[str, ...] = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 LIBRARY_SUFFIX = ".so"
+UNICODE_LOCALE = "C.UTF-8"
 
 START = "systemctl start fieldmodel"
 RESTART = "systemctl restart fieldmodel"

@@ -35,6 +35,7 @@ SERVICE_CONFIG = SERVICE_FOLDER / "fieldmodel.toml"
 CLIENT_GROUP = "fieldmodel"
 HIDDEN_FROM_SERVICE: tuple[str, ...] = (rf"{_DRIVE}\Users",)
 LIBRARY_SUFFIX = ".dll"
+UNICODE_LOCALE = "en-US"
 
 START = "fieldmodel service start"
 RESTART = "fieldmodel service restart"

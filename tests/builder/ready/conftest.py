@@ -62,7 +62,7 @@ def serve(tmp_path, folder):
             toml = f"{toml or ''}\n" + ("" if "[acceptance]" in (toml or "") else "[acceptance]\n")
             toml += 'samples = "samples.npz"\n'
         if toml:
-            (folder / "model.toml").write_text(toml)
+            (folder / "model.toml").write_text(toml, "utf-8")
         return Served(path, tmp_path / f"out-{next(numbers)}", check)
 
     return served

@@ -136,8 +136,9 @@ def test_a_one_hot_encoder_is_proved_on_its_own_categories(serve, folder, dtype,
     assert serve("[inputs.town]")(np.array([[second]], dtype))["y"].tolist() == [[0, 1]]
 
 
-def test_text_changes_case_on_a_device_with_no_locales(serve, folder):
-    nodes = [make_node("StringNormalizer", ["text"], ["y"], case_change_action="LOWER")]
+@pytest.mark.parametrize("locale", [None, "en_US.UTF-8", "C.UTF-8", "en-US"])
+def test_text_changes_case_on_a_device_with_no_locales(serve, folder, locale):
+    nodes = [make_node("StringNormalizer", ["text"], ["y"], case_change_action="LOWER", locale=locale)]
     write_onnx(folder / "net.onnx", nodes, [value("text", ["n"], object)], [value("y", ["n"], object)])
     assert serve()(np.array(["ÉTÉ".encode()], object))["y"].tolist() == ["été".encode()]
 

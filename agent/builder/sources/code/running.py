@@ -90,9 +90,10 @@ def _explain_at_line(error: BaseException, root: Path) -> str:
     places += [(frame.filename, frame.lineno) for frame in reversed(getattr(rewritten, "translated_stack", ()))]
     if isinstance(error, SyntaxError):
         places.append((error.filename or "", error.lineno))
-    own = [f"{Path(file).relative_to(root)}, line {line}" for file, line in places if Path(file).is_relative_to(root)]
+    inside = [(Path(file).relative_to(root), line) for file, line in places if Path(file).is_relative_to(root)]
+    own = [f"{file.as_posix()}, line {line}" for file, line in inside]
     what = _describe(error, getattr(rewritten, "cause_message", None))
-    what = re.sub(rf"{re.escape(str(root))}/|\b{PACKAGE}\.", "", what)
+    what = re.sub(rf"{re.escape(str(root))}[/\\]|\b{PACKAGE}\.", "", what)
     return f"{own[-1]}: {what}." if own else f"The model could not be built: {what}."
 
 
