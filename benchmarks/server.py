@@ -67,8 +67,14 @@ class Server:
         """Returns at once, with the monotonic time just before the exec."""
         with (self.folder / "log").open("a") as log:
             began = time.monotonic()
+            # As a service has. Linux shares the cores out among sessions first, and only then among their processes.
             self._process = subprocess.Popen(
-                list(map(str, self.command)), cwd=self.folder, env=self.env, stdout=log, stderr=log, process_group=0
+                list(map(str, self.command)),
+                cwd=self.folder,
+                env=self.env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
         return began
 

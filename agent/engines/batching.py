@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,9 @@ SLICE_SECONDS = 0.004
 # A longer run is worth it only if twice the rows take less than this many times as long.
 _WORTHWHILE = 1.5
 _TRIES = 3
+# Merging is judged by so many of the latest merged runs. While it does not pay, it is tried once in so many chances.
+_MERGES_JUDGED = 9
+_MERGE_RETRY = 200
 _MAX_ROWS = 1024
 _MAX_BYTES = 4 << 20
 _ACCELERATED_ROWS = 64
@@ -42,7 +46,7 @@ _ACCELERATED_BYTES = 64 << 20
 
 
 class Pace:
-    """Learns how many rows one run should take, for one signature and shape of row.
+    """Learns how many rows one run should take, and whether to merge requests, for one signature and shape of row.
 
     `rows` settles on a power of two, so large requests seldom change shapes.
     """
@@ -55,6 +59,21 @@ class Pace:
         self.rows = baked or (self._most if accelerated else 1)
         # By rows: the least time that a run took, since a busy spell only ever adds, and how many runs that is of.
         self._best: dict[int, tuple[float, int]] = {}
+        # The least time that a run of one row has taken, and what each row took in the latest merged runs.
+        self.one_row = math.inf
+        self._merged_rows: deque[float] = deque(maxlen=_MERGES_JUDGED)
+        self._merging_pays = True
+        self._chances = 0
+
+    def should_merge(self) -> bool:
+        """Merging costs copies and a change of shape, and keeps the first caller waiting. For many models it loses."""
+        self._chances += 1
+        return self._merging_pays or self._chances % _MERGE_RETRY == 0
+
+    def note_merged(self, rows: int, seconds: float) -> None:
+        self._merged_rows.append(seconds / rows)
+        if len(self._merged_rows) == _MERGES_JUDGED and not self._fixed:
+            self._merging_pays = sorted(self._merged_rows)[_MERGES_JUDGED // 2] < self.one_row
 
     def note(self, rows: int, seconds: float) -> None:
         if rows != self.rows or self._fixed:
@@ -144,12 +163,17 @@ class Batcher:
         else:
             outputs = self._padded(run.signature, run.inputs, run.rows)
         pace = run.pace
-        if pace is not None and pace.rows == run.rows:
-            pace.note(run.rows, time.perf_counter() - started)
+        if pace is not None:
+            seconds = time.perf_counter() - started
+            if run.rows == 1 and seconds < pace.one_row:
+                pace.one_row = seconds
+            if run.rows == pace.rows:
+                pace.note(run.rows, seconds)
         return outputs
 
     def run_merged(self, runs: Sequence[Run]) -> list[Arrays]:
         """They are mergeable, and have one pace. If this raises, run each alone."""
+        started = time.perf_counter()
         first = runs[0]
         rows = sum(run.rows for run in runs)
         inputs = join_rows([run.inputs for run in runs])
@@ -164,6 +188,8 @@ class Batcher:
         for run in runs:
             parts.append(select_rows(outputs, slice(start, start + run.rows)))
             start += run.rows
+        if first.pace:
+            first.pace.note_merged(rows, time.perf_counter() - started)
         return parts
 
     def run_all(self, signature: str, inputs: Mapping[str, Array], on_progress: Callable[[], None]) -> Arrays:

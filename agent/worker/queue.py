@@ -3,7 +3,8 @@
 There is no I/O here. The worker's loop reads whatever has arrived, calls `turn` once, and reads again. A turn lasts
 about `SLICE_SECONDS`, or one run of the engine if that is longer. These rules hold:
 
-- No batching delay. An idle worker runs a request at once, and only requests that have already queued are merged.
+- No batching delay. An idle worker runs a request at once, and only requests that have already queued are merged,
+  where that has proved quicker.
 - Small requests go first, and large ones advance a slice at a time. After each such slice the small ones get a bounded
   share of the time, so neither kind can starve the other.
 - An answer depends on its request alone. Requests share a run only if the build shows that their rows are independent.
@@ -181,7 +182,7 @@ class RequestQueue:
         started = perf_counter()
         group = [first]
         run = self._next_run(first)
-        if first.alone or run is None or run.pace is None or not can_merge(run):
+        if first.alone or run is None or run.pace is None or not can_merge(run) or not run.pace.should_merge():
             return group
         room = run.pace.rows - run.rows
         for job in list(islice(self._small, _LOOKAHEAD)):

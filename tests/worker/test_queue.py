@@ -308,3 +308,22 @@ def test_the_pace_grows_while_it_pays_and_then_stays(fixed, each, settles):
         pace.note(pace.rows, fixed + each * pace.rows)
         seen.append(pace.rows)
     assert set(seen[40:]) == {settles}
+
+
+@pytest.mark.parametrize(("row_in_a_merged_run", "merged_of_1000"), [(0.5, 1000), (1.1, 13)])
+def test_requests_are_merged_only_while_that_is_quicker(row_in_a_merged_run, merged_of_1000):
+    pace = Pace(4)
+    pace.one_row = 1
+
+    def merges(seconds):
+        count = 0
+        for _ in range(1000):
+            if pace.should_merge():
+                count += 1
+                pace.note_merged(4, 4 * seconds)
+        return count
+
+    assert merges(row_in_a_merged_run) == pytest.approx(merged_of_1000, abs=1)
+    # As when more callers come, and make the runs longer.
+    merges(0.5)
+    assert merges(0.5) == 1000
