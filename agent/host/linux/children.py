@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 
-from agent.host.linux import usage
+from agent.host.linux import scheduling, usage
 from agent.host.linux.spawning import Process
 from agent.host.sandbox_spec import Sandbox
 
@@ -33,10 +33,9 @@ class Group:
         self._oom_kills = usage.oom_kills()
         self._is_idle = sandbox.priority == "idle"
         self._loop = asyncio.get_running_loop()
-        if self._is_idle:
-            # From here, so that Python's own start is idle too.
-            with suppress(OSError):
-                _set_policy(process.pid, os.SCHED_IDLE)
+        # From here, so that it holds for Python's own start too.
+        with suppress(OSError):
+            scheduling.start_at(process.pid, sandbox.priority)
         assert process.stdout is not None
         self._output = process.stdout.fileno()
         os.set_blocking(self._output, False)
@@ -45,7 +44,7 @@ class Group:
     def leave_idle(self) -> None:
         if self._process.returncode is None:
             with suppress(FileNotFoundError):
-                _set_policy(self._process.pid, os.SCHED_OTHER)
+                scheduling.leave_idle(self._process.pid)
             self._is_idle = False
 
     def kill(self) -> None:
@@ -107,16 +106,6 @@ def can_leave_idle() -> bool:
     # On Linux each thread has its own nice value, so a refusal costs the process nothing.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(step_down_and_up).result()
-
-
-def _set_policy(pid: int, policy: int) -> None:
-    """Of every thread, also of one that is started meanwhile."""
-    done: set[str] = set()
-    while threads := set(os.listdir(f"/proc/{pid}/task")) - done:  # noqa: PTH208
-        for thread in threads:
-            with suppress(ProcessLookupError):
-                os.sched_setscheduler(int(thread), policy, os.sched_param(0))
-        done |= threads
 
 
 def _free_memory(process: int) -> None:
