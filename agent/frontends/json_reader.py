@@ -7,8 +7,8 @@ text around those runs. It is parsed like any short body, and has the blocks in 
 - A run is packed only if it is valid JSON and regular. Any other stays in the text, so an error is found and worded by
   the same code, whatever the length of the body.
 - A tensor's type may be named after its values. So a block holds them in the smallest type that loses nothing, and
-  `JsonBody.join` converts them at the end. For float16 that would be four times the tensor, so those are converted as
-  soon as the protocol can tell.
+  `JsonBody.join` converts them at the end. For float16 that would be four times the tensor, so fractions that may be
+  for float16 are held in the widest type that they can still turn out to have.
 - A long string in a tensor is taken out of the text too, as a `values.LongString`.
 - `pack_piece` keeps no state, so the offload process never waits for a slow caller.
 """
@@ -111,7 +111,7 @@ class PackedPiece(msgspec.Struct):
 class JsonBody:
     """One request's JSON. `tensors_at` are the places at or under which its protocol has tensors.
 
-    `find_float16` is given the document so far, and picks out the values that are known to be for float16 inputs.
+    `find_float16` is given the document so far. It picks out values, each with what `widest_beside_float16` says of it.
     A protocol may have a `pack` of its own in the place of `pack_piece`, which takes `cost` times as long.
     """
 
@@ -120,7 +120,7 @@ class JsonBody:
         gateway: Gateway,
         share: Share,
         tensors_at: Sequence[Place],
-        find_float16: Callable[[dict[str, Any]], Iterable[Any]] | None = None,
+        find_float16: Callable[[dict[str, Any]], Iterable[tuple[Any, str | None]]] | None = None,
         *,
         pack: Callable[[bytearray, Place, list[Place], int], PackedPiece] | None = None,
         cost: int = 1,
@@ -138,8 +138,8 @@ class JsonBody:
         self._text = bytearray()
         self._runs: list[PackedRun] = []
         self._blocks: list[bytes] = []
-        # The numbers of the blocks that have been converted to float16.
-        self._halved: set[int] = set()
+        # By number, the blocks that have been converted to a narrower type: that, and their roundings.
+        self._narrowed: dict[int, tuple[str, bytes]] = {}
         # Each long string, in pieces.
         self._strings: list[list[bytes]] = []
         # The one that is arriving.
@@ -185,7 +185,7 @@ class JsonBody:
             self._strings.append(self._string.pieces)
             self._read_string()
         elif any(map(_has_fractions, packed.runs)):
-            await self._halve_fractions(first_block)
+            await self._narrow_fractions(first_block)
 
     def _read_string(self) -> None:
         assert self._string
@@ -195,18 +195,24 @@ class JsonBody:
         if self._string.has_ended:
             self._string = None
 
-    async def _halve_fractions(self, first_block: int) -> None:
+    async def _narrow_fractions(self, first_block: int) -> None:
         if not self._find_float16 or not self._place or len(self._text) > _SHORT_OUTLINE:
             return
         closed = self._text + b"".join(b"]" if key is None else b"}" for key in reversed(self._place))
         # Any mistake is found again at the end, and explained then.
         with suppress(InvalidInput):
             document = Outline(memoryview(closed), self._runs).load()
-            for block in _blocks_in(list(self._find_float16(document))):
-                if block.number >= first_block and block.dtype.startswith("float"):
-                    arguments = ("", block.dtype, "float16", self._blocks[block.number])
-                    self._blocks[block.number] = await self._gateway.convert(block.count, values.repack, *arguments)
-                    self._halved.add(block.number)
+            for nested, widest in self._find_float16(document):
+                for block in _blocks_in(nested):
+                    if widest and block.number >= first_block:
+                        await self._narrow(block, widest)
+
+    async def _narrow(self, block: Block, dtype: str) -> None:
+        if block.dtype.startswith("float") and block.dtype != dtype:
+            held = self._blocks[block.number]
+            narrowed, roundings = await self._gateway.convert(block.count, values.narrow, block.dtype, dtype, held)
+            self._blocks[block.number] = narrowed
+            self._narrowed[block.number] = dtype, roundings
 
     async def join(self, tensors: dict[str, TensorParts]) -> dict[str, Tensor]:
         if self._blocks:
@@ -253,13 +259,15 @@ class JsonBody:
         else:
             held = self._blocks[part.number]
             self._blocks[part.number] = b""
-            is_halved = part.number in self._halved
-            if is_halved and dtype != "float16":
-                raise InvalidInput(f"Input {name!r} is {dtype}, but had to be float16 when it began to arrive.")
-            if is_halved or part.dtype == dtype:
+            held_as, roundings = self._narrowed.get(part.number, (part.dtype, b""))
+            if held_as == dtype:
                 data.add(held)
+            elif held_as == part.dtype:
+                data.add(await self._gateway.convert(part.count, values.repack, name, held_as, dtype, held))
+            elif dtype == "float16":
+                data.add(await self._gateway.convert(part.count, values.as_float16, name, held, roundings))
             else:
-                data.add(await self._gateway.convert(part.count, values.repack, name, part.dtype, dtype, held))
+                raise InvalidInput(f"Input {name!r} is {dtype}, but had to be {held_as} when it began to arrive.")
             await self._note_freed(len(held))
 
     async def _move_string(self, name: str, string: LongString, data: TensorBuffer) -> None:
@@ -289,10 +297,12 @@ def live_signatures(gateway: Gateway, model: str) -> Sequence[Signature]:
     return slot.live.build.signatures if slot and slot.live else ()
 
 
-def take_only_float16(candidates: Iterable[TensorSpec]) -> bool:
-    """Whether fractions for one of these inputs must become float16, whichever it turns out to be."""
+def widest_beside_float16(candidates: Iterable[TensorSpec]) -> str | None:
+    """What fractions for one of these inputs can be held as, if that may be a float16 one. None if as they are."""
     dtypes = {spec.dtype or "float32" for spec in candidates}
-    return dtypes & {"float16", "float32", "float64"} == {"float16"}
+    if "float16" not in dtypes or "float64" in dtypes:
+        return None
+    return "float32" if "float32" in dtypes else "float16"
 
 
 def _has_fractions(run: PackedRun) -> bool:

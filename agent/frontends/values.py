@@ -5,6 +5,7 @@ import json
 import math
 import re
 import struct
+import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -28,6 +29,7 @@ _STRUCT_CODES = {
     "bool": "?", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I",
     "int64": "q", "uint64": "Q", "float16": "e", "float32": "f", "float64": "d",
 }  # fmt: skip
+_TOWARDS = {1: math.inf, 2: -math.inf}
 _TYPE_WORDS = {int: "a whole number", float: "a fraction", bool: "true or false", str: "text", type(None): "null"}
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _JSON_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
@@ -242,6 +244,23 @@ def example_of(dtype: str) -> Any:
 
 def repack(name: str, held_as: str, dtype: str, data: bytes) -> bytes:
     return pack(name, dtype, unpack(held_as, data))
+
+
+def narrow(held_as: str, dtype: str, data: bytes) -> tuple[bytes, bytes]:
+    """Fractions in a narrower type. For float32, also what `as_float16` needs in order not to round them twice."""
+    exact = unpack(held_as, data)
+    narrowed = pack("", dtype, exact)
+    if dtype == "float16":
+        return narrowed, b""
+    # Which way each went, where it came to a value that may lie halfway between two of float16. Few do.
+    triples = zip(exact, unpack(dtype, narrowed), unpack("uint32", narrowed), strict=True)
+    roundings = bytes(0 if bits & 0xFFF else (value > near) + 2 * (value < near) for value, near, bits in triples)
+    return narrowed, zlib.compress(roundings, 1)
+
+
+def as_float16(name: str, narrowed: bytes, roundings: bytes) -> bytes:
+    pairs = zip(unpack("float32", narrowed), zlib.decompress(roundings), strict=True)
+    return pack(name, "float16", [math.nextafter(near, _TOWARDS[way]) if way else near for near, way in pairs])
 
 
 def from_json(name: str, dtype: str, values: list[Any], first_index: int = 0) -> bytes:

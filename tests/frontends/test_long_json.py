@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from agent.errors import InvalidInput, TooLarge
 from agent.frontends import json_writer, values
+from agent.frontends.json_reader import JsonBody
 from agent.frontends.tfserving import examples
 from agent.frontends.tfserving import rest as tfserving_rest
 from agent.frontends.tfserving.examples import ExampleResults
@@ -155,6 +156,37 @@ def test_fractions_become_float16_as_soon_as_they_are_known_to_be(document, sign
     with in_pieces(1 << 13):
         assert peak_of(read) < 3 * 2 * len(FRACTIONS)
     assert tensors["x"].data == np.float16(FRACTIONS).tobytes()
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"inputs": {"x": FRACTIONS, "gain": 0.1}, "signature_name": "half"},
+        {"inputs": [{"data": FRACTIONS, "datatype": "FP16"} | SHAPED]},
+    ],
+    ids=["a late signature", "sorted keys"],
+)
+def test_fractions_that_may_be_for_float16_or_float32_are_held_as_float32(document):
+    text = json.dumps(document).encode()
+    join, held = JsonBody.join, []
+
+    def measured_join(body, tensors):
+        held.extend([*body._blocks, *(roundings for _, roundings in body._narrowed.values())])
+        return join(body, tensors)
+
+    with in_pieces(1 << 14), mock.patch.object(JsonBody, "join", measured_join):
+        tensors = read_infer(text, b"", [FULL, HALF]) if b"FP16" in text else read_predict(text, FULL, HALF)
+    assert sum(map(len, held)) < 2.1 * len(tensors["x"].data)
+    assert tensors["x"].data == np.float16(FRACTIONS).tobytes()
+
+
+@given(st.integers(0, 0x7BFE), st.floats(-1e-7, 1e-7), st.sampled_from([1, -1]))
+def test_a_fraction_that_was_held_as_float32_is_rounded_once(bits, offset, sign):
+    halfway = np.uint16([bits, bits + 1]).view(np.float16).astype(float).mean()
+    exact = np.float64([sign * halfway * (1 + offset), 65519.9999, np.nan, -np.inf, -1e-60])
+    narrowed, roundings = values.narrow("float64", "float32", exact.tobytes())
+    assert narrowed == np.float32(exact).tobytes()
+    assert values.as_float16("x", narrowed, roundings) == np.float16(exact).tobytes()
 
 
 def test_fractions_that_may_be_for_another_type_lose_nothing():

@@ -168,19 +168,21 @@ async def _read_call(gateway: Gateway, request: HttpRequest, length: int | None)
     return call
 
 
-def _find_float16(gateway: Gateway, model: str, document: dict[str, Any]) -> Iterator[Any]:
+def _find_float16(gateway: Gateway, model: str, document: dict[str, Any]) -> Iterator[tuple[Any, str | None]]:
     return float16_values(json_reader.live_signatures(gateway, model), document)
 
 
-def float16_values(signatures: Sequence[Signature], document: dict[str, Any]) -> Iterator[Any]:
+def float16_values(signatures: Sequence[Signature], document: dict[str, Any]) -> Iterator[tuple[Any, str | None]]:
     """Of a body that is still arriving. If an input's datatype is yet to come, it must be the model's."""
     specs = [spec for signature in signatures for spec in signature.inputs]
     inputs = document.get("inputs")
     for given in inputs if isinstance(inputs, list) else ():
         if isinstance(given, dict):
-            candidates = (spec for spec in specs if given.get("name", spec.name) == spec.name)
-            if given["datatype"] == "FP16" if "datatype" in given else json_reader.take_only_float16(candidates):
-                yield given.get("data")
+            if "datatype" not in given:
+                candidates = (spec for spec in specs if given.get("name", spec.name) == spec.name)
+                yield given.get("data"), json_reader.widest_beside_float16(candidates)
+            elif given["datatype"] == "FP16":
+                yield given.get("data"), "float16"
 
 
 def read_infer(outline: Outline) -> InferBody:

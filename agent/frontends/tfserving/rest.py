@@ -116,11 +116,11 @@ def _target(request: HttpRequest) -> Target:
     return Target(request.path["model"], parse_version(request.path["version"]), request.path["label"])
 
 
-def _find_float16(gateway: Gateway, model: str, document: dict[str, Any]) -> Iterator[Any]:
+def _find_float16(gateway: Gateway, model: str, document: dict[str, Any]) -> Iterator[tuple[Any, str | None]]:
     return float16_values(json_reader.live_signatures(gateway, model), document)
 
 
-def float16_values(signatures: Sequence[Signature], document: dict[str, Any]) -> Iterator[Any]:
+def float16_values(signatures: Sequence[Signature], document: dict[str, Any]) -> Iterator[tuple[Any, str | None]]:
     """Of a body that is still arriving, and may yet name any signature."""
     if signatures and "signature_name" in document:
         signatures = [signature_named(signatures, calls.signature_name(document))]
@@ -129,10 +129,9 @@ def float16_values(signatures: Sequence[Signature], document: dict[str, Any]) ->
     for row in given if isinstance(given, list) else [given]:
         if isinstance(row, dict | values.Rows) and values.is_named(row):
             for name, nested in (row.columns if isinstance(row, values.Rows) else row).items():
-                if json_reader.take_only_float16(spec for spec in specs if spec.name == name):
-                    yield nested
-        elif json_reader.take_only_float16(each.inputs[0] for each in signatures if len(each.inputs) == 1):
-            yield row
+                yield nested, json_reader.widest_beside_float16(spec for spec in specs if spec.name == name)
+        else:
+            yield row, json_reader.widest_beside_float16(each.inputs[0] for each in signatures if len(each.inputs) == 1)
 
 
 def read_predict(outline: Outline, signatures: tuple[Signature, ...]) -> PredictBody:
