@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 
 import numpy as np
@@ -268,3 +269,8 @@ def test_addresses(text, shown, is_local):
 def test_malformed_addresses(text):
     with pytest.raises(ValueError):
         Address.parse(text)
+
+
+def test_a_reply_has_the_date(http):
+    before = int(time.time())
+    assert before <= parsedate_to_datetime(http.get("/healthz").headers["Date"]).timestamp() <= time.time()

@@ -1,7 +1,9 @@
 """Sends a response: a short one in one write, and a long one as fast as the caller reads it."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
+from functools import lru_cache
 
 from agent.frontends.http.connections import HttpConnection
 from agent.frontends.routes import ID_HEADER, VERSION_HEADER, HttpResponse
@@ -28,6 +30,7 @@ async def send(
     status = response.status
     head = [
         b"HTTP/%b %d %b\r\nContent-Type: %b\r\n" % (version, status, _REASONS[status], response.content_type),
+        _date_line(time.time() // 1),
         response.headers,
     ]
     if response.version is not None:
@@ -57,6 +60,12 @@ async def send(
     if connection.is_full:
         await connection.drain()
     return keep_alive
+
+
+@lru_cache(1)
+def _date_line(second: float) -> bytes:
+    """In English, since we set no locale."""
+    return time.strftime("Date: %a, %d %b %Y %H:%M:%S GMT\r\n", time.gmtime(second)).encode()
 
 
 async def _stream(connection: HttpConnection, parts: Sequence[Buffer | AsyncIterator[bytes]], is_chunked: bool) -> None:
