@@ -29,7 +29,7 @@ from agent.feedback.outputs import ScoredOutputs
 from agent.host.transport import Connection
 from agent.ipc.frames import Frame, Reply, Tensors
 from agent.ipc.lane import split_observed
-from agent.ipc.worker_status import RequestCounts
+from agent.ipc.worker_status import IDLE, RequestCounts
 from agent.pool.calls import CallOutcome, WorkerCall
 from agent.pool.pool import PoolListener, StartWorker, WorkerPool
 from agent.pool.worker import WorkerLost
@@ -116,7 +116,10 @@ class ServedVersion(PoolListener):
 
     @property
     def queued(self) -> int:
-        return self.pool.queued
+        """A stalled worker counts nothing, but we know what we have asked of it. Clients' lanes we cannot see."""
+        asked = len(self._answers) + len(self.lanes.open) - len(self.lanes.idle)
+        running = sum(worker.status.ticket != IDLE for worker in self.pool.workers)
+        return max(self.pool.queued, asked - running)
 
     # Requests
 

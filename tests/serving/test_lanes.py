@@ -16,6 +16,7 @@ from agent.serving import lanes
 from agent.serving.version import Retired, ServedVersion
 from model_contracts.tensors import Signature, Tensor, TensorSpec
 from tests.support.fake_workers import BUILD, FakeWorker, Starter, in_event_loop, until
+from tests.support.processes import wait_for
 from tests.worker.test_connections import PATIENCE, Worker, tensors_of
 
 BY_THE_POOL = "by the pool"
@@ -80,6 +81,20 @@ async def test_a_request_whose_lane_closes_goes_to_the_pool_under_the_lanes_tick
     assert await rig.ask([-1]) == BY_THE_POOL
     assert tickets == [1000]
     assert await rig.ask([4]) == [2]
+
+
+@in_event_loop
+async def test_requests_count_as_queued_though_a_stalled_worker_has_not_read_them(stack):
+    rig = Rig(stack)
+    go_on = rig.hold()
+    asked = [asyncio.create_task(rig.ask([4]))]
+    await asyncio.to_thread(wait_for, lambda: rig.real.status.ticket)
+    asked += [asyncio.create_task(rig.ask([4])) for _ in range(3)]
+    await asyncio.sleep(0)
+    assert (rig.real.status.queued, rig.served.queued) == (0, 3)
+    go_on.set()
+    await asyncio.gather(*asked)
+    assert rig.served.queued == 0
 
 
 @in_event_loop
