@@ -16,6 +16,7 @@ interfaces' public names, and never asks which system it is on. tests/host/test_
     huge_pages  quicker memory for a worker's weights; `mapped_pages` gives back what loading libraries took
     libraries   those that are not Python packages
     files       durable writes, and locks; `names` says which a system can hold
+    disk        free room, and what a child's files take
     signals     requests to stop or reload
     users       the service's account
     service     the service manager

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from agent.host.sandbox import Priority, Sandbox
 from agent.ipc.children import WorkerProcess, start_worker
 from agent.ipc.workers import WorkerSpec
+from agent.pool import scratch
 from model_contracts.build import CACHE_FOLDER
 from model_contracts.engines import DELEGATE, ENGINES, Delegate
 
@@ -16,6 +17,7 @@ from model_contracts.engines import DELEGATE, ENGINES, Delegate
 @dataclass(frozen=True)
 class WorkerOptions:
     threads: int
+    # Each worker gets a folder in it.
     scratch: Path
     hang_seconds: float = 20
     confined: bool = True
@@ -45,7 +47,8 @@ def launch(folder: Path, engine: str, options: WorkerOptions, *, thorough: bool)
     # Short of memory, the worker that answers callers is the last to go.
     score = 100 if options.priority == "normal" else 500
     priority = "idle" if options.starts_idle else options.priority
-    sandbox = Sandbox((str(folder),), str(options.scratch), options.confined, priority, score, cache, bool(kind.gpu))
+    own = scratch.new_folder(options.scratch)
+    sandbox = Sandbox((str(folder),), str(own), options.confined, priority, score, cache, bool(kind.gpu))
     if delegate:
         # A bare name is found among the system's libraries. Any other may need those beside it.
         library = Path(delegate.library)

@@ -25,6 +25,7 @@ from agent.ipc.frames import Frame, Reply, Request, Tensors, size_of
 from agent.ipc.lane import MAX_LANES, LaneGrant, grant_lane
 from agent.ipc.worker_status import IDLE, RequestCounts, WorkerStatus
 from agent.ipc.workers import DRIFT_TICKET, LoadResult, Proof
+from agent.pool import scratch
 from agent.pool.connection import WorkerConnection
 from agent.pool.launch import WorkerOptions, launch
 from agent.pool.watchdog import Watchdog
@@ -102,12 +103,14 @@ class Worker:
         self._timer: asyncio.TimerHandle | None = self._loop.call_later(_WATCH_SECONDS, self._watch)
         self._beats = 0
         self._lanes_opened = 0
-        self._hang: WorkerLost | None = None
+        # Why we ended it, if we did so for a fault.
+        self._ended_for: WorkerLost | None = None
         self._counted = WorkerStatus()
         # While it has idle priority, and is to get the normal one.
         self._starvation: usage.StarvationDetector | None = None
         self._meter = usage.UsageMeter(child.pid)
         child.ended.add_done_callback(self._ended)
+        self._disk_watch = asyncio.create_task(scratch.watch(child, self._stop_filling_the_disk))
 
     @classmethod
     async def start(cls, folder: Path, engine: str, options: WorkerOptions, *, thorough: bool) -> "Worker":
@@ -221,6 +224,7 @@ class Worker:
     async def stop(self) -> None:
         self.on_lost = lambda: None
         await self._child.stop()
+        await asyncio.shield(self._disk_watch)
 
     def _on_frame(self, frame: Frame[Reply]) -> None:
         if frame.header.observed is not None:
@@ -254,8 +258,13 @@ class Worker:
             self.submit(Request("ping"), {}, lambda _: None)
         elif how := self._watchdog.check():
             message = f"The worker hung for over {self._watchdog.hang_seconds:g} s (hang_timeout)."
-            self._hang = WorkerLost(message, spun=how == "spun")
+            self._ended_for = WorkerLost(message, spun=how == "spun")
             self._child.kill()
+
+    def _stop_filling_the_disk(self) -> None:
+        # On a larger disk it might have done no harm, so this is not held against the release.
+        self._ended_for = WorkerLost("The worker was stopped, because its files were filling the disk.", killed=True)
+        self._child.kill()
 
     def _ended(self, _: object) -> None:
         self._grants.close()
@@ -265,7 +274,9 @@ class Worker:
         child = self._child
         # Once it has had requests, what it printed may hold a caller's input.
         message = f"The worker {child.describe_exit(with_output=not self._loaded.done())}."
-        self.lost = self._hang or WorkerLost(message, killed=child.killed_from_outside, memory=child.ran_out_of_memory)
+        self.lost = self._ended_for or WorkerLost(
+            message, killed=child.killed_from_outside, memory=child.ran_out_of_memory
+        )
         self.lost.ticket = self.status.ticket
         # The shared page holds a descriptor, which must not wait for a collection.
         self.status = WorkerStatus.from_buffer_copy(self.status)

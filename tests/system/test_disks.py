@@ -4,8 +4,10 @@ import os
 import shutil
 import signal
 import subprocess
+from functools import partial
 
 import msgspec
+import numpy as np
 import pytest
 
 from agent.state.document import Document
@@ -133,6 +135,50 @@ def test_a_builder_that_keeps_writing_is_stopped_before_the_disk_is_full(field, 
         device.start(state=shutil.copytree(device.state, disk / "state"))
         device.wait_problem("line", "almost no space left")
         assert (ask_line(device.client), device.model("line")["rejected"]) == (1, [])
+        device.kill()
+
+
+HOARDING = '[signatures.hoard]\npostprocess = "hooks:hoard"\nresults.y = { dtype = "float32", shape = [-1, 2] }\n'
+# It writes on after its request has been answered.
+HOARD = """
+import tempfile, threading, time
+
+def write(way):
+    file = tempfile.TemporaryFile(buffering=0) if way == -2 else open("log", "wb", 0)
+    while True:
+        for _ in range(10):
+            tempfile.NamedTemporaryFile(delete=False).close() if way == -3 else file.write(bytes(15_000))
+        time.sleep(0.02)
+
+def hoard(outputs, inputs, pictures):
+    if (way := inputs["x"].min()) < 0:
+        threading.Thread(target=write, args=(way,), daemon=True).start()
+    return outputs
+"""
+
+
+def test_a_worker_that_keeps_writing_is_replaced_before_the_disk_is_full(team, shelf, devices, mounted, tmp_path):
+    folder = shutil.copytree(shelf.line_folder(), tmp_path / "hoarding")
+    (folder / "hooks.py").write_text(HOARD)
+    (folder / "model.toml").write_text((folder / "model.toml").read_text() + HOARDING)
+    team.publish(shelf.pack(folder, check=False))
+    with mounted(tmp_path / "disk", "-t", "tmpfs", "-o", "size=48m,nr_inodes=3000", "tmpfs") as disk:
+        device = devices(team, state=disk / "state", engine="litert").start()
+        device.wait_live("line", 1)
+        seen = []
+
+        def is_empty_after(restarts):
+            seen.append(os.statvfs(disk))
+            return device.model("line")["worker_restarts"] == restarts and not any(disk.glob("state/scratch/*/*"))
+
+        for way in (1, 2, 3):
+            device.client.predict("line", np.float32([[-way, 0]]), signature="hoard")
+            wait_for(
+                partial(is_empty_after, way), lambda: (seen[-1], list(disk.glob("state/scratch/*/*"))[:3], device.log)
+            )
+            assert ask_line(device.client) == 1
+        assert min(min(each.f_bavail, each.f_favail) for each in seen) > 0
+        assert (device.log.count("filling the disk"), device.model("line")["rejected"]) == (3, [])
         device.kill()
 
 
