@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from agent.errors import InvalidInput
+from agent.host import usage
 from agent.ipc.frames import Tensors, size_of
 from model_contracts.errors import ContractError
 from model_contracts.tensors import STRING, Tensor, bytes_of_first, pack_strings
@@ -101,12 +102,18 @@ class PackedRows:
 
     def __init__(self) -> None:
         self._count = 0
-        self._data = bytearray()
+        # One buffer that grew would leave each of its earlier selves in the heap.
+        self._pieces: list[bytes] = []
 
     def add(self, strings: Array) -> None:
         self._count += len(strings)
-        self._data += pack_strings(strings.flat)
+        self._pieces.append(pack_strings(strings.flat))
 
     def followed_by(self, last: Array) -> Tensor:
         self.add(last)
-        return Tensor(STRING, (self._count, *last.shape[1:]), memoryview(self._data))
+        data = b"".join(self._pieces)
+        self._pieces.clear()
+        if len(data) > _LEAST_PIECE:
+            # To make room for the reply.
+            usage.trim_heap()
+        return Tensor(STRING, (self._count, *last.shape[1:]), data)

@@ -302,6 +302,11 @@ SCENARIOS = [
         "It is stopped before the disk is full",
         "system/disks: a_builder_that_keeps_writing_is_stopped_before_the_disk_is_full",
     ),
+    Scenario(
+        "A model's hook keeps writing, in one file, a nameless one or countless empty ones",
+        "Its worker is replaced before the disk is full, and the room comes back",
+        "system/disks: a_worker_that_keeps_writing_is_replaced_before_the_disk_is_full",
+    ),
     # Memory follows the job
     Scenario(
         "Huge pictures and gzipped JSON reach a device with 512 MB",
@@ -332,6 +337,16 @@ SCENARIOS = [
         "A large tensor comes as JSON, gRPC or binary HTTP",
         "It takes at most three times its size",
         "system/memory: a_request_takes_at_most_three_times_its_tensors",
+    ),
+    Scenario(
+        "A request is one giant Example",
+        "It is held three times, which is the least that TensorFlow allows",
+        "system/memory: one_giant_string_is_held_three_times_and_no_more",
+    ),
+    Scenario(
+        "There is no room for the engine's copy of a string",
+        "The request is refused before the engine runs",
+        "worker/strings: a_string_is_refused_if_the_engines_copy_would_not_fit",
     ),
     # It agrees with the services' own docs
     Scenario(

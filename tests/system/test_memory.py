@@ -8,11 +8,13 @@ import secrets
 import shutil
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 from PIL import Image
 
 from agent.errors import TooLarge
+from agent.frontends.protobuf import bytes_field
 from agent.protos import inference_pb2, tfserving_pb2
 from tests.frontends.callers import INFER, PREDICT, Grpc, Http, b64, example
 from tests.frontends.conftest import daemon  # noqa: F401
@@ -102,11 +104,11 @@ def over_http(path, document, binary=b""):
     return lambda ports: Http(ports["http"]).post(path, text + binary, **headers).status == 200
 
 
-def over_grpc(method, message):
+def over_grpc(method, message, compression=None):
     def call(ports):
         caller = Grpc(ports["grpc"])
         with caller.channel:
-            return caller.call(method, message)
+            return caller.call(method, message, compression)
 
     return call
 
@@ -135,6 +137,11 @@ def halves(x):
 
 def float16_json(x):
     return over_http(PREDICT, {"signature_name": "float16", "instances": halves(x)})
+
+
+def late_float16_json(x):
+    """Until its end, it might be for float64."""
+    return over_http(PREDICT, {"instances": halves(x), "signature_name": "float16"})
 
 
 def file_json(x):
@@ -186,12 +193,82 @@ def pixels_grpc(x):
     return over_grpc("/tensorflow.serving.PredictionService/Predict", message)
 
 
+def negative(x):
+    """Each takes ten bytes in a typed field."""
+    return (x.view(np.uint8) | 128).view(np.int8)
+
+
+def negative_serving_grpc(x):
+    given = tensor("int8", [x.nbytes], int_val=negative(x).tolist())
+    message = tfserving_pb2.PredictRequest(model_spec=spec("int8"), inputs={"in": given})
+    return over_grpc("/tensorflow.serving.PredictionService/Predict", message)
+
+
+def negative_inference_grpc(x, compression=None):
+    given = {"name": "in", "datatype": "INT8", "shape": [x.nbytes], "contents": {"int_contents": negative(x).tolist()}}
+    parameters = {"signature": {"string_param": "int8"}}
+    message = inference_pb2.ModelInferRequest(model_name="toolbox", inputs=[given], parameters=parameters)
+    return over_grpc("/inference.GRPCInferenceService/ModelInfer", message, compression)
+
+
+def negative_gzip_grpc(x):
+    return negative_inference_grpc(x, grpc.Compression.Gzip)
+
+
+def unpacked_grpc(x):
+    """Each number has a field of its own."""
+    fields = np.rec.fromarrays([np.full(len(x), 5 << 3 | 5, np.uint8), x]).tobytes()
+    value = bytes_field(2, tfserving_pb2.TensorProto(**tensor("float32", x.shape)).SerializeToString(), fields)
+    start = tfserving_pb2.PredictRequest(model_spec=spec("float32")).SerializeToString()
+    message = b"".join([start, *bytes_field(2, *bytes_field(1, b"in"), *value)])
+    return over_grpc("/tensorflow.serving.PredictionService/Predict", message)
+
+
+def of_examples(method, examples):
+    given = tfserving_pb2.Input(example_list={"examples": examples}).SerializeToString()
+    message = tfserving_pb2.ExamplesRequest(model_spec=spec(method), input=given)
+    return over_grpc(f"/tensorflow.serving.PredictionService/{method.title()}", message)
+
+
+def short_examples_grpc(x):
+    """In and out, each has 25 bytes."""
+    return of_examples("regress", [example(x=1.0)] * (2 * x.nbytes // 25))
+
+
+def short_examples_json(x):
+    return regress([{"x": 1.0}] * (2 * x.nbytes // 25))
+
+
+def classes_grpc(x):
+    """In and out, each has 44 bytes."""
+    return of_examples("classify", [example(x=1.0)] * (2 * x.nbytes // 44))
+
+
+def short_strings_grpc(x):
+    given = tensor("string", [x.nbytes // 6], string_val=[b"ab"] * (x.nbytes // 6))
+    message = tfserving_pb2.PredictRequest(model_spec=spec("string"), inputs={"in": given})
+    return over_grpc("/tensorflow.serving.PredictionService/Predict", message)
+
+
+def short_strings_json(x):
+    return over_http(PREDICT, {"signature_name": "string", "instances": ["ab"] * (x.nbytes // 6)})
+
+
+def giant_example_grpc(x):
+    return of_examples("regress", [example(x=1.0, unused=2 * x.tobytes())])
+
+
+def giant_example_json(x):
+    return regress([{"x": 1.0, "unused": b64(2 * x.tobytes())}])
+
+
+def giant_list_json(x):
+    return regress([{"x": 1.0, "unused": halves(x)}])
+
+
 def examples_grpc(x):
     """The answer is small, so the examples have twice the size."""
-    listed = {"examples": [example(x=1.0, unused=2 * row.tobytes()) for row in x.reshape(-1, 250)]}
-    given = tfserving_pb2.Input(example_list=listed).SerializeToString()
-    message = tfserving_pb2.ExamplesRequest(model_spec=spec("regress"), input=given)
-    return over_grpc("/tensorflow.serving.PredictionService/Regress", message)
+    return of_examples("regress", [example(x=1.0, unused=2 * row.tobytes()) for row in x.reshape(-1, 250)])
 
 
 def strings_grpc(x):
@@ -205,15 +282,28 @@ FORMS = [
     inference_binary, inference_grpc, serving_grpc, serving_json, inference_json, pixels_json,
     float16_json, file_json, many_examples, examples_with_files,
     pixels_grpc, examples_grpc, strings_grpc,
+    late_float16_json, negative_serving_grpc, negative_inference_grpc, negative_gzip_grpc, unpacked_grpc,
+    short_examples_grpc, short_examples_json, classes_grpc, short_strings_grpc, short_strings_json,
 ]  # fmt: skip
-# The engine's own need: TensorFlow makes a copy of each string. With it, these come to 2.9.
-ENGINE_COPIES = {examples_grpc: 1, examples_with_files: 1}
+
+
+TENSOR_BYTES = 12_000_000
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_request_takes_at_most_three_times_its_tensors(daemon, devices, form):  # noqa: F811
+    assert TENSOR_BYTES / 2 < memory_for(form, daemon, devices) < 3 * TENSOR_BYTES
+
+
+@pytest.mark.parametrize("form", [giant_example_grpc, giant_example_json, giant_list_json])
+def test_one_giant_string_is_held_three_times_and_no_more(daemon, devices, form):  # noqa: F811
+    """The supervisor keeps it for a second try, and TensorFlow takes only Python's `bytes`, which it then copies."""
+    assert memory_for(form, daemon, devices) < 3 * TENSOR_BYTES + (1 << 20)
+
+
+def memory_for(form, daemon, devices):  # noqa: F811
     """In all of the daemon's processes together. The model gives back what it is given."""
-    x = np.random.default_rng(0).random(1_500_000, np.float32)
+    x = np.random.default_rng(0).random(TENSOR_BYTES // 8, np.float32)
     source = {name: daemon.settings[name] for name in ("store", "root", "probation")}
     device = devices(http="127.0.0.1:0", grpc="127.0.0.1:0", **source)
     shutil.copytree(daemon.state, device.state, dirs_exist_ok=True, ignore=shutil.ignore_patterns("work"))
@@ -227,8 +317,8 @@ def test_a_request_takes_at_most_three_times_its_tensors(daemon, devices, form):
         # What is the same for any request is not counted, such as the offload process itself.
         assert form(x[:70_000])(ports)
         growth = cap.growth_during(lambda: call(ports) or pytest.fail("It was refused."))
-        print(f"{form.__name__}: {growth / (2 * x.nbytes):.1f} times its tensors")
-        assert x.nbytes < growth < (3 + ENGINE_COPIES.get(form, 0)) * (2 * x.nbytes)
+        print(f"{form.__name__}: {growth / TENSOR_BYTES:.2f} times its tensors")
+        return growth
     finally:
         device.kill()
         cap.remove()

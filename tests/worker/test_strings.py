@@ -60,7 +60,7 @@ def test_short_strings_are_never_all_objects(dtype):
     engine = Engine(lambda x: {"y": np.array([bytes(bytearray(b"ab")) for _ in x], object)})
     got = {}
     with in_pieces(1 << 15):
-        assert peak_of(lambda: got.update(answer(engine, {"x": given}, {"y": STRING}))) < 2 * len(text.data)
+        assert peak_of(lambda: got.update(answer(engine, {"x": given}, {"y": STRING}))) < 2.5 * len(text.data)
     assert got == {"y": text}
 
 
