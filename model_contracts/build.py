@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from model_contracts.config import Acceptance
 from model_contracts.engines import WINOGRAD, EngineBenchmark, EngineChoice, Timing
 from model_contracts.errors import ContractError
-from model_contracts.labels import LabelFile, labels_by_class
 from model_contracts.release import Samples, StoredTensor
 from model_contracts.tensors import Signature, Tensor, TensorSpec
 from model_contracts.views import View
@@ -193,6 +192,9 @@ def _from_format_1(build: Build) -> Build:
 
 def _parsed_again(lines: list[str], output: TensorSpec) -> list[str]:
     """Format 1 kept each line of a label file whole, with any number in front of it."""
+    # Its patterns take milliseconds of every start.
+    from model_contracts.labels import LabelFile, labels_by_class
+
     with suppress(ContractError):
         labels = labels_by_class(LabelFile("\n".join(lines), output.name), output)
         # The builder saw to it that scores and lines are as many, and that must stay so.

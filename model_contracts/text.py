@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 import unicodedata
 from collections.abc import Iterable
 from typing import Any
@@ -23,6 +22,8 @@ def decode_text(data: bytes, name: str) -> str:
 
 def parse_toml(data: bytes, name: str, path_keys: Iterable[str]) -> dict[str, Any]:
     r"""Parse TOML. In the values of `path_keys` a backslash separates folders: "runs\new" holds no line break."""
+    import tomllib
+
     paths = re.compile(rf"\b(?:{'|'.join(path_keys)})\s*=\s*(?:{_QUOTED}|'[^'\n]*'|\[[^\]]*\])")
     text = paths.sub(lambda found: _with_slashes(found[0]), decode_text(data, name))
     try:

@@ -35,7 +35,6 @@ from agent.state.record import Installed, Offer
 from model_contracts.build import CACHE_FOLDER, FORMAT, Build
 from model_contracts.engines import DELEGATE, ENGINES, EngineChoice, base_engine
 from model_contracts.interface import Labels, breaking_changes
-from model_contracts.labels import LabelFile
 from model_contracts.release import Contents, Manifest
 from model_contracts.tensors import Signature
 
@@ -301,6 +300,8 @@ def protect_callers(live: Build, signatures: Sequence[Signature], labels: Labels
 def _promised_labels(live: Build, output: str, new: Sequence[str]) -> list[str]:
     """Those of the live build, with "" for each class that is free to get another."""
     old = live.of_graph().labels[output]
+    from model_contracts.labels import LabelFile
+
     if live.format == 1 and LabelFile("\n".join(old), output).may_be_numbered:
         # These are a file's raw lines, which only a builder can read. The publisher has compared the two files.
         return [""] * len(old)

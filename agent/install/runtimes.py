@@ -11,7 +11,6 @@ from agent.errors import DeviceFault
 from agent.host import conventions, gpu
 from model_contracts.build import Build
 from model_contracts.engines import AUTO, ENGINES, EXPORTS, EngineOptions
-from model_contracts.folder import is_ready_file, read_config
 
 # How the names begin of those whose versions can change an answer.
 _DISTRIBUTIONS = ("fieldmodel-", "tensorrt-", *(kind.runtime for kind in ENGINES.values()))
@@ -38,6 +37,8 @@ def require_builder(doing: str) -> None:
 
 def require_builder_for(folder: Path, doing: str) -> None:
     """Also refuses a mistake in model.toml, which should not have to wait for TensorFlow."""
+    from model_contracts.folder import is_ready_file, read_config
+
     if not is_ready_file(read_config(folder).graph.file):
         require_builder(doing)
 

@@ -8,7 +8,6 @@ import msgspec
 
 from agent.errors import DeviceFault, ReleaseFault
 from model_contracts.errors import ContractError
-from model_contracts.folder import is_ready_file, own_ready_files, read_config
 from model_contracts.release import Contents
 
 CONTENTS_FILE = "contents.json"
@@ -63,6 +62,9 @@ Job = PackJob | BuildJob | ConvertJob | ScaffoldJob
 
 def is_of_ready_file(job: Job) -> bool:
     """Only such a job can be done without TensorFlow."""
+    # Reading model folders is no part of a daemon's start.
+    from model_contracts.folder import is_ready_file, own_ready_files, read_config
+
     if isinstance(job, BuildJob):
         return is_ready_file(msgspec.json.decode(Path(job.contents).read_bytes(), type=Contents).config.graph.file)
     # The job itself will say what is wrong.

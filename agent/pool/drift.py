@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 # Besides at each change of state. Flash memory wears.
 _SAVE_SECONDS = 1800
+# Setting up to watch takes a worker some milliseconds, so callers who have waited for it to start go first.
+_HEAD_START_SECONDS = 0.02
 _MAX_STATE_BYTES = 4 << 20
 
 
@@ -57,7 +59,8 @@ class DriftRecord:
     def attach(self, worker: Worker) -> None:
         worker.on_drift = self._take
         state = Tensor("uint8", (len(self._detector),), self._detector)
-        worker.submit(Request("watch"), {"": state}, lambda _: None)
+        loop = asyncio.get_running_loop()
+        loop.call_later(_HEAD_START_SECONDS, worker.submit, Request("watch"), {"": state}, lambda _: None)
 
     async def close(self) -> None:
         if self._saving:
