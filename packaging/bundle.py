@@ -1,4 +1,12 @@
-"""Makes dist/fieldmodel and dist/fieldmodel-slim. All that is slow is kept in build/bundle until its pins change."""
+"""Makes the bundles: dist/fieldmodel and dist/fieldmodel-slim, folders that run with no Python installed.
+
+1. wheels.py downloads the pinned wheels, and splits each into its Python modules and its other files.
+2. PyInstaller freezes those modules and the standard library into an executable, by fieldmodel.spec.
+3. The other files, and our own code, are copied into `_internal` beside it.
+
+The first two steps are slow, so they are kept in build/bundle until their inputs change. targets.py says how to run
+programs for another kind of machine. package.py and zips.py then pack the bundles.
+"""
 
 import argparse
 import ctypes.util
@@ -33,30 +41,38 @@ def require(package: str, *programs: str) -> None:
         sys.exit(f"This needs {' and '.join(missing)}. On Debian: apt install {package}")
 
 
-def require_prerequisites(target: Target) -> None:
-    """Before the downloads, which are long."""
-    if not importlib.util.find_spec("pip"):
-        sys.exit(f"{sys.executable} has no pip. On Debian: apt install python3-pip")
-    if target.root:
-        run(HERE / ("windows/install" if target.is_windows else "arm64/install"))
-        return
-    if target.is_windows:
-        if not shutil.which("gcc"):
-            sys.exit("This needs MinGW-w64's gcc in PATH.")
-        if not Path(sys.base_prefix, "nghttp2.dll").exists():
-            sys.exit(f"This needs nghttp2.dll in {sys.base_prefix}. docs/windows.md says how to make it.")
-        return
+def _require_on_windows() -> None:
+    if not shutil.which("gcc"):
+        sys.exit("This needs MinGW-w64's gcc in PATH.")
+    if not Path(sys.base_prefix, "nghttp2.dll").exists():
+        sys.exit(f"This needs nghttp2.dll in {sys.base_prefix}. docs/windows.md says how to make it.")
+
+
+def _require_on_linux() -> None:
     if not ctypes.util.find_library("nghttp2"):
         sys.exit("This needs libnghttp2. On Debian: apt install libnghttp2-14")
     require("binutils", "strip", "objdump", "objcopy")
     require("libc-bin", "ldd")
     require("gcc libc6-dev", "cc")
     name = f"python{sysconfig.get_python_version()}"
-    if not (any(Path(sysconfig.get_config_var("LIBDIR")).glob(f"lib{name}.so*")) or ctypes.util.find_library(name)):
+    has_own_library = any(Path(sysconfig.get_config_var("LIBDIR")).glob(f"lib{name}.so*"))
+    if not (has_own_library or ctypes.util.find_library(name)):
         sys.exit(f"{sys.executable} has no shared library. On Debian: apt install lib{name}")
 
 
-def tools(target: Target) -> Path:
+def require_prerequisites(target: Target) -> None:
+    """Before the downloads, which are long. Those for another kind of machine are installed."""
+    if not importlib.util.find_spec("pip"):
+        sys.exit(f"{sys.executable} has no pip. On Debian: apt install python3-pip")
+    if target.root:
+        run(HERE / ("windows/install" if target.is_windows else "arm64/install"))
+    elif target.is_windows:
+        _require_on_windows()
+    else:
+        _require_on_linux()
+
+
+def tool_environment(target: Target) -> Path:
     """An environment that holds PyInstaller and no package of ours, so that it can freeze nothing by chance."""
     pinned = wheels.pins()
     folder = CACHE / f"tools-{fingerprint(HERE / 'constraints.txt', pinned['hatchling'], target.machine)}"
@@ -92,7 +108,7 @@ def freeze(environment: Path, packages: Sequence[Path], target: Target) -> Path:
     return folder / "bundle"
 
 
-def ours(environment: Path, scratch: Path, target: Target) -> Path:
+def build_our_code(environment: Path, scratch: Path, target: Target) -> Path:
     """From a wheel, so that a bundle holds what an installation does. Not frozen, so that a change costs little."""
     build = [HOST.python_in(environment), "-m", "hatchling", "build", "--target", "wheel", "--directory", scratch]
     compiler = {"CC": f"{target.tool_prefix}gcc"} if target.tool_prefix or target.is_windows else {}
@@ -104,14 +120,14 @@ def ours(environment: Path, scratch: Path, target: Target) -> Path:
     return scratch / "ours"
 
 
-def with_own(pinned: Sequence[Path], own: Sequence[Path], scratch: Path) -> list[Path]:
+def with_added(pinned: Sequence[Path], added: Sequence[Path], scratch: Path) -> list[Path]:
     """The packager's wheels, each in the place of one of the same name. GPU editions differ from board to board."""
 
     def place(wheel: Path) -> str:
         return wheels.name_and_version(wheel)[0].removesuffix("-gpu").removesuffix("-cpu")
 
     chosen = {place(wheel): wheel for wheel in pinned}
-    for wheel in own:
+    for wheel in added:
         # The cache goes by names, and a wheel can be built again under the same one.
         with wheel.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()[:12]
@@ -133,32 +149,45 @@ def size_of(folder: Path) -> int:
     return sum(path.lstat().st_size for path in folder.rglob("*"))
 
 
-def make(names: Sequence[str], extras: Sequence[str], own: Sequence[Path], dist: Path, target: Target) -> None:
+def assemble(bundle: Path, frozen: Path, unfrozen: Sequence[Path]) -> None:
+    shutil.rmtree(bundle, ignore_errors=True)
+    # Not linked, or whoever changed a bundle would change the cache.
+    shutil.copytree(frozen, bundle, symlinks=True)
+    for folder in unfrozen:
+        shutil.copytree(folder, bundle / "_internal", symlinks=True, dirs_exist_ok=True)
+    licences.of_packages(bundle / "_internal", bundle / "licences")
+    alias_tensorflow(bundle / "_internal")
+
+
+def check(bundle: Path, target: Target, *, has_additions: bool) -> None:
+    """It must start, and be within its limit."""
+    if target.is_windows:
+        run(*target.launcher(bundle), bundle / "fieldmodel.exe", "--version", env=_CLEAN)
+    else:
+        run(*target.launcher(bundle), bundle / "fieldmodel", "--version", env={})
+    size = size_of(bundle)
+    print(f"{bundle}: {size / 1e6:.0f} MB", flush=True)
+    limit = (_WINDOWS_LIMITS if target.is_windows else LIMITS)[bundle.name]
+    if size > limit and not has_additions:
+        sys.exit(f"That is over its limit of {limit / 1e6:.0f} MB. packaging/wheels.py can trim it.")
+
+
+def make(names: Sequence[str], extras: Sequence[str], added: Sequence[Path], dist: Path, target: Target) -> None:
     require_prerequisites(target)
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool, tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-        agent = pool.submit(ours, tools(HOST), Path(scratch), target)
-        environment = tools(target)
+        our_code = pool.submit(build_our_code, tool_environment(HOST), Path(scratch), target)
+        environment = tool_environment(target)
         for name in names:
             requirements = wheels.requirements(name.endswith("-slim"), extras, target.machine)
-            wanted = with_own(wheels.download(requirements, target.pip_flags), own, Path(scratch))
+            wanted = with_added(wheels.download(requirements, target.pip_flags), added, Path(scratch))
+            # The largest takes longest, so it starts first.
             wanted.sort(key=lambda wheel: -wheel.stat().st_size)
             packages = list(pool.map(partial(wheels.prepared, strip=f"{target.tool_prefix}strip"), wanted))
-            shutil.rmtree(bundle := dist / name, ignore_errors=True)
-            # Not linked, or whoever changed a bundle would change the cache.
-            shutil.copytree(freeze(environment, packages, target), bundle, symlinks=True)
-            for folder in (*(package / "files" for package in packages), agent.result()):
-                shutil.copytree(folder, bundle / "_internal", symlinks=True, dirs_exist_ok=True)
-            licences.of_packages(bundle / "_internal", bundle / "licences")
-            alias_tensorflow(bundle / "_internal")
-            if target.is_windows:
-                run(*target.launcher(bundle), bundle / "fieldmodel.exe", "--version", env=_CLEAN)
-            else:
-                run(*target.launcher(bundle), bundle / "fieldmodel", "--version", env={})
-            print(f"{bundle}: {(size := size_of(bundle)) / 1e6:.0f} MB", flush=True)
-            limit = (_WINDOWS_LIMITS if target.is_windows else LIMITS)[name]
-            if size > limit and not (extras or own):
-                sys.exit(f"That is over its limit of {limit / 1e6:.0f} MB. packaging/wheels.py can trim it.")
+            frozen = freeze(environment, packages, target)
+            unfrozen = [package / "files" for package in packages] + [our_code.result()]
+            assemble(dist / name, frozen, unfrozen)
+            check(dist / name, target, has_additions=bool(extras or added))
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
