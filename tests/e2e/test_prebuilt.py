@@ -25,6 +25,10 @@ def slim(tmp_path):
 
 @pytest.fixture
 def package(shelf):
+    return hooked(shelf)
+
+
+def hooked(shelf):
     source = shelf.line_folder()
     with shelf.once("hooked") as (folder, fresh):
         if fresh:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -48,15 +49,21 @@ def model(folder, weights, samples=slice(1500, 1700), *, truth=True, white=1):
     return folder
 
 
+def commit_all(folder):
+    git = ["git", "-C", folder, "-c", "user.name=t", "-c", "user.email=t@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "Train"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+
+
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
     """A team whose version 1 was published from a git repository, inside a running loop on another thread."""
     root = tmp_path_factory.mktemp("first")
     team = Team(root / "team").init()
     folder = model(root / "source", fitted(100))
-    git = ["git", "-C", folder, "-c", "user.name=t", "-c", "user.email=t@example.com"]
-    for command in (["init"], ["add", "."], ["commit", "-m", "Train"]):
-        subprocess.run([*git, *command], check=True, capture_output=True)
+    # Wine has no git.
+    commit = commit_all(folder) if shutil.which("git") else None
 
     async def as_in_jupyter():
         metrics = {"loss": np.float32(0.25)}
@@ -65,7 +72,7 @@ def first(tmp_path_factory):
     with ThreadPoolExecutor() as pool:
         result = pool.submit(asyncio.run, as_in_jupyter()).result()
     assert (result.version, result.published, result.stable_score) == (1, True, None)
-    return team, folder, subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    return team, folder, commit
 
 
 @pytest.fixture
@@ -119,6 +126,7 @@ def test_one_answer_is_refused_with_no_truth_at_all(to, tmp_path):
         publish(model(tmp_path / "dead", np.zeros((64, 10)), slice(4), truth=False), **to, channel="new")
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="it needs git")
 def test_the_command_repeats_nothing_and_tells_what_changed(first, team, tmp_path):
     places = ("--store", team.store, "--keys", team.keys)
     again = fieldmodel("publish", first[1], *places, "--note", "other")

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from tests.e2e.test_prebuilt import hooked
 from tests.support.releases import MODELS, Shelf
 from tests.support.saved_models import saved_model
 
@@ -10,6 +11,6 @@ if __name__ == "__main__":
     shelf = Shelf(Path(sys.argv[1]).absolute())
     shelf.line(1)
     shelf.pack(saved_model(shelf, "toolbox"), check=False)
-    shelf.pack(MODELS / "digits_tuned")
+    hooked(shelf)
     for folder in (shelf.line_folder(), MODELS / "tiles_keras", saved_model(shelf, "traps")):
         shelf.pack(folder, prebuild=["litert"])
