@@ -11,11 +11,8 @@ WHEELS =
 COMPRESSION = 3
 REVISION = 1
 FUZZ_SECONDS = 600
-# What `make test-windows` runs of the ordinary tests. In the others, what needs Linux is not all marked.
-PORTABLE_TESTS = $(addprefix tests/,contracts engines frontends host ipc pool serving settings shadow state worker \
-	bulk/test_writers.py daemon/test_control.py doctor/test_machine.py e2e/test_buffers.py e2e/test_socket.py \
-	install/test_cache.py install/test_device.py install/test_selector.py publisher/test_portable_names.py \
-	store/test_blobs.py store/test_locations.py store/test_transfer.py store/test_urls.py update/test_updater.py)
+# Set it to nothing to run these under Wine too, which takes hours.
+SLOW_UNDER_WINE = $(shell grep ^tests/ tests/windows/slow.txt)
 
 .PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic soak-builds fuzz test-arm bundle deb lint pin docs protos
 .PHONY: exe test-windows bench bench-gpu bench-int8 bench-c bench-drift bench-bulk bench-spark bench-fleet
@@ -100,8 +97,8 @@ test-windows: $(READY) exe
 	tests/windows/install
 	tests/c_client/build windows
 	$(BIN)/python -m tests.windows.stock build/windows-shelf
-	$(PYTEST_UNDER_WINE) $(PORTABLE_TESTS) tests/c_client
-	$(PYTEST_UNDER_WINE) tests/windows
+	$(PYTEST_UNDER_WINE) $(addprefix --deselect=,$(SLOW_UNDER_WINE))
+	$(PYTEST_UNDER_WINE) tests/c_client tests/windows
 	TEST_PATIENCE=1200 $(PYTEST) --timeout 1800 tests/windows
 
 # These three use no .venv. docs/install.md explains the variables.
