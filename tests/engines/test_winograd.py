@@ -6,11 +6,11 @@ import numpy as np
 import psutil
 import pytest
 
-from agent.engines import winograd
+from agent.engines import compiled, winograd
 from tests.support.processes import fieldmodel, with_hook
 from tests.support.releases import MODELS
 
-pytestmark = pytest.mark.skipif(not (shutil.which("cc") or winograd.libraries()), reason="it needs a C compiler")
+pytestmark = pytest.mark.skipif(not (shutil.which("cc") or compiled.libraries(winograd.FOLDER)), reason="no C compiler")
 
 # A slim device whose plain LiteRT is slow, so that the choice does not depend on this machine's speed.
 HOOK = """
