@@ -8,7 +8,7 @@ import pytest
 
 pytestmark = pytest.mark.windows
 
-SHOW = "import json, sys; from agent.host import program; program.mend_arguments(); print(json.dumps(sys.argv[1:]))"
+SHOW = "import json, sys, agent.host.command_line as ours; ours.mend_arguments(); print(json.dumps(sys.argv[1:]))"
 
 
 @pytest.mark.parametrize(
