@@ -57,7 +57,15 @@ _MAGIC: dict[Kind, re.Pattern[bytes]] = {
     "sound": re.compile(rb"(?:RIFF|RF64)(?s:.{4})WAVE|fLaC"),
 }
 _KINDS = "images, numpy files, videos, sound or CSV files"
-_CLUTTER = ("__MACOSX", "@eaDir")
+_CLUTTER = (
+    "__MACOSX",
+    "@eaDir",
+    "$RECYCLE.BIN",
+    "$Recycle.Bin",
+    "System Volume Information",
+    "Thumbs.db",
+    "desktop.ini",
+)
 _WILD = re.compile(r"[*?[]")
 _DIGITS = re.compile(r"([0-9]+)")
 
@@ -86,6 +94,8 @@ class FileFinder:
 
     def _expand(self, name: str) -> list[Item]:
         name = name if os.path.lexists(name) else os.path.expanduser(name)
+        # Windows takes both, and the names in the results would be a mixture.
+        name = name.replace("/", os.sep)
         if os.path.isdir(name):
             return self._select(name, name, list(self._walk(name, ())), f"It holds no {_KINDS}.")
         if os.path.lexists(name) or not _WILD.search(name):

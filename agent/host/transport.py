@@ -32,6 +32,8 @@ else:
 Connection = _system.Connection
 connect = _system.connect
 HOW_TO_GET_ACCESS = _system.HOW_TO_GET_ACCESS
+# How long a daemon that has answered before may be away, as for a restart, before calls stop waiting for it.
+RESTART_SECONDS = _system.RESTART_SECONDS
 stream_pair = _system.stream_pair
 message_pair = _system.message_pair
 adopt = _system.adopt

@@ -12,6 +12,7 @@ import pytest
 from agent.bulk import LocalModel
 from agent.client import FieldmodelError, InvalidInput, Unavailable
 from tests.bulk.kit import TABLE, mask_of
+from tests.support.processes import NO_SUCH_FILE
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3001, 8, 8, 3), np.uint8)
 TILES = PIXELS.astype(np.float32) / 255
@@ -124,7 +125,7 @@ def test_a_bad_row_costs_only_itself(model, tmp_path):
         (lambda path: np.save(path, np.array([None])), "plain arrays"),
         (lambda path: np.save(path, TILES[:, :4]), r"must be float32 \[-1, 8, 8, 3\]"),
         (lambda path: np.save(path, PIXELS[:2].astype(int)), r"astype\('uint8'\)"),
-        (lambda path: path.unlink(), "No such file"),
+        (lambda path: path.unlink(), NO_SUCH_FILE),
     ],
 )
 def test_an_array_of_unknown_length_leaves_the_old_output_alone(model, tmp_path, spoil, words):

@@ -15,12 +15,20 @@ from agent.client import FieldmodelError, InvalidInput
 from model_contracts.tensors import Signature, TensorSpec
 from tests.bulk.kit import LABELS, mask_of
 from tests.bulk.pictures import noise, save
-from tests.support.processes import WINDOWS
+from tests.support.processes import NO_SUCH_FILE, WINDOWS
 
 # In the order that they are read. None is cut short.
 # On Linux, a name need not be UTF-8.
 ODD_NAME, ODD_NAME_SHOWN = ("café.png",) * 2 if WINDOWS else (os.fsdecode(b"caf\xe9.png"), r"caf\xe9.png")
-NAMES = ["0.png", "2.PNG", "10.png", "=cmd.png", "a/x.bmp", "a/x.png", "B/x.png", ODD_NAME, "zz"]
+NAMES = [
+    "0.png",
+    "2.PNG",
+    "10.png",
+    "=cmd.png",
+    *map(os.path.normpath, ["a/x.bmp", "a/x.png", "B/x.png"]),
+    ODD_NAME,
+    "zz",
+]
 BAD = [0, 2]
 
 
@@ -35,7 +43,7 @@ def album(tmp_path, monkeypatch):
         path = save(tmp_path / "in" / name, PIXELS[index], "BMP" if name.endswith("bmp") else "PNG")
         if index in BAD:
             path.write_bytes(path.read_bytes()[:60])
-    for other in (".hidden.png", "notes.txt", "labels.npy", "__MACOSX/._2.PNG"):
+    for other in (".hidden.png", "notes.txt", "labels.npy", "__MACOSX/._2.PNG", "$RECYCLE.BIN/1.png", "Thumbs.db"):
         (tmp_path / "in" / other).parent.mkdir(exist_ok=True)
         (tmp_path / "in" / other).write_text("not a picture")
     (tmp_path / "in/a/loop").symlink_to("..")
@@ -44,13 +52,13 @@ def album(tmp_path, monkeypatch):
 
 def test_the_command_names_what_failed_and_keeps_its_place(predict, album):
     done = predict("in", "--output", "out.npy", "--json", expect=1)
-    assert "in/10.png: It is damaged" in done.stderr
+    assert f"in{os.sep}10.png: It is damaged" in done.stderr
     assert "Passed over 2 files" in done.stderr
     expected = SCORES.copy()
     expected[BAD] = np.nan
     np.testing.assert_allclose(np.load("out.npy"), expected, atol=1e-5)
     results = json.loads(done.stdout)["results"]
-    assert [result["file"] for result in results] == [f"in/{name}" for name in NAMES]
+    assert [result["file"] for result in results] == [f"in{os.sep}{name}" for name in NAMES]
     assert [index for index, result in enumerate(results) if "error" in result] == BAD
     assert results[1]["top"]["scores"][0][0]["label"] == LABELS[SCORES[1].argmax()]
 
@@ -75,7 +83,7 @@ def test_lines_and_tables(model, album, monkeypatch):
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl", "out.json"])
 def test_a_mistyped_input_leaves_the_earlier_output_alone(model, tmp_path, name):
     (tmp_path / name).write_text("earlier")
-    with pytest.raises(InvalidInput, match="No such file"):
+    with pytest.raises(InvalidInput, match=NO_SUCH_FILE):
         model.predict(tmp_path / "phots", output=tmp_path / name)
     assert (tmp_path / name).read_text() == "earlier"
 

@@ -15,6 +15,8 @@ from agent.client import Client, FieldmodelError
 REPO = Path(__file__).parents[2]
 WINDOWS = sys.platform == "win32"
 COMMAND = [sys.executable, "-m", "agent"] if WINDOWS else [str(Path(sys.executable).with_name("fieldmodel"))]
+# As Linux, Windows and Wine put it.
+NO_SUCH_FILE = "(No such file|cannot find the file|File not found)"
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 240))
 
 
@@ -116,7 +118,7 @@ class Device:
     def children(self, kind=None):
         found = []
         for child in psutil.Process(self.process.pid).children(recursive=True):
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):
                 found += [child] if kind is None or kind in child.cmdline() else []
         return found
 

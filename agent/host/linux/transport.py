@@ -21,6 +21,7 @@ assert sys.platform == "linux"
 
 Connection = socket.socket
 close = os.close
+RESTART_SECONDS = 10.0
 LANES_TAKE_BUFFERS = True
 HOW_TO_GET_ACCESS = "Join the group that owns it."
 # Waits on many sockets at once. `selectors` would add several Python calls to every request.

@@ -34,6 +34,8 @@ attach_region = regions.attach_region
 Poller = polling.Poller
 READABLE = polling.READABLE
 WRITABLE = polling.WRITABLE
+# Nothing holds the pipe while the service is down, and a virus scanner may first read a new program whole.
+RESTART_SECONDS = 30.0
 LANES_TAKE_BUFFERS = False
 HOW_TO_GET_ACCESS = f"Have an administrator run `{conventions.JOIN_GROUP}`, and sign in again."
 
