@@ -300,7 +300,15 @@ def _try_other_shapes(probed: ProbedSignature, run: Run, rows: RowProbe | None, 
             if findings.rows_independent and not has_rows(answers, row_count(inputs) or 0):
                 _fix_free_sizes(probed)
                 return
-            probed.others[label] = (inputs, answers)
+            if not _is_too_small(probed, inputs, answers):
+                probed.others[label] = (inputs, answers)
+
+
+def _is_too_small(probed: ProbedSignature, inputs: Arrays, answers: Arrays) -> bool:
+    """TensorFlow lets a network halve a picture to nothing. An engine may refuse that, as in a stress case."""
+    given = probed.given.inputs
+    is_smaller = any(np.less(array.shape[1:], given[name].shape[1:]).any() for name, array in inputs.items())
+    return is_smaller and any(not array.size and probed.answers[name].size for name, array in answers.items())
 
 
 def _other_sizes(signature: Signature, inputs: Arrays) -> Iterator[tuple[str, Arrays]]:

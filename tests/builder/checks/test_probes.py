@@ -88,3 +88,12 @@ def test_scalars_go_in_and_come_out(rig, tiny):
     got = rig.answers(built, "litert", {"x": X, "gain": np.float32(3)})
     np.testing.assert_allclose(got["y"], X @ W * 3, rtol=1e-5)
     assert got["twice"].tolist() == 6
+
+
+def test_a_size_that_the_network_halves_to_nothing_is_no_case_that_an_engine_must_answer(rig, tiny):
+    pictures = np.random.default_rng(0).random((2, 4, 4, 3), np.float32)
+    body = "return tf.nn.conv2d(x, tf.tile(w[None, None], [3, 3, 1, 1]), [1, 2, 2, 1], 'VALID')"
+    built = rig.on_device(tiny(body, toml=ENDS.replace("-1", "-1, -1, -1"), x=pictures), exports=())
+    labels = [case.label for case in built.build.cases if not case.stress]
+    assert "TensorFlow with larger inputs" in labels
+    assert "TensorFlow with smaller inputs" not in labels
