@@ -8,7 +8,7 @@ interfaces' public names, and never asks which system it is on. tests/host/test_
     transport   sockets, passed descriptors, shared memory, and waiting on them
     spinning    waiting without sleeping, while calls come back to back
     sockets     listening, and who is calling
-    spawning    starting a process; `program` has our own command line and clock
+    spawning    starting a process; `program` has our own command and clock, and `command_line` our arguments
     children    watching and ending one
     sandbox     confining one; `sandbox_spec` says how, and `gpu` lists what a GPU's worker must still reach
     usage       processor time and memory
