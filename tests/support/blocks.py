@@ -106,6 +106,11 @@ class Network:
         builder.Finish(self._model.Pack(builder), file_identifier=b"TFL3")
         return bytes(builder.Output())
 
+    def tensor(self, node, place):
+        """An operator's input, or with -1 its output, for a test to alter."""
+        operator = self._graph.operators[node]
+        return self._graph.tensors[[*operator.inputs, *operator.outputs][place]]
+
     def plainly(self, pictures):
         values = {self.input.index: pictures.astype("d")}
         for index, step in self._steps.items():
@@ -236,13 +241,31 @@ def check_strips(library):
                 _agrees(network, Runner(network.file(), library, "0 1 2,", threads)(pictures), wanted)
 
 
+def check_extreme_sides(library):
+    """Sides of one pixel and of hundreds, strides that skip pixels, and more threads than rows or panels."""
+    for dtype in _dtypes(library):
+        for taps, stride, depthwise_taps in ((1, 1, 5), (1, 3, 3), (2, 5, 5), (7, 2, 3)):
+            network = Network(3, dtype)
+            expanded = network.convolve(network.input, 40, taps=taps, stride=stride)
+            network.convolve(network.convolve(expanded, taps=depthwise_taps, stride=1 + taps % 2), 17)
+            for sides in ((1, 1), (1, 700), (700, 1), (2, 3)):
+                pictures = network.sample(2, *sides)
+                wanted = network.plainly(pictures)
+                for threads in (1, 5):
+                    _agrees(network, Runner(network.file(), library, "0 1 2,", threads)(pictures), wanted)
+
+
 def check_dense_layers(library):
     for dtype in _dtypes(library):
-        for rows, channels_in, channels_out in ((1, 130, 1001), (3, 7, 16), (20, 64, 37)):
+        for rows, channels_in, channels_out in ((1, 130, 1001), (3, 7, 16), (20, 64, 37), (9, 40, 40)):
             network = Network(channels_in, dtype)
-            network.convolve(network.input, channels_out, activation=rows % 2, dense=True)
+            dense = network.convolve(network.input, channels_out, activation=rows % 2, dense=True)
+            block = "0,"
+            if channels_in == channels_out:
+                network.add(dense, network.input)
+                block = "0 1,"
             pictures = network.sample(rows, 1, 1)
-            got = Runner(network.file(), library, "0,", 2)(pictures[:, 0, 0])
+            got = Runner(network.file(), library, block, 2)(pictures[:, 0, 0])
             _agrees(network, got, network.plainly(pictures)[:, 0, 0])
 
 
@@ -255,7 +278,7 @@ def check_outliers(library):
         _agrees(network, Runner(network.file(), library, block, 2)(pictures), network.plainly(pictures))
 
 
-CHECKS = [check_shapes, check_strips, check_dense_layers, check_outliers]
+CHECKS = [check_shapes, check_strips, check_extreme_sides, check_dense_layers, check_outliers]
 
 if __name__ == "__main__":
     for each in sys.argv[1:]:

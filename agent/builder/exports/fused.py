@@ -1,146 +1,86 @@
-"""Finds the blocks of a LiteRT model that our fusing delegate can run. `agent/engines/fused/block.h` describes one."""
+"""Finds the blocks of a LiteRT model that our fusing delegate can run. `agent/engines/fused/block.h` describes one.
 
-import math
+The delegate checks each again, in `operators.c`. What is proposed here must pass there.
+"""
+
 from collections import Counter
 
-from model_contracts import tflite
-from model_contracts.tflite import Operator, TfliteTensor
-
-# From LiteRT's schema: operators, the fields of their options, and those options' values.
-_ADD = 0
-_CONVOLUTION = 3
-_DEPTHWISE = 4
-_FULLY_CONNECTED = 9
-_TRANSPOSED_CONVOLUTION = 67
-_HEAVY = (_CONVOLUTION, _FULLY_CONNECTED)
-_PADDING = 0
-_STRIDES = (1, 2)
-_ACTIVATION = {_ADD: 0, _FULLY_CONNECTED: 0, _CONVOLUTION: 3, _DEPTHWISE: 4}
-_DILATIONS = {_CONVOLUTION: (4, 5), _DEPTHWISE: (5, 6)}
-_WEIGHTS_FORMAT = 1
-_SAME = 0
-_RELU6 = 3
-# Of a layer's input, weights, bias and output.
-_TYPES = (("float32",) * 4, ("int8", "int8", "int32", "int8"))
+from agent.builder.exports.layers import CONVOLUTION, DEPTHWISE, Graph, Layer
 
 _FEWEST_CHANNELS = 16
 # Narrower pictures fill too little of the registers.
-_LEAST_WIDTH = 3
-# What a free height or width is taken to be.
-_USUAL_SIDE = 64
-# Below these, a device's trial would be a waste of its time.
-_LEAST_PRODUCTS = 2e6
+_LEAST_SIDE = 3
 _LEAST_SHARE = 0.5
 
 
-def fused_blocks(model: memoryview) -> list[list[int]]:
-    """For each, its layers' places among the main graph's operators. Empty if the model would gain little."""
-    operators = [each for each in tflite.operators(model) if each.subgraph == 0]
-    graph = _Graph(operators, tflite.outputs(model))
-    separable = [graph.take_around(node) for node, each in enumerate(operators) if each.code == _DEPTHWISE]
-    products = sum(_products(operators[node]) for block in separable for node in block)
-    if products < max(_LEAST_PRODUCTS, _LEAST_SHARE * sum(map(_products, operators))):
+def fused_blocks(graph: Graph) -> list[list[int]]:
+    """The nodes of each. Empty if the model would gain little."""
+    planner = _Planner(graph)
+    separable = [planner.take_around(node) for node, layer in graph.layers.items() if layer.code == DEPTHWISE]
+    if not graph.is_worth_a_trial([node for block in separable for node in block], _LEAST_SHARE):
         return []
     # Only the delegate has more than one thread, so it takes the other heavy layers too.
-    alone = [graph.take_alone(node) for node, each in enumerate(operators) if each.code in _HEAVY]
+    alone = [planner.take_alone(node) for node, layer in graph.layers.items() if layer.code != DEPTHWISE]
     return sorted(block for block in separable + alone if block)
 
 
-class _Graph:
-    def __init__(self, operators: list[Operator], outputs: list[tuple[int, int]]) -> None:
-        self._operators = operators
-        self._free = {node for node, each in enumerate(operators) if _suits(each)}
-        uses = Counter(outputs + [tensor.id for each in operators for tensor in each.inputs])
-        readers = {tensor.id: node for node, each in enumerate(operators) for tensor in each.inputs}
+class _Planner:
+    """Each `take_` method gives a block, or else no nodes. No node is given twice."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._operators = graph.operators
+        self._layers = graph.layers
+        uses = Counter(graph.outputs + [tensor.id for each in graph.operators for tensor in each.inputs])
+        readers = {tensor.id: node for node, each in enumerate(graph.operators) for tensor in each.inputs}
+        suited = graph.sums | {node for node, layer in graph.layers.items() if _suits(layer)}
+        outputs = {node: graph.operators[node].outputs[0].id for node in suited}
+        # The delegate refuses a block whose output nothing wants.
+        self._free = {node for node, output in outputs.items() if uses[output]}
         # By node: the one that reads its output, where nothing else wants that.
-        self._next = {
-            node: readers.get(each.outputs[0].id)
-            for node, each in enumerate(operators)
-            if node in self._free and uses[each.outputs[0].id] == 1
-        }
+        self._next = {node: readers.get(output) for node, output in outputs.items() if uses[output] == 1}
         self._previous = {after: node for node, after in self._next.items()}
+        self._sums = graph.sums
 
     def take_around(self, depthwise: int) -> list[int]:
-        project = self._free_as(self._next.get(depthwise), _CONVOLUTION)
+        project = self._free_convolution(self._next.get(depthwise))
         if depthwise not in self._free or project is None:
             return []
-        if (_taps(self._operators[project]), _stride(self._operators[project])) != (1, 1):
+        if self._layers[project].taps != 1 or self._layers[project].stride != 1:
             return []
-        expand = self._free_as(self._previous.get(depthwise), _CONVOLUTION)
+        expand = self._free_convolution(self._previous.get(depthwise))
         return self._take([depthwise, project] if expand is None else [expand, depthwise, project])
 
     def take_alone(self, node: int) -> list[int]:
-        if node not in self._free:
-            return []
-        return self._take([node]) if self._operators[node].code == _CONVOLUTION else [node]
+        return self._take([node]) if node in self._free else []
 
     def _take(self, nodes: list[int]) -> list[int]:
-        """These, and the sum of their input and output if that comes next."""
-        layers = [self._operators[node] for node in nodes]
-        given = layers[0].inputs[0]
-        got = layers[-1].outputs[0]
-        add = self._free_as(self._next.get(nodes[-1]), _ADD)
-        keeps_shape = all(map(_keeps_size, layers)) and given.shape[3] == got.shape[3]
-        if add is not None and keeps_shape and given.id in [term.id for term in self._operators[add].inputs]:
-            nodes = [*nodes, add]
-        self._free -= set(nodes)
-        return nodes
+        residual = self._residual_of(nodes)
+        block = nodes if residual is None else [*nodes, residual]
+        self._free -= set(block)
+        return block
 
-    def _free_as(self, node: int | None, code: int) -> int | None:
-        return node if node in self._free and self._operators[node].code == code else None
+    def _free_convolution(self, node: int | None) -> int | None:
+        if node is None or node not in self._free or node not in self._layers:
+            return None
+        return node if self._layers[node].code == CONVOLUTION else None
+
+    def _residual_of(self, nodes: list[int]) -> int | None:
+        """The node that comes next, if it adds these layers' input to their output."""
+        after = self._next.get(nodes[-1])
+        if after is None or after not in self._free or after not in self._sums:
+            return None
+        layers = [self._layers[node] for node in nodes]
+        keeps_shape = all(map(_keeps_size, layers)) and layers[0].channels_in == layers[-1].channels_out
+        given = self._operators[nodes[0]].inputs[0]
+        adds_the_input = any(term.id == given.id for term in self._operators[after].inputs)
+        return after if keeps_shape and adds_the_input else None
 
 
-def _suits(operator: Operator) -> bool:
-    if operator.code not in _ACTIVATION or operator.options is None or _option(operator, _ACTIVATION) > _RELU6:
+def _suits(layer: Layer) -> bool:
+    if layer.code == DEPTHWISE and (layer.taps not in (3, 5) or layer.stride > 2):
         return False
-    if operator.code == _ADD:
-        return True
-    if tuple(tensor.dtype for tensor in operator.inputs + operator.outputs) not in _TYPES:
-        return False
-    pictures, weights, bias = operator.inputs
-    if not (weights.value and bias.value) or math.prod(bias.shape) < _FEWEST_CHANNELS:
-        return False
-    # They differ in a grouped convolution, and where a depthwise one multiplies its channels.
-    if len(pictures.shape) != len(weights.shape) or pictures.shape[-1] != weights.shape[-1]:
-        return False
-    if operator.code == _FULLY_CONNECTED:
-        return not operator.options.number(_WEIGHTS_FORMAT, "b")
-    if operator.code == _DEPTHWISE and (_taps(operator) not in (3, 5) or _stride(operator) > 2):
-        return False
-    return (
-        weights.shape[1] == weights.shape[2]
-        and min(_sides(operator.outputs[0]), default=0) >= _LEAST_WIDTH
-        and len({operator.options.number(field, "i") for field in _STRIDES}) == 1
-        # A dilation of 1 is left out of the file.
-        and all(operator.options.number(field, "i") <= 1 for field in _DILATIONS[operator.code])
-    )
+    return layer.channels_out >= _FEWEST_CHANNELS and all(side >= _LEAST_SIDE for side in layer.sides)
 
 
-def _option(operator: Operator, fields: dict[int, int]) -> int:
-    return operator.options.number(fields[operator.code], "b") if operator.options else 0
-
-
-def _taps(layer: Operator) -> int:
-    return layer.inputs[1].shape[1]
-
-
-def _stride(layer: Operator) -> int:
-    return layer.options.number(_STRIDES[0], "i") if layer.options else 0
-
-
-def _keeps_size(layer: Operator) -> bool:
-    is_padded = layer.options is not None and layer.options.number(_PADDING, "b") == _SAME
-    return _stride(layer) == 1 and (is_padded or _taps(layer) == 1)
-
-
-def _sides(pictures: TfliteTensor) -> list[int]:
-    return [_USUAL_SIDE if side < 0 else side for side in pictures.shape[1:-1]]
-
-
-def _products(operator: Operator) -> int:
-    """About how many multiplications it needs for one row."""
-    if operator.code not in (_CONVOLUTION, _DEPTHWISE, _FULLY_CONNECTED, _TRANSPOSED_CONVOLUTION):
-        return 0
-    # A transposed convolution uses each weight once for each pixel of its input.
-    pictures = operator.inputs[2] if operator.code == _TRANSPOSED_CONVOLUTION else operator.outputs[0]
-    return math.prod(_sides(pictures)) * abs(math.prod(operator.inputs[1].shape))
+def _keeps_size(layer: Layer) -> bool:
+    return layer.stride == 1 and (layer.is_padded or layer.taps == 1)
