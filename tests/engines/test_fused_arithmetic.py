@@ -1,7 +1,9 @@
 """The fusing delegate computes what plain arithmetic does, with each instruction set that this processor has."""
 
 import platform
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,6 +40,23 @@ def test_int8_is_refused_where_the_processor_has_no_dot_product():
     network, block, _ = random_block("int8", 0)
     with pytest.raises((RuntimeError, ValueError), match="int8 needs"):
         Runner(network.file(), next(each for each in LIBRARIES if not takes_int8(each)), block)
+
+
+@pytest.mark.linux
+def test_threads_that_share_a_wide_picture_do_not_each_have_room_for_it():
+    """A worker's limit counts memory that is never touched, too."""
+
+    def allocated():
+        return int(re.search(r"VmData:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+
+    network = Network(3)
+    network.convolve(network.convolve(network.convolve(network.input, 256), taps=3), 16)
+    pictures = network.sample(1, 40, 500)
+    between_layers = 40 * 500 * 256 * 4
+    runner = Runner(network.file(), LIBRARIES[0], "0 1 2,", threads=8)
+    before = allocated()
+    runner(pictures)
+    assert allocated() - before < 2 * between_layers
 
 
 def separable(depthwise=(), project=(), channels=16):

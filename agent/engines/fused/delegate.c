@@ -1,6 +1,6 @@
 // A LiteRT delegate that runs blocks of layers as one, and leaves all else to XNNPACK. Each serves one interpreter.
 //
-// Its two options are the number of threads, and the nodes of each block, such as "0 1 2, 3 4 5 6,".
+// Its two options are, in this order, the number of threads, and the nodes of each block, such as "0 1 2, 3 4 5 6,".
 #include "operators.h"
 
 enum { MOST_NODES = 4 };
@@ -21,6 +21,7 @@ typedef struct {
 } Fused;
 
 static const char UNSUITED[] = "Some operations do not suit being fused. int8 needs VNNI, or Arm's dot product.";
+// `litert.py` tells a lack of memory from a bad input by the words "to allocate".
 static const char NO_MEMORY[] = "There was no memory to allocate for fused convolutions.";
 
 static bool pack(Reading *reading) {
@@ -56,8 +57,8 @@ static Status resize_block(Context *context, Node *node) {
   if (!fused || fused->problem) return refuse(context, fused ? fused->problem : NO_MEMORY);
   const Reading *reading = &fused->reading;
   const Numbers *in = context->tensors[reading->input].shape;
-  int last = reading->is_dense ? 1 : 3;
-  if (in->count != last + 1 || in->at[last] != channels_into(&reading->block)) {
+  int channel_axis = reading->is_dense ? 1 : 3;
+  if (in->count != channel_axis + 1 || in->at[channel_axis] != channels_into(&reading->block)) {
     return refuse(context, "A layer was given the wrong number of axes or channels.");
   }
   int sizes[4] = {in->at[0]};
@@ -67,7 +68,7 @@ static Status resize_block(Context *context, Node *node) {
     sizes[1] = out.height;
     sizes[2] = out.width;
   }
-  sizes[last] = reading->block.project.channels_out;
+  sizes[channel_axis] = reading->block.project.channels_out;
   Numbers *shape = numbers(in->count, sizes);
   return shape ? context->resize_tensor(context, &context->tensors[reading->output], shape) : FAILED;
 }
@@ -114,13 +115,18 @@ static Status claim(Context *context, Delegate *delegate) {
 
 EXPORTED Delegate *tflite_plugin_create_delegate(char **keys, char **values, int count, void (*report)(const char *)) {
   (void)keys, (void)report;
-  if (count != 2 || atoi(values[0]) < 1) return NULL;
-  Fuser *fuser = calloc(1, sizeof *fuser + strlen(values[1]) + 1);
-  if (!fuser || !(fuser->pool = pool_open(atoi(values[0])))) {
+  if (count != 2) return NULL;
+  int threads = atoi(values[0]);
+  const char *blocks = values[1];
+  if (threads < 1) return NULL;
+  Fuser *fuser = calloc(1, sizeof *fuser + strlen(blocks) + 1);
+  if (!fuser) return NULL;
+  fuser->pool = pool_open(threads);
+  if (!fuser->pool) {
     free(fuser);
     return NULL;
   }
-  strcpy(fuser->blocks, values[1]);
+  strcpy(fuser->blocks, blocks);
   fuser->delegate = (Delegate){.state = fuser, .claim = claim, .flags = ALLOWS_DYNAMIC_TENSORS};
   return &fuser->delegate;
 }

@@ -65,7 +65,7 @@ static bool read_scales(const Tensor *weights, int axis, Constants *constants) {
   return affine->scales->count == 1 || (affine->axis == axis && affine->scales->count == weights->shape->at[axis]);
 }
 
-// A layer's options and the sizes of its weights, as if it were a convolution.
+// A layer's options and the sizes of its weights, as if it were a convolution. False if it breaks its kind's limits.
 static bool read_form(const Node *node, int operation, const Numbers *shape, ConvOptions *options, int sizes[4]) {
   if (operation == FULLY_CONNECTED) {
     const DenseOptions *own = node->options;
@@ -139,6 +139,7 @@ static bool read_factors(const Chain *chain, int input, int output, Residual *re
   if (!(largest >= 0x1p-10f && largest < 0x1p8f)) return false;
   residual->shift = 20 - ilogbf(largest);
   for (int i = 0; i < 2; i++) residual->factors[i] = lrintf(ldexpf(ratios[i], residual->shift));
+  // The half makes the shift round. The block's output already counts from its zero point.
   residual->offset = (1 << (residual->shift - 1)) - residual->factors[0] * zero_of(chain, input);
   residual->zero = zero_of(chain, output);
   return true;
@@ -168,6 +169,7 @@ static bool keeps_shape(const Block *block) {
 
 static bool read_layers(Chain *chain, Reading *reading) {
   Block *block = &reading->block;
+  // Whatever comes before the depthwise layer expands.
   block->has_expand = peek(chain, 1, DEPTHWISE_CONV_2D);
   if (block->has_expand && !read_layer(chain, CONV_2D, &block->expand, &reading->expand)) return false;
   block->has_depthwise = peek(chain, 0, DEPTHWISE_CONV_2D);

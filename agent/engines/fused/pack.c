@@ -54,7 +54,8 @@ bool pack_convolution(Layer *layer, const Constants *constants, bool is_int8) {
   return true;
 }
 
-// `weights` is [vector][tap]. int8's become floats, whose sums of so few products are exact, and quicker.
+// `weights` is [vector][tap]. int8's become floats, whose sums of so few products are exact, and quicker. Only a bias
+// near 2^24 or beyond makes them round, which seldom moves an output, and then by one step.
 bool pack_depthwise(Layer *layer, const Constants *constants, bool is_int8) {
   int area = layer->taps * layer->taps;
   if (!make_room(layer, area)) return false;

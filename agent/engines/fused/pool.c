@@ -17,6 +17,7 @@ typedef struct {
   Pool *pool;
   pthread_t thread;
   char *memory;
+  size_t reserved;
 } Thread;
 
 struct Pool {
@@ -27,12 +28,12 @@ struct Pool {
   // LiteRT has its own thread take tiny numbers as zero, and all must round alike.
   fenv_t rounding;
 
+  // Counts of the run's tasks, and of the threads that wait for `changed`.
   atomic_int unclaimed, unfinished, sleepers;
   atomic_bool is_closing;
   pthread_mutex_t lock;
   pthread_cond_t changed;
 
-  size_t reserved;
   int size;
   // The first is the caller's.
   Thread threads[];
@@ -64,6 +65,7 @@ static void wait_until(Pool *pool, bool holds(Pool *)) {
 
 static void wake(Pool *pool) {
   if (!pool->sleepers) return;
+  // A sleeper holds the lock from its last look until it waits, so after this it cannot miss the broadcast.
   pthread_mutex_lock(&pool->lock);
   pthread_mutex_unlock(&pool->lock);
   pthread_cond_broadcast(&pool->changed);
@@ -100,9 +102,13 @@ void pool_run(Pool *pool, Task *task, const void *job, int count) {
   pool->count = count;
   fegetenv(&pool->rounding);
   pool->unfinished = count;
+  // Last, since a helper may start as soon as this is set.
   pool->unclaimed = count;
   wake(pool);
-  for (int number; claim(pool, &number); pool->unfinished--) task(job, number, pool->threads[0].memory);
+  for (int number; claim(pool, &number);) {
+    task(job, number, pool_memory(pool));
+    pool->unfinished--;
+  }
   wait_until(pool, is_done);
 }
 
@@ -139,13 +145,17 @@ void pool_close(Pool *pool) {
 int pool_threads(const Pool *pool) { return pool->size; }
 char *pool_memory(const Pool *pool) { return pool->threads[0].memory; }
 
-bool pool_reserve(Pool *pool, size_t bytes) {
-  if (bytes <= pool->reserved) return true;
-  pool->reserved = 0;
-  for (Thread *thread = pool->threads; thread < pool->threads + pool->size; thread++) {
-    release(thread->memory);
-    if (!(thread->memory = (char *)allocate(bytes / sizeof(float) + 1))) return false;
+static bool reserve(Thread *thread, size_t bytes) {
+  if (bytes <= thread->reserved) return true;
+  release(thread->memory);
+  thread->memory = (char *)allocate(bytes / sizeof(float) + 1);
+  thread->reserved = thread->memory ? bytes : 0;
+  return thread->memory;
+}
+
+bool pool_reserve(Pool *pool, size_t callers_bytes, size_t helpers_bytes) {
+  for (int i = 0; i < pool->size; i++) {
+    if (!reserve(&pool->threads[i], i == 0 ? callers_bytes : helpers_bytes)) return false;
   }
-  pool->reserved = bytes;
   return true;
 }

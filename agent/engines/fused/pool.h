@@ -12,8 +12,8 @@ Pool *pool_open(int threads);
 void pool_close(Pool *pool);
 int pool_threads(const Pool *pool);
 
-// Gives each thread at least this much. False if memory is short.
-bool pool_reserve(Pool *pool, size_t bytes);
+// Gives the caller's thread, and each of the others, at least this much. False if memory is short.
+bool pool_reserve(Pool *pool, size_t callers_bytes, size_t helpers_bytes);
 // The caller's.
 char *pool_memory(const Pool *pool);
 

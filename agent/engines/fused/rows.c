@@ -73,6 +73,7 @@ INLINE void multiply(bool is_int8, int pixels, int vectors, const Layer *layer, 
   for (int row = 0; row < layer->taps; row++) {
     size_t at = row * from.line, end = at + 4 * words;
     do {
+      // Each word has a cell of weights, so this moves through a quarter as many bytes as `weights` does.
       __builtin_prefetch((const void *)(from.soon + at * (sizeof(Cell) / 16)), 0, 2);
       UNROLLED for (int i = 0; i < pixels; i++) {
         Vector word = splat_word(windows[i] + at);

@@ -3,6 +3,9 @@
 // A large picture is cut into strips of rows, and a thread takes a strip through every layer. The rows that two strips
 // both need are expanded twice. In a small picture that would be many of them, so there the threads share out the
 // panels of channels instead, and all finish the depthwise layer before any starts on the last.
+//
+// Where a layer's last vector overlaps the panel before it, two threads write those channels with no lock. That is safe
+// because each ends by writing the same values, and nothing reads them until both have finished.
 #include <string.h>
 
 #include "rows.h"
@@ -41,7 +44,7 @@ typedef struct {
   Sides in, out;
   const char *input;
   char *output;
-  // For each picture.
+  // Into how many each picture is cut.
   int strips;
   // Each thread's memory has a ring of padded rows for the depthwise layer, then a strip's output of that layer, and
   // then the strip's padded input.
@@ -49,8 +52,8 @@ typedef struct {
   // Where threads share a picture: that, and into how many runs of rows its last layer is cut.
   Strip shared;
   int parts;
-  // How many threads take panels in turn.
-  int takers;
+  // How far ahead a thread's next panel is likely to be, since threads that share a picture take them in turn.
+  int panel_step;
 } Job;
 
 static int smaller(int a, int b) { return a < b ? a : b; }
@@ -74,13 +77,14 @@ static Geometry geometry_of(const Layer *layer, Sides in) {
   };
 }
 
+// The convolution that reads the block's input. NULL if the depthwise layer does.
 static const Layer *opening_layer(const Block *block) {
   if (block->has_expand) return &block->expand;
   return block->has_depthwise ? NULL : &block->project;
 }
 
 static Job job_for(const Block *block, Sides in) {
-  Job job = {.block = block, .in = in, .out = in, .takers = 1};
+  Job job = {.block = block, .in = in, .out = in, .panel_step = 1};
   if (opening_layer(block)) {
     job.opening = geometry_of(opening_layer(block), in);
     job.out = job.opening.out;
@@ -123,6 +127,7 @@ static size_t staged_bytes(const Job *job, int rows) {
 // Returns how much each thread needs, for strips of up to this many rows.
 static size_t lay_out_memory(Job *job, int rows) {
   const Layer *depthwise = &job->block->depthwise;
+  // `depthwise_row` reads and writes up to a tile past the end of a row.
   job->ring_cells = job->depthwise.padded_width + TILE * depthwise->stride;
   job->filtered_at = aligned(depthwise->taps * job->ring_cells * sizeof(Cell));
   size_t spare = TILE * bytes_in(job, depthwise->channels_out);
@@ -196,10 +201,12 @@ static Windows opening_windows(const Job *job, const Strip *strip, int y) {
   return windows;
 }
 
-// A panel's first row would wait for its weights to come from memory. So rows of an earlier panel ask for them.
+// A panel's first row would wait for its weights to come from memory. So each row of the one before asks for a
+// quarter of them.
 static Windows looking_ahead(const Job *job, const Layer *layer, int panel, int y, Windows windows) {
   size_t panel_bytes = layer->taps * words_of(layer, job->block->is_int8) * sizeof(Cell);
-  windows.soon = (uintptr_t)layer->weights + panel * panel_bytes + y % 4 * panel_bytes / 4;
+  size_t next_panel = (panel + job->panel_step) * panel_bytes;
+  windows.soon = (uintptr_t)layer->weights + next_panel + y % 4 * panel_bytes / 4;
   return windows;
 }
 
@@ -209,7 +216,7 @@ static void fill_row(const Job *job, const Strip *strip, int panel, int y, Cell 
   if (y < 0 || y >= job->depthwise.in.height) {
     memset(to, 0, width * sizeof(Cell));
   } else if (job->block->has_expand) {
-    Windows windows = looking_ahead(job, &job->block->expand, panel + job->takers, y, opening_windows(job, strip, y));
+    Windows windows = looking_ahead(job, &job->block->expand, panel, y, opening_windows(job, strip, y));
     expand_row(job->block, panel, windows, width, to);
   } else {
     widen_row(job->block, panel, strip->input + y * input_line(job), width, to);
@@ -219,12 +226,14 @@ static void fill_row(const Job *job, const Strip *strip, int panel, int y, Cell 
 static void filter_panel(const Job *job, const Strip *strip, int panel, Cell *ring) {
   const Geometry *shape = &job->depthwise;
   int taps = job->block->depthwise.taps, stride = job->block->depthwise.stride;
-  Cell *rows[MOST_TAPS];
+  // From the top of the window down. As that moves, the oldest row is filled again and becomes the last.
+  Cell *rows[MOST_TAPS] = {0};
   for (int tap = 0; tap < taps; tap++) {
     rows[tap] = ring + tap * job->ring_cells;
     for (int x = 0; x < shape->left; x++) memset(rows[tap][x], 0, sizeof(Cell));
     for (int x = shape->left + shape->in.width; x < shape->padded_width; x++) memset(rows[tap][x], 0, sizeof(Cell));
   }
+  // The row to fill next, counted from the top of the padding.
   int next = strip->first * stride;
   for (int y = strip->first; y < strip->end; y++) {
     for (; next < y * stride + taps; next++) {
@@ -246,7 +255,7 @@ static void project_panel(const Job *job, const Strip *strip, int panel, int fir
   const Block *block = job->block;
   for (int y = first; y < end; y++) {
     Windows windows = block->has_depthwise ? filtered_windows(job, strip, y) : opening_windows(job, strip, y);
-    windows = looking_ahead(job, &block->project, panel + job->takers, y, windows);
+    windows = looking_ahead(job, &block->project, panel, y, windows);
     size_t place = y * output_line(job);
     project_row(block, panel, windows, job->out.width, strip->input + place, strip->output + place);
   }
@@ -256,8 +265,8 @@ static void project_panel(const Job *job, const Strip *strip, int panel, int fir
 
 static int part_of(int total, int part, int parts) { return (int64_t)total * part / parts; }
 
-static void run_strip(const void *of, int task, char *memory) {
-  const Job *job = of;
+static void run_strip(const void *argument, int task, char *memory) {
+  const Job *job = argument;
   int number = task % job->strips, rows = job->out.height;
   int first = part_of(rows, number, job->strips), end = part_of(rows, number + 1, job->strips);
   Strip strip = begin_strip(job, task / job->strips, first, end, memory);
@@ -267,28 +276,43 @@ static void run_strip(const void *of, int task, char *memory) {
   for (int panel = 0; panel < panels_of(&job->block->project); panel++) project_panel(job, &strip, panel, first, end);
 }
 
-static void filter_shared(const void *of, int panel, char *memory) {
-  const Job *job = of;
+static void filter_shared(const void *argument, int panel, char *memory) {
+  const Job *job = argument;
   filter_panel(job, &job->shared, panel, (Cell *)memory);
 }
 
-static void project_shared(const void *of, int task, char *memory) {
+static void project_shared(const void *argument, int task, char *memory) {
   (void)memory;
-  const Job *job = of;
+  const Job *job = argument;
   int part = task % job->parts, rows = job->out.height;
   int first = part_of(rows, part, job->parts), end = part_of(rows, part + 1, job->parts);
   project_panel(job, &job->shared, task / job->parts, first, end);
 }
 
+static bool run_strips(Job *job, int pictures, Pool *pool) {
+  int rows = job->out.height;
+  size_t needed = 1 + (rows * filtered_line(job) + staged_bytes(job, rows)) / STRIP_BYTES;
+  job->strips = needed < (size_t)rows ? (int)needed : rows;
+  // A few more, if that gives every thread the same number.
+  while ((int64_t)job->strips * pictures % pool_threads(pool) && job->strips < rows / 2) job->strips++;
+  size_t bytes = lay_out_memory(job, divide_up(rows, job->strips));
+  if (!pool_reserve(pool, bytes, bytes)) return false;
+  pool_run(pool, run_strip, job, pictures * job->strips);
+  return true;
+}
+
 static bool run_shared(Job *job, int pictures, Pool *pool) {
   int panels = panels_of(&job->block->project), threads = pool_threads(pool);
-  if (!pool_reserve(pool, lay_out_memory(job, job->out.height))) return false;
+  size_t bytes = lay_out_memory(job, job->out.height);
+  // The picture's one strip is in the caller's memory, so the others need only a ring.
+  if (!pool_reserve(pool, bytes, job->filtered_at)) return false;
+  // With few panels, some threads would wait long for the last of them.
   job->parts = panels < 4 * threads ? threads : 1;
   for (int picture = 0; picture < pictures; picture++) {
     job->shared = begin_strip(job, picture, 0, job->out.height, pool_memory(pool));
-    job->takers = threads;
+    job->panel_step = threads;
     pool_run(pool, filter_shared, job, panels_of(&job->block->depthwise));
-    job->takers = threads / job->parts;
+    job->panel_step = threads / job->parts;
     pool_run(pool, project_shared, job, panels * job->parts);
   }
   return true;
@@ -298,12 +322,7 @@ bool block_run(const Block *block, const void *input, void *output, int pictures
   Job job = job_for(block, in);
   job.input = input;
   job.output = output;
-  int rows = job.out.height, threads = pool_threads(pool);
-  if (pictures < threads && rows < FEWEST_ROWS * threads) return run_shared(&job, pictures, pool);
-  size_t needed = 1 + (rows * filtered_line(&job) + staged_bytes(&job, rows)) / STRIP_BYTES;
-  job.strips = needed < (size_t)rows ? (int)needed : rows;
-  while ((int64_t)job.strips * pictures % threads && job.strips < rows / 2) job.strips++;
-  if (!pool_reserve(pool, lay_out_memory(&job, divide_up(rows, job.strips)))) return false;
-  pool_run(pool, run_strip, &job, pictures * job.strips);
-  return true;
+  int threads = pool_threads(pool);
+  bool is_small = pictures < threads && job.out.height < FEWEST_ROWS * threads;
+  return is_small ? run_shared(&job, pictures, pool) : run_strips(&job, pictures, pool);
 }
