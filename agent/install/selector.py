@@ -207,7 +207,10 @@ class EngineSelector:
 
     async def _add_threads(self, engine: str, counts: list[int]) -> None:
         """For as long as they pay."""
-        first = next(each.timing for each in self._benchmarks if each.engine == engine and each.timing)
+        first = next((each.timing for each in self._benchmarks if each.engine == engine and each.timing), None)
+        if first is None:
+            # The engine that it falls back to has just failed with more threads, and both were dropped.
+            return
         for threads in counts:
             at_best = _cost(engine, threads, _one_thread_seconds(first) / threads)
             if at_best >= self._ranked()[0].cost:
