@@ -59,9 +59,10 @@ class Pace:
         self.rows = baked or (self._most if accelerated else 1)
         # By rows: the least time that a run took, since a busy spell only ever adds, and how many runs that is of.
         self._best: dict[int, tuple[float, int]] = {}
-        # The least time that a run of one row has taken, and what each row took in the latest merged runs.
+        # The least time that a run of one row has taken.
         self.one_row = math.inf
-        self._merged_rows: deque[float] = deque(maxlen=_MERGES_JUDGED)
+        # What each row took in the latest merged runs, with the copies.
+        self._merged_row_seconds: deque[float] = deque(maxlen=_MERGES_JUDGED)
         self._merging_pays = True
         self._chances = 0
 
@@ -71,9 +72,11 @@ class Pace:
         return self._merging_pays or self._chances % _MERGE_RETRY == 0
 
     def note_merged(self, rows: int, seconds: float) -> None:
-        self._merged_rows.append(seconds / rows)
-        if len(self._merged_rows) == _MERGES_JUDGED and not self._fixed:
-            self._merging_pays = sorted(self._merged_rows)[_MERGES_JUDGED // 2] < self.one_row
+        self._merged_row_seconds.append(seconds / rows)
+        # An accelerator's or a baked batch's run takes about as long however few its rows, so merging always pays.
+        if len(self._merged_row_seconds) == _MERGES_JUDGED and not self._fixed:
+            median = sorted(self._merged_row_seconds)[_MERGES_JUDGED // 2]
+            self._merging_pays = median < self.one_row
 
     def note(self, rows: int, seconds: float) -> None:
         if rows != self.rows or self._fixed:

@@ -56,4 +56,5 @@ def _set_slice(thread: int, priority: Priority) -> None:
         return
     nice = os.getpriority(os.PRIO_PROCESS, thread)
     attributes = _SCHED_ATTR.pack(_SCHED_ATTR.size, os.SCHED_OTHER, 0, nice, 0, _SLICE_NANOSECONDS[priority], 0, 0)
+    # Python has no call for this. A refusal is ignored, since the thread then just keeps the usual slice.
     ctypes.CDLL(None).syscall(ctypes.c_long(number), ctypes.c_long(thread), attributes, ctypes.c_long(0))
