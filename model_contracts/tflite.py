@@ -110,7 +110,8 @@ def operators(data: memoryview) -> Iterator[Operator]:
     """Of every subgraph, so also those in loops and branches."""
     model = root(data)
     codes = _codes(model)
-    values = [data[start : start + size] for start, size in buffers(data)]
+    # Buffer 0 stands for no value, and a file with no constants need not list it.
+    values = [data[start : start + size] for start, size in buffers(data) or [(0, 0)]]
     for number, subgraph in enumerate(model.tables(_MODEL_SUBGRAPHS)):
         tensors = [
             _tensor((number, index), tensor, values) for index, tensor in enumerate(subgraph.tables(_SUBGRAPH_TENSORS))

@@ -143,6 +143,11 @@ def test_plain_convolutions_win_where_they_gain_more_from_threads(machine):
     assert (choice.engine_for(2), choice.engine_for(1)) == ("litert", FUSED)
 
 
+def test_fused_convolutions_go_with_plain_ones_that_fail_on_more_threads(machine):
+    machine.has({"litert": {1: 100, 2: ReleaseFault("Wrong.")}, FUSED: 110, "tensorflow": 1000}, cores=2)
+    assert select(machine).engine == "tensorflow"
+
+
 def test_fixed_threads_are_the_only_ones_tried(machine):
     machine.has({"litert": 50, WINOGRAD: 1, "tensorflow": 1000}, cores=8)
     choice = select(machine, EngineOptions(threads=3))
