@@ -97,6 +97,7 @@ class Postprocessor:
                 outputs[result.name] = preprocessing.join(result.name, self._parts[result.name])
         for name, packed in self._packed.items():
             outputs[name] = packed.followed_by(preprocessing.join(name, self._parts[name]))
+        strings.make_room_for(outputs)
         return outputs
 
     def _detect(self, detector: Detector, outputs: Mapping[str, Array]) -> Iterator[boxes.Found]:

@@ -8,7 +8,8 @@ time, and the strings that come out are packed again as each piece ends.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -97,6 +98,16 @@ def _after(tensor: Tensor, first: Tensor) -> Tensor:
     return Tensor(tensor.dtype, shape, memoryview(tensor.data)[len(first.data) :])
 
 
+def make_room_for(outputs: Mapping[str, Array | Tensor]) -> None:
+    """Before long strings are sent, give back the memory of the copies that the engine and we have made of them."""
+    for output in outputs.values():
+        if isinstance(output, Tensor) or (
+            output.dtype.hasobject and sum(map(sys.getsizeof, output.flat)) > _LEAST_PIECE
+        ):
+            usage.trim_heap()
+            return
+
+
 class PackedRows:
     """The first rows of a result."""
 
@@ -113,7 +124,4 @@ class PackedRows:
         self.add(last)
         data = b"".join(self._pieces)
         self._pieces.clear()
-        if len(data) > _LEAST_PIECE:
-            # To make room for the reply.
-            usage.trim_heap()
         return Tensor(STRING, (self._count, *last.shape[1:]), data)
