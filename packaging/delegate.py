@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -44,17 +45,20 @@ def compile_into(folder: Path, compiler: str, warn: Callable[[str], object] = pr
         suffix, common = ".dll", _FLAGS + _MINGW_FLAGS
     else:
         return []
-    made = []
+    commands = {}
     for feature, flags in _EDITIONS.get(target.partition("-")[0], {}).items():
         for package in _packages_for(feature, target):
             library = folder / package / f"delegate-{feature}{suffix}"
             library.parent.mkdir(parents=True, exist_ok=True)
             sources = sorted((REPO / package).glob("*.c"))
-            if subprocess.run([*shlex.split(compiler), *common, *flags, *sources, *_LINKED, "-o", library]).returncode:
-                warn(f"{package} for {feature} is left out, since it did not compile.")
-            else:
-                made.append(library)
-    return made
+            commands[library] = [*shlex.split(compiler), *common, *flags, *sources, *_LINKED, "-o", library]
+    # Each takes some seconds.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        statuses = dict(zip(commands, pool.map(subprocess.call, commands.values()), strict=True))
+    for library in commands:
+        if statuses[library]:
+            warn(f"{library.relative_to(folder)} is left out, since it did not compile.")
+    return [library for library in commands if not statuses[library]]
 
 
 def _packages_for(feature: str, target: str) -> tuple[str, ...]:

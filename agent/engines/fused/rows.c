@@ -3,8 +3,22 @@
 
 #include <string.h>
 
-// For the end of a row. Fewer would be no quicker, since each sum waits for its last step.
-enum { SHORT_TILE = 4 };
+// Pictures are mostly a power of two times 1, 5 or 7 wide, so these sizes of tile leave few pixels over. A smaller one
+// would be no quicker, since each sum waits for its last step.
+enum { ODD_TILE = TILE == 8 ? 7 : 5, SHORT_TILE = 5, SHORTEST_TILE = 4 };
+
+// How long a row takes, in halves of a pixel's time. Starting a tile costs one.
+INLINE int cost_in(int tile, int count) { return divide_up(count, tile) * (2 * tile + 1); }
+
+// Only the shortest may be longer than the row.
+INLINE int tile_for(int count) {
+  const int longer[] = {SHORT_TILE, ODD_TILE, TILE};
+  int best = SHORTEST_TILE;
+  UNROLLED for (int i = 0; i < 3; i++) {
+    if (longer[i] <= count && cost_in(longer[i], count) < cost_in(best, count)) best = longer[i];
+  }
+  return best;
+}
 
 typedef int8_t Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
@@ -129,15 +143,28 @@ INLINE void convolve_tile(bool is_int8, bool is_last, int pixels, int vectors, c
   }
 }
 
+INLINE void convolve_tiles_of(bool is_int8, bool is_last, int pixels, int vectors, const Block *block, int panel,
+                              Windows from, int count, Target to) {
+  for (int done = 0; done < count; done += pixels) {
+    if (pixels == SHORTEST_TILE) {
+      convolve_tile(is_int8, is_last, pixels, vectors, block, panel, from, done, count - done, to);
+    } else {
+      // The last overlaps the one before, so that every tile is full.
+      int first = done + pixels <= count ? done : count - pixels;
+      convolve_tile(is_int8, is_last, pixels, vectors, block, panel, from, first, pixels, to);
+    }
+  }
+}
+
 INLINE void convolve_tiles(bool is_int8, bool is_last, int vectors, const Block *block, int panel, Windows from,
                            int count, Target to) {
-  int done = 0;
-  for (; count - done >= TILE; done += TILE) {
-    convolve_tile(is_int8, is_last, TILE, vectors, block, panel, from, done, TILE, to);
+  int tile = tile_for(count);
+  if (tile == TILE) return convolve_tiles_of(is_int8, is_last, TILE, vectors, block, panel, from, count, to);
+  if (tile == ODD_TILE) return convolve_tiles_of(is_int8, is_last, ODD_TILE, vectors, block, panel, from, count, to);
+  if (tile == SHORT_TILE) {
+    return convolve_tiles_of(is_int8, is_last, SHORT_TILE, vectors, block, panel, from, count, to);
   }
-  for (; done < count; done += SHORT_TILE) {
-    convolve_tile(is_int8, is_last, SHORT_TILE, vectors, block, panel, from, done, count - done, to);
-  }
+  return convolve_tiles_of(is_int8, is_last, SHORTEST_TILE, vectors, block, panel, from, count, to);
 }
 
 INLINE void convolve_row(bool is_last, const Block *block, int panel, Windows from, int count, Target to) {
@@ -171,24 +198,24 @@ void widen_row(const Block *restrict block, int panel, const char *from, int cou
   }
 }
 
-INLINE void depthwise_vector(bool is_int8, int taps, int stride, const Layer *restrict layer, int vector,
-                             Cell *const *from, int count, char *to) {
+INLINE void depthwise_vector(bool is_int8, int pixels, int taps, int stride, const Layer *restrict layer,
+                             int vector, Cell *const *from, int count, char *to) {
   Vector least = splat(layer->least), most = splat(layer->most), scale = layer->scales[vector];
   size_t pixel = (size_t)layer->channels_out * value_bytes(is_int8);
   to += channel_of(layer, vector) * value_bytes(is_int8);
-  for (int first = 0; first < count; first += TILE) {
+  for (int first = 0; first < count; first += pixels) {
     const Vector *weights = layer->weights + vector * taps * taps;
     Vector sums[TILE];
-    UNROLLED for (int i = 0; i < TILE; i++) sums[i] = layer->bias[vector];
+    UNROLLED for (int i = 0; i < pixels; i++) sums[i] = layer->bias[vector];
     _Pragma("GCC unroll 3") for (int y = 0; y < taps; y++, weights += taps) {
       const Vector *row = &from[y][first * stride][vector % PANEL];
       // Or the compiler keeps a register for each pixel's offset, and runs out.
       __asm__("" : "+r"(row));
       UNROLLED for (int x = 0; x < taps; x++) {
-        UNROLLED for (int i = 0; i < TILE; i++) sums[i] += row[(i * stride + x) * PANEL] * weights[x];
+        UNROLLED for (int i = 0; i < pixels; i++) sums[i] += row[(i * stride + x) * PANEL] * weights[x];
       }
     }
-    UNROLLED for (int i = 0; i < TILE; i++, to += pixel) {
+    UNROLLED for (int i = 0; i < pixels; i++, to += pixel) {
       if (is_int8) {
         store_bytes(to, to_integers(clamp(sums[i] * scale, least, most), layer->zero_out + INT8_OFFSET));
       } else {
@@ -198,13 +225,26 @@ INLINE void depthwise_vector(bool is_int8, int taps, int stride, const Layer *re
   }
 }
 
-INLINE void depthwise_panel(bool is_int8, const Layer *layer, int panel, Cell *const *from, int count, char *to) {
+INLINE void depthwise_tiles(bool is_int8, int taps, int stride, const Layer *layer, int panel, Cell *const *from,
+                            int count, char *to) {
+  // There is too little work in these to compile every size.
+  bool is_odd = tile_for(count) == ODD_TILE;
   for (int vector = panel * PANEL; vector < panel * PANEL + vectors_in(layer, panel); vector++) {
-    if (layer->taps == 3 && layer->stride == 1) depthwise_vector(is_int8, 3, 1, layer, vector, from, count, to);
-    if (layer->taps == 3 && layer->stride == 2) depthwise_vector(is_int8, 3, 2, layer, vector, from, count, to);
-    if (layer->taps == 5 && layer->stride == 1) depthwise_vector(is_int8, 5, 1, layer, vector, from, count, to);
-    if (layer->taps == 5 && layer->stride == 2) depthwise_vector(is_int8, 5, 2, layer, vector, from, count, to);
+    if (count <= SHORT_TILE) {
+      depthwise_vector(is_int8, SHORT_TILE, taps, stride, layer, vector, from, count, to);
+    } else if (is_odd) {
+      depthwise_vector(is_int8, ODD_TILE, taps, stride, layer, vector, from, count, to);
+    } else {
+      depthwise_vector(is_int8, TILE, taps, stride, layer, vector, from, count, to);
+    }
   }
+}
+
+INLINE void depthwise_panel(bool is_int8, const Layer *layer, int panel, Cell *const *from, int count, char *to) {
+  if (layer->taps == 3 && layer->stride == 1) depthwise_tiles(is_int8, 3, 1, layer, panel, from, count, to);
+  if (layer->taps == 3 && layer->stride == 2) depthwise_tiles(is_int8, 3, 2, layer, panel, from, count, to);
+  if (layer->taps == 5 && layer->stride == 1) depthwise_tiles(is_int8, 5, 1, layer, panel, from, count, to);
+  if (layer->taps == 5 && layer->stride == 2) depthwise_tiles(is_int8, 5, 2, layer, panel, from, count, to);
 }
 
 void depthwise_row(const Block *block, int panel, Cell *const *from, int count, char *to) {

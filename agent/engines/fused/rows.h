@@ -3,8 +3,8 @@
 
 #include "block.h"
 
-// How many pixels' sums the registers hold at once.
-enum { TILE = LANES == 8 ? 6 : 7 };
+// A row is done a tile at a time. This is the most pixels whose sums the registers hold at once.
+enum { TILE = LANES == 8 ? 6 : 8 };
 
 // What a depthwise convolution reads: one pixel's panel of channels. In int8 they count steps from the zero point.
 typedef Vector Cell[PANEL];
