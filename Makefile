@@ -3,7 +3,7 @@ REQUIRE_PYTHON = $(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.ex
 BIN := .venv/bin
 READY := .venv/.ready
 PYTEST := $(BIN)/pytest -q
-PYTEST_UNDER_WINE := TEST_SHELF="Z:$(CURDIR)/build/windows-shelf" TEST_PATIENCE=900 tests/windows/python -m pytest -q --timeout 1800
+PYTEST_UNDER_WINE := TEST_SHELF="Z:$(CURDIR)/build/windows-shelf" TEST_PATIENCE=900 tests/windows/python -m pytest -q --timeout 1800 -n 2 --dist loadfile
 BUNDLES = fieldmodel fieldmodel-slim
 ARCH =
 EXTRAS =

@@ -40,7 +40,7 @@ def test_a_version_can_be_rolled_back_while_its_worker_starts(field):
     _, device = field(2)
     device.launch()
     wait_for(lambda: device.children("_worker"))[0].suspend()
-    wait_for(device.socket.exists)
+    wait_for(device.answers)
     assert device.model("line")["state"] == "starting"
     device.client._call(Request("rollback", "line"), None)
     for worker in device.children("_worker"):

@@ -26,7 +26,7 @@ OWNED = re.compile(
     | mmap\.(MAP|PROT|MADV)_\w+ | socket\.(MSG_(DONTWAIT|NOSIGNAL)|SO_PEERCRED|SO_REUSEPORT|TCP_(CORK|QUICKACK))""",
     re.VERBOSE,
 )
-PLACES = re.compile(r"/(proc|sys|dev)(/\S*)?")
+PLACES = re.compile(r"/(proc|sys|dev)(/\S*)?|\S*\.(so|dll)")
 ALLOWED = {
     # Only after `has_other_threads`, which is never so on Windows.
     ("agent/cli/hidden.py", "os.execv"),
@@ -66,7 +66,7 @@ def _leaves_out_the_encoding(call):
     [
         "import fcntl", "from signal import SIGKILL", "from os import fork", "from agent.host import windows",
         "os.open(path, os.O_NOFOLLOW)", "sys.platform == 'win32'", "os.name", "open('/dev/shm/x')",
-        "self.loop.add_reader(1, print)", "path.read_text()", "path.write_text(text)",
+        "self.loop.add_reader(1, print)", "path.read_text()", "path.write_text(text)", "glob('*.so')",
     ],
 )  # fmt: skip
 def test_each_kind_of_use_is_noticed(source):

@@ -84,10 +84,10 @@ class Device:
 
     def start(self, **changes):
         self.launch(**changes)
-        wait_for(self._answers, lambda: self.log)
+        wait_for(self.answers, lambda: self.log)
         return self
 
-    def _answers(self):
+    def answers(self):
         assert self.process.poll() is None, self.log
         with suppress(FieldmodelError), Client(self.socket) as client:
             return client.status()
