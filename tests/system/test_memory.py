@@ -171,6 +171,14 @@ def inference_binary(x):
     return over_http(INFER, {"inputs": [given], "parameters": parameters}, x.tobytes())
 
 
+def pixels_binary(x):
+    """The model takes them as floats and gives those back, and they count as that on the way in too."""
+    pixels = np.resize(x.view(np.uint8), (2 * x.nbytes // 1548, 8, 8, 3))
+    given = {"name": "images", "datatype": "UINT8", "shape": pixels.shape}
+    given["parameters"] = {"binary_data_size": pixels.nbytes}
+    return over_http(INFER, {"inputs": [given], "parameters": {"binary_data_output": True}}, pixels.tobytes())
+
+
 def inference_grpc(x):
     message = inference_pb2.ModelInferRequest(
         model_name="toolbox",
@@ -282,12 +290,14 @@ FORMS = [
     inference_binary, inference_grpc, serving_grpc, serving_json, inference_json, pixels_json,
     float16_json, file_json, many_examples, examples_with_files,
     pixels_grpc, examples_grpc, strings_grpc,
-    late_float16_json, negative_serving_grpc, negative_inference_grpc, negative_gzip_grpc, unpacked_grpc,
+    pixels_binary, late_float16_json, negative_serving_grpc, negative_inference_grpc, negative_gzip_grpc, unpacked_grpc,
     short_examples_grpc, short_examples_json, classes_grpc, short_strings_grpc, short_strings_json,
 ]  # fmt: skip
 
 
 TENSOR_BYTES = 12_000_000
+# Of sockets and of HTTP/2's window, whatever the request's size.
+BUFFER_BYTES = 2 << 20
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -298,7 +308,7 @@ def test_a_request_takes_at_most_three_times_its_tensors(daemon, devices, form):
 @pytest.mark.parametrize("form", [giant_example_grpc, giant_example_json, giant_list_json])
 def test_one_giant_string_is_held_three_times_and_no_more(daemon, devices, form):  # noqa: F811
     """The supervisor keeps it for a second try, and TensorFlow takes only Python's `bytes`, which it then copies."""
-    assert memory_for(form, daemon, devices) < 3 * TENSOR_BYTES + (1 << 20)
+    assert memory_for(form, daemon, devices) < 3 * TENSOR_BYTES + BUFFER_BYTES
 
 
 def memory_for(form, daemon, devices):  # noqa: F811
