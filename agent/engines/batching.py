@@ -115,6 +115,37 @@ class Run(msgspec.Struct, frozen=True):
     mergeable: bool = False
 
 
+class _JoinedRows:
+    """Outputs go straight to their places, so that a large answer is not held both in pieces and whole."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._filled = 0
+        self._whole: Arrays = {}
+        # From the first piece on that has not one row, like the earlier ones, for each row of its inputs.
+        self._others: list[Arrays] = []
+
+    def add(self, outputs: Arrays, rows: int) -> None:
+        whole = self._whole
+        if not whole:
+            whole |= {name: np.empty((self._rows, *each.shape[1:]), each.dtype) for name, each in outputs.items()}
+        are_alike = all(
+            each.shape == (rows, *whole[name].shape[1:]) and each.dtype == whole[name].dtype
+            for name, each in outputs.items()
+        )
+        if self._others or not are_alike:
+            self._others.append(outputs)
+            return
+        for name, each in outputs.items():
+            whole[name][self._filled : self._filled + rows] = each
+        self._filled += rows
+
+    def finish(self) -> Arrays:
+        if not self._others:
+            return self._whole
+        return join_rows([select_rows(self._whole, slice(self._filled)), *self._others])
+
+
 class Batcher:
     def __init__(self, engine: Engine, findings: Mapping[str, Findings]) -> None:
         self.engine = engine
@@ -148,15 +179,15 @@ class Batcher:
         pace = whole.pace
         if whole.rows <= (pace.rows if pace else whole.padded_rows):
             return (yield whole)
-        pieces = []
+        joined = _JoinedRows(whole.rows)
         start = 0
         while start < whole.rows:
             count = min(pace.rows if pace else whole.padded_rows, whole.rows - start)
             inputs = select_rows(whole.inputs, slice(start, start + count))
             padded_rows = self._size_for(whole.signature, count)
-            pieces.append((yield Run(whole.signature, inputs, pace, count, padded_rows, whole.mergeable)))
+            joined.add((yield Run(whole.signature, inputs, pace, count, padded_rows, whole.mergeable)), count)
             start += count
-        return join_rows(pieces)
+        return joined.finish()
 
     def run(self, run: Run) -> Arrays:
         """Every request comes through here, so the usual case calls little but the engine."""
