@@ -27,7 +27,7 @@ from model_contracts import model_toml
 from model_contracts.config import ModelConfig
 from model_contracts.validation import keys_by_table
 from tests.support.fleets import ODD, with_trial
-from tests.support.processes import REPO, Device, fieldmodel, without
+from tests.support.processes import REPO, WINDOWS, Device, fieldmodel, without
 from tests.support.releases import Shelf, Team, X, ask_line
 
 FORMATS = REPO / "tests/formats"
@@ -165,8 +165,9 @@ def test_hooks_a_delta_and_a_retirement_still_open(written, tmp_path, devices):
 @pytest.mark.parametrize("written", sorted(FORMATS.glob("*/files")), ids=lambda folder: folder.parent.name)
 def test_the_files_that_people_write_still_mean_the_same(written):
     meanings = json.loads((written / "meanings.json").read_text())
-    if "fieldmodel.toml" in meanings:
-        assert meaning_of_settings(written / "fieldmodel.toml") == meanings.pop("fieldmodel.toml")
+    # The kept settings have Linux's paths.
+    if (of_settings := meanings.pop("fieldmodel.toml", None)) and not WINDOWS:
+        assert meaning_of_settings(written / "fieldmodel.toml") == of_settings
     for folder, meaning in meanings.items():
         config = model_toml.parse_config((written / folder / "model.toml").read_bytes(), folder)
         assert holds(in_full(config), meaning["in full"]), folder

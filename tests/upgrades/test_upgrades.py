@@ -84,7 +84,7 @@ def test_a_slim_device_keeps_serving_and_says_what_to_publish_again(devices, tmp
         return {model["name"] for model in overview["models"] if model["doubts"]}
 
     device.wait(lambda: "assertions" in "".join(path.read_text() for path in tmp_path.glob("field/*/*/status.json")))
-    assert in_fleet() == {"asserts", "softplus"}
+    device.wait(lambda: in_fleet() == {"asserts", "softplus"})
     assert "| Publish it again." in fieldmodel("fleet", "--reports", tmp_path / "field").stdout
     for text in (device.run("status").stdout, device.run("doctor", "daemon").stdout, device.log):
         assert "softplus version 1: Publish it again." in " ".join(text.split())
