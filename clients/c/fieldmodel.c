@@ -43,7 +43,12 @@
 #define DEFAULT_SECONDS 60.0
 #define LONGEST_SECONDS (7 * 24 * 3600.0)
 /* How long a daemon that has answered before may be away, as for a restart, before calls stop waiting for it. */
+#ifdef _WIN32
+/* Nothing holds the pipe while the service restarts. */
+#define RESTART_SECONDS 30.0
+#else
 #define RESTART_SECONDS 10.0
+#endif
 #define RETRY_SECONDS 0.05
 /* A try that lasted this long had reached the daemon, so its failure begins a new absence. */
 #define REACHED_SECONDS 1.0

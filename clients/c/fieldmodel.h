@@ -102,7 +102,8 @@ typedef struct fm_options {
 } fm_options;
 
 /* `socket` is the daemon's, or NULL for FIELDMODEL_SOCKET or else the usual one. It connects at the first call, so it
- * returns NULL only if memory has run out. If the daemon restarts, a call waits up to 10 s and is sent again. */
+ * returns NULL only if memory has run out. If the daemon restarts, a call waits up to 10 s (30 s on Windows) and is
+ * sent again. */
 fm_client *fm_open(const char *socket);
 /* Frees its buffers too. */
 void fm_close(fm_client *client);
