@@ -45,7 +45,8 @@ def _put(path: Path, text: str, *, executable: bool = False) -> None:
 
 
 def _copy(source: Path, target: Path) -> None:
-    _put(target, text := source.read_text(), executable=text.startswith("#!"))
+    text = source.read_text()
+    _put(target, text, executable=text.startswith("#!"))
 
 
 def lay_out(bundle: Path, machine: str, usr: Path) -> None:
@@ -104,7 +105,8 @@ def make(bundle: Path, version: str, kinds: list[str], level: int) -> None:
     name = bundle.name
     needed = needs.of(bundle)
     with tempfile.TemporaryDirectory(dir=bundle.parent) as scratch:
-        lay_out(bundle, needed.machine, (root := Path(scratch, f"{name}-{version}")) / "usr")
+        root = Path(scratch, f"{name}-{version}")
+        lay_out(bundle, needed.machine, root / "usr")
         # Packing takes minutes, and what an interruption leaves must not look like a package.
         packed = Path(scratch, "packed")
 
@@ -132,8 +134,11 @@ if __name__ == "__main__":
     require("binutils tar gzip", "readelf", "tar", "gzip")
     kinds = [given.only] if given.only else ["deb", "tar"]
     # The tarballs are of use on a machine that has no dpkg.
-    possible = [kind for kind in kinds if kind == "tar" or shutil.which("dpkg-deb")]
-    for each in given.names if possible else ():
-        make(given.dist / each, f"{PROJECT['version']}-{given.revision}", possible, given.compression)
-    if possible != kinds:
+    lacks_dpkg = "deb" in kinds and not shutil.which("dpkg-deb")
+    if lacks_dpkg:
+        kinds.remove("deb")
+    if kinds:
+        for each in given.names:
+            make(given.dist / each, f"{PROJECT['version']}-{given.revision}", kinds, given.compression)
+    if lacks_dpkg:
         sys.exit("No .deb was made, since that needs dpkg-deb. Install dpkg.")

@@ -22,7 +22,7 @@ from tests.c_client.driver import Driver, Input
 from tests.frontends.callers import Grpc
 from tests.support import mobilenet
 from tests.support.processes import REPO, fieldmodel
-from tests.support.ready_files import WEIGHTS, dense_onnx, interpret
+from tests.support.ready_files import WEIGHTS, classifier, dense_onnx, interpret
 from tests.support.releases import MODELS, Team
 from tests.system.needs import binaries_in, documented_needs, newest_symbols
 
@@ -31,7 +31,9 @@ pytestmark = pytest.mark.timeout(3600)
 ROOTS = REPO / ".tools/arm64"
 EMULATE = REPO / "packaging/arm64/emulate"
 FULL, SLIM = "fieldmodel", "fieldmodel-slim"
+DEBIAN, UBUNTU = "debian-root", "ubuntu-root"
 PREBUILT = ["digits", "segment_slim", "sensor_tf2"]
+INT8_PICTURE = (mobilenet.pictures(1, seed=1).astype(int) - 128).astype(np.int8)
 # All that a bundle may leave to the system, by the package that has it.
 SYSTEM_LIBRARIES = {
     "libc6": r"(ld-linux.*|lib(c|dl|m|mvec|pthread|rt|util))\.so\.\d",
@@ -86,6 +88,7 @@ class Machine:
 
     def __init__(self, name, folder, devices):
         self.root = folder / "root"
+        self._name = name
         self._devices = devices
         # The only folder that both sides see. The service's user must be able to write there.
         self.shared = folder / "shared"
@@ -97,8 +100,15 @@ class Machine:
     def launcher(self, *folders):
         return [EMULATE, self.root, self.shared, *folders, "--"]
 
+    def emulate(self, cpu):
+        (self.root / "qemu-cpu").write_text(cpu)
+
     def install(self, deb):
-        output_of(*self.launcher(deb.parent), "dpkg", "--force-unsafe-io", "--install", deb)
+        flags = ["--force-unsafe-io"]
+        if self._name == UBUNTU and deb.stem.endswith("arm64"):
+            # Its libraries for arm64 are in packages for amd64, which dpkg would not count.
+            flags += ["--force-architecture", "--force-depends"]
+        output_of(*self.launcher(deb.parent), "dpkg", *flags, "--install", deb)
 
     def follow(self, team, web, **settings):
         shutil.copyfile(team.root, self.root / "etc/root.json")
@@ -108,6 +118,13 @@ class Machine:
         terms |= {"state": self.shared / "state", "socket": self.shared / "sock"}
         terms |= {port: f"unix:{self.shared / port}" for port in ("http", "grpc")}
         return self._devices(program=[*self.launcher(), *user, "/usr/bin/fieldmodel"], **terms | settings).start()
+
+    def compile_c_driver(self):
+        """With the C client that the package installed. Returns the command that runs it here."""
+        sources = self.root / "usr/share/fieldmodel/c"
+        compiler = ["aarch64-linux-gnu-gcc", "-std=c99", "-Wall", "-Wextra", "-Wconversion", "-Werror", f"-I{sources}"]
+        output_of(*compiler, sources / "fieldmodel.c", REPO / "tests/c_client/driver.c", "-o", self.root / "driver")
+        return [*self.launcher(), "/driver"]
 
     def answers_on_its_ports(self):
         """Their libraries are loaded only when a port is opened."""
@@ -129,7 +146,7 @@ def team(published, tmp_path):
     return published.copy_to(tmp_path / "team")
 
 
-def wait_live(device, name):
+def wait_decided(device, name):
     """It asks seldom, since answering would take an emulated daemon the processor that its builder needs."""
 
     def is_decided():
@@ -137,6 +154,11 @@ def wait_live(device, name):
         return model["version"] or model["rejected"] or time.sleep(3)
 
     device.wait(is_decided)
+    return device.model(name)
+
+
+def wait_live(device, name):
+    wait_decided(device, name)
     return device.wait_live(name, 1)
 
 
@@ -154,13 +176,22 @@ def gives_the_trainers_answers(device, name, *, emulated=True):
         np.testing.assert_allclose(answer, samples[key][:8], atol=1e-4 * max(1, np.abs(samples[key]).max()))
 
 
+def gives_int8_answers(device, published):
+    assert wait_live(device, "mobilenet")["engine"] == "litert"
+    (on_x86,) = interpret(published.folder.parent / "1/mobilenet" / mobilenet.FILE, INT8_PICTURE)
+    (scores,) = device.client.predict("mobilenet", INT8_PICTURE, timeout=600).outputs.values()
+    # The two processors' kernels round differently.
+    np.testing.assert_allclose(scores * 256 - 128, on_x86, atol=3)
+    return scores
+
+
 def gives_onnx_answers(device):
     assert wait_live(device, "dense")["engine"] == "onnx"
     x = np.random.default_rng(0).random((2, 768), np.float32)
     np.testing.assert_allclose(device.client.predict("dense", x, timeout=600).outputs["y"], x @ WEIGHTS.T, atol=1e-5)
 
 
-@pytest.mark.parametrize(("name", "arch"), [(SLIM, "arm64"), (SLIM, "amd64"), (FULL, "arm64")])
+@pytest.mark.parametrize(("name", "arch"), [(SLIM, "arm64"), (SLIM, "amd64"), (FULL, "arm64"), (FULL, "amd64")])
 def test_a_package_depends_on_what_its_files_need_and_ubuntu_has_that(made, name, arch):
     deb = made(name, arch)
     bundle = deb.with_name(name)
@@ -172,7 +203,7 @@ def test_a_package_depends_on_what_its_files_need_and_ubuntu_has_that(made, name
     assert depends["libc6"] == ".".join(map(str, needed["GLIBC"]))
     assert depends["libstdc++6"] == {28: "10", 29: "11", 30: "12"}[max(needed["GLIBCXX"][2], 28)]
     for package in ("libc6", "libstdc++6"):
-        query = ["dpkg-query", f"--admindir={ROOTS}/ubuntu-root/var/lib/dpkg", "--show", "--showformat=${Version}"]
+        query = ["dpkg-query", f"--admindir={ROOTS / UBUNTU}/var/lib/dpkg", "--show", "--showformat=${Version}"]
         ubuntus = output_of(*query, package if arch == "amd64" else f"{package}-arm64-cross")
         output_of("dpkg", "--compare-versions", ubuntus, "ge", depends[package])
 
@@ -184,39 +215,52 @@ def test_a_package_depends_on_what_its_files_need_and_ubuntu_has_that(made, name
     assert {each for each in re.findall(r"NEEDED.*\[(.+)\]", headers) if not re.fullmatch(provided, each)} <= held
 
 
-def test_the_slim_package_proves_and_serves_releases_from_x86(made, machines, published, team, web, tmp_path):
-    machine = machines("debian-root")
+def test_the_slim_package_proves_and_serves_releases_from_x86(made, machines, published, team, web):
+    machine = machines(DEBIAN)
     machine.install(made(SLIM, "arm64"))
     device = machine.follow(team, web)
     for name in PREBUILT:
         gives_the_trainers_answers(device, name)
     gives_onnx_answers(device)
     machine.answers_on_its_ports()
+    scores = gives_int8_answers(device, published)
+    with Driver(device.socket, program=machine.compile_c_driver()) as c:
+        c.new_buffer(0, INT8_PICTURE.nbytes)
+        (from_c,) = c.predict("mobilenet", Input(INT8_PICTURE, buffer=0), timeout=600).outputs.values()
+    np.testing.assert_array_equal(from_c, scores)
+    device.stop()
 
-    assert wait_live(device, "mobilenet")["engine"] == "litert"
-    raw = (mobilenet.pictures(1, seed=1).astype(int) - 128).astype(np.int8)
-    (own,) = interpret(published.folder.parent / "1/mobilenet" / mobilenet.FILE, raw)
-    (got,) = device.client.predict("mobilenet", raw, timeout=600).outputs.values()
-    # The two processors' kernels round differently.
-    np.testing.assert_allclose(got * 256 - 128, own, atol=3)
 
-    sources = machine.root / "usr/share/fieldmodel/c"
-    compiler = ["aarch64-linux-gnu-gcc", "-std=c99", "-Wall", "-Wextra", "-Wconversion", "-Werror", f"-I{sources}"]
-    output_of(*compiler, "-c", sources / "fieldmodel.c", cwd=tmp_path)
-    output_of(*compiler, "fieldmodel.o", REPO / "tests/c_client/driver.c", "-o", machine.root / "driver", cwd=tmp_path)
-    with Driver(device.socket, program=[*machine.launcher(), "/driver"]) as c:
-        c.new_buffer(0, raw.nbytes)
-        np.testing.assert_array_equal(*c.predict("mobilenet", Input(raw, buffer=0), timeout=600).outputs.values(), got)
+def test_int8_is_right_with_the_instructions_of_newer_processors(made, machines, published, team, web):
+    machine = machines(DEBIAN)
+    machine.install(made(SLIM, "arm64"))
+    machine.emulate("max,sme=off")
+    device = machine.follow(team, web, env={"FIELDMODEL_FOLLOW": "mobilenet"})
+    gives_int8_answers(device, published)
+    assert b"max,sme=off" in Path(f"/proc/{device.model('mobilenet')['worker_pid']}/cmdline").read_bytes()
+    device.stop()
+
+
+def test_a_processor_that_computes_wrongly_rejects_the_release(made, machines, web, tmp_path):
+    if "version 7.2." not in output_of(ROOTS / "qemu", "--version"):
+        pytest.skip("It is qemu 7.2 that gets SME's integer products wrong.")
+    team = Team(tmp_path / "team").init()
+    file = classifier("int8", rows=8).write(tmp_path / "small.tflite")
+    fieldmodel("publish", file, "--store", team.store, "--keys", team.keys)
+    machine = machines(DEBIAN)
+    machine.install(made(SLIM, "arm64"))
+    machine.emulate("max")
+    device = machine.follow(team, web)
+    model = wait_decided(device, "small")
+    assert model["version"] is None
+    assert "differs from the samples" in model["rejected"][0]["reason"]
     device.stop()
 
 
 @pytest.mark.parametrize("arch", ["amd64", "arm64"])
 def test_the_slim_package_serves_on_ubuntu_22_04(made, machines, team, web, arch):
-    machine = machines("ubuntu-root")
+    machine = machines(UBUNTU)
     assert 'VERSION_ID="22.04"' in (machine.root / "usr/lib/os-release").read_text()
-    if arch == "arm64":
-        # Its libraries for arm64 are in packages for amd64, which dpkg would not count.
-        (machine.root / "etc/dpkg/dpkg.cfg.d/foreign").write_text("force-architecture\nforce-depends\n")
     machine.install(made(SLIM, arch))
     device = machine.follow(team, web, env={"FIELDMODEL_FOLLOW": "digits,dense"})
     gives_the_trainers_answers(device, "digits", emulated=arch == "arm64")
@@ -225,23 +269,44 @@ def test_the_slim_package_serves_on_ubuntu_22_04(made, machines, team, web, arch
     device.stop()
 
 
-def test_the_full_package_builds_a_model_from_its_checkpoint(made, machines, web, tmp_path):
+@pytest.mark.parametrize(("system", "arch"), [(DEBIAN, "arm64"), (UBUNTU, "arm64"), (UBUNTU, "amd64")])
+def test_the_full_package_builds_a_model_from_its_checkpoint(made, machines, web, tmp_path, system, arch):
     team = Team(tmp_path / "team").init()
     fieldmodel("publish", MODELS / "digits", "--store", team.store, "--keys", team.keys)
-    machine = machines("debian-root")
-    machine.install(made(FULL, "arm64"))
+    machine = machines(system)
+    machine.install(made(FULL, arch))
     device = machine.follow(team, web)
-    gives_the_trainers_answers(device, "digits")
+    gives_the_trainers_answers(device, "digits", emulated=arch == "arm64")
     device.stop()
 
 
-def test_winograd_convolutions_agree_with_plain_arithmetic(made, tmp_path):
-    (library,) = made(SLIM, "arm64").with_name(SLIM).glob("_internal/agent/engines/winograd/delegate-*")
-    recipe = runpy.run_path(str(REPO / "packaging/wheels.py"))
+@pytest.fixture(scope="module")
+def python_with_litert(tmp_path_factory):
+    """Gives a function that runs an arm64 Python on a processor, where it can import LiteRT and these tests."""
+    site = tmp_path_factory.mktemp("site")
+    # These are scripts, and cannot be imported: `packaging` is also the name of a Python package.
+    wheels = runpy.run_path(str(REPO / "packaging/wheels.py"))
     target = runpy.run_path(str(REPO / "packaging/targets.py"))["EMULATED_ARM64"]
-    for wheel in recipe["download"](recipe["requirements"](True, (), target.machine), target.pip_flags):
+    for wheel in wheels["download"](wheels["requirements"](True, (), target.machine), target.pip_flags):
         if wheel.name.startswith(("ai_edge_litert", "backports", "flatbuffers", "numpy", "typing_extensions")):
-            recipe["unpack"](wheel, tmp_path)
-    recipe["compile_in_place"](tmp_path)
-    command = [*target.launcher(tmp_path, library.parent), target.python, "-B", "-m", "tests.support.convolutions"]
-    assert output_of(*command, library, env={"PYTHONPATH": f"{REPO}:{tmp_path}"}) == f"{library} is right\n"
+            wheels["unpack"](wheel, site)
+    wheels["compile_in_place"](site)
+
+    def run(cpu, module, file):
+        python = [*target.launcher(site, file.parent), "/qemu", "-cpu", cpu, target.python]
+        return output_of(*python, "-B", "-m", module, file, env={"PYTHONPATH": f"{REPO}:{site}"})
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("library", "checks", "cpu"),
+    [
+        ("winograd/delegate-asimd.so", "tests.support.convolutions", "cortex-a72"),
+        ("fused/delegate-asimd.so", "tests.support.blocks", "cortex-a72"),
+        ("fused/delegate-asimddp.so", "tests.support.blocks", "cortex-a76"),
+    ],
+)
+def test_our_convolutions_agree_with_plain_arithmetic(made, python_with_litert, library, checks, cpu):
+    file = made(SLIM, "arm64").with_name(SLIM) / "_internal/agent/engines" / library
+    assert python_with_litert(cpu, checks, file) == f"{file} is right\n"
