@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from agent.builder.views import hook_warnings
 from agent.install.prebuilt import _join
 from agent.publisher.prebuilding import _cut
-from tests.support.processes import fieldmodel, without
+from tests.support.processes import WINDOWS, fieldmodel, without
 from tests.support.releases import LINE_SOURCE, Package, X
 
 HOOKED = '[signatures.doubled]\npostprocess = "hooks:double"\nresults.y = { dtype = "float32", shape = [-1, 2] }\n'
@@ -64,7 +64,8 @@ def test_a_slim_device_takes_only_what_is_prebuilt_and_right(team, devices, pack
 
     (export,) = package.prebuilt.exports
     astray = replace(export, files=(replace(export.files[0], path="../../../../escaped"),))
-    for version, (other, words) in enumerate([(astray, "leads out"), (replace(export, name="xla"), "(xla)")], 4):
+    escapes = "cannot be unpacked" if WINDOWS else "leads out"
+    for version, (other, words) in enumerate([(astray, escapes), (replace(export, name="xla"), "(xla)")], 4):
         team.publish(Package(package.contents, package.blobs, replace(package.prebuilt, exports=(other,))))
         assert words in device.wait_rejected("line", version)
 
