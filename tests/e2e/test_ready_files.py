@@ -52,6 +52,8 @@ def test_a_lone_file_is_checked_served_and_predicted_with(devices, slim, tmp_pat
     assert device.client.predict("small", RAW).outputs["scores"].shape == (1, 10)
 
 
+# It compiles one with cc, and tries device files.
+@pytest.mark.linux
 def test_a_delegate_serves_only_while_it_is_right_and_may_open_only_its_own_device(devices, slim, tmp_path):
     library = tmp_path / "lib/libaccelerator.so"
     library.parent.mkdir()
