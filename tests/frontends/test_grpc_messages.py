@@ -121,11 +121,13 @@ def varint(value):
 
 
 INT8S = st.lists(st.integers(-128, 127), max_size=9)
+# Not any four bytes: protobuf reads a float by way of a double, which changes a signalling NaN.
+FLOATS = st.floats(width=32, allow_nan=False).map(lambda value: np.float32(value).tobytes())
 # The fields of a TensorProto, as any encoder might write them.
 VALUE_FIELDS = st.one_of(
     INT8S.map(lambda some: b"".join(protobuf.bytes_field(7, *map(varint, some)))),
     INT8S.map(lambda some: b"".join(b"\x38" + varint(each) for each in some)),
-    st.lists(st.binary(min_size=4, max_size=4)).map(lambda some: b"".join(protobuf.bytes_field(5, *some))),
+    st.lists(FLOATS).map(lambda some: b"".join(protobuf.bytes_field(5, *some))),
     st.lists(st.just(b"\x2d\0\0\x80\x3f")).map(b"".join),
     CONTENTS.map(lambda some: b"".join(b"".join(protobuf.bytes_field(8, each)) for each in some)),
     # An unknown field, and a known one with the wrong wire type.
