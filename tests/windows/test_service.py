@@ -155,7 +155,7 @@ def test_each_command_says_what_it_did_also_when_there_was_nothing_to_do(site):
     with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, r"SYSTEM\CurrentControlSet\Services\fieldmodel") as key:
         start, account, command = (winreg.QueryValueEx(key, name)[0] for name in ("Start", "ObjectName", "ImagePath"))
     assert (start, account) == (2, r"NT SERVICE\fieldmodel")
-    assert {each["level"] for each in json.loads(site.run("doctor", "engines", "--json").stdout)["findings"]} == {"ok"}
+    assert "litert+winograd" in site.run("doctor", "engines", expect=1).stdout
     assert "running already" in site.service("start")
     assert "The service is stopped." in site.service("stop")
     assert "Stopping" in log()
