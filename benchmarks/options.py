@@ -14,7 +14,7 @@ _LISTS = {"only": MEASURES, "models": MODELS, "servers": SERVERS}
 _LENGTHS = {
     "rounds": (15, 7, "rounds of latency and of throughput"),
     "seconds": (0.15, 0.1, "length of one latency round; a throughput round is twice that"),
-    "restarts": (15, 1, "counted restarts of each server"),
+    "restarts": (9, 1, "counted restarts of each server"),
     "rest": (4.0, 3.0, "seconds without calls before a server is weighed or watched"),
     "quiet": (8.0, 3.0, "seconds of calls before each update"),
     "idle": (75.0, 10.0, "seconds for which idle servers are watched; 75 always holds one poll of the store"),

@@ -39,6 +39,8 @@ def _with_slashes(text: str) -> str:
 
 def _odd_character_hint(text: str, error: str) -> str:
     """Text pasted from a page or a document has spaces and quotes that look like the plain ones."""
+    if "\0" in text:
+        return " Part of it is UTF-16, as PowerShell's >> writes. Delete those lines, and add them with Add-Content."
     at = re.search(r"at line (\d+), column (\d+)", error)
     if not at:
         return ""

@@ -32,10 +32,11 @@ def main() -> None:
 
         service.host(main)
         return
-    from agent.host.program import mend_arguments, use_fine_clock
+    from agent.host.command_line import mend_arguments
 
     mend_arguments()
     if sys.argv[1:2] == ["run"]:
+        from agent.host.program import use_fine_clock
         from agent.host.spawning import start_early_worker
 
         start_early_worker()

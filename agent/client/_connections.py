@@ -11,8 +11,7 @@ from agent.ipc.frames import Reply, Request, Tensors, encode
 from agent.settings.paths import default_socket, how_to_start
 from model_contracts.tensors import Buffer
 
-# How long a daemon that has answered before may be away, as for a restart, before calls stop waiting for it.
-_RESTART_SECONDS = 10.0
+_RESTART_SECONDS = transport.RESTART_SECONDS
 _RETRY_SECONDS = 0.05
 # A try that lasted this long had reached the daemon, so its failure begins a new absence.
 _REACHED_SECONDS = 1.0

@@ -9,14 +9,6 @@ def own_command() -> list[str]:
     return [sys.executable] if getattr(sys, "frozen", False) else [sys.executable, "-P", "-m", "agent"]
 
 
-def mend_arguments() -> None:
-    """Make `sys.argv` what the user typed, where the system splits a command line otherwise."""
-    if sys.platform == "win32":
-        from agent.host.windows.command_line import mended
-
-        sys.argv[1:] = mended(sys.argv[1:])
-
-
 def use_fine_clock() -> None:
     """Call it before anything reads `time.monotonic` or imports it by name.
 

@@ -39,6 +39,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("format = 2", "Upgrade"),
         ("poll 5", "not valid TOML"),
         ("poll =\u00a05", "NO-BREAK SPACE"),
+        ("poll = 5\n" + "threads = 1".encode("utf-16-le").decode(), "Add-Content"),
         ("channel = 1.10", "in quotes"),
         ("rate_limit = 5\nrate-limit = 6", "twice"),
     ],
