@@ -11,7 +11,7 @@ WHEELS =
 COMPRESSION = 3
 REVISION = 1
 FUZZ_SECONDS = 600
-# Set it to nothing to run these under Wine too, which takes hours.
+# Set it to nothing to run these under Wine too. That takes hours, and few of them have ever run there.
 SLOW_UNDER_WINE = $(shell grep ^tests/ tests/windows/slow.txt)
 
 .PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic soak-builds fuzz test-arm bundle deb lint pin docs protos

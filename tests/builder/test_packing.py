@@ -44,9 +44,10 @@ def test_only_what_is_needed_is_published(rig, cluttered):
         "model.py",
         "secret.txt",
     ]
-    assert set(packed.done.ignored_files) == {
-        ".git", "data/train.csv", "extra/.env", "extra/outside.txt", "log.txt", "signing.pem", "train.py",
-    }  # fmt: skip
+    ignored = {".git", "data/train.csv", "extra/.env", "log.txt", "signing.pem", "train.py"}
+    # Wine makes no links.
+    links = {"extra/outside.txt"} if (cluttered / "extra/outside.txt").is_symlink() else set()
+    assert set(packed.done.ignored_files) == ignored | links
     assert packed.done.ignored_variables == ("count", "dense/w/Adam")
     assert packed.build.labels == {"y": ["né", "b"]}
     assert (cluttered / "log.txt").read_text() == ""
