@@ -77,7 +77,8 @@ _JAX_CUDA = "jax_plugins/xla_cuda*"
 ENGINES = {
     "litert": _litert("LiteRT", 1, 0),
     WINOGRAD: _our_delegate("Winograd's method", 1.1, 0, module="winograd", hint="*.winograd", single_threaded=True),
-    FUSED: _our_delegate("Fusing of convolutions", 1.02, 0, module="fused", hint="*.fused"),
+    # It wins a tie, since its threads leave the cores to callers between calls, which a timing does not show.
+    FUSED: _our_delegate("Fusing of convolutions", 0.95, 0, module="fused", hint="*.fused"),
     DELEGATE: _delegate("LiteRT's delegate", 1.05, 0, module="delegate"),
     "onnx": _onnx("ONNX Runtime", 1.15, 5e-5),
     "xla": _xla("XLA", 1.4, 5e-4),

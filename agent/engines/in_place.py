@@ -13,6 +13,7 @@ stores an address and a kind of storage in the tensor, so we do the same, throug
 from __future__ import annotations
 
 import ctypes
+import math
 import weakref
 from ctypes import POINTER, c_int, c_int32, c_int64, c_void_p
 from typing import TYPE_CHECKING, Any
@@ -141,10 +142,15 @@ class LentInput:
             return
         self._known = None
         if self._copy is None:
-            room = np.empty(array.size * self._dtype.itemsize + _ALIGNMENT + _OVERREAD, np.uint8)
-            self._copy = np.ndarray(array.shape, self._dtype, room, -_address_of(room) % _ALIGNMENT)
+            self._copy = lendable(array.shape, self._dtype)
         np.copyto(self._copy, array, casting="no")
         self._address = _address_of(self._copy)
+
+
+def lendable(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A new array that can be read in place, as one from a lane can."""
+    room = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT + _OVERREAD, np.uint8)
+    return np.ndarray(shape, dtype, room, -_address_of(room) % _ALIGNMENT)
 
 
 def _can_be_read_in_place(array: Array) -> bool:

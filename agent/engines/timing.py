@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from agent.engines.in_place import lendable
 from agent.host.usage import CPU_CLOCK_STEP, seconds_waited_for_cpu
 from model_contracts.engines import Timing
 
@@ -43,6 +44,15 @@ def measure(call: Callable[[], object], threads: int, spells: int = 1) -> Timing
         return Timing(threads, fast, threads * fast, disturbed)
     # The kernel adds up the time of other threads only now and then, so for CPU time only the mean is sound.
     return Timing(threads, fast, sum(cpu) / len(cpu), disturbed)
+
+
+def as_on_a_lane(array: Array) -> Array:
+    """Or one engine might copy a large input and the next read it in place, by the luck of where it lay."""
+    if array.dtype.hasobject:
+        return array
+    aligned = lendable(array.shape, array.dtype)
+    aligned[...] = array
+    return aligned
 
 
 def with_rows(inputs: Mapping[str, Array], rows: int) -> dict[str, Array]:

@@ -149,6 +149,7 @@ class _Prover:
             inputs = sequences.with_state(graph, sequences.step_of(inputs, 0), {})
         if self._build.findings[signature].rows_independent:
             inputs = timing.with_rows(inputs, self._spec.timed_rows or 1)
+        inputs = {name: timing.as_on_a_lane(array) for name, array in inputs.items()}
         whole = ENGINES[self._spec.engine].gpu and self._takes_any_rows(signature)
         run = self._engine.run if whole else self._model.run
         spells = _POOL_SPELLS if threads > 1 and self._spec.timed_rows else 1
