@@ -12,7 +12,9 @@ static float factor;
 
 static Status run(Context *context, Node *node) {
   const Tensor *input = &context->tensors[node->inputs->at[0]], *output = &context->tensors[node->outputs->at[0]];
-  for (int at = 0; at < input->shape->at[1]; at++) output->values[at] = factor * input->values[at];
+  const float *from = input->values;
+  float *to = output->values;
+  for (int at = 0; at < input->shape->at[1]; at++) to[at] = factor * from[at];
   return OK;
 }
 
