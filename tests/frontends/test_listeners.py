@@ -162,7 +162,9 @@ def test_a_big_json_body_is_converted_in_another_process_while_others_are_answer
                 offload.resume()
         assert big.result().status == 200
     for offload in offloads:
-        offload.kill()
+        # One that has been idle for long enough has ended by itself.
+        with suppress(psutil.NoSuchProcess):
+            offload.kill()
     assert http.post(PREDICT, body).status == 200
 
 
