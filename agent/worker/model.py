@@ -7,6 +7,7 @@ with other requests' or do something else in between.
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +18,7 @@ import msgspec
 import numpy as np
 
 from agent.engines import Engine
-from agent.engines.batching import Arrays, Batcher, Run
+from agent.engines.batching import Arrays, Batcher, Run, select_rows
 from agent.engines.guarded import largest_size
 from agent.engines.layout import MODERATE
 from agent.errors import DeviceFault, FieldmodelError, InvalidInput, Refused
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 _FEW_BYTES = 4096
 _MODEST_BYTES = 1 << 16
+_MANY_ROWS = 64
 _FLOAT32 = np.dtype("float32")
 
 
@@ -194,7 +196,8 @@ class Model:
         state = {name: tensor.to_array() for name, tensor in split_state(tensors)[1].items()}
         suspect = False
         inputs = outputs = None
-        for piece in preprocessing.split(view, tensors, self.build.findings[str(view.of)].rows_independent):
+        is_by_rows = self.build.findings[str(view.of)].rows_independent
+        for piece in preprocessing.split(view, tensors, is_by_rows):
             if piece is None:
                 yield None
                 continue
@@ -221,6 +224,8 @@ class Model:
                     postprocessor.pack_strings()
             except Exception as error:
                 raise _with_blame(error, judged) from None
+        if is_by_rows and view.name in self._plain and inputs and outputs:
+            inputs, outputs = _few_rows(inputs, outputs)
         return ModelAnswer(postprocessor.finish() | state, suspect, inputs, outputs)
 
     def _is_repeatable(self, view: View) -> bool:
@@ -280,6 +285,15 @@ def _is_plain(view: View) -> bool:
     """Arrays of the declared types need only pass through the graph."""
     numbers = all(each.dtype != STRING for each in view.inputs)
     return numbers and not view.hooks and all(result.kind == "tensor" for result in view.results)
+
+
+def _few_rows(inputs: Arrays, outputs: Arrays) -> tuple[Arrays, Arrays]:
+    """Enough for measuring drift, so that converted pixels are not held while the answer is sent."""
+    counts = {len(array) for array in (*inputs.values(), *outputs.values()) if array.ndim}
+    if len(counts) != 1 or min(counts) <= _MANY_ROWS:
+        return inputs, outputs
+    rows = np.array(random.sample(range(min(counts)), _MANY_ROWS))
+    return select_rows(inputs, rows), select_rows(outputs, rows)
 
 
 def _copies(arrays: Mapping[str, Array]) -> dict[str, Array]:
