@@ -210,9 +210,6 @@ class _BuilderRun:
             listening.cancel()
             writer.close()
             await self._child.stop()
-            # A builder that is killed early resets the connection, and asyncio logs that unless it is asked for.
-            with suppress(OSError):
-                await writer.wait_closed()
 
     def _was_interrupted(self) -> bool:
         return self._child.ended.done() and self._child.killed_from_outside and not self._child.ran_out_of_memory

@@ -264,6 +264,22 @@ def test_a_second_daemon_is_refused_but_a_client_of_the_last_keeps_none_out(tmp_
     run(main())
 
 
+def test_only_its_reader_hears_that_a_stream_was_reset(stream):
+    """An error that is kept for `wait_closed` may be logged with a traceback."""
+
+    async def main():
+        reader, writer = await sockets.open_stream(stream[0])
+        writer.write(b"never read")
+        await writer.drain()
+        stream[1].close()
+        with suppress(ConnectionError):
+            assert await reader.read() == b""
+        writer.close()
+        await writer.wait_closed()
+
+    run(main())
+
+
 def test_a_port_goes_on_listening_after_callers_reset_their_connections():
     async def main():
         listener = socket.create_server(("127.0.0.1", 0))

@@ -93,14 +93,9 @@ async def serve(listener: socket.socket, factory: Callable[[], asyncio.BaseProto
     return await loop.create_unix_server(factory, sock=listener, backlog=1024, **keep)
 
 
-async def open_stream(
-    channel: socket.socket, limit: int = 1 << 16
-) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    return await asyncio.open_unix_connection(sock=channel, limit=limit)
-
-
-async def attach_protocol(channel: socket.socket, protocol: asyncio.Protocol) -> None:
-    await asyncio.get_running_loop().create_unix_connection(lambda: protocol, sock=channel)
+async def attach_protocol(channel: socket.socket, protocol: asyncio.Protocol) -> asyncio.WriteTransport:
+    transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: protocol, sock=channel)
+    return transport
 
 
 def send_lane(transport: asyncio.Transport, end: socket.socket, reply: bytes | bytearray | memoryview) -> int:

@@ -178,13 +178,6 @@ async def attach_protocol(channel: Pipe, protocol: asyncio.Protocol) -> asyncio.
     return transport
 
 
-async def open_stream(channel: Pipe, limit: int = 1 << 16) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    reader = asyncio.StreamReader(limit)
-    protocol = asyncio.StreamReaderProtocol(reader)
-    transport = await attach_protocol(channel, protocol)
-    return reader, asyncio.StreamWriter(transport, protocol, reader, asyncio.get_running_loop())
-
-
 def send_lane(transport: asyncio.Transport, end: Pipe, reply: bytes | bytearray | memoryview) -> int:
     """The reply names the lane, so it goes out like any other."""
     return 0
