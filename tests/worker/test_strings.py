@@ -1,5 +1,7 @@
 """Many or long strings are unpacked a piece at a time, with the same answers."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -87,6 +89,12 @@ def test_bytes_that_do_not_match_the_shape_are_refused(data):
 
 @pytest.mark.linux
 def test_a_string_is_refused_if_the_engines_copy_would_not_fit():
+    # Here, memory that earlier tests have freed might have room for it.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        fresh.submit(refuse_a_giant_string).result()
+
+
+def refuse_a_giant_string():
     size = 40 << 20
     giant = Tensor(STRING, (1,), pack_strings([bytes(size)]))
     engine = Engine(lambda x: {"y": np.zeros(1)})
