@@ -18,7 +18,7 @@ import itertools
 import random
 import time
 from collections.abc import Hashable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -88,7 +88,7 @@ class Streams:
         # Why streams were dropped, for callers who have yet to come back.
         self._reasons: dict[Hashable, str] = {}
         # By release, oldest first: a version that is no longer live, and what to close when it may stop.
-        self._old: dict[str, tuple[ServedVersion, ExitStack]] = {}
+        self._old: dict[str, tuple[ServedVersion, asyncio.Event]] = {}
         self._has_live = False
         self._timer: asyncio.TimerHandle | None = None
         self._none = asyncio.Event()
@@ -192,14 +192,10 @@ class Streams:
     def keep(self, old: ServedVersion) -> asyncio.Event:
         """`old` is no longer live. It must go on answering until the event is set."""
         unneeded = asyncio.Event()
-        if not self._on(old.release):
+        if self._on(old.release):
+            self._old[old.release] = old, unneeded
+        else:
             unneeded.set()
-            return unneeded
-        # Its worker may have to be started again.
-        holding = ExitStack()
-        holding.enter_context(old.keep_build())
-        holding.callback(unneeded.set)
-        self._old[old.release] = old, holding
         return unneeded
 
     def set_live(self, live: ServedVersion | None) -> None:
@@ -227,7 +223,7 @@ class Streams:
 
     def _let_go(self, release: str) -> None:
         if release in self._old:
-            self._old.pop(release)[1].close()
+            self._old.pop(release)[1].set()
 
     # Steps
 

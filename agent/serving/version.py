@@ -72,10 +72,9 @@ class ServedVersion(PoolListener):
         start_spare: StartWorker | None = None,
         keep_build: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """`release` is its hash. The last two are for leases, which may outlast it.
+        """`release` is its hash. Inside `keep_build`, the build's folder stays on the disk.
 
-        `start_spare` starts a worker of their own; without it they share `pool`. The build's folder must stay on the
-        disk inside `keep_build`.
+        `start_spare` starts a worker for a lease, which may outlast this. Without it, leases share `pool`.
         """
         self.name = name
         self.version = version

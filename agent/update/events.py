@@ -211,6 +211,12 @@ class FoundDamaged(Event, frozen=True):
     folder: str
 
 
+class Released(Event, frozen=True):
+    """A version that is no longer live has stopped, or a lease on it has ended."""
+
+    folder: str
+
+
 class WorkerGone(Event, frozen=True):
     """The live worker was stopped to make room, or died and cannot start again."""
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from agent.errors import ReleaseFault
@@ -16,6 +17,7 @@ from agent.serving.plane import DEFAULT_TIMEOUT, ModelSlot
 from agent.serving.version import ServedVersion
 from agent.settings.run import Settings
 from agent.state.record import Installed
+from agent.update import events as ev
 from agent.update.probation import ProbationMonitor
 
 log = logging.getLogger(__name__)
@@ -23,14 +25,18 @@ log = logging.getLogger(__name__)
 
 class LiveVersion:
     def __init__(
-        self, name: str, slot: ModelSlot, installer: DeviceInstaller, settings: Settings, on_gone: Callable[[], None]
+        self,
+        name: str,
+        slot: ModelSlot,
+        installer: DeviceInstaller,
+        settings: Settings,
+        report: Callable[[ev.Event], None],
     ) -> None:
-        """`on_gone` is called when `vacate`, or a worker that cannot start again, leaves the slot empty."""
         self._name = name
         self._slot = slot
         self._installer = installer
         self._settings = settings
-        self._on_gone = on_gone
+        self._report = report
         self._monitor: ProbationMonitor | None = None
         # That of the last build to go live since the daemon started.
         self._folder: str | None = None
@@ -52,6 +58,7 @@ class LiveVersion:
                 yield
             finally:
                 self._installer.held_builds.remove(installed.folder)
+                self._report(ev.Released(installed.folder))
 
         resume = self._folder in (None, installed.folder)
         self._folder = installed.folder
@@ -67,7 +74,7 @@ class LiveVersion:
         )
         served.on_broken = lambda reason: self._broken(served, reason)
         if old := self._detach():
-            self._stop_in_background(_drain_when(self._slot.streams.keep(old), old))
+            self._stop_version(old, _drain_when(self._slot.streams.keep(old), old))
         self._slot.set(served)
         return served
 
@@ -106,7 +113,7 @@ class LiveVersion:
         """It gives no more answers, even to what it has been asked. Requests wait for the next version."""
         if old := self._detach():
             old.retire()
-            self._stop_in_background(old.close())
+            self._stop_version(old, old.close())
 
     async def vacate(self, seconds: float | None = None) -> None:
         """Finish what was asked and stop every worker. New requests wait. With no `seconds`, bulk jobs finish first."""
@@ -116,8 +123,8 @@ class LiveVersion:
         await self._slot.streams.make_room()
         await self._slot.leases.none_left()
         if old := self._detach():
-            self._stop_in_background(old.drain(seconds or DEFAULT_TIMEOUT))
-            self._on_gone()
+            self._stop_version(old, old.drain(seconds or DEFAULT_TIMEOUT))
+            self._report(ev.WorkerGone(time.monotonic()))
         while self._stopping:
             await asyncio.wait(self._stopping)
 
@@ -133,12 +140,19 @@ class LiveVersion:
         log.error("%s version %d cannot start again. %s", self._name, served.version, reason)
         if self._slot.live is served:
             self._detach()
-            self._on_gone()
+            self._report(ev.WorkerGone(time.monotonic()))
 
-    def _stop_in_background(self, work: Coroutine[Any, Any, None]) -> None:
+    def _stop_version(self, old: ServedVersion, stopping: Coroutine[Any, Any, None]) -> None:
+        """Its build stays meanwhile: a worker may have to be started again, and the last one writes there."""
+        holding = ExitStack()
+        holding.enter_context(old.keep_build())
+        self._stop_in_background(stopping).add_done_callback(lambda _: holding.close())
+
+    def _stop_in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._stopping.add(task)
         task.add_done_callback(self._stopping.discard)
+        return task
 
 
 async def _drain_when(unneeded: asyncio.Event, old: ServedVersion) -> None:

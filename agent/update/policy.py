@@ -104,7 +104,7 @@ TRANSITIONS: dict[Step, dict[type[ev.Event], Step]] = {
 # These may come in any step, and leave it as it is.
 ANY_STEP = (
     ev.Listed, ev.Conditions, ev.Reloaded, ev.Hurried, ev.Pinned, ev.Forgiven, ev.RolledBack, ev.FailedProbation,
-    ev.WorkerGone, ev.Evict, ev.CountProbation, ev.Inspect, ev.Inspected, ev.FoundDamaged, ev.ShutDown,
+    ev.WorkerGone, ev.Evict, ev.CountProbation, ev.Inspect, ev.Inspected, ev.FoundDamaged, ev.Released, ev.ShutDown,
 )  # fmt: skip
 TRANSITIONS = {step: row | dict.fromkeys(ANY_STEP, step) for step, row in TRANSITIONS.items()}
 
@@ -633,6 +633,9 @@ def _changed(state: ModelState, event: ev.Event) -> ModelState:
             return replace(state, inspected={**state.inspected, folder: event})
         case ev.FoundDamaged(folder):
             return replace(state, damaged=state.damaged | {folder})
+        case ev.Released(folder):
+            is_kept = any(build.folder == folder for build in state.record.on_disk())
+            return state if is_kept else replace(state, needs_cleaning=True)
         case ev.Repair(build):
             return _recording(state, Step.REPAIRING, build.offer)
         case ev.Repaired(build):

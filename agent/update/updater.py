@@ -85,7 +85,7 @@ class ModelUpdater:
         self._settings = settings
         self._windows = windows
         self._observer = observer
-        self._live = LiveVersion(name, slot, installer, settings, lambda: self.report(ev.WorkerGone(time.monotonic())))
+        self._live = LiveVersion(name, slot, installer, settings, self.report)
         self._task: asyncio.Task[ev.Event] | None = None
         # The worker that is about to go live.
         self._proved: ProvedBuild | None = None

@@ -1,7 +1,6 @@
 """Whose state a step gets, when it moves on, and how a caller learns that it is gone."""
 
 import asyncio
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -104,24 +103,16 @@ async def test_a_step_whose_answer_its_caller_never_saw_is_taken_back():
 
 
 @in_event_loop
-async def test_a_stream_keeps_its_version_and_its_build_until_it_starts_again():
-    kept = []
-
-    @contextmanager
-    def keep_build():
-        kept.append("build")
-        yield
-        kept.clear()
-
-    plane, slot = plane_of(version(keep_build=keep_build))
+async def test_a_stream_keeps_its_version_until_it_starts_again():
+    plane, slot = plane_of(version())
     await step(plane, 1, start=True)
     unneeded = swap(slot, version(2))
     assert [await step(plane, 2), await step(plane, 2, "b", start=True)] == [(1, 3), (2, 2)]
-    assert (kept, unneeded.is_set()) == (["build"], False)
+    assert not unneeded.is_set()
     with pytest.raises(NotFound, match="is on version 1"):
         await plane.predict("m", inputs(), version=2, step=StreamStep("a"))
     assert await step(plane, 2, start=True) == (2, 2)
-    assert (kept, unneeded.is_set()) == ([], True)
+    assert unneeded.is_set()
 
 
 @in_event_loop

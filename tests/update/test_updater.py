@@ -20,7 +20,7 @@ from agent.update import events as ev
 from agent.update import updater as updater_module
 from agent.update.updater import ModelUpdater
 from model_contracts.shadow import ShadowConfig
-from tests.support.fake_workers import BUILD, FakeWorker, crash, echo, in_event_loop, inputs, until
+from tests.support.fake_workers import BUILD, FakeWorker, crash, echo, hold, in_event_loop, inputs, until
 from tests.update.simulation import offer
 
 
@@ -37,6 +37,9 @@ class FakeInstaller:
         self.may_build.set()
         self.on_start = lambda: None
         self.folder_suffix = ""
+        self.held_builds = []
+        # What was held at each sweep.
+        self.sweeps = []
 
     async def manifest(self, name, release, stop):
         if self.error:
@@ -65,7 +68,7 @@ class FakeInstaller:
         return nullcontext()
 
     async def sweep(self):
-        pass
+        self.sweeps.append(list(self.held_builds))
 
     async def damage_to(self, installed):
         return None
@@ -266,3 +269,22 @@ async def test_with_room_for_one_worker_a_repair_is_proved_while_the_live_worker
         await rig.updater.idle()
         assert await rig.ask() == 2
         assert (others, rig.updater.state.record.previous().folder) == ([0, 0], "1 again")
+
+
+@in_event_loop
+async def test_a_replaced_build_stays_until_its_worker_has_stopped_and_is_then_swept(rig):
+    async with rig.running():
+        rig.installer.behaviour[1] = hold
+        await rig.publish(1)
+        (worker,) = rig.installer.workers
+        asking = asyncio.create_task(rig.ask())
+        await until(lambda: worker.pending)
+        # So many that the record keeps the first no longer.
+        await rig.publish(2, 3, 4, 5)
+        assert "1" not in [build.folder for build in rig.updater.state.record.on_disk()]
+        assert "1" in rig.installer.sweeps[-1]
+
+        worker.answer(worker.oldest)
+        assert await asking == 1
+        await until(lambda: "1" not in rig.installer.sweeps[-1])
+        assert worker.stopped
