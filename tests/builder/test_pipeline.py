@@ -120,6 +120,8 @@ main(PackJob("model", "out", True, ("names",)), print)
 """
 
 
+# Only a fork inherits the rows that were added.
+@pytest.mark.linux
 def test_a_source_a_rewrite_a_check_and_an_export_each_join_by_a_row(rig, tmp_path):
     rig.python(tmp_path, NEW_ROWS)
     build = read_build(tmp_path / "out/build")

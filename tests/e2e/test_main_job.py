@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import imageio.v3 as iio
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from agent.client import Client
-from tests.support.processes import Device, Traffic, fieldmodel, wait_for
+from tests.support.processes import NO_SUCH_FILE, Device, Traffic, fieldmodel, wait_for
 from tests.support.releases import MODELS, Team
 from tests.support.web import WebServer
 
@@ -80,7 +81,7 @@ def test_predict_reads_pictures_and_arrays(site, tmp_path):
     (tmp_path / "cut.png").write_bytes(files[0].read_bytes()[:60])
     done = device.run("predict", "digits", tmp_path / "cut.png", tmp_path / "absent.png", files[0], expect=1)
     assert "cut.png: It is damaged" in done.stderr
-    assert "absent.png: No such file" in done.stderr
+    assert re.search(f"absent.png: .*{NO_SUCH_FILE}", done.stderr)
     assert label in done.stdout
 
 

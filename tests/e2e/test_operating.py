@@ -116,7 +116,7 @@ def test_several_models_are_followed_unless_told_which(field, shelf):
     device.start(follow="other,lines").wait_polls(1)
     with pytest.raises(NotFound):
         ask_line(device.client)
-    assert "Did you mean 'line'" in device.status()["warnings"][0]
+    assert any("Did you mean 'line'" in warning for warning in device.status()["warnings"])
 
 
 def test_rot_changes_no_answer_and_is_mended_from_the_store(field, shelf):

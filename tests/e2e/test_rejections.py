@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from agent.client import Unavailable
-from tests.support.processes import Traffic, with_hook
+from tests.support.processes import CRASH, CRASH_NAME, Traffic, with_hook
 from tests.support.releases import LINE_SOURCE, X, ask_line
 
 
@@ -20,7 +20,7 @@ def test_bad_releases_are_rejected_remembered_and_passed(field, shelf):
         (shelf.line(2, twist="y += tf.get_variable('offset', ())"), ["offset"]),
         (shelf.line(3, on_import="raise RuntimeError('no GPU here')"), ["no GPU here", "model.py", "3"]),
         (shelf.line(4, on_import="import time\nwhile True: time.sleep(0.1)"), ["hung while importing"]),
-        (shelf.line(5, on_import="import ctypes; ctypes.string_at(0)"), ["crashed", "Segmentation fault"]),
+        (shelf.line(5, on_import=CRASH), ["crashed", CRASH_NAME]),
         # With no signature in its manifest, only the device can see what this one drops.
         (line.changed(config=renamed, signatures=()), ["output 'y' is gone", "--breaking"]),
     ]

@@ -10,7 +10,7 @@ import psutil
 from agent.state.document import Document
 from agent.state.store import StoredState
 from model_contracts.release import digest
-from tests.support.processes import Device, Traffic
+from tests.support.processes import WINDOWS, Device, Traffic
 from tests.support.releases import ask_line
 
 
@@ -63,7 +63,8 @@ def rot(path, old=None, new=b"rot"):
 def delete(pattern):
     def step(device):
         (path,) = device.state.glob(pattern)
-        shutil.rmtree(path)
+        # Windows keeps what is in use.
+        shutil.rmtree(path, ignore_errors=WINDOWS)
 
     return step
 

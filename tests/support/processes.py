@@ -17,6 +17,9 @@ WINDOWS = sys.platform == "win32"
 COMMAND = [sys.executable, "-m", "agent"] if WINDOWS else [str(Path(sys.executable).with_name("fieldmodel"))]
 # As Linux, Windows and Wine put it.
 NO_SUCH_FILE = "(No such file|cannot find the file|File not found)"
+# On Windows, ctypes would turn the crash into an OSError.
+CRASH = "import faulthandler; faulthandler._read_null()"
+CRASH_NAME = "Access violation" if WINDOWS else "Segmentation fault"
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 240))
 
 

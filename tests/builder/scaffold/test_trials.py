@@ -4,11 +4,12 @@ import tomllib
 
 from tests.builder.rig import write
 from tests.builder.scaffold.test_folders import MODELS, stripped
+from tests.support.processes import CRASH
 
 NETWORK = "\ndef inference(x):\n    return x\n"
 NUISANCES = {
     "asks.py": 'name = input("Which data set? ")',
-    "crashes.py": "import ctypes; ctypes.string_at(0)",
+    "crashes.py": CRASH,
     "exits.py": "import os; os._exit(0)",
     "parses.py": "import argparse; p = argparse.ArgumentParser(); p.add_argument('data'); p.parse_args()",
     "trains.py": "while True: pass",
