@@ -58,7 +58,7 @@ def _check(spec: TensorSpec, tensor: Tensor) -> None:
         also += f" (or quantised, as {spec.quantization.dtype})"
     hint = ""
     if not spec.fits(tensor.shape) and spec.fits((1, *tensor.shape)):
-        hint = " Add a batch axis: array[None]."
+        hint = " Add a batch axis. In NumPy that is array[None]."
     elif tensor.dtype == STRING != spec.dtype:
         hint = " To send image files, declare `image` for this input in model.toml."
     elif spec.image and tensor.dtype == "uint8" and len(tensor.shape) < 3:
@@ -68,9 +68,9 @@ def _check(spec: TensorSpec, tensor: Tensor) -> None:
         channels = layout.channels
         hint = f" Pixels are shaped [{'count' if rows == FREE else rows}, height, width, {channels}]."
     elif spec.image and "int" in tensor.dtype and tensor.dtype not in ("uint8", spec.dtype):
-        hint = " If these are pixels from 0 to 255: array.astype('uint8'). Any other type would not be normalised."
+        hint = " If these are pixels from 0 to 255, send them as uint8. Any other type would not be normalised."
     elif tensor.dtype != spec.dtype and STRING not in (tensor.dtype, spec.dtype):
-        hint = f" Convert it: array.astype({spec.dtype!r})."
+        hint = f" Convert it to {spec.dtype}. In NumPy that is array.astype({spec.dtype!r})."
     raise InvalidInput(f"Input {spec.name!r} must be {spec}{also}, but is {tensor.dtype} {list(tensor.shape)}.{hint}")
 
 
