@@ -27,6 +27,7 @@ _WEIGHTS = "model.weights.h5"
 _CONFIG = "config.json"
 _METADATA = "metadata.json"
 _MAX_ARCHITECTURE_BYTES = 16 * 2**20
+_ZIPPED_ON_UNIX = 3
 _OPTIMIZER_GROUPS = ("optimizer_weights", "optimizer", "metrics", "_compile_metrics")
 
 
@@ -89,28 +90,40 @@ def _split_hdf5(source: Any, weights: Weights) -> tuple[bytes, list[str]]:
     buffer = io.BytesIO()
     dropped = []
 
+    def portable(name: str) -> str:
+        """On Windows, Keras 2 joins the parts of a group's path with backslashes, and no other system finds those."""
+        return name.replace("\\", "/") if _has_new_layout(source) else name
+
     def copy(group: Any, target: Any) -> None:
         for key, value in group.attrs.items():
             if key != "training_config":
                 target.attrs[key] = value
         for name, item in _members(group):
-            if group.name == "/" and name in _OPTIMIZER_GROUPS:
+            if group.name == "/" and portable(name).partition("/")[0] in _OPTIMIZER_GROUPS:
                 drop(item)
             elif isinstance(item, h5py.Group):
-                copy(item, target.create_group(name))
+                copy(item, target.require_group(portable(name)))
             else:
-                weights.add(item.name[1:], item.shape, functools.partial(_read, source, item.name))
+                weights.add(portable(item.name[1:]), item.shape, functools.partial(_read, source, item.name))
 
     def drop(item: Any) -> None:
         if isinstance(item, h5py.Group):
             for _, member in _members(item):
                 drop(member)
         else:
-            dropped.append(item.name[1:])
+            dropped.append(portable(item.name[1:]))
 
     with h5py.File(buffer, "w") as skeleton:
         copy(source, skeleton)
     return buffer.getvalue(), dropped
+
+
+def _has_new_layout(file: Any) -> bool:
+    return "vars" in file and not _has_old_layout(file)
+
+
+def _has_old_layout(file: Any) -> bool:
+    return "model_weights" in file or any(key.startswith("layer_names") for key in file.attrs)
 
 
 def _members(group: Any) -> Iterator[tuple[str, Any]]:
@@ -135,8 +148,10 @@ def _zipped(members: dict[str, bytes]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in sorted(members):
-            # A ZipInfo has a fixed date, so equal contents give equal bytes.
-            archive.writestr(zipfile.ZipInfo(name), members[name])
+            # With a fixed date and system, equal contents give equal bytes.
+            entry = zipfile.ZipInfo(name)
+            entry.create_system = _ZIPPED_ON_UNIX
+            archive.writestr(entry, members[name])
     return buffer.getvalue()
 
 
@@ -144,8 +159,7 @@ def join(skeleton: Path, weights: Weights, folder: Path) -> Path:
     """Write the whole file, under the ending by which Keras knows its layout."""
     if h5py.is_hdf5(skeleton):
         with h5py.File(skeleton, "r", locking=False) as file:
-            old_layout = "model_weights" in file or any(key.startswith("layer_names") for key in file.attrs)
-        path = folder / ("model.h5" if old_layout else _WEIGHTS)
+            path = folder / ("model.h5" if _has_old_layout(file) else _WEIGHTS)
         _join_hdf5(skeleton.read_bytes(), weights, path)
         return path
     with zipfile.ZipFile(skeleton) as archive:
@@ -200,7 +214,7 @@ def read_record(path: Path) -> KerasRecord:
         return KerasRecord(metadata["keras_version"], "tensorflow", described)
     with h5py.File(path, "r", locking=False) as file:
         version, backend, config = (_text(file.attrs.get(key)) for key in ("keras_version", "backend", "model_config"))
-        new_layout = "vars" in file
+        new_layout = _has_new_layout(file)
         names_layers = new_layout and "name" in file["vars"].attrs
     return KerasRecord(version, backend, config and json.loads(config), new_layout, names_layers)
 

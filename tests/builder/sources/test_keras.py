@@ -209,3 +209,36 @@ make(tf_keras, tf_keras.layers.StringLookup(vocabulary=path)).save("m/m.h5")
     for check in (True, False):
         packed = rig.pack(tmp_path / "m", check, exports=())
         assert (packed.files, packed.contents.requires) == (["colours.txt", "m.h5"], ("build", "old-keras"))
+
+
+SAVED_ON = r"""
+import io, zipfile
+from unittest import mock
+import tf_keras as keras
+
+x = np.random.default_rng(0).random((5, 3), "f")
+inner = keras.Sequential([keras.layers.Dense(4), keras.layers.BatchNormalization()])
+model = keras.Sequential([keras.Input((3,), name="x"), inner, keras.layers.Dense(2)])
+model.compile("adam", "mse", run_eagerly=True)
+model.train_on_batch(x, np.ones((5, 2)))
+store = keras.src.saving.saving_lib.H5IOStore
+make = store.make
+names = []
+for separator in "/\\":
+    def make_as_there(self, path):
+        return make(self, path.replace("\\", "/").replace("/", separator))
+    folder = write(scratch(), {"model.toml": ""})
+    with mock.patch.object(store, "make", make_as_there):
+        model.save(str(folder / "m.keras"))
+    read = Read(folder).assert_answers(x, [model(x)])
+    assert len(read.context.weights.variables()) == 8
+    # Or the release would depend on the system that published it.
+    skeleton = zipfile.ZipFile(io.BytesIO(read.split.skeletons["m.keras"]))
+    assert {entry.create_system for entry in skeleton.infolist()} == {3}
+    names.append(sorted(read.context.weights.variables()))
+assert names[0] == names[1]
+"""
+
+
+def test_keras_2_files_from_windows_and_from_linux_are_the_same_to_either(rig, tmp_path):
+    rig.reading(tmp_path, SAVED_ON)

@@ -21,6 +21,7 @@ import tf_keras
 from keras.src.layers.preprocessing import index_lookup as keras3_lookup
 from keras.src.utils import file_utils
 from tf_keras.src.layers.preprocessing import index_lookup as keras2_lookup
+from tf_keras.src.saving import saving_lib
 from tf_keras.src.utils import data_utils
 
 from agent.builder.context import BuildContext
@@ -55,6 +56,7 @@ def model_code(context: BuildContext, dialect: Dialect, keras3: bool = False) ->
         with (
             contextlib.chdir(context.root),
             no_downloads(),
+            portable_weights(),
             as_trained(context),
             paths.for_lookups(),
             importer,
@@ -196,6 +198,18 @@ class TrainerPaths:
                 patches.wrap(module.IndexLookup, "set_vocabulary", set_vocabulary)
             patches.wrap(tf.lookup.TextFileInitializer, "__init__", initializer)
             yield
+
+
+@contextlib.contextmanager
+def portable_weights() -> Iterator[None]:
+    """On Windows, Keras 2 asks for a layer's weights by a path with backslashes. A release's files have slashes."""
+
+    def get(original: Any, store: Any, path: str) -> Any:
+        return original(store, path) or original(store, path.replace("\\", "/"))
+
+    with Patches() as patches:
+        patches.wrap(saving_lib.H5IOStore, "get", get)
+        yield
 
 
 @contextlib.contextmanager
