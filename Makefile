@@ -11,11 +11,9 @@ WHEELS =
 COMPRESSION = 3
 REVISION = 1
 FUZZ_SECONDS = 600
-# Set it to nothing to run these under Wine too. That takes hours, and few of them have ever run there.
-SLOW_UNDER_WINE = $(shell grep ^tests/ tests/windows/slow.txt)
 
 .PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic soak-builds fuzz test-arm bundle deb lint pin docs protos
-.PHONY: exe test-windows bench bench-gpu bench-int8 bench-c bench-drift bench-bulk bench-spark bench-fleet
+.PHONY: exe windows-python test-windows test-windows-device test-windows-builder bench bench-gpu bench-int8 bench-c bench-drift bench-bulk bench-spark bench-fleet
 
 demo: $(READY)
 	$(BIN)/fieldmodel demo
@@ -93,13 +91,21 @@ test-arm: $(READY)
 	TEST_PATIENCE=1200 $(PYTEST) --durations 10 tests/arm
 
 # Needs root and micromamba, for Wine and a Python for Windows.
-test-windows: $(READY) exe
+test-windows: test-windows-device test-windows-builder
+
+windows-python: $(READY)
 	tests/windows/install
+
+test-windows-device: exe windows-python
 	tests/c_client/build windows
 	$(BIN)/python -m tests.windows.stock build/windows-shelf
-	$(PYTEST_UNDER_WINE) $(addprefix --deselect=,$(SLOW_UNDER_WINE))
+	$(PYTEST_UNDER_WINE) --deselect tests/builder/
 	$(PYTEST_UNDER_WINE) tests/c_client tests/windows
 	TEST_PATIENCE=1200 $(PYTEST) --timeout 1800 tests/windows
+
+# The longer half. Windows has no fork, so each of their jobs starts TensorFlow.
+test-windows-builder: windows-python
+	$(PYTEST_UNDER_WINE) tests/builder
 
 # These three use no .venv. docs/install.md explains the variables.
 bundle:

@@ -1,15 +1,14 @@
 """Which layers get Winograd convolutions. tests/engines has their arithmetic, and the side of the device."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
-from agent.engines import winograd
+from agent.engines import compiled, winograd
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="the delegate needs a C compiler")
+pytestmark = pytest.mark.skipif(not compiled.libraries(winograd.FOLDER), reason="the delegate needs a C compiler")
 
 # A layer's count of outputs shows which it is.
 MIXED = """
