@@ -81,9 +81,23 @@ def split(path: Path, weights: Weights, work: Path) -> tuple[bytes, list[str]]:
             raise ContractError(f"{path.name} is not a Keras model: it lacks {_WEIGHTS}. Save it with model.save().")
         members = {name: archive.read(name) for name in archive.namelist() if name != _WEIGHTS}
         tensors = archive.extract(_WEIGHTS, tempfile.mkdtemp(dir=work))
+    _require_utf8_vocabularies(members, path.name)
     members[_WEIGHTS], dropped = _split_hdf5(h5py.File(tensors, "r", locking=False), weights)
     members[_METADATA] = json.dumps({"keras_version": json.loads(members[_METADATA])["keras_version"]}).encode()
     return _zipped(members), dropped
+
+
+def _require_utf8_vocabularies(members: dict[str, bytes], file: str) -> None:
+    """Keras writes them in the encoding of the trainer's system, and does not say which that was."""
+    try:
+        for name, data in members.items():
+            if posixpath.basename(name) == "vocabulary.txt":
+                data.decode()
+    except UnicodeDecodeError:
+        raise ContractError(
+            f"A vocabulary in {file} is not in UTF-8, as happens on Windows. "
+            "Set PYTHONUTF8=1 for the program that trains and saves the model."
+        ) from None
 
 
 def _split_hdf5(source: Any, weights: Weights) -> tuple[bytes, list[str]]:

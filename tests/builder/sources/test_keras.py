@@ -214,7 +214,7 @@ make(tf_keras, tf_keras.layers.StringLookup(vocabulary=path)).save("m/m.h5")
 SAVED_ON = r"""
 import io, zipfile
 from unittest import mock
-import tf_keras as keras
+import pytest, tf_keras as keras
 
 x = np.random.default_rng(0).random((5, 3), "f")
 inner = keras.Sequential([keras.layers.Dense(4), keras.layers.BatchNormalization()])
@@ -228,8 +228,11 @@ for separator in "/\\":
     def make_as_there(self, path):
         return make(self, path.replace("\\", "/").replace("/", separator))
     folder = write(scratch(), {"model.toml": ""})
+    apart = write(scratch(), {"model.toml": "", "m.json": model.to_json()})
     with mock.patch.object(store, "make", make_as_there):
         model.save(str(folder / "m.keras"))
+        model.save_weights(str(apart / "m.weights.h5"))
+    Read(apart).assert_answers(x, [model(x)])
     read = Read(folder).assert_answers(x, [model(x)])
     assert len(read.context.weights.variables()) == 8
     # Or the release would depend on the system that published it.
@@ -237,6 +240,11 @@ for separator in "/\\":
     assert {entry.create_system for entry in skeleton.infolist()} == {3}
     names.append(sorted(read.context.weights.variables()))
 assert names[0] == names[1]
+
+with zipfile.ZipFile(folder / "m.keras", "a") as archive:
+    archive.writestr("assets/layers/lookup/vocabulary.txt", "café".encode("cp1252"))
+with pytest.raises(ContractError, match="not in UTF-8.*PYTHONUTF8=1"):
+    Read(folder)
 """
 
 

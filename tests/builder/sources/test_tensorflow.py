@@ -1,5 +1,7 @@
 """TensorFlow's own kinds of source, saved here and then served with the answers that they gave at the time."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -41,7 +43,9 @@ def names(packed):
 def test_checkpoints_with_partitioned_variables(rig, tmp_path, saver, toml):
     source = PARTITIONED.replace(", partitioner=tf.fixed_size_partitioner(2)", "") if "old" in saver else PARTITIONED
     write(tmp_path, {"model.py": source, "runs/a/notes": ""})
-    rig.python(tmp_path, f"{DATA}{TRAIN_TF1}v1.train.Saver({saver}).save(session, 'runs/a/m')")
+    # On Windows, TensorFlow cannot save shards under a path with slashes.
+    prefix = os.path.normpath("runs/a/m")
+    rig.python(tmp_path, f"{DATA}{TRAIN_TF1}v1.train.Saver({saver}).save(session, {prefix!r})")
     assert len(names(rig.assert_publishes(tmp_path, toml))) == 3
 
 

@@ -202,10 +202,10 @@ class TrainerPaths:
 
 @contextlib.contextmanager
 def portable_weights() -> Iterator[None]:
-    """On Windows, Keras 2 asks for a layer's weights by a path with backslashes. A release's files have slashes."""
+    """Keras 2 joins the path of a layer's weights with the system's separator. The file may come from the other."""
 
     def get(original: Any, store: Any, path: str) -> Any:
-        return original(store, path) or original(store, path.replace("\\", "/"))
+        return original(store, path.replace("\\", "/")) or original(store, path.replace("/", "\\"))
 
     with Patches() as patches:
         patches.wrap(saving_lib.H5IOStore, "get", get)

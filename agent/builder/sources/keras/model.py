@@ -1,6 +1,7 @@
 """The three Keras sources: a whole saved model, an architecture in JSON plus weights, and a definition plus weights."""
 
 import contextlib
+import dataclasses
 import inspect
 import json
 import os
@@ -140,6 +141,10 @@ def read_architecture(context: BuildContext) -> Draft:
     config = keras_files.read_architecture(context.root / file)
     keras_config.refuse_foreign_lambdas(config, file, weights)
     record = keras_files.read_record(context.root / weights)
+    if record.new_layout and "keras_version" in config:
+        # Both write that layout, with no version. Keras 2 puts its own in the architecture.
+        record = dataclasses.replace(record, version=config["keras_version"])
+        context.features.add(OLD_KERAS)
     library = keras if record.is_keras3 else tf_keras
     whole = keras_files.join(context.root / weights, context.weights, context.work)
     with model_code(context, record.dialect, record.is_keras3) as importer, interpreting(importer, context):
