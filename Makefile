@@ -91,19 +91,23 @@ test-arm: $(READY)
 	TEST_PATIENCE=1200 $(PYTEST) --durations 10 tests/arm
 
 # Needs root and micromamba, for Wine and a Python for Windows.
-test-windows: test-windows-device test-windows-builder
+# One after the other even with -j, since they share a Wine.
+test-windows:
+	$(MAKE) test-windows-device
+	$(MAKE) test-windows-builder
 
 windows-python: $(READY)
 	tests/windows/install
 
-test-windows-device: exe windows-python
+test-windows-device: windows-python
+	$(MAKE) exe
 	tests/c_client/build windows
 	$(BIN)/python -m tests.windows.stock build/windows-shelf
 	$(PYTEST_UNDER_WINE) --deselect tests/builder/
 	$(PYTEST_UNDER_WINE) tests/c_client tests/windows
 	TEST_PATIENCE=1200 $(PYTEST) --timeout 1800 tests/windows
 
-# The longer half. Windows has no fork, so each of their jobs starts TensorFlow.
+# The longer half. Windows has no fork, so each build in these tests starts TensorFlow anew.
 test-windows-builder: windows-python
 	$(PYTEST_UNDER_WINE) tests/builder
 

@@ -87,7 +87,7 @@ class Streams:
         self._streams: dict[Hashable, Stream] = {}
         # Why streams were dropped, for callers who have yet to come back.
         self._reasons: dict[Hashable, str] = {}
-        # By release, oldest first: a version that is no longer live, and what to close when it may stop.
+        # By release, oldest first: a version that is no longer live, and the event to set when it may stop.
         self._old: dict[str, tuple[ServedVersion, asyncio.Event]] = {}
         self._has_live = False
         self._timer: asyncio.TimerHandle | None = None

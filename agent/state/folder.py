@@ -44,7 +44,7 @@ class StateFolder:
             self._claim()
         except OSError as error:
             raise FieldmodelError(f"Cannot use {root} for state: {error.strerror}. Choose another --state.") from None
-        # The folders of builds that bulk jobs hold, once for each.
+        # The folders of builds that a lease holds, or a version that is stopping, once for each.
         self.held: list[str] = []
         self.state_store = StateStore(root / "state.json")
         # Releases whose prebuilt exports failed here, and which are to be built instead.

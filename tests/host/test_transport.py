@@ -264,6 +264,8 @@ def test_a_second_daemon_is_refused_but_a_client_of_the_last_keeps_none_out(tmp_
     run(main())
 
 
+# A pipe on Windows simply ends.
+@pytest.mark.linux
 def test_only_its_reader_hears_that_a_stream_was_reset(stream):
     """An error that is kept for `wait_closed` may be logged with a traceback."""
 
@@ -272,8 +274,8 @@ def test_only_its_reader_hears_that_a_stream_was_reset(stream):
         writer.write(b"never read")
         await writer.drain()
         stream[1].close()
-        with suppress(ConnectionError):
-            assert await reader.read() == b""
+        with pytest.raises(ConnectionResetError):
+            await reader.read()
         writer.close()
         await writer.wait_closed()
 

@@ -12,6 +12,7 @@ import sys
 from importlib import machinery, util
 
 PACK = "bytecode.pack"
+PYTHON_FOR_WINDOWS = "cpython-311"
 PYC_HEADER = 16
 # The table of contents comes last, and then its place in this many bytes.
 PLACE = 8
@@ -75,7 +76,7 @@ def write(lib):
     with (lib / f"{PACK}.new").open("wb") as pack:
         # Sorted, so that a package comes first and wins over a module of its name, as it does in Python.
         for source in sorted(lib.rglob("*.py")):
-            compiled = Path(util.cache_from_source(source))
+            compiled = source.parent / "__pycache__" / f"{source.stem}.{PYTHON_FOR_WINDOWS}.pyc"
             module = source.parent if source.name == "__init__.py" else source.with_suffix("")
             if compiled.exists() and not any(module.parent.glob(f"{module.name}.*pyd")):
                 start = pack.tell()
