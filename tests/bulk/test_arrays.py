@@ -124,7 +124,7 @@ def test_a_bad_row_costs_only_itself(model, tmp_path):
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cut short"),
         (lambda path: np.save(path, np.array([None])), "plain arrays"),
         (lambda path: np.save(path, TILES[:, :4]), r"must be float32 \[-1, 8, 8, 3\]"),
-        (lambda path: np.save(path, PIXELS[:2].astype(int)), r"astype\('uint8'\)"),
+        (lambda path: np.save(path, PIXELS[:2].astype(int)), "send them as uint8"),
         (lambda path: path.unlink(), NO_SUCH_FILE),
     ],
 )

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 
 from agent.client import FieldmodelError, InvalidInput, NotFound
@@ -175,8 +176,10 @@ def test_requests_wait_through_workers_that_die_while_starting(field):
     killed = set()
     while len(killed) < 2:
         for worker in set(device.children("_worker")) - killed:
-            worker.kill()
-            killed.add(worker)
+            # Windows may still list one that was killed, as if it were another.
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()
+                killed.add(worker)
     assert ask_line(device.client) == 1
 
 
