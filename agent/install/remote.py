@@ -37,8 +37,9 @@ class RemoteSource:
         self._saved = self._document.read()
         self._verifier: Verifier | None = None
         self._store: Downloader | None = None
-        # Where the newest verified metadata came from: the store, or a stick.
-        self._link: Downloader | None = None
+        # The last that an operator brought. Downloads come from it for as long as they can.
+        self._stick: Downloader | None = None
+        self._store_answered_since_stick = False
         self._listings: dict[str, Listing] = {}
         self._unsaved: str | None = None
         for name, record in list(state_folder.state_store.records.items()):
@@ -99,7 +100,9 @@ class RemoteSource:
             verifier.trust = own.trust
             await self._save(verifier.trust)
         state_store.raise_floors(verifier.floors_of(view))
-        self._link = link
+        self._store_answered_since_stick = link is store
+        if link is not store:
+            self._stick = link
         self._list()
 
     async def _save(self, trust: TrustState) -> None:
@@ -162,12 +165,18 @@ class RemoteSource:
     def _download(self, download: Callable[[Downloader, Callable[[], bool]], None], stop: Callable[[], bool]) -> None:
         """If an operator brings a stick meanwhile, the download goes on from that."""
         _, store = self._open()
-        link = self._link or store
+        stick = self._stick
         try:
-            download(link, lambda: stop() or self._link not in (None, link, store))
+            download(stick or store, lambda: stop() or self._stick not in (None, stick))
         except Stopped:
             if stop():
                 raise
+            self._download(download, stop)
+        except StoreError:
+            if stick is None or not self._store_answered_since_stick:
+                raise
+            # It has been pulled out, or is older than the store.
+            self._stick = None
             self._download(download, stop)
 
     def describe(self) -> dict[str, Any]:
