@@ -12,7 +12,7 @@ COMPRESSION = 3
 REVISION = 1
 FUZZ_SECONDS = 600
 
-.PHONY: demo test test-system servers extras coverage faults soak soak-graphs soak-faults soak-traffic soak-builds fuzz test-arm bundle deb lint pin docs protos
+.PHONY: demo test test-system test-thorough servers extras coverage faults soak soak-graphs soak-faults soak-traffic soak-builds fuzz test-arm bundle deb lint pin docs protos
 .PHONY: exe windows-python test-windows test-windows-device test-windows-builder bench bench-gpu bench-int8 bench-c bench-drift bench-bulk bench-spark bench-fleet
 
 demo: $(READY)
@@ -27,7 +27,10 @@ coverage: $(READY)
 
 # Needs root, for mounts and for Debian's packages.
 test-system: servers extras
-	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder --durations 15 tests/system tests/c_client
+	$(PYTEST) -n 3 --dist loadfile --no-loadscope-reorder --durations 15 -m "not thorough" tests/system tests/c_client
+
+test-thorough: servers extras
+	$(PYTEST) -n 2 --dist loadfile -m thorough tests/system
 
 servers:
 	for part in components browser debian-root; do tests/system/install-$$part || exit; done
@@ -39,7 +42,7 @@ extras: $(READY)
 faults: servers extras
 	$(PYTEST) -n 2 --dist loadfile $$($(BIN)/python -m tests.faults)
 
-soak: soak-graphs soak-faults soak-traffic soak-builds
+soak: test-thorough soak-graphs soak-faults soak-traffic soak-builds
 	$(PYTEST) -s tests/soak/test_soak.py
 
 # Needs root, for a small disk to fill.

@@ -5,18 +5,11 @@ import pytest
 from tests.operators.running import run_apart
 from tests.system.build_memory import assert_within_bound, write_models
 
-MODELS = ["frozen-convolutions", "keras3-dense"]
 
-
-@pytest.fixture(scope="module")
-def heavy(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("heavy")
-    write_models(folder, 150, MODELS)
-    return folder
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_build_takes_at_most_600_mb_and_four_times_its_weights(heavy, tmp_path, name):
+@pytest.mark.parametrize("name", ["frozen-convolutions", pytest.param("keras3-dense", marks=pytest.mark.thorough)])
+def test_a_build_takes_at_most_600_mb_and_four_times_its_weights(tmp_path_factory, tmp_path, name):
+    heavy = tmp_path_factory.mktemp("heavy")
+    write_models(heavy, 150, [name])
     assert_within_bound(heavy / name, tmp_path)
 
 

@@ -287,11 +287,12 @@ def strings_grpc(x):
 
 
 FORMS = [
-    inference_binary, inference_grpc, serving_grpc, serving_json, inference_json, pixels_json,
-    float16_json, file_json, many_examples, examples_with_files,
-    pixels_grpc, examples_grpc, strings_grpc,
-    pixels_binary, late_float16_json, negative_serving_grpc, negative_inference_grpc, negative_gzip_grpc, unpacked_grpc,
-    short_examples_grpc, short_examples_json, classes_grpc, short_strings_grpc, short_strings_json,
+    inference_binary, inference_grpc, serving_grpc, serving_json, float16_json, file_json, many_examples,
+    examples_grpc, pixels_binary, negative_inference_grpc, short_examples_grpc, short_strings_json,
+]  # fmt: skip
+FURTHER_FORMS = [
+    inference_json, pixels_json, late_float16_json, examples_with_files, short_examples_json, pixels_grpc,
+    strings_grpc, negative_serving_grpc, negative_gzip_grpc, unpacked_grpc, classes_grpc, short_strings_grpc,
 ]  # fmt: skip
 
 
@@ -300,12 +301,16 @@ TENSOR_BYTES = 12_000_000
 BUFFER_BYTES = 2 << 20
 
 
-@pytest.mark.parametrize("form", FORMS)
+def thorough(*forms):
+    return [pytest.param(form, marks=pytest.mark.thorough) for form in forms]
+
+
+@pytest.mark.parametrize("form", [*FORMS, *thorough(*FURTHER_FORMS)])
 def test_a_request_takes_at_most_three_times_its_tensors(daemon, devices, form):  # noqa: F811
     assert TENSOR_BYTES / 2 < memory_for(form, daemon, devices) < 3 * TENSOR_BYTES
 
 
-@pytest.mark.parametrize("form", [giant_example_grpc, giant_example_json, giant_list_json])
+@pytest.mark.parametrize("form", [giant_example_grpc, *thorough(giant_example_json, giant_list_json)])
 def test_one_giant_string_is_held_three_times_and_no_more(daemon, devices, form):  # noqa: F811
     """The supervisor keeps it for a second try, and TensorFlow takes only Python's `bytes`, which it then copies."""
     assert memory_for(form, daemon, devices) < 3 * TENSOR_BYTES + BUFFER_BYTES
