@@ -31,7 +31,7 @@ def test_bad_releases_are_rejected_remembered_and_passed(field, shelf):
             reason = device.wait_rejected("line", version)
             assert all(word in reason for word in words), reason
         device.stop()
-        device.start()
+        device.start().wait_live("line", 1)
         device.wait_polls(3)
         assert [r["version"] for r in device.model("line")["rejected"]] == [2, 3, 4, 5, 6]
         assert device.model("line")["update"] is None
