@@ -344,6 +344,11 @@ SCENARIOS = [
         "system/memory: one_giant_string_is_held_three_times_and_no_more",
     ),
     Scenario(
+        "One row holds very many strings",
+        "It takes at most three times the array that the engine is given",
+        "system/memory: strings_in_one_row_take_at_most_three_times_the_array_that_tensorflow_is_given",
+    ),
+    Scenario(
         "There is no room for the engine's copy of a string",
         "The request is refused before the engine runs",
         "worker/strings: a_string_is_refused_if_the_engines_copy_would_not_fit",

@@ -67,6 +67,7 @@ def signatures(tf, given):
         "total": ({"a": a}, {"total": tf.reduce_sum(a)}),
         "text": ({"text": text}, {"plain": tf.identity(text), "raw_bytes": tf.identity(text)}),
         "one_text": ({"text": (one := tf.placeholder(tf.string, ()))}, {"plain": tf.identity(one)}),
+        "words": ({"in": (words := given(tf.string, None))}, {"out": tf.reduce_sum(tf.strings.length(words), 1)}),
         "regress": ({"inputs": examples}, {"outputs": y}),
         "classify": ({"inputs": examples}, {"classes": classes, "scores": tf.concat([-y, y], 1)}),
     }

@@ -6,6 +6,7 @@ import io
 import json
 import secrets
 import shutil
+import sys
 from pathlib import Path
 
 import grpc
@@ -314,6 +315,22 @@ def test_a_request_takes_at_most_three_times_its_tensors(daemon, devices, form):
 def test_one_giant_string_is_held_three_times_and_no_more(daemon, devices, form):  # noqa: F811
     """The supervisor keeps it for a second try, and TensorFlow takes only Python's `bytes`, which it then copies."""
     assert memory_for(form, daemon, devices) < 3 * TENSOR_BYTES + BUFFER_BYTES
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("length", [2, 23, 200])
+def test_strings_in_one_row_take_at_most_three_times_the_array_that_tensorflow_is_given(daemon, devices, length):  # noqa: F811
+    """A row cannot be cut. At 23 bytes, TensorFlow no longer keeps a string's text within the tensor itself."""
+    word = b"a" * length
+    in_array = np.dtype(object).itemsize + sys.getsizeof(word)
+
+    def words_grpc(x):
+        count = 2 * x.nbytes // in_array
+        given = tensor("string", [1, count], string_val=[word] * count)
+        message = tfserving_pb2.PredictRequest(model_spec=spec("words"), inputs={"in": given})
+        return over_grpc("/tensorflow.serving.PredictionService/Predict", message)
+
+    assert TENSOR_BYTES < memory_for(words_grpc, daemon, devices) < 3 * TENSOR_BYTES + BUFFER_BYTES
 
 
 def memory_for(form, daemon, devices):  # noqa: F811
