@@ -430,14 +430,14 @@ def test_a_trial_is_run_against_a_fit_version(live, candidate, withdrawn, last, 
     record = ModelRecord(installed(live), trial=TrialRecord(offer(2), ShadowConfig(), installed(2)))
     listing = Listing((), withdrawn, offer(2) if candidate else None)
     state = ModelState("m", record, listing, serving=installed(live))
-    assert policy.trial_comes_last(state, offer(2)) == last
-    assert bool(policy.reason_to_skip_trial(state)) == skipped
+    assert policy.releases.trial_comes_last(state, offer(2)) == last
+    assert bool(policy.releases.reason_to_skip_trial(state)) == skipped
 
 
 def test_going_back_to_a_release_with_a_trial_starts_from_a_version_at_hand():
     record = ModelRecord(installed(3), (installed(1),))
     state = ModelState("m", record, Listing(withdrawn=(3,)), asks_for_trial=frozenset([offer(2)]))
-    assert policy.trial_comes_last(state, offer(2))
+    assert policy.releases.trial_comes_last(state, offer(2))
 
 
 def test_a_new_device_takes_the_stable_release_before_it_tries_a_candidate():
