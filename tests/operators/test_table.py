@@ -62,3 +62,23 @@ def test_a_wrong_size_is_the_callers_fault_even_if_a_kernel_fails_before_the_ass
                 assert isinstance(refusal, Refused), refusal
         """,
     )
+
+
+def test_a_models_own_choice_of_a_one_hot_row_is_not_taken_for_a_lookup(rig, tmp_path):
+    """The crop is lowered, which makes every operation anew under our own names."""
+    rig.python(
+        tmp_path,
+        """
+        from tests.operators.examples import EXAMPLES, SHAPE
+        from tests.operators.rows import specs_of
+        from tests.operators.trial import Reference
+        def graph(x, p):
+            return EXAMPLES["+chosen-one-hot"](x, p), EXAMPLES["CropAndResize"](x)
+        reference = Reference(graph, specs_of(["x", "p"], "litert"))
+        x = np.random.default_rng(0).random((2, *SHAPE[1:]), np.float32)
+        requests = [{"x": x, "p": np.full(x.shape, chosen)} for chosen in (True, False)]
+        with reference.served("litert", requests[0]) as ask:
+            for request in requests:
+                np.testing.assert_allclose(ask(request)["y0"], reference.answer(request)["y0"], atol=1e-5, strict=True)
+        """,
+    )

@@ -20,6 +20,8 @@ from agent.builder.operators.site import Site, Tensor, Unsupported
 _LARGEST_ANGLE = 1e3
 _TOO_MANY_AXES = 7
 _VALUES_AT_ONCE = 64
+# By this `lookup` knows what `one_hot` has made. OURS alone would not do: a lowered graph has it on every operation.
+_HOT_OR_OFF = f"{OURS}_hot_or_off"
 # The Chebyshev fit to erfc of Press and others, the highest power first. Its relative error is below 1.2e-7.
 _ERFC_SERIES = (
     0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807, -0.18628806, 0.09678418, 0.37409196, 1.00002368,
@@ -263,15 +265,14 @@ def one_hot(site: Site) -> Tensor:
     indices, depth, on, off = site.inputs
     safe, known = _known_indices(indices, depth)
     hot = tf.one_hot(safe, depth, on, off, site.attr("axis"))
-    return tf.where(tf.expand_dims(known, site.attr("axis")), hot, off)
+    return tf.where(tf.expand_dims(known, site.attr("axis")), hot, off, _HOT_OR_OFF)
 
 
 def lookup(site: Site) -> Tensor | None:
     """A one-hot row times a matrix is a row of the matrix, and far quicker to find as one."""
     source = site.inputs[0].op
     table = site.inputs[1]
-    # As `one_hot` leaves it.
-    if source.type != "SelectV2" or OURS not in source.name:
+    if source.type != "SelectV2" or _HOT_OR_OFF not in source.name:
         return None
     known = source.inputs[0]
     source = source.inputs[1].op
