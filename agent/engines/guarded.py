@@ -35,7 +35,6 @@ from agent.errors import InvalidInput, Refused, Unvouched
 from agent.host.files import tree_digest
 from model_contracts import acceptance, tflite
 from model_contracts.build import CASES_FOLDER, Build, read_tensor
-from model_contracts.errors import ContractError
 from model_contracts.sequences import run_case
 from model_contracts.tensors import Signature
 
@@ -114,7 +113,11 @@ class GuardedEngine:
         try:
             fallback = GuardedEngine(self._open, folder, alone, self._cases, fp16=self._fp16)
             fallback._prove(name)
-        except (ContractError, InvalidInput, RuntimeError, ValueError) as error:
+        except (MemoryError, OSError):
+            # It may load for the next request.
+            raise
+        except Exception as error:
+            # ONNX Runtime's errors have no base class of their own.
             print(f"The fallback for {name} is not used. {error}", file=sys.stderr)
             return None
         return fallback

@@ -24,3 +24,44 @@ def test_winograd_convolutions_compute_as_tensorflow_does():
     names = ["Conv2D/wide", "Conv2D/wide-relu", "Conv2D/wide-relu6"]
     check = f"from tests.operators.rows import check_examples; verdicts = check_examples('litert+winograd', {names})"
     assert "{None}" in run_apart(f"{check}; print({{each.refusal for each in verdicts.values()}})")
+
+
+NAMESAKES = """
+import numpy as np, tensorflow as tf
+from tests.operators.trial import Reference
+
+def sum_at_top(x, y):
+    with tf.compat.v1.get_default_graph().name_scope(None):
+        return tf.add(x, y, name="sum")
+
+def graph(x):
+    start = sum_at_top(x, 5.0)
+    return tf.while_loop(lambda n, _: n < 3, lambda n, y: (n + 1, tf.abs(sum_at_top(y, 1.0))), (0, start))[1]
+
+reference = Reference(graph, {"x": ("float32", (2,))})
+with reference.served("onnx", request := {"x": np.float32([1, 2])}) as ask:
+    print(ask(request)["y0"].tolist())
+"""
+
+
+def test_onnx_takes_a_loop_whose_operations_have_the_names_of_others_outside_it():
+    assert run_apart(NAMESAKES).splitlines()[-1] == "[9.0, 10.0]"
+
+
+UNLOADABLE = """
+import numpy as np, tensorflow as tf
+from tests.operators import trial
+
+def write_with_a_bad_fallback(signatures, export, folder, write=trial.write_export):
+    write(signatures, export, folder)
+    (folder / "fallback-0/0.onnx").write_bytes(b"not a model")
+
+trial.write_export = write_with_a_bad_fallback
+reference = trial.Reference(lambda x: tf.nn.relu(tf.math.log(x)), {"x": ("float32", (1,))})
+with reference.served("onnx", {"x": np.float32([2])}) as ask:
+    print(type(ask({"x": np.float32([np.nan])})).__name__, ask({"x": np.float32([1])})["y0"])
+"""
+
+
+def test_a_fallback_that_does_not_load_leaves_its_requests_refused_and_the_others_answered():
+    assert run_apart(UNLOADABLE).splitlines()[-1] == "Unvouched [0.]"

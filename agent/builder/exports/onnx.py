@@ -1,7 +1,7 @@
 """Converts to ONNX, with tf2onnx. That is an extra, so it and `onnx` are imported only when they are used."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ def write(signatures: Iterable[Frozen], folder: Path) -> None:
         weights = frozen.lift(lambda shape: len(shape) > 1 and math.prod(shape) >= _LARGE)
         inputs = [*frozen.inputs, *map(graphdef.tensor_name, weights)]
         renamed = {name: onnx_input(number) for number, name in enumerate(frozen.inputs)}
+        _name_apart(frozen.graph)
         with graphdef.load(frozen.graph).as_default() as loaded:
             graph = tfonnx.process_tf_graph(
                 loaded,
@@ -49,6 +50,23 @@ def write(signatures: Iterable[Frozen], folder: Path) -> None:
         model.graph.ClearField("input")
         model.graph.input.extend(kept)
         (folder / onnx_file(index)).write_bytes(model.SerializeToString(deterministic=True))
+
+
+def _name_apart(graph: graphdef.GraphDef) -> None:
+    """In TensorFlow each function has names of its own. In ONNX a loop's body shares them with the graph around it."""
+    for number, function in enumerate(graph.library.function):
+        names = {node.name: f"{graphdef.OURS}/function_{number}/{node.name}" for node in function.node_def}
+        for node in function.node_def:
+            node.name = names[node.name]
+            node.input[:] = [_renamed(each, names) for each in node.input]
+        for results in (function.ret, function.control_ret):
+            results.update({key: _renamed(each, names) for key, each in results.items()})
+
+
+def _renamed(reference: str, names: Mapping[str, str]) -> str:
+    """It is "argument", "node:output:index", "node" or "^node". No node has an argument's name."""
+    name = reference.lstrip("^").partition(":")[0]
+    return reference.replace(name, names.get(name, name), 1)
 
 
 def _select_exactly(graph: Any, nodes: list[Any]) -> list[Any]:
