@@ -42,7 +42,7 @@ extras: $(READY)
 faults: servers extras
 	$(PYTEST) -n 2 --dist loadfile $$($(BIN)/python -m tests.faults)
 
-soak: test-thorough soak-graphs soak-faults soak-traffic soak-builds
+soak: soak-graphs soak-faults test-thorough soak-traffic soak-builds
 	$(PYTEST) -s tests/soak/test_soak.py
 
 # Needs root, for a small disk to fill.

@@ -16,16 +16,17 @@ import tensorflow as tf
 from agent.builder.exports.table import EXPORTERS
 from agent.builder.operators.lowering.table import LOWERINGS
 from agent.builder.operators.table import TABLES
+from model_contracts.acceptance import magnitude
 from model_contracts.errors import ContractError
 from tests.operators import values
 from tests.operators.examples import CANCELLING, EXAMPLES, KINDS, SHAPE, kinds_of
-from tests.operators.rows import CANCELLED, UNSETTLED, specs_of
+from tests.operators.rows import CANCELLED, SUMMED, UNSETTLED, specs_of
 from tests.operators.trial import Reference, difference, is_excused
 
 _INPUTS = ("x", "y", "i")
 _NOISE = 1e-5
-# Zero stands for the run that rounds.
-_SIGNS = (1, -1, 0.3, -0.3, 0)
+# Zero stands for the run that rounds. The two weakest leave zeros as they are.
+_SIGNS = (1, -1, 0.3, -0.3, 0.1, -0.1, 0)
 
 
 def _operand(kind, pool, whole, random):
@@ -53,7 +54,9 @@ def _noisy(y, noise, name, seed):
     patterns = [np.float32(random.choice([-1, 1], shape) * random.uniform(0.5, 1.5, shape) * _NOISE) for _ in range(2)]
     pattern = tf.where(tf.abs(noise) < 1, patterns[1], patterns[0])
     largest = tf.reduce_max(tf.where(tf.math.is_finite(y), tf.abs(y), 0))
-    moved = y + noise * (pattern[0] * y + tf.where(y == 0, 0.0, pattern[1] * largest / 30))
+    # A zero that moves can change a later step outright, and so hide a tie that follows.
+    stays = tf.equal(y, 0) & (tf.abs(noise) < 0.2)
+    moved = y + noise * (pattern[0] * y + tf.where(stays, 0.0, pattern[1] * largest / 30))
     moved += noise * pattern[1] / 30 * (name in CANCELLING)
     rounded = tf.bitcast((tf.bitcast(y, tf.int32) + 64) // 128 * 128, tf.float32)
     return tf.where(tf.math.is_finite(y), tf.where(tf.equal(noise, 0), rounded, moved), y)
@@ -100,6 +103,8 @@ def _steady(want, moved, last_step):
             margins[name] = 5 * spread + np.nan_to_num(1e-4 * np.abs(expected.astype(float)), posinf=0) + 1e-35
     # No noise follows the last step, so its own result is allowed what its row is.
     margins["y0"] += CANCELLED if last_step in CANCELLING else 0
+    # TensorFlow adds up its terms in float64, so those of silence cancel to nothing, which no noise moves.
+    margins["y0"] += SUMMED * magnitude(want["y0"]) if last_step == "Mfcc" else 0
     return margins
 
 

@@ -15,6 +15,7 @@ from tests.operators.trial import Reference, difference, is_excused
 
 # Each value is held to its own size. Other operators add values up, and are held to the largest.
 _ELEMENTWISE = ("Softplus", "Log1p", "Expm1", "Exp", "Sigmoid", "Tanh", "Rsqrt", "Sqrt", "Pow", "RealDiv")
+SUMMED = 2e-6
 # A few roundings of 1, for the examples that take 1 from a number close to it.
 CANCELLED = 3e-7
 # Where TensorFlow's own answer is a matter of rounding, or of whether its optimiser has run.
@@ -52,7 +53,7 @@ def try_example(name, engine):
         return Verdict("It needs free sizes.")
 
     def allowed(_, expected):
-        shared = 0 if name in _ELEMENTWISE else 2e-6 * magnitude(expected)
+        shared = 0 if name in _ELEMENTWISE else SUMMED * magnitude(expected)
         return (
             1e-4 * np.nan_to_num(np.abs(expected.astype(float)), posinf=0)
             + shared
