@@ -9,7 +9,7 @@ import pytest
 from tests.system import servers
 
 # Started first, so that none of them is left running alone at the end.
-LONGEST = ["test_shipped", "test_spark", "test_probation", "test_engines", "test_links", "test_installed"]
+LONGEST = ["test_shipped", "test_spark", "test_probation", "test_engines", "test_links"]
 
 
 def pytest_collection_modifyitems(items):

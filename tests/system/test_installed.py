@@ -9,6 +9,8 @@ import pytest
 from tests.support.processes import REPO, environment
 
 
+# The bundles of test_shipped.py are made from a wheel too.
+@pytest.mark.thorough
 @pytest.mark.timeout(1200)
 def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     def run(*command):

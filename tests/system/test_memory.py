@@ -288,12 +288,13 @@ def strings_grpc(x):
 
 
 FORMS = [
-    inference_binary, inference_grpc, serving_grpc, serving_json, float16_json, file_json, many_examples,
-    examples_grpc, pixels_binary, negative_inference_grpc, short_examples_grpc, short_strings_json,
+    inference_grpc, serving_grpc, serving_json, file_json, many_examples, pixels_binary, short_examples_grpc,
+    short_strings_json,
 ]  # fmt: skip
 FURTHER_FORMS = [
     inference_json, pixels_json, late_float16_json, examples_with_files, short_examples_json, pixels_grpc,
     strings_grpc, negative_serving_grpc, negative_gzip_grpc, unpacked_grpc, classes_grpc, short_strings_grpc,
+    inference_binary, float16_json, examples_grpc, negative_inference_grpc,
 ]  # fmt: skip
 
 

@@ -45,8 +45,11 @@ def full(dist):
     return ["env", "-i", dist / "fieldmodel/fieldmodel"]
 
 
+# digits_tuned differs from digits only in its weights.
 @pytest.mark.parametrize(
-    "folder", sorted(toml.parent for toml in MODELS.glob("*/model.toml")), ids=lambda folder: folder.name
+    "folder",
+    sorted(toml.parent for toml in MODELS.glob("*/model.toml") if toml.parent.name != "digits_tuned"),
+    ids=lambda folder: folder.name,
 )
 def test_the_bundle_builds_a_model_and_proves_it_on_the_trainers_answers(full, folder):
     report = json.loads(fieldmodel("check", folder, "--threads", 1, "--json", program=full).stdout)

@@ -39,7 +39,7 @@ def azure_sas(folder):
         yield f"{url}/models/fleet?{servers.sas('rwdlc')}", f"{url}/models/fleet?{servers.sas('r')}", {}
 
 
-@pytest.mark.parametrize("server", [s3, azure_key, azure_sas])
+@pytest.mark.parametrize("server", [s3, azure_key, pytest.param(azure_sas, marks=pytest.mark.thorough)])
 def test_the_whole_cycle_in_a_cloud_store(server, tmp_path, shelf, devices, monkeypatch):
     with server(tmp_path / "server") as (to_write, to_read, variables):
         login = tmp_path / "login"
