@@ -48,6 +48,15 @@ def test_onnx_takes_a_loop_whose_operations_have_the_names_of_others_outside_it(
     assert run_apart(NAMESAKES).splitlines()[-1] == "[9.0, 10.0]"
 
 
+def test_onnx_takes_nested_loops_and_groups_whose_shape_its_converter_loses():
+    code = """
+from tests.operators.rows import *
+EXAMPLES["ones in groups"] = lambda x: EXAMPLES["Conv2D/grouped"](EXAMPLES["OnesLike"](x))
+print([each.refusal for each in check_examples("onnx", ["TensorListStack/nested", "ones in groups"]).values()])
+"""
+    assert run_apart(code).splitlines()[-1] == "[None, None]"
+
+
 UNLOADABLE = """
 import numpy as np, tensorflow as tf
 from tests.operators import trial

@@ -33,7 +33,7 @@ def write(signatures: Iterable[Frozen], folder: Path) -> None:
                 input_names=inputs,
                 output_names=frozen.outputs,
                 tensors_to_rename=renamed,
-                custom_rewriter=[_select_exactly],
+                custom_rewriter=[_select_exactly, _keep_channels],
                 custom_op_handlers=dict.fromkeys(("Less", "Greater"), (_compare_exactly, [])),
             )
         graph.delete_unused_nodes(graph.outputs)
@@ -53,9 +53,15 @@ def write(signatures: Iterable[Frozen], folder: Path) -> None:
 
 
 def _name_apart(graph: graphdef.GraphDef) -> None:
-    """In TensorFlow each function has names of its own. In ONNX a loop's body shares them with the graph around it."""
+    """In TensorFlow each function has names of its own. In ONNX a loop's body shares them with the graph around it.
+
+    Where two are the same, the model does not load, or tf2onnx wires an inner loop to an outer one's values.
+    """
     for number, function in enumerate(graph.library.function):
         names = {node.name: f"{graphdef.OURS}/function_{number}/{node.name}" for node in function.node_def}
+        for argument in function.signature.input_arg:
+            names[argument.name] = f"{graphdef.OURS}_function_{number}_{argument.name}"
+            argument.name = names[argument.name]
         for node in function.node_def:
             node.name = names[node.name]
             node.input[:] = [_renamed(each, names) for each in node.input]
@@ -64,9 +70,9 @@ def _name_apart(graph: graphdef.GraphDef) -> None:
 
 
 def _renamed(reference: str, names: Mapping[str, str]) -> str:
-    """It is "argument", "node:output:index", "node" or "^node". No node has an argument's name."""
+    """It is "argument", "node:output:index", "node" or "^node"."""
     name = reference.lstrip("^").partition(":")[0]
-    return reference.replace(name, names.get(name, name), 1)
+    return reference.replace(name, names[name], 1)
 
 
 def _select_exactly(graph: Any, nodes: list[Any]) -> list[Any]:
@@ -75,6 +81,16 @@ def _select_exactly(graph: Any, nodes: list[Any]) -> list[Any]:
         if node.type in ("Select", "SelectV2"):
             node.set_attr("handles_nan", 1)
     return nodes
+
+
+def _keep_channels(graph: Any, nodes: list[Any]) -> list[Any]:
+    """tf2onnx counts a convolution's groups from its input's shape, which it may lose in converting that input."""
+    for node in [node for node in nodes if node.type in ("Conv2D", "Conv3D")]:
+        shape, kernel = map(graph.get_shape, node.input[:2])
+        if shape and kernel and shape[-1] > kernel[-2]:
+            copy = graph.make_node("Identity", node.input[:1], shapes=[shape], dtypes=[graph.get_dtype(node.input[0])])
+            graph.replace_input(node, node.input[0], copy.output[0], 0)
+    return list(graph.get_nodes())
 
 
 def _compare_exactly(graph: Any, node: Any, *_: Any) -> None:
