@@ -27,6 +27,9 @@ _INPUTS = ("x", "y", "i")
 _NOISE = 1e-5
 # Zero stands for the run that rounds. The two weakest leave zeros as they are.
 _SIGNS = (1, -1, 0.3, -0.3, 0.1, -0.1, 0)
+# Their rounding does not shrink with the result. Mfcc's terms for silence cancel to nothing in TensorFlow's float64, and
+# ONNX Runtime's sigmoid is good to 1e-7 as a gate.
+_HELD_TO_LARGEST = ("Mfcc", "+swish")
 
 
 def _operand(kind, pool, whole, random):
@@ -103,8 +106,7 @@ def _steady(want, moved, last_step):
             margins[name] = 5 * spread + np.nan_to_num(1e-4 * np.abs(expected.astype(float)), posinf=0) + 1e-35
     # No noise follows the last step, so its own result is allowed what its row is.
     margins["y0"] += CANCELLED if last_step in CANCELLING else 0
-    # TensorFlow adds up its terms in float64, so those of silence cancel to nothing, which no noise moves.
-    margins["y0"] += SUMMED * magnitude(want["y0"]) if last_step == "Mfcc" else 0
+    margins["y0"] += SUMMED * magnitude(want["y0"]) if last_step in _HELD_TO_LARGEST else 0
     return margins
 
 

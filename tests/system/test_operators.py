@@ -74,3 +74,22 @@ with reference.served("onnx", {"x": np.float32([2])}) as ask:
 
 def test_a_fallback_that_does_not_load_leaves_its_requests_refused_and_the_others_answered():
     assert run_apart(UNLOADABLE).splitlines()[-1] == "Unvouched [0.]"
+
+
+def test_onnx_appends_only_where_a_tf1_loop_does():
+    code = """
+from tests.operators.rows import *
+import tensorflow as tf
+from tests.operators.examples import as_in_tf1, listed
+
+def cut_short(x, i):
+    steps = tf.clip_by_value(i[0, 0, 0, 0], 1, 3)
+    write = lambda n, items: (n + 1, items.write(n, x * 2))
+    return tf.while_loop(lambda n, _: n < steps, write, (0, tf.TensorArray(tf.float32, 3)))[1].stack()
+
+EXAMPLES["at a chosen place"] = as_in_tf1(lambda x, i: listed(x, i)[0])
+EXAMPLES["cut short"] = as_in_tf1(cut_short)
+verdicts = check_examples("onnx", ["at a chosen place", "cut short", "TensorArrayV3/free", "TensorArraySizeV3"])
+print([each.refusal for each in verdicts.values()])
+"""
+    assert run_apart(code).splitlines()[-1] == "['ONNX can only append to a list.', None, None, None]"

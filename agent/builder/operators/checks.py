@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from agent.builder.operators import nonfinite, windows
+from agent.builder.operators import nonfinite, tf1_flow, windows
 from agent.builder.operators.bounds import NEAR_LARGEST, reduces_free_axis
 from agent.builder.operators.dataflow import ancestors
 from agent.builder.operators.site import Site, Tensor, Unsupported
@@ -163,7 +163,8 @@ def list_index(site: Site) -> None:
 def appending(site: Site) -> None:
     """tf2onnx takes each write in a loop for the next element, whatever its index."""
     index = site.inputs[1]
-    if index.op.type != "Placeholder" and tf.get_static_value(index) != 0:
+    is_counter = index.op.type == "Placeholder" or tf1_flow.counts_from_zero(index)
+    if not is_counter and tf.get_static_value(index) != 0:
         raise Unsupported("can only append to a list")
 
 
@@ -178,6 +179,14 @@ def filled_list(site: Site) -> None:
         dtype = site.op.outputs[0].dtype
         stacked = tf.raw_ops.TensorListStack(input_handle=site.inputs[0], element_shape=-1, element_dtype=dtype)
         site.expect(tf.equal(tf.shape(stacked)[0], items.op.inputs[1]), "it leaves a list partly unwritten")
+
+
+def filled_array(site: Site) -> None:
+    """Like `filled_list`, for the arrays of TF1."""
+    array = site.inputs[0].op
+    if array.type == "TensorArrayV3" and not array.get_attr("dynamic_size"):
+        length = tf.raw_ops.Shape(input=site.op.outputs[0])[0]
+        site.expect(tf.equal(length, array.inputs[0]), "it leaves a list partly unwritten")
 
 
 def fixed_sizes(site: Site) -> None:

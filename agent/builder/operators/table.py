@@ -120,7 +120,7 @@ _LITERT = {
     **_same("XlaDynamicUpdateSlice", NUMBERS | {"bool"}),
 }
 
-_TF1_LOOPS = "Enter Exit NextIteration LoopCond TensorArrayV3 TensorArrayReadV3 TensorArrayWriteV3 TensorArraySizeV3"
+_TF1_LOOPS = "Enter Exit NextIteration LoopCond TensorArrayV3 TensorArrayReadV3 TensorArraySizeV3"
 
 # tf2onnx has no conversion of these.
 _NOT_IN_ONNX = "Bitcast Bucketize Imag Inv L2Loss MulNoNan PlaceholderWithDefault PreventGradient Rank Real Snapshot"
@@ -146,7 +146,9 @@ _ONNX = {
     **_same("Conv2DBackpropInput Conv3DBackpropInputV2", FLOAT, checks.transposed_size),
     **_same("TensorListSetItem", ANY, checks.appending),
     **_same("TensorListStack", ANY, checks.filled_list),
-    **_same(f"{_TF1_LOOPS} TensorArrayScatterV3 TensorArrayGatherV3", ANY),
+    **_same(f"{_TF1_LOOPS} TensorArrayScatterV3", ANY),
+    **_same("TensorArrayWriteV3", ANY, checks.appending),
+    **_same("TensorArrayGatherV3", ANY, checks.filled_array),
     **_never("TruncateDiv Atan2", "has only a rough likeness of TruncateDiv and Atan2"),
     **_never("BitwiseXor RightShift", "treats the bits of a signed integer otherwise"),
     **_never(f"SegmentSum {_UNSORTED_SEGMENTS}", "does not check or skip segment numbers as TensorFlow does"),

@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from agent.builder.operators.dataflow import original
 from agent.builder.operators.site import Tensor, Unsupported
 
 # Outermost first: each branch's predicate, and which side of it.
@@ -61,3 +62,17 @@ def asserted(op: Any) -> Tensor | None:
     if op.type == "Assert" and op.inputs[0].op.type == "Switch" and "AssertGuard" in op.name:
         return op.inputs[0].op.inputs[1]
     return None
+
+
+def counts_from_zero(tensor: Tensor) -> bool:
+    """Whether it is a loop's variable that is 0 in the first round, and 1 more in each after it."""
+    switch = original(tensor).op
+    if switch.type != "Switch" or switch.inputs[0].op.type != "Merge":
+        return False
+    sources = {each.op.type: each.op for each in switch.inputs[0].op.inputs}
+    if sources.keys() != {"Enter", "NextIteration"}:
+        return False
+    step = original(sources["NextIteration"].inputs[0]).op
+    if step.type not in ("Add", "AddV2") or original(step.inputs[0]).op is not switch:
+        return False
+    return bool(tf.get_static_value(sources["Enter"].inputs[0]) == 0 and tf.get_static_value(step.inputs[1]) == 1)
