@@ -27,8 +27,8 @@ _INPUTS = ("x", "y", "i")
 _NOISE = 1e-5
 # Zero stands for the run that rounds. The two weakest leave zeros as they are.
 _SIGNS = (1, -1, 0.3, -0.3, 0.1, -0.1, 0)
-# Their rounding does not shrink with the result. Mfcc's terms for silence cancel to nothing in TensorFlow's float64, and
-# ONNX Runtime's sigmoid is good to 1e-7 as a gate.
+# Their rounding does not shrink with the result. Mfcc's terms for silence cancel to nothing in TensorFlow's float64,
+# and ONNX Runtime's sigmoid is good to 1e-7 as a gate.
 _HELD_TO_LARGEST = ("Mfcc", "+swish")
 
 
