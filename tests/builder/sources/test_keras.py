@@ -153,17 +153,23 @@ def make(library, layer):
 
 def test_a_vocabulary_is_found_in_the_folder(rig, tmp_path):
     code = """
+import json, os
+def at_the_trainers(words):
+    write(trainer, {"data/colours.txt": words})
+    # Within one tick of the build's start, it would pass for a file that the model's code has written.
+    os.utime(path, (1e9, 1e9))
+
 def saved(layer, file):
-    write(trainer, {"data/colours.txt": WORDS})
+    at_the_trainers(WORDS)
     model, folder = make(tf_keras, layer(vocabulary=path)), scratch()
     if file == "m.json":
-        windows = r"C:\\\\Users\\\\Ann\\\\data\\\\Colours.TXT"
-        write(folder, {file: model.to_json().replace(path, windows)})
+        windows = r"C:\\Users\\Ann\\data\\Colours.TXT"
+        write(folder, {file: model.to_json().replace(json.dumps(path), json.dumps(windows))})
         model.save_weights(str(folder / "w.h5"))
     else:
         model.save(str(folder / file))
     # What lies at the trainer's path now is not what the model was trained with.
-    write(trainer, {"data/colours.txt": "blue\\nred\\ngreen\\n"})
+    at_the_trainers("blue\\nred\\ngreen\\n")
     return folder, [model(ROWS)]
 
 for layer, file, place in [
@@ -178,7 +184,7 @@ for layer, file, place in [
 assert "saved with 4 tokens" in Read(write(folder, {place: "red\\n"})).refusal
 
 # Earlier releases of Keras 3 saved the path, and this one does not.
-write(trainer, {"data/colours.txt": WORDS})
+at_the_trainers(WORDS)
 model, folder = make(keras, keras.layers.StringLookup(vocabulary=path)), write(scratch(), {"colours.txt": WORDS})
 model.save(folder / "m.h5")
 assert "neither holds nor names the vocabulary" in Read(shutil.copytree(folder, scratch() / "copy")).refusal
@@ -187,7 +193,7 @@ with h5py.File(folder / "m.h5", "r+") as file:
     file.attrs["model_config"] = file.attrs["model_config"].replace('"vocabulary": null', named)
 Read(folder).assert_answers(ROWS, [model(tf.constant(ROWS))])
 
-write(trainer, {"data/colours.txt": "blue\\nred\\ngreen\\n"})
+at_the_trainers("blue\\nred\\ngreen\\n")
 SOURCE = "from keras import *\\nbuild = lambda: Sequential([Input((1,), dtype='string'), {}, layers.Embedding(5, 2)])"
 opened = f"open({path!r}).read().split()"
 for library, file, vocabulary in [(keras, "m.weights.h5", repr(path)), (tf_keras, "m.h5", opened)]:
