@@ -31,7 +31,7 @@ from agent.engines.layout import (
     litert_file,
     with_guards,
 )
-from agent.errors import InvalidInput, Refused, Unvouched
+from agent.errors import InvalidInput, ModelFailure, Refused, Unvouched
 from agent.host.files import tree_digest
 from model_contracts import acceptance, tflite
 from model_contracts.build import CASES_FOLDER, Build, read_tensor
@@ -113,8 +113,8 @@ class GuardedEngine:
         try:
             fallback = GuardedEngine(self._open, folder, alone, self._cases, fp16=self._fp16)
             fallback._prove(name)
-        except (MemoryError, OSError):
-            # It may load for the next request.
+        except (MemoryError, OSError, ModelFailure):
+            # A shortage or a GPU's fault may have passed by the next request.
             raise
         except Exception as error:
             # ONNX Runtime's errors have no base class of their own.

@@ -1,5 +1,7 @@
 """Every row of every engine's table against TensorFlow. An upgrade that changes a row fails here."""
 
+import ast
+
 import pytest
 
 from tests.operators.running import run_apart
@@ -76,20 +78,41 @@ def test_a_fallback_that_does_not_load_leaves_its_requests_refused_and_the_other
     assert run_apart(UNLOADABLE).splitlines()[-1] == "Unvouched [0.]"
 
 
-def test_onnx_appends_only_where_a_tf1_loop_does():
-    code = """
-from tests.operators.rows import *
+TF1_ARRAYS = """
 import tensorflow as tf
 from tests.operators.examples import as_in_tf1, listed
+from tests.operators.rows import *
 
-def cut_short(x, i):
+def written(x, i, grows=False):
     steps = tf.clip_by_value(i[0, 0, 0, 0], 1, 3)
-    write = lambda n, items: (n + 1, items.write(n, x * 2))
-    return tf.while_loop(lambda n, _: n < steps, write, (0, tf.TensorArray(tf.float32, 3)))[1].stack()
+    write = lambda n, items: (n + 1, items.write(n, x * tf.cast(n + 1, tf.float32)))
+    return tf.while_loop(lambda n, _: n < steps, write, (0, tf.TensorArray(tf.float32, 3, dynamic_size=grows)))[1]
 
-EXAMPLES["at a chosen place"] = as_in_tf1(lambda x, i: listed(x, i)[0])
-EXAMPLES["cut short"] = as_in_tf1(cut_short)
-verdicts = check_examples("onnx", ["at a chosen place", "cut short", "TensorArrayV3/free", "TensorArraySizeV3"])
-print([each.refusal for each in verdicts.values()])
+def read(x, i, place):
+    "tf2onnx takes a read only of what is also the loop's state."
+    def step(n, state, items):
+        return n + 1, (state := state * 2), items.write(n, state)
+    rounds, state, items = tf.while_loop(lambda n, *_: n < 3, step, (0, x, tf.TensorArray(tf.float32, 3)))
+    return items.read(place(rounds)), state
+
+cases = {
+    "written at a chosen place": lambda x, i: listed(x, i)[0],
+    "read at a chosen place": lambda x, i: read(x, i, lambda _: i[0, 0, 0, 1] % 2),
+    "gathered out of order": lambda x, i: written(x, i).gather([2, 0, 1]),
+    "cut short": lambda x, i: written(x, i).stack(),
+    "growing, and cut short": lambda x, i: written(x, i, grows=True).stack(),
+    "the first few": lambda x, i: written(x, i).gather(tf.range(i[0, 0, 0, 1] % 2 + 1)),
+    "the last": lambda x, i: read(x, i, lambda rounds: rounds - 1),
+}
+EXAMPLES |= {name: as_in_tf1(case) for name, case in cases.items()}
+verdicts = check_examples("onnx", [*cases, "TensorArrayV3/free", "TensorArraySizeV3"])
+print({name: each.refusal for name, each in verdicts.items() if each.refusal})
 """
-    assert run_apart(code).splitlines()[-1] == "['ONNX can only append to a list.', None, None, None]"
+
+
+def test_onnx_is_right_on_the_arrays_of_tf1_loops_or_is_not_given_them():
+    assert ast.literal_eval(run_apart(TF1_ARRAYS).splitlines()[-1]) == {
+        "written at a chosen place": "ONNX can only append to a list.",
+        "read at a chosen place": "ONNX can only read the last element of a list that a loop has written.",
+        "gathered out of order": "ONNX can only stack a list in order.",
+    }

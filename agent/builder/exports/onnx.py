@@ -84,8 +84,11 @@ def _select_exactly(graph: Any, nodes: list[Any]) -> list[Any]:
 
 
 def _keep_channels(graph: Any, nodes: list[Any]) -> list[Any]:
-    """tf2onnx counts a convolution's groups from its input's shape, which it may lose in converting that input."""
-    for node in [node for node in nodes if node.type in ("Conv2D", "Conv3D")]:
+    """tf2onnx counts a convolution's groups from its input's shape, which it may lose in converting that input.
+
+    A copy of the input keeps the shape. Channels come last in every graph by now.
+    """
+    for node in [node for node in nodes if node.type == "Conv2D"]:
         shape, kernel = map(graph.get_shape, node.input[:2])
         if shape and kernel and shape[-1] > kernel[-2]:
             copy = graph.make_node("Identity", node.input[:1], shapes=[shape], dtypes=[graph.get_dtype(node.input[0])])

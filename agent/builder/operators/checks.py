@@ -163,8 +163,9 @@ def list_index(site: Site) -> None:
 def appending(site: Site) -> None:
     """tf2onnx takes each write in a loop for the next element, whatever its index."""
     index = site.inputs[1]
-    is_counter = index.op.type == "Placeholder" or tf1_flow.counts_from_zero(index)
-    if not is_counter and tf.get_static_value(index) != 0:
+    # In TF2 any variable of the loop passes for its counter.
+    may_be_counter = index.op.type == "Placeholder" or tf1_flow.counts_from_zero(index)
+    if not may_be_counter and tf.get_static_value(index) != 0:
         raise Unsupported("can only append to a list")
 
 
@@ -181,12 +182,30 @@ def filled_list(site: Site) -> None:
         site.expect(tf.equal(tf.shape(stacked)[0], items.op.inputs[1]), "it leaves a list partly unwritten")
 
 
-def filled_array(site: Site) -> None:
-    """Like `filled_list`, for the arrays of TF1."""
-    array = site.inputs[0].op
-    if array.type == "TensorArrayV3" and not array.get_attr("dynamic_size"):
-        length = tf.raw_ops.Shape(input=site.op.outputs[0])[0]
-        site.expect(tf.equal(length, array.inputs[0]), "it leaves a list partly unwritten")
+def whole_array(site: Site) -> None:
+    """For a gather from a TF1 array, tf2onnx gives all that the loop wrote, whatever the indices."""
+    handle, indices, _ = site.inputs
+    # `tf.shape` would give the length that the graph states.
+    written = tf.raw_ops.Shape(input=site.op.outputs[0])[0]
+    stated = tf.get_static_value(indices)
+    if stated is not None and np.array_equal(stated, np.arange(len(stated))):
+        is_whole = tf.equal(written, len(stated))
+    elif indices.op.type != "Range" or [tf.get_static_value(each) for each in indices.op.inputs[::2]] != [0, 1]:
+        raise Unsupported("can only stack a list in order")
+    elif indices.op.inputs[1].op.type != "TensorArraySizeV3":
+        is_whole = tf.equal(written, indices.op.inputs[1])
+    elif handle.op.get_attr("dynamic_size"):
+        is_whole = written >= handle.op.inputs[0]
+    else:
+        is_whole = tf.equal(written, handle.op.inputs[0])
+    site.expect(is_whole, "it stacks more or less of a list than a loop has written")
+
+
+def last_of_array(site: Site) -> None:
+    """For a read after a TF1 loop, tf2onnx gives the last that the loop wrote, whatever the index."""
+    _, index, flow = site.inputs
+    if flow.op.type == "Exit" and not tf1_flow.is_last_round(index):
+        raise Unsupported("can only read the last element of a list that a loop has written")
 
 
 def fixed_sizes(site: Site) -> None:

@@ -120,7 +120,7 @@ _LITERT = {
     **_same("XlaDynamicUpdateSlice", NUMBERS | {"bool"}),
 }
 
-_TF1_LOOPS = "Enter Exit NextIteration LoopCond TensorArrayV3 TensorArrayReadV3 TensorArraySizeV3"
+_TF1_LOOPS = "Enter Exit NextIteration LoopCond TensorArrayV3 TensorArraySizeV3"
 
 # tf2onnx has no conversion of these.
 _NOT_IN_ONNX = "Bitcast Bucketize Imag Inv L2Loss MulNoNan PlaceholderWithDefault PreventGradient Rank Real Snapshot"
@@ -148,7 +148,8 @@ _ONNX = {
     **_same("TensorListStack", ANY, checks.filled_list),
     **_same(f"{_TF1_LOOPS} TensorArrayScatterV3", ANY),
     **_same("TensorArrayWriteV3", ANY, checks.appending),
-    **_same("TensorArrayGatherV3", ANY, checks.filled_array),
+    **_same("TensorArrayGatherV3", ANY, checks.whole_array),
+    **_same("TensorArrayReadV3", ANY, checks.last_of_array),
     **_never("TruncateDiv Atan2", "has only a rough likeness of TruncateDiv and Atan2"),
     **_never("BitwiseXor RightShift", "treats the bits of a signed integer otherwise"),
     **_never(f"SegmentSum {_UNSORTED_SEGMENTS}", "does not check or skip segment numbers as TensorFlow does"),

@@ -76,3 +76,11 @@ def counts_from_zero(tensor: Tensor) -> bool:
     if step.type not in ("Add", "AddV2") or original(step.inputs[0]).op is not switch:
         return False
     return bool(tf.get_static_value(sources["Enter"].inputs[0]) == 0 and tf.get_static_value(step.inputs[1]) == 1)
+
+
+def is_last_round(tensor: Tensor) -> bool:
+    """Whether it is 1 less than such a counter after its loop, which is how Keras asks for a layer's last output."""
+    if tensor.op.type != "Sub":
+        return False
+    rounds, less = tensor.op.inputs
+    return bool(rounds.op.type == "Exit" and counts_from_zero(rounds.op.inputs[0]) and tf.get_static_value(less) == 1)
